@@ -1,0 +1,1 @@
+"""The edges: HTTP routes, web pages and the command line."""

@@ -1,0 +1,127 @@
+"""Which blobs a read needs, and where the bytes of each go."""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from treevault.transfer.boxes import (
+    Selection,
+    Slices,
+    box,
+    boxes_between,
+    overlap,
+    shape_of,
+    span,
+    view,
+    whole,
+)
+from treevault.transfer.sources import as_raw, bytes_of
+from treevault_schemas.arrays import Array, Shape, Shard, Sharded
+from treevault_schemas.blobs import BLOB_SIZE, Extent
+from treevault_schemas.dtypes import DType, NDArray, numpy_dtype
+
+
+class Sink(Protocol):
+    """Memory that NumPy cannot address, such as a GPU's. Called from many threads."""
+
+    def __setitem__(self, index: Slices, values: NDArray) -> None:
+        """`values` has the stored item size, any dtype, and is valid only during the call."""
+
+
+class Target(NamedTuple):
+    """Where (a selection of) an array goes. `out` has that shape and the stored item size."""
+
+    array: Array
+    out: NDArray | Sink
+    selection: Selection | None = None
+
+
+class Step(NamedTuple):
+    """One extent: read straight into a buffer, or into scratch memory that a function then uses."""
+
+    array: Array
+    extent: Extent
+    to: memoryview | Callable[[memoryview], None]
+
+
+def steps(target: Target) -> Iterator[Step]:
+    """The reads that fill a target. A blob that holds none of it is left out."""
+    array, out, selection = target
+    data = array.data
+    if (
+        selection is None
+        and isinstance(out, np.ndarray)
+        and out.flags.c_contiguous
+        and not isinstance(data, Sharded)
+    ):
+        flat = bytes_of(out)
+        if isinstance(data, Extent):
+            yield Step(array, data, flat)
+        else:
+            for number, blob in enumerate(data):
+                yield Step(array, Extent.of(blob), flat[number * BLOB_SIZE :][: blob.size])
+    elif array.form.nbytes:
+        yield from _selected(
+            array, out, whole(array.form.shape) if selection is None else selection
+        )
+
+
+def _selected(array: Array, out: NDArray | Sink, selection: Selection) -> Iterator[Step]:
+    raw = as_raw(np.empty(0, numpy_dtype(array.form.dtype))).dtype
+    tail: Shape = ()
+    if isinstance(out, np.ndarray):
+        out = view(
+            as_raw(out), (slice(None, None, 1 if axis.step > 0 else -1) for axis in selection)
+        )
+        selection = tuple(axis if axis.step > 0 else axis[::-1] for axis in selection)
+        if BLOB_SIZE % raw.itemsize:  # An item may span two blobs, so count in bytes.
+            tail, raw = (raw.itemsize,), np.dtype(np.uint8)
+            out = out[..., None].view(raw)
+    for shard in array.shards:
+        shard = Shard(shard.start + (0,) * len(tail), shard.shape + tail, shard.data)
+        if found := overlap(selection + whole(tail), box(shard.start, shard.shape)):
+            for extent, to in _from_shard(shard, raw, *found, out):
+                yield Step(array, extent, to)
+
+
+def _from_shard(
+    shard: Shard, raw: DType, taken: Selection, placed: Slices, out: NDArray | Sink
+) -> Iterator[tuple[Extent, memoryview | Callable[[memoryview], None]]]:
+    first, end = span(taken, shard.shape)
+    flat = None
+    if isinstance(out, np.ndarray) and end - first == math.prod(shape_of(taken)):
+        part = view(out, placed)
+        flat = bytes_of(part) if part.flags.c_contiguous else None
+    per_blob = BLOB_SIZE // raw.itemsize
+    for number in range(first // per_blob, (end - 1) // per_blob + 1):
+        extent = shard.data if isinstance(shard.data, Extent) else Extent.of(shard.data[number])
+        low, high = number * per_blob, number * per_blob + extent.size // raw.itemsize
+        if flat is not None and first <= low and high <= end:
+            yield extent, flat[(low - first) * raw.itemsize :][: extent.size]
+            continue
+        moves, offset = [], 0
+        for held in boxes_between(shard.shape, low, high):
+            if found := overlap(taken, held):
+                source = tuple(slice(axis.start, axis.stop, axis.step) for axis in found[0])
+                goal = tuple(
+                    slice(p.start + s.start, p.start + s.stop)
+                    for p, s in zip(placed, found[1], strict=True)
+                )
+                moves.append((offset, shape_of(held), source, goal))
+            offset += math.prod(shape_of(held))
+        if moves:
+            yield extent, partial(_scatter, raw, moves, out)
+
+
+def _scatter(
+    raw: DType,
+    moves: list[tuple[int, Shape, Slices, Slices]],
+    out: NDArray | Sink,
+    data: memoryview,
+) -> None:
+    items = np.frombuffer(data, raw)
+    for offset, shape, source, goal in moves:
+        out[goal] = view(items[offset : offset + math.prod(shape)].reshape(shape), source)

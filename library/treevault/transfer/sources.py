@@ -1,0 +1,52 @@
+"""Array bytes on their way into a writer."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from treevault.transfer.boxes import pieces, view
+from treevault_schemas.blobs import BLOB_SIZE, Buffer
+from treevault_schemas.dtypes import NDArray
+
+
+class Source(NamedTuple):
+    """An array's bytes, little-endian and in C order, in flat byte buffers of any sizes.
+
+    No buffer may change until the writer has flushed.
+    """
+
+    buffers: Iterable[Buffer]
+    borrowed: bool = False
+    """Whether they are views of memory that exists anyway, so that holding many costs nothing."""
+
+
+def bytes_of(array: NDArray) -> memoryview:
+    """The memory of a C-contiguous array of any dtype."""
+    return array.reshape(-1).view(np.uint8).data if array.nbytes else memoryview(bytearray())
+
+
+def is_big_endian(array: NDArray) -> bool:
+    return array.dtype.byteorder == ">"
+
+
+def source_of(array: NDArray) -> Source:
+    """The array's own memory where its layout allows, and otherwise copies of a piece at a time."""
+    if array.flags.c_contiguous and not is_big_endian(array):
+        return Source((bytes_of(array),), borrowed=True)
+    return Source(_copies(array))
+
+
+def as_raw(array: NDArray) -> NDArray:
+    """A view whose items are copied bit for bit: NaN payloads, padding and all."""
+    size = array.dtype.itemsize
+    return array.view(f"u{size}" if size in (1, 2, 4, 8) else f"V{size}")
+
+
+def _copies(array: NDArray) -> Iterator[Buffer]:
+    if array.nbytes:
+        for piece in pieces(array.shape, BLOB_SIZE // array.itemsize):
+            copy = view(as_raw(array), piece).copy(order="C")
+            if is_big_endian(array):
+                copy.view(array.dtype).byteswap(inplace=True)
+            yield bytes_of(copy)

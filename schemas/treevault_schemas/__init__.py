@@ -1,0 +1,1 @@
+"""The values that every layer shares, and pure functions on them. Nothing here does I/O."""

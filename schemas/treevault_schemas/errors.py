@@ -1,0 +1,150 @@
+"""The exception tree. Each class holds its stable code, its HTTP status and its exit code."""
+
+from collections.abc import Iterable, Sequence
+from difflib import get_close_matches
+from typing import ClassVar, Self
+
+_PLACES_SHOWN = 200
+
+BY_CODE: dict[str, type["TreevaultError"]] = {}
+
+
+class TreevaultError(Exception):
+    """The root of all that treevault raises. `path` is the first place in the tree at fault."""
+
+    code: ClassVar[str] = "error"
+    status: ClassVar[int] = 500
+    exit_code: ClassVar[int] = 1
+
+    def __init__(self, message: str, *, path: str | None = None) -> None:
+        super().__init__(message)
+        self.path = path
+
+    def __init_subclass__(cls) -> None:
+        BY_CODE.setdefault(cls.code, cls)
+
+    @classmethod
+    def at(cls, path: str, cause: str) -> Self:
+        """The error for one place.
+
+        >>> print(InvalidInput.at("['w']", "300 does not fit int8"))
+        ['w']: 300 does not fit int8
+        """
+        return cls(f"{path or 'the root'}: {cause}", path=path)
+
+    @classmethod
+    def at_each(cls, headline: str, faults: Sequence[tuple[str, str]]) -> Self:
+        """One error for several (path, cause) pairs.
+
+        >>> print(TreeMismatch.at_each("gpt2@1 does not fit", [("['ema']", "not saved")]))
+        gpt2@1 does not fit in 1 place:
+          ['ema']  not saved
+        """
+        shown = [(path or "the root", cause) for path, cause in faults[:_PLACES_SHOWN]]
+        width = min(60, max(len(path) for path, _ in shown))
+        lines = [f"{headline} in {len(faults)} place{'s' * (len(faults) > 1)}:"]
+        lines += [f"  {path:<{width}}  {cause}" for path, cause in shown]
+        if len(faults) > len(shown):
+            lines.append(f"  and {len(faults) - len(shown)} more")
+        return cls("\n".join(lines), path=faults[0][0])
+
+
+class NotFound(TreevaultError):
+    """No such run, step or tag: what a job's first start catches. Nothing else raises it."""
+
+    code, status, exit_code = "not_found", 404, 3
+
+
+class PathNotFound(TreevaultError):
+    """The checkpoint exists but has no such path. Apart from NotFound, so that a mistyped path
+    does not make a job start from scratch."""
+
+    code, status, exit_code = "path_not_found", 404, 3
+
+
+class InvalidInput(TreevaultError, ValueError):
+    """An argument, body or file that does not mean anything."""
+
+    code, status, exit_code = "invalid_input", 422, 2
+
+
+class Unsupported(InvalidInput):
+    """A value that could not come back exactly from a checkpoint, format or framework."""
+
+    code = "unsupported"
+
+
+class UnknownType(InvalidInput):
+    """A type name that the registry lacks."""
+
+    code = "unknown_type"
+
+
+class TreeMismatch(InvalidInput):
+    """A checkpoint that does not fit a template, a class or another checkpoint."""
+
+    code = "tree_mismatch"
+
+
+class TooLarge(InvalidInput):
+    """Input past a stated limit."""
+
+    code, status = "too_large", 413
+
+
+class Conflict(TreevaultError):
+    """The step exists with other content, or a tag protects the checkpoint."""
+
+    code, status, exit_code = "conflict", 409, 4
+
+
+class MissingBlobs(Conflict):
+    """A commit names blobs that the repository lacks. Send them and commit again."""
+
+    code = "missing_blobs"
+
+
+class Damaged(TreevaultError):
+    """Stored bytes are gone or fail their hash."""
+
+    code, status, exit_code = "damaged", 500, 5
+
+
+class Unauthorized(TreevaultError):
+    """The token is absent or wrong."""
+
+    code, status, exit_code = "unauthorized", 401, 6
+
+
+class Forbidden(TreevaultError):
+    """The token, host, origin or file system does not allow this."""
+
+    code, status, exit_code = "forbidden", 403, 6
+
+
+class Unavailable(TreevaultError):
+    """The server, catalog or blob store cannot be reached or is busy. Worth a retry."""
+
+    code, status, exit_code = "unavailable", 503, 7
+
+
+class StorageFull(TreevaultError):
+    """No space is left. Earlier checkpoints are intact, and deleting still works."""
+
+    code, status, exit_code = "storage_full", 507, 8
+
+
+class RepositoryError(TreevaultError):
+    """The repository cannot be used as it is: a newer format, a lost catalog, an I/O error."""
+
+    code, status, exit_code = "repository_error", 500, 9
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A hint to end a message with, or nothing.
+
+    >>> did_you_mean("gtp2", ["gpt2", "bert"])
+    "; did you mean 'gpt2'?"
+    """
+    close = get_close_matches(word, list(known), n=1)
+    return f"; did you mean {close[0]!r}?" if close else ""

@@ -1,0 +1,19 @@
+"""How large a tree may be. The server takes each of these as a setting."""
+
+from dataclasses import dataclass
+
+KiB, MiB, GiB, TiB = 1 << 10, 1 << 20, 1 << 30, 1 << 40
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    depth: int = 64
+    nodes: int = 2_000_000
+    """Nodes and leaves together."""
+    json_bytes: int = 64 * MiB
+    manifest_bytes: int = GiB
+    checkpoint_bytes: int = 4 * TiB
+    """Also the limit on a streamed binary body."""
+
+
+DEFAULT_LIMITS = Limits()

@@ -1,0 +1,73 @@
+"""Run names, tags, steps, and the refs made of them."""
+
+import re
+from typing import NamedTuple
+
+from treevault_schemas.errors import InvalidInput
+
+MAX_STEP = 2**63 - 1
+LATEST, BEST = "latest", "best"
+_NUMBER = re.compile(r"[+-]?[0-9]+")
+
+
+class Ref(NamedTuple):
+    run: str
+    at: int | str = LATEST
+    """A step, a tag, `latest` or `best`."""
+
+    def __str__(self) -> str:
+        return self.run if self.at == LATEST else f"{self.run}@{self.at}"
+
+
+def parse_ref(text: str) -> Ref:
+    """Read `run`, `run@100` or `run@tag`.
+
+    >>> parse_ref("gpt2@100"), parse_ref("gpt2")
+    (Ref(run='gpt2', at=100), Ref(run='gpt2', at='latest'))
+    """
+    if not isinstance(text, str):
+        raise InvalidInput(f"a ref is a string such as 'run@100', not {type(text).__name__}")
+    run, separator, at = text.partition("@")
+    return make_ref(run, at if separator else LATEST)
+
+
+def make_ref(run: str, at: str) -> Ref:
+    """The ref with these two halves, checked."""
+    check_run(run)
+    if _NUMBER.fullmatch(_check_name(at, "step or tag")):
+        return Ref(run, check_step(int(at)))
+    return Ref(run, at)
+
+
+def check_run(name: str) -> str:
+    return _check_name(name, "run name")
+
+
+def check_tag(name: str) -> str:
+    if _NUMBER.fullmatch(_check_name(name, "tag")) or name in (LATEST, BEST):
+        raise InvalidInput(
+            f"{name!r} cannot be a tag: in a ref, numbers, 'latest' and 'best' mean other things"
+        )
+    return name
+
+
+def check_step(step: int) -> int:
+    if type(step) is not int or not 0 <= step <= MAX_STEP:
+        raise InvalidInput("a step is a whole number from 0 to 2**63 - 1")
+    return step
+
+
+def _check_name(name: str, what: str) -> str:
+    if not (
+        isinstance(name, str)
+        and 1 <= len(name) <= 200
+        and name.isprintable()
+        and "/" not in name
+        and "@" not in name
+        and name not in (".", "..")
+    ):
+        raise InvalidInput(
+            f"{name!r:.220} cannot be a {what}: use 1 to 200 printable characters, "
+            "without '/' or '@', and not '.' or '..'"
+        )
+    return name

@@ -1,0 +1,1 @@
+"""The repository: blobs, manifests and the catalog. It knows bytes, not arrays."""

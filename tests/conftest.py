@@ -1,0 +1,37 @@
+"""Fixtures for every folder: a real server process, and a vault on a directory and on a URL."""
+
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def server(tmp_path):
+    from tests.servers import Server
+
+    with Server(tmp_path / "served") as running:
+        yield running
+
+
+@pytest.fixture(params=["directory", "url"])
+def vault(request, tmp_path):
+    import treevault
+
+    local = request.param == "directory"
+    with treevault.open(
+        tmp_path / "vault" if local else request.getfixturevalue("server").url
+    ) as opened:
+        yield opened

@@ -1,0 +1,47 @@
+"""The symbolic zero: an array of zeros that takes no memory and no stored bytes."""
+
+import operator
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, SupportsIndex
+
+import numpy as np
+
+from treevault_schemas.arrays import Shape, decode_form
+from treevault_schemas.dtypes import RAW, dtype_name
+from treevault_schemas.errors import InvalidInput
+
+
+@dataclass(frozen=True, slots=True, init=False)
+class Zero:
+    """Zeros of this shape and dtype. In a tree it is a node with no leaves.
+
+    `dtype` is a name, or a dtype of NumPy, torch or JAX; `.dtype` is always the name.
+
+    >>> Zero([2, 3], np.float32)
+    Zero(shape=(2, 3), dtype='float32')
+    """
+
+    shape: Shape
+    dtype: str
+
+    def __init__(self, shape: Iterable[SupportsIndex] | SupportsIndex, dtype: Any) -> None:
+        try:
+            sizes = [operator.index(n) for n in (shape if isinstance(shape, Iterable) else [shape])]
+        except TypeError:
+            raise InvalidInput(f"a Zero's shape is whole numbers, not {shape!r:.80}") from None
+        form = decode_form({"dtype": _stored_name(dtype), "shape": sizes})
+        object.__setattr__(self, "shape", form.shape)
+        object.__setattr__(self, "dtype", form.dtype)
+
+
+def _stored_name(dtype: Any) -> str:
+    if type(dtype).__module__ == "torch":
+        return str(dtype).removeprefix("torch.")
+    if isinstance(dtype, str) and (dtype in RAW or dtype.startswith("{")):
+        return dtype
+    try:
+        # NumPy would read None as float64.
+        return dtype_name(np.dtype("None" if dtype is None else dtype))
+    except (TypeError, SyntaxError):
+        raise InvalidInput(f"{dtype!r:.80} is no dtype that a Zero can have") from None

@@ -1,0 +1,60 @@
+"""Taking counted bytes from a body, and handing them to a Writer before their dtype is known."""
+
+import io
+from collections.abc import Iterable, Iterator
+from typing import IO
+
+from treevault.transfer.sources import Source
+from treevault.transfer.writer import Writer
+from treevault_schemas.arrays import Array, Form
+from treevault_schemas.blobs import BLOB_SIZE, SMALL_LEAF, Buffer, Extent
+from treevault_schemas.errors import InvalidInput
+
+
+def take(body: IO[bytes], size: int) -> bytes:
+    if size > BLOB_SIZE:  # A declared size allocates nothing until its bytes arrive.
+        return b"".join(pieces(body, size))
+    data = body.read(size)
+    if len(data) < size:
+        raise InvalidInput("the data is truncated: it ends in the middle of this value")
+    return data
+
+
+def pieces(body: IO[bytes], size: int) -> Iterator[bytes]:
+    """The next `size` bytes, a blob at a time."""
+    for start in range(0, size, BLOB_SIZE):
+        yield take(body, min(BLOB_SIZE, size - start))
+
+
+def check_end(body: io.BufferedReader) -> None:
+    if body.read(1):
+        raise InvalidInput("there are trailing bytes after the end of the tree")
+
+
+def bytes_form(size: int) -> Form:
+    return Form("uint8", (size,), "bytes")
+
+
+def bytes_leaf(writer: Writer, size: int, buffers: Iterable[Buffer]) -> bytes | Array:
+    """Bytes as a checkpoint holds them: in the manifest if they are few, else as an array."""
+    if size < SMALL_LEAF:
+        return b"".join(buffers)
+    return writer.array(bytes_form(size), Source(buffers))
+
+
+def uncounted_bytes_leaf(writer: Writer, buffers: Iterable[Buffer]) -> bytes | Array:
+    """The same for bytes whose number is not known until they end."""
+    parts: list[Array] = []
+    held = bytearray()
+    for buffer in buffers:
+        held += buffer
+        # A blob's worth stays behind, so that the last part is never taken for a small leaf.
+        while len(held) >= BLOB_SIZE + SMALL_LEAF:
+            parts.append(writer.array(bytes_form(BLOB_SIZE), Source([held[:BLOB_SIZE]])))
+            del held[:BLOB_SIZE]
+    if not parts:
+        return bytes_leaf(writer, len(held), [held])
+    parts.append(writer.array(bytes_form(len(held)), Source([held])))
+    writer.flush()
+    extents: list[Extent] = [extent for part in parts for extent in part.extents()]
+    return Array(bytes_form(sum(e.size for e in extents)), tuple(e.blob for e in extents))

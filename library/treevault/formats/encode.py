@@ -1,0 +1,135 @@
+"""From a tree to the document that JSON and msgpack share."""
+
+import json
+import uuid
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from treevault.formats.named import used_types
+from treevault.formats.parsed import is_portable
+from treevault.formats.view import View
+from treevault_schemas.arrays import Array, Form
+from treevault_schemas.blobs import Buffer
+from treevault_schemas.descriptions import Types, describe, encode_types
+from treevault_schemas.nodes import DICT, LIST, ZERO, Node, Tree, descendants, leaves
+from treevault_schemas.paths import leaves_with_paths
+from treevault_schemas.scalars import Json, Scalar, encode_scalar, is_text
+from treevault_schemas.treespec import encode_treespec
+
+Pack = Callable[[Json, Callable[[Array], Json]], bytes]
+"""Serializes data, calling the function for what is to stand in the place of each Array."""
+
+
+def encode_document(
+    tree: Tree, types: Types, flat: bool = False, scalar: Callable[[Scalar], Json] = encode_scalar
+) -> Json:
+    """Plain data, but for each Array, which stands once as it is.
+
+    >>> encode_document(Node("builtins.tuple", [0.9, None]), {})
+    {'$type': 'builtins.tuple', 'children': [0.9, None]}
+    """
+    ties, seen = _ties(tree), set[Array]()
+
+    def encode(item: Tree) -> Json:
+        if type(item) is Node:
+            return _node(item, [encode(child) for child in item.children], types)
+        if type(item) is not Array:
+            return scalar(item)
+        if item in seen:
+            return {"$tie": ties[item]}
+        seen.add(item)
+        return item
+
+    if flat:
+        document = {"$treespec": _treespec(tree, types), "leaves": list(map(encode, leaves(tree)))}
+    else:
+        document = encode(tree)
+    if not (described := encode_types(used_types(tree, types))):
+        return document
+    is_object = type(document) is dict and (flat or type(tree) is Node)
+    return {"$types": described} | (document if is_object else {"$tree": document})
+
+
+def serialize(
+    view: View,
+    document: Json,
+    pack: Pack,
+    spell: Callable[[Form, Iterable[Buffer]], Iterable[Buffer]],
+) -> Iterator[Buffer]:
+    """Let a stock serializer do all but the arrays, and `spell` stream each into its gap."""
+    arrays: list[Array] = []
+    gap = uuid.uuid4().hex
+
+    def leave_gap(array: Array) -> str:
+        arrays.append(array)
+        return gap
+
+    texts = pack(document, leave_gap).split(pack(gap, leave_gap))
+
+    def buffers() -> Iterator[Buffer]:
+        for text, array, content in zip(texts[:-1], arrays, view.contents(arrays), strict=True):
+            yield text
+            yield from spell(array.form, content)
+        yield texts[-1]
+
+    return buffers()
+
+
+def _ties(tree: Tree) -> dict[Array, str | int]:
+    """How to name each tied array: by its first path or, where that is not unique, by number."""
+    uses = Counter(leaf for leaf in leaves(tree) if type(leaf) is Array)
+    if len(uses) == uses.total():
+        return {}
+    first: dict[Array, tuple[str, int]] = {}
+    for number, (path, leaf) in enumerate(leaves_with_paths(tree)):
+        if type(leaf) is Array and uses[leaf] > 1:
+            first.setdefault(leaf, (path, number))
+    wanted = {path for path, _ in first.values()}
+    shared = Counter(path for path, _ in leaves_with_paths(tree) if path in wanted)
+    return {
+        array: path if shared[path] == 1 and is_text(path) else number
+        for array, (path, number) in first.items()
+    }
+
+
+def _treespec(tree: Tree, types: Types) -> Json:
+    spec = encode_treespec(tree, types)
+    portable = all(is_portable(item.context) for item in descendants(tree) if type(item) is Node)
+    return spec if portable else json.dumps(spec)
+
+
+def _node(node: Node, children: list[Json], types: Types) -> Json:
+    keys = node.keys
+    if node.type == LIST:
+        return children
+    if node.type == DICT and keys is not None and _are_plain(keys):
+        return dict(zip(keys, children, strict=True))
+    data: dict[str, Json] = {"$type": node.type}
+    if keys is None:
+        if node.type != ZERO:
+            data["children"] = children
+    elif not node.named:
+        data["items"] = _pairs(keys, children)
+    else:
+        kind, fields = describe(node.type, types)
+        count = len(fields) if kind == "dataclass" else len(keys)
+        data["fields"] = _attributes(keys[:count], children[:count])
+        if count < len(keys):
+            data["attributes"] = _attributes(keys[count:], children[count:])
+    if not is_portable(node.context):
+        data["context_json"] = json.dumps(node.context)
+    elif node.context is not None:
+        data["context"] = node.context
+    return data
+
+
+def _are_plain(keys: Sequence[Scalar]) -> bool:
+    return all(type(key) is str and key[:1] != "$" and is_text(key) for key in keys)
+
+
+def _pairs(keys: Sequence[Scalar], children: list[Json]) -> Json:
+    return [[encode_scalar(key), child] for key, child in zip(keys, children, strict=True)]
+
+
+def _attributes(keys: Sequence[Scalar], children: list[Json]) -> Json:
+    return dict(zip(keys, children, strict=True)) if _are_plain(keys) else _pairs(keys, children)

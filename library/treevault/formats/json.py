@@ -1,0 +1,87 @@
+"""The document as JSON: parsed in memory on the way in, streamed on the way out."""
+
+import base64
+import io
+import json
+from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
+from pathlib import Path
+
+from treevault.formats.body import bytes_form
+from treevault.formats.decode import decode_document
+from treevault.formats.encode import encode_document, serialize
+from treevault.formats.numbers import is_small, to_numbers
+from treevault.formats.parsed import parse_json
+from treevault.formats.view import View
+from treevault.transfer.writer import Writer
+from treevault_schemas.arrays import Array, Form, encode_form
+from treevault_schemas.blobs import BLOB_SIZE, Buffer
+from treevault_schemas.content import Content
+from treevault_schemas.descriptions import Types
+from treevault_schemas.errors import InvalidInput, TooLarge
+from treevault_schemas.scalars import Json
+
+_NUMBERS = json.JSONEncoder(separators=(",", ":"), check_circular=False)
+
+
+def read(body: io.BufferedReader, writer: Writer, known_types: Types, scratch: Path) -> Content:
+    data = parse_json(_text(body, writer.limits.json_bytes), writer.limits, tree=True)
+    return decode_document(data, writer, known_types)
+
+
+def write(view: View, flat: bool) -> Iterator[Buffer]:
+    return serialize(view, encode_document(view.tree, view.types, flat), pack, _spell)
+
+
+def pack(data: Json, array: Callable[[Array], Json] | None = None) -> bytes:
+    """Strict, compact UTF-8."""
+    text = json.dumps(
+        data, default=array, allow_nan=False, ensure_ascii=False, separators=(",", ":")
+    )
+    return text.encode(errors="backslashreplace")
+
+
+def _text(body: io.BufferedReader, limit: int) -> str:
+    data = bytearray()
+    while piece := body.read(BLOB_SIZE):
+        data += piece
+        if len(data) > limit:
+            raise TooLarge(f"JSON is limited to {limit} bytes; send a larger tree as msgpack")
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        raise InvalidInput(
+            f"the JSON is not {error.encoding} text at byte {error.start}; save it as UTF-8"
+        ) from None
+
+
+def _spell(form: Form, content: Iterable[Buffer]) -> Iterator[Buffer]:
+    head, tail, small = _around(form)
+    yield head
+    numbers = None
+    if small:
+        content = [data := b"".join(content)]
+        numbers = to_numbers(form, data)
+    if numbers is None:
+        yield from _base64(content)
+    else:
+        yield _NUMBERS.encode(numbers).encode()
+    yield tail
+
+
+@lru_cache(maxsize=1024)
+def _around(form: Form) -> tuple[bytes, bytes, bool]:
+    if form == bytes_form(form.nbytes):
+        return b'{"$bytes":', b"}", False
+    return b'{"$array":', b"," + pack(encode_form(form))[1:], is_small(form)
+
+
+def _base64(content: Iterable[Buffer]) -> Iterator[bytes]:
+    yield b'"'
+    left = b""
+    for buffer in content:
+        data = memoryview(left + buffer if left else buffer)
+        whole = len(data) - len(data) % 3
+        yield base64.b64encode(data[:whole])
+        left = bytes(data[whole:])
+    yield base64.b64encode(left) + b'"'

@@ -1,0 +1,82 @@
+"""The document as msgpack, streamed both ways."""
+
+import io
+from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
+from pathlib import Path
+
+import msgpack
+
+from treevault.formats.body import bytes_form
+from treevault.formats.decode import decode_document
+from treevault.formats.encode import encode_document, serialize
+from treevault.formats.unpack import unpack
+from treevault.formats.view import View
+from treevault.transfer.writer import Writer
+from treevault_schemas.arrays import Array, Form, encode_form
+from treevault_schemas.blobs import Buffer
+from treevault_schemas.content import Content
+from treevault_schemas.descriptions import Types
+from treevault_schemas.limits import GiB
+from treevault_schemas.scalars import Json, Scalar, encode_scalar
+
+BIN_LIMIT = 4 * GiB
+"""msgpack's bins are shorter than this."""
+BIN_PART = GiB
+"""The size of each bin in the list that a longer array becomes."""
+
+
+def read(body: io.BufferedReader, writer: Writer, known_types: Types, scratch: Path) -> Content:
+    return decode_document(unpack(body, writer), writer, known_types)
+
+
+def write(view: View, flat: bool) -> Iterator[Buffer]:
+    return serialize(view, encode_document(view.tree, view.types, flat, _scalar), _pack, _spell)
+
+
+def _scalar(value: Scalar) -> Json:
+    return value if type(value) in (float, bytes) else encode_scalar(value)
+
+
+def _pack(data: Json, array: Callable[[Array], Json] | None = None) -> bytes:
+    packed: bytes = msgpack.packb(data, default=array)
+    return packed
+
+
+def _spell(form: Form, content: Iterable[Buffer]) -> Iterator[Buffer]:
+    head, tail, size = _around(form)
+    if size >= BIN_LIMIT:
+        yield head
+        yield from _bins(size, content)
+        yield tail
+    elif form == bytes_form(size):
+        yield _bin_header(size)
+        yield from content
+    else:
+        yield head + _bin_header(size)
+        yield from content
+        yield tail
+
+
+@lru_cache(maxsize=1024)
+def _around(form: Form) -> tuple[bytes, bytes, int]:
+    head, nil, tail = _pack({"$array": None} | encode_form(form)).partition(_pack(None))
+    assert nil
+    return head, tail, form.nbytes
+
+
+def _bin_header(size: int) -> bytes:
+    return bytes((0xC4, size)) if size < 256 else b"\xc6" + size.to_bytes(4)
+
+
+def _bins(size: int, content: Iterable[Buffer]) -> Iterator[Buffer]:
+    yield msgpack.Packer().pack_array_header(-(-size // BIN_PART))
+    done = 0
+    for buffer in content:
+        view = memoryview(buffer)
+        while view:
+            if done % BIN_PART == 0:
+                yield _bin_header(min(BIN_PART, size - done))
+            part = view[: BIN_PART - done % BIN_PART]
+            yield part
+            view, done = view[len(part) :], done + len(part)

@@ -1,0 +1,19 @@
+"""Which type descriptions a tree uses."""
+
+from treevault_schemas.descriptions import BUILT_IN, Description, Types, type_names
+from treevault_schemas.nodes import Node, Tree, descendants
+from treevault_schemas.scalars import Member, Value
+
+
+def used_types(tree: Tree, types: Types) -> dict[str, Description]:
+    """The descriptions of its nodes, keys and scalars. What only a context names has none."""
+    names: set[str] = set()
+    for item in descendants(tree):
+        if type(item) is Node:
+            names.add(item.type)
+            for key in item.keys or ():
+                if type(key) is not str:
+                    names |= type_names(key)
+        elif type(item) in (Member, Value):
+            names |= type_names(item)
+    return {name: types[name] for name in sorted(names - BUILT_IN.keys())}

@@ -1,0 +1,147 @@
+"""What a parser hands over: plain Python data, of a bounded amount, with its faults in place."""
+
+import json
+import math
+from dataclasses import dataclass
+from typing import NoReturn
+
+from treevault_schemas.errors import InvalidInput, TooLarge
+from treevault_schemas.limits import Limits, MiB
+from treevault_schemas.scalars import Json, is_text
+
+MAX_NESTING = 198
+"""Of a context or a scalar, within its node or leaf."""
+
+_SCAN = MiB
+
+
+@dataclass(frozen=True, slots=True)
+class Fault:
+    """Stands where the text was wrong, so that whoever meets it can name the path."""
+
+    cause: str
+
+
+def most_values(limits: Limits) -> int:
+    """How much a parser may hold, counting a value as 1 and a container as 2 more.
+
+    A `$` form spells one node with several values. The exact count follows, on the parsed data.
+    """
+    return 6 * limits.nodes + 65536
+
+
+def too_many(limits: Limits) -> TooLarge:
+    return TooLarge(f"the tree has more than {limits.nodes} nodes and leaves")
+
+
+def check_plain(data: Json, *, strict: bool, depth: int = MAX_NESTING) -> None:
+    """Refuse faults and deep nesting and, if `strict`, all that strict JSON cannot hold."""
+    level = [data]
+    for _ in range(depth + 1):
+        below: list[Json] = []
+        for item in level:
+            if type(item) is list:
+                below += item
+            elif type(item) is dict:
+                if not all(type(key) is str for key in item):
+                    raise InvalidInput("the keys of an object in a $ form must be strings")
+                below += item.values()
+            elif type(item) is Fault:
+                raise InvalidInput(item.cause)
+            elif not (item is None or type(item) in (str, int, bool)):
+                _check_other(item, strict)
+        if not (level := below):
+            return
+    raise TooLarge(f"a value nests deeper than {depth} levels")
+
+
+def _check_other(item: object, strict: bool) -> None:
+    if type(item) not in (float, bytes):
+        raise InvalidInput("an array cannot stand in a key, a scalar or a context")
+    if strict and not (type(item) is float and math.isfinite(item)):
+        raise InvalidInput(f"a context is strict JSON, which cannot hold {item!r:.40}")
+
+
+def is_portable(data: Json) -> bool:
+    """Whether msgpack, too, can hold this strict JSON."""
+    if type(data) is list:
+        return all(map(is_portable, data))
+    if type(data) is dict:
+        return all(map(is_text, data)) and all(map(is_portable, data.values()))
+    if type(data) is str:
+        return is_text(data)
+    return type(data) is not int or -(2**63) <= data < 2**64
+
+
+def parse_json(text: str, limits: Limits, *, tree: bool = False) -> Json:
+    """Count, then parse. `tree` says that the text is a document, whose plain values are nodes.
+
+    >>> parse_json('[1e999, {"a": 1, "a": 2}]', Limits())
+    [Fault(cause='1e999 overflows float64'), Fault(cause="the key 'a' occurs twice")]
+    """
+    commas, containers, empty = _count(text)
+    plain = tree and '"$' not in text and '"\\u0024' not in text
+    if plain and 1 + commas + max(0, containers - empty) > limits.nodes:
+        raise too_many(limits)
+    if commas + 2 * containers > most_values(limits):
+        raise TooLarge(
+            f"the JSON has too many values for the limit of {limits.nodes} nodes and leaves; "
+            "msgpack needs fewer"
+        )
+    try:
+        return json.loads(text, object_pairs_hook=_object, parse_float=_float)
+    except json.JSONDecodeError as error:
+        _refuse(error)
+    except ValueError:
+        raise InvalidInput(
+            'an integer has too many digits for JSON; write it as {"$int": "0x…"}'
+        ) from None
+
+
+def _refuse(error: json.JSONDecodeError) -> NoReturn:
+    cause = error.msg.removesuffix(" at").removesuffix(" starting").lower()
+    if not error.doc.strip():
+        raise InvalidInput("there is no JSON: the text is empty") from None
+    if cause == "extra data":
+        cause = "trailing bytes after the end of the tree"
+    elif error.pos >= len(error.doc) or cause == "unterminated string":
+        cause = f"the text is truncated ({cause})"
+    near = error.doc[max(0, error.pos - 30) : error.pos + 20]
+    raise InvalidInput(
+        f"malformed JSON at line {error.lineno}, column {error.colno}: {cause}, near {near!r}"
+    ) from None
+
+
+def _count(text: str) -> tuple[int, int, int]:
+    """Commas, containers and (at most) empty ones, leaving out strings and commas in `$array`."""
+    text = text.replace("\\\\", "").replace('\\"', "").replace('"$array"', "\1")
+    commas = containers = empty = quotes = 0
+    in_array = False
+    for start in range(0, len(text), _SCAN):
+        parts = text[start : start + _SCAN].split('"')
+        outside = '"'.join(parts[quotes % 2 :: 2])
+        quotes += len(parts) - 1
+        containers += outside.count("[") + outside.count("{")
+        packed = "".join(outside.split())
+        empty += packed.count("[]") + packed.count("{}") + packed.endswith(("[", "{"))
+        for number, run in enumerate(outside.split("\1")):
+            # The numbers of an array end, at the latest, at the next string or brace.
+            in_array = in_array or number > 0
+            ends = [at for mark in '"{}' if (at := run.find(mark)) >= 0] if in_array else [0]
+            commas += run.count(",", min(ends)) if ends else 0
+            in_array = not ends
+        in_array = in_array and quotes % 2 == 0
+    return commas, containers, empty
+
+
+def _object(pairs: list[tuple[str, Json]]) -> Json:
+    data = dict(pairs)
+    if len(data) == len(pairs):
+        return data
+    twice = next(key for key, _ in pairs if data.pop(key, Fault) is Fault)
+    return Fault(f"the key {twice!r:.200} occurs twice")
+
+
+def _float(text: str) -> float | Fault:
+    value = float(text)
+    return value if value - value == 0 else Fault(f"{text:.40} overflows float64")

@@ -1,0 +1,193 @@
+"""A msgpack parser that hands array bytes to a Writer as they arrive.
+
+The library's `Unpacker` holds each bin whole, and builds containers before anyone can count them.
+"""
+
+import io
+import struct
+from collections.abc import Iterator
+from contextlib import suppress
+from enum import Enum
+
+from treevault.formats.body import bytes_leaf, check_end, pieces, take, uncounted_bytes_leaf
+from treevault.formats.decode import decode_array
+from treevault.formats.parsed import MAX_NESTING, check_plain, most_values, too_many
+from treevault.transfer.writer import Writer
+from treevault_schemas.blobs import SMALL_LEAF
+from treevault_schemas.errors import InvalidInput, TooLarge
+from treevault_schemas.scalars import Json, decode_scalar, show
+
+_CONSTANTS = {0xC0: None, 0xC2: False, 0xC3: True}
+_NUMBERS = {0xCA + at: struct.Struct(f">{code}") for at, code in enumerate("fdBHIQbhiq")}
+_BINS = {0xC4: 1, 0xC5: 2, 0xC6: 4}
+_STRINGS = {0xD9: 1, 0xDA: 2, 0xDB: 4}
+_LISTS = {0xDC: 2, 0xDD: 4}
+_MAPS = {0xDE: 2, 0xDF: 4}
+"""Each table gives the width of the length that follows the code."""
+_LEAF_SPEC: Json = {"type": None, "context": None, "children_spec": []}
+
+
+class _Place(Enum):
+    TREE = "a node or a leaf"
+    ARRAY = "the value of $array"
+    PLAIN = "within a context, a scalar or a description, where $ means nothing to the parser"
+
+
+_TREE, _ARRAY, _PLAIN = _Place
+_PLACES = {"$array": _ARRAY, "$types": _PLAIN, "$treespec": _PLAIN}
+
+
+def unpack(body: io.BufferedReader, writer: Writer) -> Json:
+    """The document, with an Array in the place of each `$array` form and each long bin."""
+    if not body.peek(1):
+        raise InvalidInput("there is no msgpack: the data is empty")
+    parser = _Parser(body, writer)
+    try:
+        data = parser.value(_TREE, 3 * writer.limits.depth + MAX_NESTING + 4)
+    except InvalidInput as error:
+        raise type(error).at(_path(reversed(parser.trail)), str(error)) from None
+    check_end(body)
+    return data
+
+
+class _Parser:
+    def __init__(self, body: io.BufferedReader, writer: Writer) -> None:
+        self.body, self.writer, self.limits = body, writer, writer.limits
+        self.values_left = most_values(self.limits)
+        self.bytes_left = self.limits.manifest_bytes
+        self.trail: list[tuple[Json, Json]] = []
+        """After an error, each unfinished container and its key at fault, innermost first."""
+
+    def value(self, place: _Place, depth_left: int) -> Json:
+        code = (self.body.read(1) or take(self.body, 1))[0]
+        if code < 0x80:
+            return code
+        if 0xA0 <= code < 0xC0:
+            return self._string(code - 0xA0)
+        if code < 0x90 or code in _MAPS:
+            size = code - 0x80 if code < 0x90 else self._length(_MAPS[code])
+            return self._map(size, _TREE if place is _TREE else _PLAIN, depth_left)
+        if code < 0xA0 or code in _LISTS:
+            size = code - 0x90 if code < 0xA0 else self._length(_LISTS[code])
+            if place is _ARRAY and size and self.body.peek(1)[:1] in (b"\xc4", b"\xc5", b"\xc6"):
+                return uncounted_bytes_leaf(self.writer, self._bins(size))
+            return self._list(size, _TREE if place is _TREE else _PLAIN, depth_left)
+        if code in _BINS:
+            size = self._length(_BINS[code])
+            if place is _PLAIN or (place is _TREE and size < SMALL_LEAF):
+                return self._held(size)
+            return bytes_leaf(self.writer, size, pieces(self.body, size))
+        if number := _NUMBERS.get(code):
+            return number.unpack(take(self.body, number.size))[0]
+        if code >= 0xE0:
+            return code - 0x100
+        if code in _STRINGS:
+            return self._string(self._length(_STRINGS[code]))
+        if code in _CONSTANTS:
+            return _CONSTANTS[code]
+        if code == 0xC1:
+            raise InvalidInput("the byte 0xc1 starts no msgpack value")
+        raise InvalidInput(
+            'msgpack ext types are not read; give an array as {"$array": bin, "dtype": …, '
+            '"shape": …}, and import a flax file with `treevault import`'
+        )
+
+    def _length(self, width: int) -> int:
+        return int.from_bytes(take(self.body, width))
+
+    def _held(self, size: int) -> bytes:
+        self.bytes_left -= size
+        if self.bytes_left < 0:
+            raise TooLarge(
+                f"the data outside arrays passes the limit of {self.limits.manifest_bytes} bytes"
+            )
+        return take(self.body, size)
+
+    def _string(self, size: int) -> str:
+        try:
+            return self._held(size).decode()
+        except UnicodeDecodeError:
+            raise InvalidInput("a string is not UTF-8; bytes go in a bin") from None
+
+    def _bins(self, count: int) -> Iterator[bytes]:
+        self._open(count, 1)
+        for _ in range(count):
+            if (width := _BINS.get(self._length(1))) is None:
+                raise InvalidInput("a list in $array holds either bins or numbers")
+            yield from pieces(self.body, self._length(width))
+
+    def _open(self, size: int, depth_left: int) -> None:
+        self.values_left -= size + 1
+        if self.values_left < 0:
+            raise too_many(self.limits)
+        if not depth_left:
+            raise TooLarge(f"the tree nests deeper than {self.limits.depth} levels")
+
+    def _list(self, size: int, place: _Place, depth_left: int) -> list[Json]:
+        self._open(size, depth_left)
+        if place is _TREE and size > self.limits.nodes + 64:  # It may be a shape.
+            raise too_many(self.limits)
+        items: list[Json] = []
+        try:
+            for _ in range(size):
+                items.append(self.value(place, depth_left - 1))
+        except InvalidInput:
+            self.trail.append((items, len(items)))
+            raise
+        return items
+
+    def _map(self, size: int, place: _Place, depth_left: int) -> Json:
+        before = self.values_left, self.bytes_left
+        self._open(size + 1, depth_left)
+        data: dict[Json, Json] = {}
+        for _ in range(size):
+            key = self.value(_PLAIN, depth_left - 1)
+            if type(key) is not str:
+                check_plain(key, strict=False)
+                key = decode_scalar(key)
+            if key in data:
+                raise InvalidInput(f"the key {show(key):.200} occurs twice")
+            inner = _PLACES.get(key, _TREE) if place is _TREE else _PLAIN
+            if "$value" in data or (key == "context" and "$type" in data):
+                inner = _PLAIN
+            try:
+                data[key] = self.value(inner, depth_left - 1)
+            except InvalidInput:
+                self.trail.append((data, key))
+                raise
+        # What is let go here no longer counts.
+        if place is _TREE and "$array" in data:
+            leaf = decode_array(data, self.writer)
+            self.values_left = before[0]
+            if type(leaf) is bytes:
+                self.bytes_left -= len(leaf)
+            return leaf
+        if place is _PLAIN and data == _LEAF_SPEC and list(data) == list(_LEAF_SPEC):
+            self.values_left, self.bytes_left = before
+            return _LEAF_SPEC
+        return data
+
+
+def _path(trail: Iterator[tuple[Json, Json]]) -> str:
+    """The path in the tree, as far as the part of the document that was read tells it."""
+    path = ""
+    with suppress(StopIteration, InvalidInput):
+        for container, key in trail:
+            if type(container) is list:
+                path += f"[{key}]"
+            elif "$type" in container and key in ("children", "items", "fields", "attributes"):
+                holder, inner = next(trail)
+                if type(holder) is list and key != "children":
+                    pair, at = next(trail)
+                    if type(pair) is not list or at != 1:
+                        break
+                    inner = decode_scalar(pair[0])
+                named = key in ("fields", "attributes") and type(inner) is str
+                path += f".{inner}" if named else f"[{show(inner)}]"
+            elif key != "$tree":
+                if any(type(k) is str and k[:1] == "$" and k != "$types" for k in container):
+                    break
+                if type(key) is str and key[:1] == "$":
+                    break
+                path += f"[{show(key)}]"
+    return path

@@ -1,0 +1,117 @@
+"""The part of a checkpoint that is being written out, and its arrays' bytes."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+
+from treevault.transfer.boxes import Selection, parse_slice
+from treevault.transfer.plan import Target
+from treevault.transfer.reader import Reader
+from treevault_schemas.arrays import Array, Form
+from treevault_schemas.blobs import BLOB_SIZE, SMALL_LEAF, Buffer, Extent
+from treevault_schemas.errors import InvalidInput, TooLarge
+from treevault_schemas.limits import DEFAULT_LIMITS, MiB
+from treevault_schemas.nodes import Tree, zero_form
+from treevault_schemas.paths import select
+
+_BATCH_BYTES = 8 * MiB
+_BATCH_ARRAYS = 4096
+
+
+class View:
+    """`tree` is the subtree at `path`, or the one array that a slice of it makes."""
+
+    def __init__(self, reader: Reader, path: str, slice: str | None) -> None:
+        self.path, self.types, self._reader = path, reader.content.types, reader
+        self.tree: Tree = select(reader.content.tree, path)
+        self._slices: dict[Array, tuple[Array, Selection]] = {}
+        self._zeros: set[Array] = set()
+        self._zero_bytes = 0
+        if slice is not None:
+            self.tree = self._slice(self.tree, slice)
+
+    def zeros(self, form: Form, path: str) -> Array:
+        """An array that reads as the bytes of a Zero."""
+        self._zero_bytes += form.nbytes
+        if self._zero_bytes > DEFAULT_LIMITS.checkpoint_bytes:
+            raise TooLarge.at(
+                path,
+                f"with this Zero of {form}, the zeros pass {DEFAULT_LIMITS.checkpoint_bytes} "
+                "bytes; json and msgpack keep a whole Zero symbolic",
+            )
+        array = Array(form, ())
+        self._zeros.add(array)
+        return array
+
+    def contents(self, arrays: Iterable[Array]) -> Iterator[Iterable[Buffer]]:
+        """The verified bytes of each array in turn. Small ones are read many at a time."""
+        batch: list[Array] = []
+        size = 0
+        for array in arrays:
+            small = type(array.data) is Extent
+            if isinstance(array.data, Extent):
+                batch.append(array)
+                size += array.data.size
+            # An empty array needs no read, but it does need its turn.
+            elif small := not array.form.nbytes:
+                batch.append(array)
+            if not small or size >= _BATCH_BYTES or len(batch) >= _BATCH_ARRAYS:
+                yield from self._read_small(batch, size)
+                batch, size = [], 0
+            if not small:
+                yield self._stream(array)
+        yield from self._read_small(batch, size)
+
+    def _read_small(self, batch: Sequence[Array], size: int) -> Iterator[Iterable[Buffer]]:
+        memory = np.empty(size, np.uint8)
+        targets, start = [], 0
+        for array in batch:
+            end = start + (array.data.size if isinstance(array.data, Extent) else 0)
+            targets.append((array, memory[start:end]))
+            start = end
+        if size:
+            self._reader.fill(Target(array, out) for array, out in targets if out.size)
+        return ((out.data,) for _, out in targets)
+
+    def _stream(self, array: Array) -> Iterator[Buffer]:
+        if array in self._zeros:
+            size = array.form.nbytes
+            zeros = memoryview(bytes(min(size, BLOB_SIZE)))
+            return (zeros[: size - start] for start in range(0, size, BLOB_SIZE))
+        return self._reader.stream(*self._slices.get(array, (array, None)))
+
+    def _slice(self, tree: Tree, text: str) -> Array:
+        form = tree.form if type(tree) is Array else zero_form(tree)
+        try:
+            if form is None:
+                raise InvalidInput("this is no array, so it has no slices; give an array's path")
+            selection, shape = parse_slice(text, form.shape)
+        except InvalidInput as error:
+            raise InvalidInput.at(self.path, str(error)) from None
+        framework = "numpy" if form.framework == "bytes" else form.framework
+        form = form._replace(shape=shape, framework=framework, order=None, scalar=False)
+        if type(tree) is not Array:
+            return self.zeros(form, self.path)
+        array = Array(form, ())
+        self._slices[array] = tree, selection
+        return array
+
+
+def gather(buffers: Iterable[Buffer]) -> Iterator[Buffer]:
+    """The same bytes, with runs of short buffers joined. Long ones are not copied.
+
+    >>> list(gather([b"[1", b",2", b"]"]))
+    [b'[1,2]']
+    """
+    held = bytearray()
+    for buffer in buffers:
+        long = len(buffer) >= 4 * SMALL_LEAF
+        if not long:
+            held += buffer
+        if held and (long or len(held) >= MiB):
+            yield bytes(held)
+            held.clear()
+        if long:
+            yield buffer
+    if held:
+        yield bytes(held)

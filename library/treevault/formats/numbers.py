@@ -80,7 +80,7 @@ def _integers(items: list[Json], dtype: DType, has_floats: bool) -> NDArray:
                 what = "is no exact integer" if math.isfinite(item) else "is not finite"
                 raise InvalidInput(f"{item} {what}, so it does not fit {dtype}")
         items = list(map(int, items))
-    bounds = None if dtype.kind == "b" else ml_dtypes.iinfo(dtype)
+    bounds = None if dtype.kind == "b" else ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call]
     low, high = (int(bounds.min), int(bounds.max)) if bounds else (0, 1)
     for extreme in (min(items, default=0), max(items, default=0)):
         if not low <= extreme <= high:
@@ -91,7 +91,7 @@ def _integers(items: list[Json], dtype: DType, has_floats: bool) -> NDArray:
 def _floats(given: NDArray, name: str) -> NDArray:
     if name == "float64":
         return given
-    info = ml_dtypes.finfo(NUMERIC[name])
+    info = ml_dtypes.finfo(NUMERIC[name])  # type: ignore[no-untyped-call]
     # The narrowest dtypes have no infinity and would saturate without a sign of it.
     beyond = float(info.max) + 2.0 ** (math.frexp(float(info.max))[1] - info.nmant - 2)
     with np.errstate(all="ignore"):

@@ -1,0 +1,59 @@
+"""The app of one worker: its repository, its routes and the gate before them."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing
+from importlib.metadata import version
+from typing import NoReturn
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from treevault_storage.repository import Repository
+
+from treevault_app.server import openapi
+from treevault_app.server.capacity import Capacity
+from treevault_app.server.gate import Gate
+from treevault_app.server.routes import (
+    blobs,
+    checkpoints,
+    docs,
+    operations,
+    runs,
+    trees,
+    types,
+    uploads,
+)
+from treevault_app.server.settings import Settings, read_settings
+
+
+def create_app(settings: Settings | None = None) -> FastAPI:
+    app = openapi.Api(
+        title="treevault",
+        version=version("treevault"),
+        description=openapi.DESCRIPTION,
+        openapi_tags=openapi.TAGS,
+        docs_url=None,
+        redoc_url=None,
+        redirect_slashes=False,
+        lifespan=_lifespan,
+        exception_handlers={HTTPException: _pass_on, RequestValidationError: _pass_on},
+    )
+    app.state.settings = settings or read_settings()
+    app.add_middleware(Gate, settings=app.state.settings)
+    # Routes are tried in order, and the client's are the busiest.
+    for routes in (uploads, blobs, trees, checkpoints, runs, types, operations, docs):
+        app.include_router(routes.router)
+    return app
+
+
+@asynccontextmanager
+async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
+    settings: Settings = app.state.settings
+    app.state.capacity = Capacity(settings)
+    with closing(Repository(settings.data, settings.catalog)) as app.state.repository:
+        yield
+
+
+async def _pass_on(request: Request, error: Exception) -> NoReturn:
+    """In place of FastAPI's own error replies: the gate writes them all."""
+    raise error

@@ -1,0 +1,87 @@
+"""How much one worker takes on at a time. What does not fit waits its turn, then gets a 503."""
+
+import asyncio
+import math
+from collections import deque
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from typing import Any, TypeVar
+
+from anyio import CapacityLimiter, to_thread
+
+from treevault_app.server.settings import Settings
+from treevault_schemas.errors import Unavailable
+from treevault_schemas.limits import KiB
+
+T = TypeVar("T")
+
+SMALL_BODY = 256 * KiB
+"""No more than a connection's buffers hold anyway, so it never waits behind large transfers."""
+_LONG_JOBS = 4
+
+
+class Budget:
+    """A quantity that requests borrow from, first come, first served."""
+
+    def __init__(self, what: str, total: int, patience: float, free_up_to: int = 0) -> None:
+        self._what, self._total, self._patience = what, total, patience
+        self._free_up_to, self._left = free_up_to, total
+        self._waiting: deque[tuple[int, asyncio.Event]] = deque()
+
+    @asynccontextmanager
+    async def take(self, amount: int = 1) -> AsyncIterator[None]:
+        """An amount above the total gets all of it."""
+        if amount <= self._free_up_to:
+            yield
+            return
+        amount, granted = min(amount, self._total), asyncio.Event()
+        self._waiting.append((amount, granted))
+        self._grant()
+        try:
+            try:
+                async with asyncio.timeout(self._patience):
+                    await granted.wait()
+            except TimeoutError:
+                raise Unavailable(f"the server is busy with {self._what}; try again") from None
+            yield
+        finally:
+            if granted.is_set():
+                self._left += amount
+            else:
+                self._waiting.remove((amount, granted))
+            self._grant()
+
+    def _grant(self) -> None:
+        while self._waiting and self._waiting[0][0] <= self._left:
+            amount, granted = self._waiting.popleft()
+            self._left -= amount
+            granted.set()
+
+
+class Capacity:
+    def __init__(self, settings: Settings) -> None:
+        patience = settings.queue_seconds
+        self.uploads = Budget("other uploads", settings.max_uploads, patience)
+        self.downloads = Budget("other downloads", settings.max_downloads, patience)
+        self.blobs = Budget("other blobs", settings.blob_memory, patience, SMALL_BODY)
+        self.parsed = Budget("other large bodies", settings.parsed_memory, patience, SMALL_BODY)
+        self._long = Budget("other long jobs", _LONG_JOBS, patience)
+        self._transfer_threads = CapacityLimiter(math.inf)
+        self._health_threads = CapacityLimiter(2)
+
+    async def transfer(self, function: Callable[..., T], *args: Any) -> T:
+        """Run work that a budget bounds, apart from the threads that small requests share."""
+        return await to_thread.run_sync(function, *args, limiter=self._transfer_threads)
+
+    async def small(self, function: Callable[..., T], *args: Any) -> T:
+        """Run brief work in the threads that small requests share."""
+        return await to_thread.run_sync(function, *args)
+
+    async def long(self, function: Callable[..., T], *args: Any) -> T:
+        """Run a job that may read whole checkpoints."""
+        async with self._long.take():
+            return await self.transfer(function, *args)
+
+    async def probe(self, function: Callable[[], None]) -> None:
+        """Run a health check, however busy the other threads are."""
+        await to_thread.run_sync(function, limiter=self._health_threads)

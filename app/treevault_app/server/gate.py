@@ -1,0 +1,153 @@
+"""The one middleware. Each request is admitted, bounded, answered even if it fails, and logged."""
+
+import asyncio
+import logging
+import re
+import secrets
+import time
+from urllib.parse import unquote_to_bytes
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from treevault.client.wire import API_HEADER
+from treevault_app.server import metrics
+from treevault_app.server.access import Access
+from treevault_app.server.logs import log
+from treevault_app.server.problems import INTERNAL, Problem, problem_of
+from treevault_app.server.settings import Settings
+from treevault_schemas.errors import InvalidInput, TooLarge
+from treevault_schemas.limits import MiB
+
+_REQUEST_ID = re.compile(r"[A-Za-z0-9._-]{1,64}")
+_HEADERS = [
+    (API_HEADER.encode(), b"1"),
+    (
+        b"content-security-policy",
+        b"default-src 'self'; img-src 'self' data:; object-src 'none'; base-uri 'none'; "
+        b"form-action 'self'; frame-ancestors 'none'",
+    ),
+    (b"x-content-type-options", b"nosniff"),
+    (b"referrer-policy", b"same-origin"),
+    (b"cross-origin-resource-policy", b"same-origin"),
+]
+
+
+class Exchange:
+    """One request and its reply. Routes find it at `request.state.exchange`."""
+
+    def __init__(self, headers: Headers, receive: Receive, send: Send, stall: float) -> None:
+        given = headers.get("x-request-id", "")
+        self.id = given if _REQUEST_ID.fullmatch(given) else secrets.token_hex(8)
+        self.size = (
+            None if "transfer-encoding" in headers else int(headers.get("content-length", 0))
+        )
+        """Of the request's body, unless it is chunked."""
+        self.may_write = False
+        self.status = self.received = self.sent = 0
+        self._limit, self._advice = 2 * MiB, ""
+        self._receive, self._send = receive, send
+        self._stall: float | None = stall
+
+    def allow(self, limit: int, advice: str = "") -> None:
+        """Take a body of up to `limit` bytes, where the default suits only small JSON."""
+        self._limit, self._advice = limit, advice
+        self._check_size()
+
+    async def receive(self) -> Message:
+        self._check_size()
+        try:
+            async with asyncio.timeout(self._stall):
+                message = await self._receive()
+        except TimeoutError:
+            detail = f"the body stopped for {self._stall:g} s after {self.received} bytes"
+            raise Problem(408, "stalled", detail) from None
+        if not message.get("more_body"):
+            self._stall = None  # From here on, a receiver only listens for a disconnect.
+        self.received += len(message.get("body", b""))
+        self._check_size()
+        return message
+
+    async def send(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            self.status = message["status"]
+            message["headers"] = [
+                *message.get("headers", ()),
+                *_HEADERS,
+                (b"x-request-id", self.id.encode()),
+            ]
+        self.sent += len(message.get("body", b""))
+        await self._send(message)
+
+    def _check_size(self) -> None:
+        if max(self.size or 0, self.received) > self._limit:
+            cause = f"the body passes the limit of {self._limit} bytes{self._advice}"
+            raise problem_of(TooLarge(cause))
+
+
+class Gate:
+    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+        self._app, self._access, self._stall = app, Access(settings), settings.stall_seconds
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        began, headers = time.perf_counter(), Headers(scope=scope)
+        exchange = scope["state"]["exchange"] = Exchange(headers, receive, send, self._stall)
+        try:
+            exchange.may_write = self._access.admit(scope["method"], scope["path"], headers)
+            _check_url(scope)
+            await self._app(scope, exchange.receive, exchange.send)
+        except Exception as error:
+            problem = problem_of(error)
+            # A reply that has begun is left unfinished, so uvicorn breaks the connection.
+            if not exchange.status:
+                await problem.reply(exchange.id)(scope, receive, exchange.send)
+            _record(scope, exchange, time.perf_counter() - began, problem, error)
+        else:
+            _record(scope, exchange, time.perf_counter() - began)
+
+
+def _check_url(scope: Scope) -> None:
+    """Decoding would quietly turn these into other names."""
+    path, query = scope["raw_path"], scope["query_string"]
+    try:
+        query.decode("ascii")
+        unquote_to_bytes(path + b"?" + query).decode()
+    except UnicodeDecodeError:
+        raise InvalidInput("a URL holds text as percent-encoded UTF-8") from None
+    if b"%2f" in path.lower() and path.startswith(b"/v1/runs/"):
+        raise InvalidInput("a run name or a tag cannot hold '/'")
+
+
+def _record(
+    scope: Scope,
+    exchange: Exchange,
+    seconds: float,
+    problem: Problem | None = None,
+    error: Exception | None = None,
+) -> None:
+    method, route = scope["method"], getattr(scope.get("route"), "path", "")
+    metrics.REQUESTS.labels(method, route, exchange.status).inc()
+    metrics.SECONDS.labels(method, route).observe(seconds)
+    metrics.RECEIVED.inc(exchange.received)
+    metrics.SENT.inc(exchange.sent)
+    # Neither headers nor the query, where someone may have put a secret.
+    fields = {
+        "request_id": exchange.id,
+        "client": (scope["client"] or [None])[0],
+        "method": method,
+        "path": scope["path"][:1000],
+        "status": exchange.status,
+        "seconds": round(seconds, 4),
+        "received": exchange.received,
+        "sent": exchange.sent,
+    }
+    level = logging.DEBUG if route in ("/healthz", "/metrics") else logging.INFO
+    if problem:
+        metrics.ERRORS.labels(problem.code).inc()
+        fields["code"] = problem.code
+        if problem.status_code >= 500:
+            level, fields["detail"] = logging.ERROR, problem.detail
+    unforeseen = error if problem and problem.code == INTERNAL else None
+    log.log(level, "request", extra={"fields": fields}, exc_info=unforeseen)

@@ -1,0 +1,53 @@
+"""Which format a body is in, and which one a reply is wanted in."""
+
+from enum import StrEnum
+from typing import TYPE_CHECKING
+
+from starlette.requests import Request
+
+from treevault.formats import FORMATS, Format
+from treevault_app.server.bodies import media_type
+from treevault_app.server.problems import Problem, wrong_media_type
+
+if TYPE_CHECKING:
+    FormatName = str
+else:
+    FormatName = StrEnum("FormatName", list(FORMATS))
+
+_BY_MEDIA_TYPE = {format.media_type: format for format in FORMATS.values()}
+_BY_MEDIA_TYPE |= dict.fromkeys(
+    ("application/msgpack", "application/x-msgpack", "application/vnd.msgpack"), FORMATS["msgpack"]
+)
+
+
+def body_format(request: Request, name: str | None) -> Format:
+    if request.headers.get("content-encoding", "identity") != "identity":
+        raise Problem(415, "unsupported_media_type", "send the body without a Content-Encoding")
+    if name is not None:
+        return FORMATS[name]
+    given = media_type(request)
+    if given not in _BY_MEDIA_TYPE:
+        others = [format.media_type for format in FORMATS.values() if format.name != "json"]
+        raise wrong_media_type(given, ["application/json", *others, "add ?format= to the URL"])
+    return _BY_MEDIA_TYPE[given]
+
+
+def reply_format(accept: str, name: str | None) -> Format:
+    """
+    >>> reply_format("application/json;q=0.5, application/msgpack", None).name
+    'msgpack'
+    >>> reply_format("text/html, */*;q=0.8", None).name
+    'json'
+    """
+    if name is not None:
+        return FORMATS[name]
+    best, best_weight = FORMATS["json"], 0.0
+    for item in accept.lower().replace(" ", "").split(","):
+        wanted, *parameters = item.split(";")
+        try:
+            weight = next((float(p[2:]) for p in parameters if p.startswith("q=")), 1.0)
+        except ValueError:
+            continue
+        if wanted in _BY_MEDIA_TYPE and weight > best_weight:
+            best, best_weight = _BY_MEDIA_TYPE[wanted], weight
+    return best

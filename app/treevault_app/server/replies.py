@@ -1,0 +1,94 @@
+"""Replies: strict JSON, and bytes that a thread produces while they are sent."""
+
+import asyncio
+from collections.abc import Callable, Generator
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from typing import Any
+
+import zstandard
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.types import Receive, Scope, Send
+
+from treevault.client import wire
+from treevault_app.server.capacity import SMALL_BODY, Capacity
+from treevault_schemas.blobs import Buffer
+from treevault_schemas.checkpoints import Checkpoint
+from treevault_schemas.limits import MiB
+from treevault_schemas.refs import Ref
+from treevault_schemas.store import Manifest
+
+_PIECE_BYTES = MiB
+
+
+class JsonReply(JSONResponse):
+    def render(self, content: Any) -> bytes:
+        return wire.dumps(content)
+
+
+def created(checkpoint: Checkpoint) -> Response:
+    location = wire.checkpoint_path(Ref(checkpoint.run, checkpoint.step))
+    return JsonReply(wire.encode_checkpoint(checkpoint), 201, {"location": location})
+
+
+def manifest_reply(request: Request, manifest: Manifest) -> Response:
+    data = wire.dumps(wire.encode_manifest(manifest))
+    headers = {"vary": "accept-encoding"}
+    accepted = request.headers.get("accept-encoding", "").replace(" ", "").split(",")
+    if len(data) > SMALL_BODY and "zstd" in accepted:
+        data, headers["content-encoding"] = zstandard.compress(data, 1), "zstd"
+    return Response(data, headers=headers, media_type="application/json")
+
+
+class Streamed(Response):
+    """What `produce` yields, while `turn` is held. It may add to the headers until it first yields.
+
+    An error within the first MiB still becomes a problem document; a later one leaves the reply
+    unfinished, which breaks the connection.
+    """
+
+    def __init__(
+        self,
+        produce: Callable[["Streamed"], Generator[Buffer, None, None]],
+        turn: AbstractAsyncContextManager[None],
+        media_type: str,
+    ) -> None:
+        self.status_code, self.media_type, self.background = 200, media_type, None
+        self.init_headers()
+        self._buffers, self._turn, self._ended = produce(self), turn, False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        capacity: Capacity = scope["app"].state.capacity
+        async with AsyncExitStack() as exits:
+            await exits.enter_async_context(self._turn)
+            piece = await capacity.transfer(self._next_piece)
+            if self._ended:
+                self.headers["content-length"] = str(len(piece))
+            else:
+                exits.push_async_callback(capacity.transfer, self._buffers.close)
+                gone = asyncio.create_task(_disconnect(receive))
+                exits.callback(gone.cancel)
+            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+            while not self._ended:
+                await send({"type": "http.response.body", "body": piece, "more_body": True})
+                if gone.done():
+                    gone.result()
+                    return
+                piece = await capacity.transfer(self._next_piece)
+            await send({"type": "http.response.body", "body": piece})
+
+    def _next_piece(self) -> Buffer:
+        parts, size = [], 0
+        for buffer in self._buffers:
+            parts.append(buffer)
+            size += len(buffer)
+            if size >= _PIECE_BYTES:
+                break
+        else:
+            self._ended = True
+        return parts[0] if len(parts) == 1 else b"".join(parts)
+
+
+async def _disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

@@ -1,0 +1,38 @@
+"""Swagger UI at /docs, from installed files and without the inline script that the CSP forbids."""
+
+from importlib.resources import files
+from typing import Literal
+
+from fastapi import APIRouter, Response
+from fastapi.responses import FileResponse, HTMLResponse
+
+router = APIRouter(include_in_schema=False)
+
+_PAGE = """<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<title>treevault HTTP API</title>
+<link rel="icon" href="data:,">
+<link rel="stylesheet" href="docs/swagger-ui.css">
+<div id="api"></div>
+<script src="docs/swagger-ui-bundle.js"></script>
+<script src="docs/start.js"></script>
+</html>
+"""
+_START = 'SwaggerUIBundle({url: "openapi.json", dom_id: "#api", validatorUrl: null});\n'
+
+
+@router.get("/docs")
+async def page() -> Response:
+    return HTMLResponse(_PAGE)
+
+
+@router.get("/docs/start.js")
+async def start() -> Response:
+    return Response(_START, media_type="text/javascript")
+
+
+@router.get("/docs/{name}")
+def asset(name: Literal["swagger-ui.css", "swagger-ui-bundle.js"]) -> Response:
+    return FileResponse(str(files("fastapi_offline") / "static" / name))

@@ -1,0 +1,51 @@
+"""Looking after a server: health, metrics, verify and gc."""
+
+from dataclasses import asdict
+from typing import Annotated
+
+from fastapi import Query, Request, Response
+from fastapi.responses import PlainTextResponse
+
+from treevault_app.server.logs import log
+from treevault_app.server.metrics import exposition
+from treevault_app.server.replies import JsonReply
+from treevault_app.server.routing import Repo, api_router
+from treevault_schemas import api
+from treevault_schemas.errors import TreevaultError, Unavailable
+
+router = api_router("operations")
+
+
+@router.post("/v1/verify", response_model=api.Verified)
+async def verify(
+    request: Request,
+    repository: Repo,
+    full: Annotated[bool, Query(description="Check every hash, not only sizes.")] = True,
+) -> Response:
+    """Name each damaged checkpoint and path."""
+    verified = await request.app.state.capacity.long(repository.verify, full)
+    return JsonReply({"ok": verified.ok, **asdict(verified)})
+
+
+@router.post("/v1/gc", response_model=api.Collected)
+async def gc(request: Request, repository: Repo) -> Response:
+    """Free every blob that no checkpoint, upload or lease needs."""
+    return JsonReply(asdict(await request.app.state.capacity.long(repository.gc)))
+
+
+@router.get("/healthz", response_model=api.Health, openapi_extra={"security": []})
+async def health(request: Request, repository: Repo) -> Response:
+    """200 while the repository can be reached, else 503. It needs no token."""
+    try:
+        await request.app.state.capacity.probe(repository.ping)
+    except TreevaultError as error:
+        # Anyone may ask, so the addresses in the cause go only to the log.
+        log.error("the health check failed: %s", error)
+        raise Unavailable("the repository cannot be reached; the server's log says why") from None
+    return JsonReply({"status": "ok"})
+
+
+@router.get("/metrics", response_class=PlainTextResponse)
+def metrics() -> Response:
+    """Counters and histograms in Prometheus's text format."""
+    return Response(exposition(), media_type="text/plain; version=0.0.4; charset=utf-8")

@@ -1,0 +1,135 @@
+"""A tree in a body, and a tree in a reply, in any format."""
+
+import math
+from collections.abc import Generator
+from contextlib import AsyncExitStack, closing
+from typing import Annotated, BinaryIO
+from urllib.parse import quote
+
+from fastapi import Query, Request, Response
+
+from treevault.formats import Format
+from treevault.transfer.reader import Reader
+from treevault.transfer.writer import Writer
+from treevault_app.server import openapi
+from treevault_app.server.bodies import Body, parse_json
+from treevault_app.server.capacity import SMALL_BODY, Capacity
+from treevault_app.server.negotiation import FormatName, body_format, reply_format
+from treevault_app.server.replies import Streamed, created
+from treevault_app.server.routing import KeyedUpload, RefInPath, Repo, RunInPath, api_router
+from treevault_schemas import api
+from treevault_schemas.blobs import Buffer
+from treevault_schemas.checkpoints import Checkpoint, Commit
+from treevault_schemas.errors import InvalidInput
+from treevault_schemas.limits import Limits, MiB
+from treevault_schemas.scalars import decode_meta
+from treevault_storage.repository import Repository
+
+router = api_router("checkpoints")
+
+_WRITER_MEMORY = 48 * MiB
+
+
+@router.post(
+    "/v1/runs/{run}/checkpoints",
+    status_code=201,
+    response_model=api.Checkpoint,
+    openapi_extra={"requestBody": {"required": True, "content": openapi.TREES}},
+)
+async def save(
+    request: Request,
+    repository: Repo,
+    run: RunInPath,
+    upload: KeyedUpload,
+    tag: Annotated[list[str], Query(default_factory=list, description="Tags to point at it.")],
+    metric: Annotated[list[str], Query(default_factory=list, description="Each as `loss:2.3`.")],
+    step: Annotated[int | None, Query(ge=0, description="Default: the highest plus one.")] = None,
+    meta: Annotated[str, Query(description="A JSON object.")] = "{}",
+    overwrite: Annotated[bool, Query(description="Replace the step's other content.")] = False,
+    force: Annotated[bool, Query(description="Overwrite a tagged checkpoint too.")] = False,
+    format: Annotated[FormatName | None, Query(description="Overrides Content-Type.")] = None,
+) -> Response:
+    """Save the body as a checkpoint. The reply comes once it is durable."""
+    limits: Limits = request.app.state.settings.limits
+    capacity: Capacity = request.app.state.capacity
+    labels = _metrics(metric), decode_meta(parse_json(meta, "meta", nan=True)), tuple(tag)
+    commit = Commit(run, step, *labels, overwrite, force)
+    chosen = body_format(request, format)
+    async with AsyncExitStack() as turns:
+        if chosen.name == "json":
+            body = Body(request, limits.json_bytes, " for JSON; msgpack has room for more")
+            await turns.enter_async_context(capacity.parsed.take(body.at_most))
+        else:
+            body = Body(request, limits.checkpoint_bytes)
+        small = body.size is not None and body.size <= SMALL_BODY
+        stream = await body.whole() if small else body.file()
+        # A small npz may unpack to any size, and so is an upload like the large ones.
+        if small and chosen.name != "npz":
+            work = capacity.small
+        else:
+            await turns.enter_async_context(capacity.uploads.take())
+            work = capacity.transfer
+        return created(await work(_save, repository, chosen, stream, commit, upload, limits))
+
+
+@router.get(
+    "/v1/runs/{run}/checkpoints/{at}",
+    response_class=Response,
+    responses={200: {"description": "The tree.", "content": openapi.TREES}},
+)
+async def load(
+    request: Request,
+    repository: Repo,
+    ref: RefInPath,
+    format: Annotated[FormatName | None, Query(description="Overrides Accept.")] = None,
+    path: Annotated[str, Query(description="A subtree, such as `['opt'][0].mu`.")] = "",
+    slice: Annotated[str | None, Query(description="Of one array, such as `0:2,::4`.")] = None,
+    flat: Annotated[bool, Query(description="As a treespec and a list of leaves.")] = False,
+) -> Response:
+    """The tree, a subtree, or a slice of one array. Every byte is verified before it is sent."""
+    chosen = reply_format(request.headers.get("accept", ""), format)
+
+    def produce(reply: Streamed) -> Generator[Buffer, None, None]:
+        with Reader(repository, ref) as reader:
+            found = reader.checkpoint
+            reply.headers["vary"] = "accept"
+            reply.headers["treevault-step"] = str(found.step)
+            if chosen.name != "json":
+                name = quote(f"{found.run}-{found.step}{chosen.suffix}", safe="")
+                reply.headers["content-disposition"] = f"attachment; filename*=UTF-8''{name}"
+            yield from chosen.write(reader, path, slice, flat)
+
+    return Streamed(produce, request.app.state.capacity.downloads.take(), chosen.media_type)
+
+
+def _save(
+    repository: Repository,
+    format: Format,
+    stream: BinaryIO,
+    commit: Commit,
+    upload: str | None,
+    limits: Limits,
+) -> Checkpoint:
+    with (
+        closing(stream),
+        Writer(repository, upload, limits=limits, memory=_WRITER_MEMORY) as writer,
+    ):
+        content = format.read(stream, writer, repository.types(), repository.scratch)
+        return writer.commit(commit, content)
+
+
+def _metrics(given: list[str]) -> dict[str, float]:
+    metrics: dict[str, float] = {}
+    for item in given:
+        name, _, value = item.rpartition(":")
+        if name in metrics:
+            raise InvalidInput(f"the metric {name!r:.200} is given twice")
+        # The + of 1e+30 arrives as a space unless the sender escaped it.
+        value = value.replace("e ", "e+")
+        try:
+            metrics[name] = float(value)
+        except ValueError:
+            raise InvalidInput(f"a metric is written as loss:2.3, not {item!r:.200}") from None
+        if math.isinf(metrics[name]) and "inf" not in value.lower():
+            raise InvalidInput(f"the metric {item!r:.200} overflows float64")
+    return metrics

@@ -1,0 +1,112 @@
+"""What the API's routes share: strictness about what they are sent, and common parameters."""
+
+from collections.abc import Callable, Coroutine
+from typing import Annotated, Any, get_origin
+
+from fastapi import APIRouter, Depends, Header, Path, Query, Request, Response
+from fastapi.routing import APIRoute
+from treevault_storage.repository import Repository
+
+from treevault_app.server.bodies import media_type, parse_json
+from treevault_app.server.problems import PROBLEM_JSON, problem_of, wrong_media_type
+from treevault_app.server.replies import JsonReply
+from treevault_schemas.blobs import hash_of
+from treevault_schemas.errors import InvalidInput, did_you_mean
+from treevault_schemas.refs import Ref, make_ref
+from treevault_schemas.scalars import Json
+
+RunInPath = Annotated[str, Path(description="The run's name.", examples=["gpt2"])]
+HoldInPath = Annotated[
+    str,
+    Path(
+        pattern="^[0-9a-f]{32}$",
+        description="An id that the client makes up.",
+        examples=["0123456789abcdef0123456789abcdef"],
+    ),
+]
+After = Annotated[str | None, Query(description="The `next` of the page before.")]
+Limit = Annotated[int, Query(ge=1, le=10_000, description="Items on a page.")]
+
+_PROBLEM = {"content": {PROBLEM_JSON: {"schema": {"$ref": "#/components/schemas/Problem"}}}}
+
+
+async def _repository(request: Request) -> Repository:
+    repository: Repository = request.app.state.repository
+    return repository
+
+
+async def _ref(
+    run: RunInPath,
+    at: Annotated[str, Path(description="A step, a tag, `latest` or `best`.", examples=["latest"])],
+) -> Ref:
+    return make_ref(run, at)
+
+
+async def _upload(
+    idempotency_key: Annotated[
+        str | None,
+        Header(min_length=1, max_length=255, description="Makes the request safe to repeat."),
+    ] = None,
+) -> str | None:
+    """A repository commits each upload once, so the key only has to name the upload."""
+    return idempotency_key and hash_of(f"Idempotency-Key: {idempotency_key}".encode())[:32]
+
+
+KeyedUpload = Annotated[str | None, Depends(_upload)]
+Repo = Annotated[Repository, Depends(_repository)]
+RefInPath = Annotated[Ref, Depends(_ref)]
+
+
+def api_router(tag: str) -> APIRouter:
+    return APIRouter(
+        tags=[tag],
+        route_class=_StrictRoute,
+        default_response_class=JsonReply,
+        generate_unique_id_function=lambda route: route.name,
+        responses={
+            "4XX": {"description": "The request is refused.", **_PROBLEM},
+            "5XX": {"description": "Damage, an outage, a busy server or a full disk.", **_PROBLEM},
+        },
+    )
+
+
+class _StrictRoute(APIRoute):
+    """FastAPI ignores a parameter that it does not know, but `?dryrun=true` must not delete."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+        repeatable = {
+            field.alias: get_origin(field.field_info.annotation) is list
+            for dependant in (self.dependant, *self.dependant.dependencies)
+            for field in dependant.query_params
+        }
+
+        async def handle_strictly(request: Request) -> Response:
+            if request.scope["query_string"]:
+                _check_query(request, repeatable)
+            if self.body_field is None:
+                return await handle(request)
+            if media_type(request) != "application/json":
+                raise wrong_media_type(media_type(request), ["application/json"])
+            return await handle(_StrictRequest(request.scope, request.receive))
+
+        return handle_strictly
+
+
+class _StrictRequest(Request):
+    async def json(self) -> Json:
+        try:
+            return parse_json(await self.body(), "the body")
+        except InvalidInput as error:
+            raise problem_of(error) from None
+
+
+def _check_query(request: Request, repeatable: dict[str, bool]) -> None:
+    seen = set()
+    for name, _ in request.query_params.multi_items():
+        if name not in repeatable:
+            hint = did_you_mean(name[:80], repeatable) or f"; it has {list(repeatable)}"
+            raise InvalidInput(f"this route has no parameter {name!r:.80}{hint}")
+        if name in seen and not repeatable[name]:
+            raise InvalidInput(f"the parameter {name!r} is given twice")
+        seen.add(name)

@@ -1,0 +1,104 @@
+"""The server's settings. Each is also a variable: `max_nodes` is TREEVAULT_MAX_NODES."""
+
+from functools import cached_property
+from ipaddress import ip_address
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    ByteSize,
+    Field,
+    FilePath,
+    PositiveFloat,
+    PositiveInt,
+    StringConstraints,
+    ValidationError,
+    model_validator,
+)
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from treevault_schemas.errors import InvalidInput
+from treevault_schemas.limits import DEFAULT_LIMITS, Limits, MiB
+
+Token = Annotated[str, StringConstraints(strip_whitespace=True, pattern=r"^[ -~]+$")]
+Size = Annotated[ByteSize, Field(gt=0)]
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="TREEVAULT_", env_ignore_empty=True)
+
+    data: str = "checkpoints"
+    catalog: str | None = Field(None, repr=False)
+    host: str = "127.0.0.1"
+    port: int = Field(8700, ge=0, le=65535)
+    workers: PositiveInt = 1
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+
+    token: Token | None = Field(None, repr=False)
+    read_token: Token | None = Field(None, repr=False)
+    allowed_hosts: str = ""
+    ssl_certfile: FilePath | None = None
+    ssl_keyfile: FilePath | None = None
+
+    # Trees are walked by recursion, which Python bounds.
+    max_depth: int = Field(DEFAULT_LIMITS.depth, ge=1, le=128)
+    max_nodes: PositiveInt = DEFAULT_LIMITS.nodes
+    max_json_bytes: Size = ByteSize(DEFAULT_LIMITS.json_bytes)
+    max_manifest_bytes: Size = ByteSize(DEFAULT_LIMITS.manifest_bytes)
+    max_checkpoint_bytes: Size = ByteSize(DEFAULT_LIMITS.checkpoint_bytes)
+
+    max_uploads: PositiveInt = 8
+    max_downloads: PositiveInt = 32
+    blob_memory: Size = ByteSize(128 * MiB)
+    parsed_memory: Size = ByteSize(128 * MiB)
+    queue_seconds: PositiveFloat = 20
+    stall_seconds: PositiveFloat = 60
+    shutdown_seconds: PositiveInt = 60
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.read_token is not None and self.read_token == self.token:
+            raise ValueError("read_token must differ from token")
+        if self.ssl_keyfile and not self.ssl_certfile:
+            raise ValueError("ssl_keyfile needs ssl_certfile")
+        return self
+
+    @cached_property
+    def limits(self) -> Limits:
+        return Limits(
+            depth=self.max_depth,
+            nodes=self.max_nodes,
+            json_bytes=int(self.max_json_bytes),
+            manifest_bytes=int(self.max_manifest_bytes),
+            checkpoint_bytes=int(self.max_checkpoint_bytes),
+        )
+
+    @property
+    def public_names(self) -> frozenset[str]:
+        """The host names under which a proxy offers this server."""
+        return frozenset(self.allowed_hosts.lower().replace(",", " ").split())
+
+    @property
+    def needs_token(self) -> bool:
+        return not is_loopback(self.host) or bool(self.public_names or self.read_token)
+
+
+def read_settings(**given: Any) -> Settings:
+    """Those that are given and not None, then the variables, then the defaults."""
+    given = {name: str(value) for name, value in given.items() if value is not None}
+    try:
+        return Settings(**given)
+    except ValidationError as error:
+        # Without the values, which pydantic's own message shows: one may be a token.
+        faults = [": ".join([*map(str, fault["loc"]), fault["msg"]]) for fault in error.errors()]
+        raise InvalidInput(f"bad settings: {'; '.join(faults)}") from None
+
+
+def is_loopback(host: str) -> bool:
+    """
+    >>> [is_loopback(host) for host in ("localhost", "::1", "0.0.0.0", "127.0.0.1.example.com")]
+    [True, True, False, False]
+    """
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

@@ -1,0 +1,69 @@
+"""One server's address, and the connections to it that are kept for the next request.
+
+They are `http.client`'s, whose replies can be read straight into an array's memory.
+"""
+
+import os
+import socket
+import ssl
+from contextlib import suppress
+from http.client import HTTPConnection, HTTPSConnection, InvalidURL
+from urllib.parse import quote, urlsplit
+
+from treevault_schemas.errors import InvalidInput
+
+_CONNECT_SECONDS = 5.0
+
+
+class Address:
+    def __init__(self, url: str) -> None:
+        if "@" in url:
+            raise InvalidInput("a URL holds no user or password; pass token= or TREEVAULT_TOKEN")
+        try:
+            parts = urlsplit(url)
+            secure = parts.scheme == "https"
+            self._port = parts.port or (443 if secure else 80)
+            self._host = (parts.hostname or "").encode("idna").decode()
+            HTTPConnection(self._host, self._port)  # It checks the host's characters.
+        except (ValueError, InvalidURL) as error:
+            raise InvalidInput(f"{url!r:.200} is no URL: {error}") from None
+        if parts.scheme not in ("http", "https") or not self._host or parts.query or parts.fragment:
+            raise InvalidInput(f"{url!r:.200} is no server's URL, such as http://127.0.0.1:8700")
+        self.url = url.rstrip("/")
+        self.prefix = quote(parts.path.rstrip("/"), safe="/%")
+        self._tls = ssl.create_default_context() if secure else None
+        # By process, since a forked child must not talk on its parent's sockets. Taking from a
+        # list and adding to it are atomic, so there is no lock that a fork could leave held.
+        self._idle: dict[int, list[HTTPConnection]] = {}
+
+    def take(self, timeout: float) -> HTTPConnection:
+        """A connection that nobody else uses. Close it, or give it back with `keep`."""
+        try:
+            connection = self._kept().pop()
+        except IndexError:
+            connection = self._connect(min(timeout, _CONNECT_SECONDS))
+        connection.sock.settimeout(timeout)
+        return connection
+
+    def keep(self, connection: HTTPConnection) -> None:
+        if connection.sock is not None:
+            self._kept().append(connection)
+
+    def close(self) -> None:
+        with suppress(IndexError):
+            while True:
+                self._kept().pop().close()
+
+    def _kept(self) -> list[HTTPConnection]:
+        return self._idle.setdefault(os.getpid(), [])
+
+    def _connect(self, timeout: float) -> HTTPConnection:
+        connection = (
+            HTTPSConnection(self._host, self._port, timeout=timeout, context=self._tls)
+            if self._tls
+            else HTTPConnection(self._host, self._port, timeout=timeout)
+        )
+        connection.connect()
+        # During a long wait, such as for `verify`, this notices a machine that is gone.
+        connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        return connection

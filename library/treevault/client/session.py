@@ -1,0 +1,158 @@
+"""Requests to a server or its replicas: one try, what its reply means, and the tries after it."""
+
+import json
+import random
+import ssl
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from http.client import HTTPConnection, HTTPException, HTTPResponse
+from typing import Any, NamedTuple, TypeVar
+
+import zstandard
+
+from treevault.client import wire
+from treevault.client.address import Address
+from treevault_schemas.blobs import Buffer
+from treevault_schemas.errors import BY_CODE, InvalidInput, TreevaultError, Unavailable
+from treevault_schemas.limits import KiB
+from treevault_schemas.scalars import Json
+
+T = TypeVar("T")
+
+_WORTH_A_RETRY = frozenset({408, 429, 502, 503, 504})
+_FIRST_CONTACT_SECONDS = 3.0
+"""An address that has never answered is more likely mistyped than restarting."""
+_LONGEST_PAUSE = 2.0
+
+
+class Request(NamedTuple):
+    method: str
+    target: str
+    body: Sequence[Buffer] = ()
+    headers: Mapping[str, str] = {}
+    wait: float = 0
+    """Seconds that the server may work on it, on top of the timeout."""
+
+
+class _Failed(Exception):
+    """A try that another may mend."""
+
+    def __init__(self, cause: str, retry_after: float = 0) -> None:
+        super().__init__(cause)
+        self.retry_after = retry_after
+
+
+def read_json(reply: HTTPResponse) -> Json:
+    data = reply.read()
+    if reply.getheader("content-encoding") == "zstd":
+        data = zstandard.decompress(data)
+    return json.loads(data) if data else None
+
+
+class Session:
+    """Safe from any thread, and after a fork. It starts no threads."""
+
+    def __init__(self, urls: str, token: str | None, timeout: float) -> None:
+        if token and not (token.isascii() and token.isprintable()):
+            raise InvalidInput("a token has only printable ASCII characters")
+        if not timeout > 0:
+            raise InvalidInput("timeout is a number of seconds above 0")
+        self._addresses = [Address(url.strip()) for url in urls.split(",")]
+        self._current = 0
+        self._answered = False
+        self._headers = {"Accept-Encoding": "zstd"}
+        if token:
+            self._headers["Authorization"] = f"Bearer {token}"
+        self.timeout = timeout
+
+    def call(self, request: Request) -> Json:
+        """The JSON reply to a request that is safe to repeat."""
+        return self.retry(lambda _: self.send(request, read_json))
+
+    def retry(self, attempt: Callable[[bool], T], patience: float | None = None) -> T:
+        """Call `attempt(again)` until the requests that it sends get through."""
+        failures, since = 0, 0.0
+        while True:
+            try:
+                return attempt(failures > 0)
+            except _Failed as failure:
+                failures, since = failures + 1, since or time.monotonic()
+                limit = self.timeout if patience is None else min(patience, self.timeout)
+                if not self._answered:
+                    limit = min(limit, _FIRST_CONTACT_SECONDS)
+                left = since + limit - time.monotonic()
+                # No pause at first: a kept connection may just be stale, and a replica be fine.
+                rounds = failures - len(self._addresses)
+                if rounds <= 0:
+                    time.sleep(max(0, min(left, failure.retry_after)))
+                    continue
+                if left <= 0:
+                    raise Unavailable(f"{failure} (tried {failures} times)") from None
+                pause = max(failure.retry_after, min(_LONGEST_PAUSE, 0.05 * 2 ** min(rounds, 9)))
+                # Not the global generator, whose state is part of what a training job saves.
+                time.sleep(min(left, pause * random.SystemRandom().uniform(0.75, 1.25)))
+
+    def send(self, request: Request, read: Callable[[HTTPResponse], T]) -> T:
+        """One try, for use within `retry`. `read` takes all of a successful reply."""
+        index = self._current
+        address, connection = self._addresses[index], None
+        try:
+            connection = address.take(self.timeout + request.wait)
+            self._write(connection, address.prefix, request)
+            with connection.getresponse() as reply:
+                self._check(reply, address.url)
+                result = read(reply)
+            address.keep(connection)
+            connection = None
+            return result
+        except ssl.SSLCertVerificationError as error:
+            raise Unavailable(
+                f"{address.url} has a certificate that fails: {error.verify_message}; "
+                "SSL_CERT_FILE names the authorities to trust"
+            ) from None
+        except (OSError, HTTPException, _Failed) as error:
+            self._current = (index + 1) % len(self._addresses)
+            if isinstance(error, _Failed):
+                raise
+            address.close()
+            raise _Failed(f"no answer from {address.url}: {error}") from None
+        finally:
+            if connection is not None:
+                connection.close()
+
+    def close(self) -> None:
+        for address in self._addresses:
+            address.close()
+
+    def _write(self, connection: HTTPConnection, prefix: str, request: Request) -> None:
+        size = sum(map(len, request.body))
+        connection.putrequest(request.method, prefix + request.target, skip_accept_encoding=True)
+        for name, value in {**self._headers, **request.headers}.items():
+            connection.putheader(name, value)
+        if request.method != "GET":
+            connection.putheader("Content-Length", str(size))
+        connection.endheaders()
+        # A peer that refuses the request may hang up before its end; its reply says why.
+        with suppress(BrokenPipeError, ConnectionResetError):
+            for buffer in [b"".join(request.body)] if size < 128 * KiB else request.body:
+                view = memoryview(buffer)
+                while view:  # Not `sendall`, whose timeout would also end a slow but live link.
+                    view = view[connection.sock.send(view) :]
+
+    def _check(self, reply: HTTPResponse, url: str) -> None:
+        ours = reply.getheader(wire.API_HEADER) is not None
+        self._answered |= ours or reply.status in _WORTH_A_RETRY
+        if ours and reply.status < 300:
+            return
+        problem: dict[str, Any] = {}
+        if ours and reply.getheader("content-type") == "application/problem+json":
+            problem = read_json(reply)
+        detail = problem.get("detail") or f"{url} answered {reply.status} {reply.reason:.80}"
+        if reply.status in _WORTH_A_RETRY:
+            after = reply.getheader("retry-after", "")
+            raise _Failed(detail, float(after) if after.isdecimal() else 0)
+        if not problem:
+            # Above all never NotFound, on which a job would start again from scratch.
+            raise TreevaultError(f"{detail}, which is no treevault server's reply; check the URL")
+        raise BY_CODE.get(problem["code"], TreevaultError)(detail, path=problem.get("path"))

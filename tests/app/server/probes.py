@@ -1,0 +1,69 @@
+"""Ways to look at a server from outside: its replies, its files, its memory and its sockets."""
+
+import os
+import socket
+import time
+from http.client import HTTPResponse
+from pathlib import Path
+
+import numpy as np
+
+LONG = os.environ.get("TREEVAULT_LONG") == "1"
+MiB = 1 << 20
+
+
+def problem(reply, status, code):
+    """The document of a reply that has to be this problem."""
+    assert reply.status_code == status, reply.text
+    assert reply.headers["content-type"] == "application/problem+json"
+    document = reply.json()
+    assert (document["status"], document["code"]) == (status, code), document
+    return document
+
+
+def noise(size, seed=0):
+    return np.frombuffer(np.random.default_rng(seed).bytes(size), np.uint8)
+
+
+def flip_a_bit(server, hash):
+    file = Path(server.data, "blobs", hash[:2], hash)
+    data = bytearray(file.read_bytes())
+    data[len(data) // 2] ^= 1
+    file.chmod(0o600)
+    file.write_bytes(data)
+
+
+def memory(server, measure="VmHWM"):
+    """Its peak resident bytes, or with "VmRSS" the present ones."""
+    lines = Path(f"/proc/{server.pid}/status").read_text().splitlines()
+    return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(measure))
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 60
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return found
+
+
+def begin(server, request, *headers):
+    """A socket on which only a request's head has been sent."""
+    connection = socket.create_connection(("127.0.0.1", server.port), timeout=60)
+    lines = [f"{request} HTTP/1.1", "Host: 127.0.0.1", *headers, "", ""]
+    connection.sendall("\r\n".join(lines).encode())
+    return connection
+
+
+def begin_upload(server, target, media_type, size):
+    """Like `begin`, and returns once the server has given the upload its turn."""
+    head = f"Content-Type: {media_type}", f"Content-Length: {size}", "Expect: 100-continue"
+    connection = begin(server, f"POST {target}", *head)
+    assert connection.recv(100) == b"HTTP/1.1 100 Continue\r\n\r\n"
+    return connection
+
+
+def reply_on(connection):
+    reply = HTTPResponse(connection)
+    reply.begin()
+    return reply

@@ -1,0 +1,246 @@
+import multiprocessing
+import socket
+import threading
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import httpx
+import numpy as np
+import pytest
+
+import treevault
+from tests.app.server.probes import MiB, flip_a_bit, noise
+from tests.app.server.proxy import Proxy
+from tests.servers import Server
+from treevault.client import Client
+from treevault_schemas.blobs import Extent
+from treevault_schemas.errors import (
+    Damaged,
+    InvalidInput,
+    NotFound,
+    TreevaultError,
+    Unavailable,
+)
+from treevault_schemas.refs import Ref
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with Server(tmp_path_factory.mktemp("client") / "data") as running:
+        yield running
+
+
+@pytest.fixture
+def proxy(server):
+    with Proxy(server.port) as running:
+        yield running
+
+
+@pytest.fixture
+def vault(proxy):
+    with treevault.open(proxy.url) as opened:
+        yield opened
+
+
+@pytest.fixture
+def run():
+    return uuid.uuid4().hex
+
+
+@contextmanager
+def other_program(status, body=b""):
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(status)
+            self.send_header("content-type", "application/problem+json")
+            self.end_headers()
+            self.wfile.write(body)
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as program:
+        threading.Thread(target=program.serve_forever, args=[0.01]).start()
+        try:
+            yield f"http://127.0.0.1:{program.server_port}"
+        finally:
+            program.shutdown()
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "a b+c",
+        "100%",
+        "%2F",
+        "a?b=c#d&e",
+        "\\..\\x",
+        "...",
+        "é模型🙂",
+        "<b>\"';",
+        " x ",
+        "🙂" * 200,
+    ],
+)
+def test_any_printable_name_survives_urls(server, vault, name):
+    saved = vault.save(name, [1], tags=[name], metrics={name: 1.0}, meta={name: name})
+    assert (saved.run, saved.tags, saved.meta) == (name, (name,), {name: name})
+    assert vault.load(f"{name}@{name}") == [1]
+    assert vault.checkpoints(name) == [saved]
+    assert name in [run.name for run in vault.runs()]
+    posted = httpx.post(server.url + treevault.client.wire.run_path(name, "checkpoints"), json=[2])
+    assert httpx.get(server.url + posted.headers["location"]).json() == [2]
+    vault.untag(name, name)
+    vault.delete(f"{name}@0")
+    assert [checkpoint.step for checkpoint in vault.checkpoints(name)] == [1]
+
+
+def test_a_small_save_is_one_request(server, vault, run):
+    before = len(server.requests())
+    vault.save(run, {"w": noise(10_000)})
+    vault.store.checkpoint(Ref(run))
+    paths = [record["path"] for record in server.requests()[before:]]
+    assert [
+        path.rpartition("/")[2] for path in paths if "/uploads/" in path or "/holds/" in path
+    ] == ["commit"]
+
+
+def test_a_second_save_sends_under_one_percent(proxy, vault, run):
+    tree = {
+        "big": [noise(MiB, i) for i in range(8)],
+        "small": [noise(4096, i) for i in range(2000)],
+    }
+    size = vault.save(run, tree).nbytes
+    first = proxy.sent + proxy.received
+    assert first > size
+    assert vault.save(run, tree).new_bytes == 0
+    assert proxy.sent + proxy.received - first < size / 100
+
+
+def test_a_commit_whose_reply_is_lost_makes_one_checkpoint(proxy, vault, run):
+    proxy.lose_reply(b"/commit ")
+    saved = vault.save(run, {"w": noise(100)})
+    assert proxy.all_happened
+    assert vault.checkpoints(run) == [saved]
+
+
+def test_a_delete_whose_reply_is_lost_removes_one_checkpoint(server, proxy, vault, run):
+    for value in "first", "second":
+        vault.save(run, value)
+    with treevault.open(server.url) as other:
+        proxy.lose_reply(b"DELETE /v1/runs", then=lambda: other.save(run, "same step"))
+        vault.delete(run)
+    assert proxy.all_happened
+    assert [vault.load(item.ref) for item in vault.checkpoints(run)] == ["first", "same step"]
+    with pytest.raises(NotFound):
+        vault.delete(f"{run}@9")
+
+
+def test_a_put_whose_reply_is_lost_is_not_sent_again(proxy, vault, run):
+    proxy.lose_reply(b"/blobs ")
+    vault.save(run, noise(4 * MiB, 100))
+    assert proxy.all_happened
+    assert proxy.sent < 4.1 * MiB
+
+
+def test_a_save_goes_on_after_a_restart_with_what_is_missing(server, proxy, vault, run):
+    array = noise(192 * MiB, 101)
+    proxy.after("sent", 180 * MiB, lambda: (server.kill(), server.start()))
+    vault.save(run, array)
+    assert proxy.all_happened
+    # What was on its way is sent twice, but a fresh start would make it 372 MiB.
+    assert proxy.sent < 360 * MiB
+    assert np.array_equal(vault.load(run), array)
+    assert len(vault.checkpoints(run)) == 1
+
+
+def test_a_broken_download_is_retried_and_not_called_damage(proxy, vault, run):
+    vault.save(run, array := noise(20 * MiB, 102))
+    proxy.after("received", 6 * MiB, proxy.cut)
+    assert np.array_equal(vault.load(run), array)
+    assert proxy.all_happened
+
+
+def test_damage_on_the_server_names_the_leaf(server, vault, run):
+    vault.save(run, {"good": noise(MiB, 103), "bad": noise(MiB, 104)})
+    flip_a_bit(server, vault.inspect(run).content.blobs[1].hash)
+    with pytest.raises(Damaged) as damage:
+        vault.load(run)
+    assert damage.value.path == "['bad']"
+    assert np.array_equal(vault.load(run, path="['good']"), noise(MiB, 103))
+
+
+def test_bytes_that_change_on_the_way_are_not_returned(proxy, vault, run):
+    vault.save(run, np.full(MiB, ord("a"), np.uint8))
+    [blob] = vault.inspect(run).content.blobs
+    read = [(Extent.of(blob), memoryview(bytearray(MiB)))]
+    assert vault.store.read(read) == []
+    proxy.alter = lambda data: data.replace(b"a" * 1000, b"b" * 1000, 1)
+    assert vault.store.read(read) == [Extent.of(blob)]
+
+
+def test_threads_and_forked_children_share_a_client(server, run):
+    client = Client(server.url)
+    with treevault.open(server.url) as vault:
+        for step in range(8):
+            vault.save(run, step)
+
+    def ask(step):
+        assert {client.checkpoint(Ref(run, step)).step for _ in range(20)} == {step}
+
+    ask(0)  # The children inherit its connection.
+    children = [multiprocessing.get_context("fork").Process(target=ask, args=[i]) for i in range(3)]
+    for child in children:
+        child.start()
+    with ThreadPoolExecutor(5) as pool:
+        list(pool.map(ask, range(3, 8)))
+    for child in children:
+        child.join()
+    assert [child.exitcode for child in children] == [0, 0, 0]
+
+
+def test_the_next_url_takes_over(server, proxy):
+    proxy.down = True
+    assert Client(f"{proxy.url}, {server.url}/").checkpoints("none").items == []
+
+
+def test_no_other_404_becomes_not_found(server):
+    with other_program(404, b'{"code": "not_found", "detail": "x"}') as other:
+        for url in other, f"{server.url}/wrong/prefix":
+            with pytest.raises(TreevaultError) as refused:
+                Client(url).checkpoint(Ref("run"))
+            assert type(refused.value) is TreevaultError
+
+
+def test_another_programs_page_is_no_answer():
+    with other_program(200, b"<html>") as url, pytest.raises(TreevaultError, match="check the URL"):
+        Client(url).runs()
+
+
+def test_waiting_ends_in_unavailable():
+    with socket.socket() as ours:
+        ours.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{ours.getsockname()[1]}"
+        with pytest.raises(Unavailable, match=f"{url}.*refused"):
+            Client(url, timeout=0.2).runs()
+        ours.listen()
+        with pytest.raises(Unavailable, match="timed out"):
+            Client(url, timeout=0.2).runs()
+    with other_program(503) as url, pytest.raises(Unavailable, match="503"):
+        Client(url, timeout=0.2).runs()
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "ftp://host",
+        "http://",
+        "http://host:port",
+        "http://a b",
+        "http://u:secret@host",
+        "http://h?x",
+    ],
+)
+def test_a_malformed_url_is_refused(url):
+    with pytest.raises(InvalidInput) as refused:
+        Client(url)
+    assert "secret" not in str(refused.value)

@@ -1,0 +1,118 @@
+"""A real server process on a free loopback port."""
+
+import json
+import os
+import random
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+
+def free_port():
+    """One below the range that outgoing connections use, so that it stays free over a restart."""
+    while True:
+        port = random.SystemRandom().randrange(15000, 32000)
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+
+
+class Server:
+    """`with Server(directory, token="secret") as server`: the keywords are the server's settings.
+
+    `environment` adds other variables, and `wrapper` is a command to run the server under.
+    """
+
+    def __init__(self, data, *, environment=None, wrapper=(), **settings):
+        self.data, self.port = data, settings.pop("port", None) or free_port()
+        self.settings, self._environment, self._wrapper = settings, environment or {}, wrapper
+        self.url = f"http{'s' * ('ssl_certfile' in settings)}://127.0.0.1:{self.port}"
+        self._directory = tempfile.TemporaryDirectory(prefix="treevault-server-")
+        self._log = Path(self._directory.name, "log")
+        self._log.touch()
+        self._process = None
+
+    def __enter__(self):
+        return self.start()
+
+    def __exit__(self, *_):
+        self.stop()
+        # pytest shows this beside a test that fails.
+        print(*[line for line in self.log.splitlines() if '"level": "info"' not in line], sep="\n")
+        self._directory.cleanup()
+
+    @property
+    def pid(self):
+        return self._process.pid
+
+    @property
+    def log(self):
+        """All that it has written, over every restart."""
+        return self._log.read_text()
+
+    def requests(self):
+        """The log's record of each finished request."""
+        lines = self.log.splitlines(keepends=True)
+        return [json.loads(line) for line in lines if '"request_id"' in line and line[-1] == "\n"]
+
+    def start(self):
+        settings = {"data": self.data, "port": self.port, **self.settings}
+        environment = {
+            **{k: v for k, v in os.environ.items() if not k.startswith("TREEVAULT_")},
+            **{f"TREEVAULT_{k.upper()}": str(v) for k, v in settings.items() if v is not None},
+            "TMPDIR": self._directory.name,
+            **self._environment,
+        }
+        with self._log.open("ab") as log:
+            earlier = log.tell()
+            self._process = subprocess.Popen(
+                [*self._wrapper, sys.executable, "-m", "treevault_app.server"],
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                process_group=0,
+            )
+        try:
+            self._wait_until_ready(earlier)
+        except BaseException:
+            self.kill()
+            raise
+        return self
+
+    def stop(self):
+        """SIGTERM, and wait for the end."""
+        self._process.terminate()
+        try:
+            self._process.wait(90)
+        finally:
+            self.kill()
+
+    def kill(self):
+        """SIGKILL, for its workers too."""
+        if self._process.poll() is None:
+            os.killpg(self.pid, signal.SIGKILL)
+            self._process.wait()
+
+    def restart(self):
+        self.stop()
+        return self.start()
+
+    def _wait_until_ready(self, earlier):
+        deadline = time.monotonic() + 120
+        with self._log.open("rb") as log:
+            log.seek(earlier)
+            said = b""
+            while self._process.poll() is None and time.monotonic() < deadline:
+                said += log.read()
+                started = said.count(b"Application startup complete")
+                if b"Uvicorn running on" in said and started >= self.settings.get("workers", 1):
+                    with suppress(OSError), socket.create_connection(("127.0.0.1", self.port)):
+                        return
+                time.sleep(0.02)
+            raise RuntimeError(f"the server did not start:\n{(said + log.read()).decode()}")

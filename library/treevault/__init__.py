@@ -1,1 +1,77 @@
-"""treevault"""
+"""Checkpoints of pytrees: exactly the tree that was saved.
+
+>>> import tempfile, treevault
+>>> with tempfile.TemporaryDirectory() as folder, treevault.open(folder) as vault:
+...     vault.save("demo", {"lr": 0.1, "betas": (0.9, 0.99)}, step=7).ref
+...     vault.load("demo")
+'demo@7'
+{'lr': 0.1, 'betas': (0.9, 0.99)}
+"""
+
+from importlib import import_module
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from treevault.codecs.markers import PerRank
+from treevault.opaque import Opaque
+from treevault.partition import PartitionSpec
+from treevault.registry import register, register_module
+from treevault.vault import Vault, open, recover
+from treevault.zero import Zero
+from treevault_schemas.checkpoints import Checkpoint
+from treevault_schemas.errors import (
+    Conflict,
+    Damaged,
+    Forbidden,
+    InvalidInput,
+    NotFound,
+    PathNotFound,
+    RepositoryError,
+    StorageFull,
+    TooLarge,
+    TreeMismatch,
+    TreevaultError,
+    Unauthorized,
+    Unavailable,
+    UnknownType,
+    Unsupported,
+)
+
+if TYPE_CHECKING:
+    from treevault import attrs, tree
+
+__all__ = [
+    "Checkpoint",
+    "Conflict",
+    "Damaged",
+    "Forbidden",
+    "InvalidInput",
+    "NotFound",
+    "Opaque",
+    "PartitionSpec",
+    "PathNotFound",
+    "PerRank",
+    "RepositoryError",
+    "StorageFull",
+    "TooLarge",
+    "TreeMismatch",
+    "TreevaultError",
+    "Unauthorized",
+    "Unavailable",
+    "UnknownType",
+    "Unsupported",
+    "Vault",
+    "Zero",
+    "attrs",
+    "open",
+    "recover",
+    "register",
+    "register_module",
+    "tree",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name in ("attrs", "tree"):
+        return import_module(f"treevault.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -33,6 +33,11 @@ class Form(NamedTuple):
     weak_type: bool = False
     device: str | None = None
     """Where a torch tensor was, unless on the CPU."""
+    attributes: str | None = None
+    """A torch tensor's Python attributes, as the JSON text of an encoded scalar."""
+    memory: int | None = None
+    """Equal arrays with the same number here share memory. It ties leaves whose flags differ, such
+    as a Parameter and its detached twin; other ties are one record."""
 
     @property
     def nbytes(self) -> int:
@@ -130,8 +135,11 @@ def decode_form(data: Json) -> Form:
     flags = (form.big_endian, form.scalar, form.requires_grad, form.parameter, form.weak_type)
     if any(type(flag) is not bool for flag in flags):
         raise InvalidInput("an array's flags are true or false")
-    if form.device is not None and not (isinstance(form.device, str) and is_text(form.device)):
-        raise InvalidInput("an array's device is a string, such as 'cuda:0'")
+    for text in (form.device, form.attributes):
+        if text is not None and not (isinstance(text, str) and is_text(text)):
+            raise InvalidInput("an array's device and its attributes are strings")
+    if form.memory is not None and not (type(form.memory) is int and 0 <= form.memory < 2**63):
+        raise InvalidInput("an array's memory is a whole number")
     if form.scalar and shape:
         raise InvalidInput("a scalar has the shape []")
     if form.framework == "bytes" and (form.dtype != "uint8" or len(shape) != 1):

@@ -39,7 +39,7 @@ class Value:
 
 
 Scalar: TypeAlias = (
-    "bool | int | float | complex | str | bytes | Member | Value | tuple[Scalar, ...] | None"
+    bool | int | float | complex | str | bytes | Member | Value | tuple["Scalar", ...] | None
 )
 
 SCALAR_FORMS = frozenset({"$int", "$float", "$complex", "$str", "$bytes", "$enum", "$value"})

@@ -138,9 +138,7 @@ def _torch_keys(keys: Sequence[Scalar]) -> list[Json] | None:
     encoded: list[Json] = []
     for key in keys:
         if type(key) is Member:
-            encoded.append(
-                {"__enum__": True, "fqn": ":".join(split_name(key.type)), "name": key.name}
-            )
+            encoded.append(encode_torch_member(key))
         elif encode_scalar(key) is key:
             encoded.append(key)
         else:
@@ -200,10 +198,14 @@ def _decode_dataclass(
 def _keys(data: Json) -> list[Scalar]:
     if not isinstance(data, list):
         raise InvalidInput("a node's keys are a list")
-    return [key if type(key) is str else _key(key) for key in data]
+    return [key if type(key) is str else decode_torch_key(key) for key in data]
 
 
-def _key(data: Json) -> Scalar:
+def encode_torch_member(member: Member) -> Json:
+    return {"__enum__": True, "fqn": ":".join(split_name(member.type)), "name": member.name}
+
+
+def decode_torch_key(data: Json) -> Scalar:
     match data:
         case {"__enum__": True, "fqn": str(fqn), "name": str(name)}:
             module, _, qualname = fqn.partition(":")

@@ -85,7 +85,7 @@ class Reader:
         finally:
             settle(futures)
         if damaged:
-            raise self._damage(damaged)
+            raise self.damage(damaged)
 
     def stream(self, array: Array, selection: Selection | None = None) -> Iterator[memoryview]:
         """The stored bytes in C order, a verified piece at a time. Pieces may split an item."""
@@ -112,7 +112,7 @@ class Reader:
         def read(blob: Blob) -> memoryview:
             buffer = _scratch(blob.size)
             if self._read([Step(array, Extent.of(blob), buffer)]):
-                raise self._damage([array])
+                raise self.damage([array])
             return buffer
 
         ahead: deque[Future[memoryview]] = deque()
@@ -169,7 +169,7 @@ class Reader:
                         to(data[offset : offset + size])
         return damaged
 
-    def _damage(self, arrays: list[Array]) -> Damaged:
+    def damage(self, arrays: list[Array]) -> Damaged:
         bad = set(arrays)
         faults = [
             (path, f"{leaf.form}: its stored bytes are gone or fail their hash")

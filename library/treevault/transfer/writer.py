@@ -56,6 +56,7 @@ class Writer:
         upload: str | None = None,
         *,
         compress: bool = False,
+        hash_only: bool = False,
         limits: Limits = DEFAULT_LIMITS,
         memory: int = 64 * MiB,
         progress: Callable[[int], None] | None = None,
@@ -63,6 +64,7 @@ class Writer:
         """`memory` bounds the copied bytes in flight; `progress` hears of finished bytes."""
         self.store, self.upload, self.limits = store, upload or uuid.uuid4().hex, limits
         self._compress, self._memory, self._progress = compress, memory, progress
+        self._hash_only = hash_only
         self._total = 0
         self._pack = bytearray()
         self._packed: list[tuple[Array, int, int, str]] = []
@@ -84,7 +86,7 @@ class Writer:
     def __exit__(self, *_: object) -> None:
         with self._exits:
             settle([future for future, _ in self._running])
-            if self._begun:
+            if self._begun and not self._hash_only:
                 with suppress(TreevaultError):  # It expires anyway; keep the first error in view.
                     self.store.release(self.upload)
 
@@ -107,11 +109,11 @@ class Writer:
                 if len(self._pack) >= _PACK_BYTES:
                     self._close_pack()
             return array
-        itemsize = numpy_dtype(form.dtype).itemsize
+        planes = planes_for(form)
         cuts, given = [], 0
         for part in _recut(source.buffers):
             given += len(part)
-            cuts.append(self._add(part, itemsize if itemsize in (2, 4, 8) else 1, source.borrowed))
+            cuts.append(self._add(part, planes, source.borrowed))
         _check_size(form, nbytes, given)
         self._large.append((array, cuts))
         return array
@@ -148,10 +150,6 @@ class Writer:
         checkpoint = self.store.commit(self.upload, commit, content, chunks)
         self._begun = False
         return checkpoint
-
-    def detach(self) -> None:
-        """Leave the upload open on exit: another process that shares it will end it."""
-        self._begun = False
 
     def _close_pack(self) -> None:
         if self._packed:
@@ -199,7 +197,11 @@ class Writer:
 
     def _store(self, batch: list[_Cut]) -> None:
         chunks = self._hash(batch)
-        if chunks and (missing := set(self.store.missing(self.upload, [c.blob for c in chunks]))):
+        if (
+            chunks
+            and not self._hash_only
+            and (missing := set(self.store.missing(self.upload, [c.blob for c in chunks])))
+        ):
             self.store.put(self.upload, [chunk for chunk in chunks if chunk.blob in missing])
         if self._progress:
             self._progress(sum(cut.blob.size for cut in batch))
@@ -216,6 +218,12 @@ class Writer:
             )
             array.data = Sharded(shards, layout.mesh, layout.spec)
         self._packs, self._large, self._sharded = [], [], []
+
+
+def planes_for(form: Form) -> int:
+    """How many byte planes compression splits its blobs into: a float's exponents compress well."""
+    size = numpy_dtype(form.dtype).itemsize
+    return size if size in (2, 4, 8) else 1
 
 
 def _check_size(form: Form, needed: int, given: int) -> None:

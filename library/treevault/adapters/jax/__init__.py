@@ -1,0 +1,16 @@
+"""JAX."""
+
+from treevault.adapters.jax import pytree, values
+from treevault.adapters.jax.arrays import JaxArrays
+from treevault.adapters.jax.group import current_group
+from treevault.codecs.kinds import Adapter
+
+ADAPTER = Adapter(
+    codecs=values.CODECS,
+    framework=JaxArrays(),
+    specials=[values.KEY],
+    classes=values.SCALAR_TYPES,
+    class_named=pytree.class_named,
+    codec_for=pytree.codec_for,
+    group=current_group,
+)

@@ -1,0 +1,166 @@
+"""JAX's arrays, on one device or sharded over many."""
+
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core.primitives import convert_element_type_p
+from jax.sharding import NamedSharding
+
+from treevault.adapters.jax.values import KEY, is_key, sharding_of
+from treevault.adapters.layout import layout_of
+from treevault.codecs.kinds import NodeCodec, Room, Shards
+from treevault.partition import PartitionSpec
+from treevault.transfer.boxes import Selection, pieces, shape_of
+from treevault.transfer.sources import Source, bytes_of, source_of
+from treevault_schemas.arrays import Form, Shape, Sharded
+from treevault_schemas.blobs import BLOB_SIZE, Buffer
+from treevault_schemas.dtypes import NUMERIC, DType, NDArray, dtype_name
+from treevault_schemas.errors import Unsupported
+
+_ALIGNMENT = 64
+"""JAX on the CPU takes over a buffer with this alignment instead of copying it."""
+_CLASSES = ("ArrayImpl", "PRNGKeyArray", "ShapeDtypeStruct")
+
+
+class JaxArrays:
+    def owns(self, cls: type) -> bool:
+        return cls.__name__ in _CLASSES and cls.__module__.startswith("jax")
+
+    def special(self, value: Any) -> NodeCodec | None:
+        return KEY if is_key(value) else None
+
+    def form(self, value: Any) -> Form:
+        if is_key(value):
+            raise Unsupported("a PRNG key is not a plain array")
+        return Form(dtype_name(value.dtype), value.shape, "jax", weak_type=value.weak_type)
+
+    def is_abstract(self, value: Any) -> bool:
+        return isinstance(value, jax.ShapeDtypeStruct) or value.is_deleted()
+
+    def identity(self, value: Any) -> Hashable | None:
+        return id(value)
+
+    def capture(self, value: Any) -> Source | Shards:
+        sharding = value.sharding
+        if _is_unreduced(sharding):
+            sharding = sharding.update(spec=sharding.spec.update(unreduced=frozenset()))
+            with jax.set_mesh(sharding.mesh):
+                value = jax.jit(lambda x: jax.sharding.reshard(x, sharding))(value)
+        if value.is_fully_replicated and value.is_fully_addressable:
+            return _source(value.addressable_data(0))
+        layout = Sharded(())
+        if isinstance(sharding, NamedSharding) and all(type(n) is str for n in sharding.mesh.shape):
+            layout = layout_of(PartitionSpec.from_jax(sharding.spec), sharding.mesh.shape)
+        held = [
+            (
+                tuple(axis.start for axis in _selection(shard.index, value.shape)),
+                shard.data.shape,
+                _source(shard.data),
+            )
+            for shard in value.addressable_shards
+            if shard.replica_id == 0
+        ]
+        return Shards(layout, held)
+
+    def spans_processes(self, value: Any) -> bool:
+        return not value.is_fully_addressable
+
+    def placement(self, like: Any) -> Hashable:
+        return sharding_of(like)
+
+    def check(self, form: Form, like: Any, device: Any) -> None:
+        dtype = NUMERIC.get(form.dtype)
+        if (
+            dtype is None
+            or form.dtype in ("float128", "complex256")
+            or form.dtype.startswith("float6_")
+        ):
+            raise Unsupported(f"JAX has no dtype {form.dtype}")
+        if jax.dtypes.canonicalize_dtype(dtype) != dtype:
+            raise Unsupported(
+                f"JAX would narrow {form.dtype}; turn on jax_enable_x64, load with "
+                "framework='numpy', or pass like= with cast=True"
+            )
+        if _is_unreduced(_destination(like, device)):
+            raise Unsupported("an unreduced array cannot be loaded into; reshard it first")
+
+    def allocate(self, form: Form, like: Any, device: Any) -> Room:
+        dtype, sharding = NUMERIC[form.dtype], _destination(like, device)
+        if sharding is None:
+            host = _aligned(form.shape, dtype)
+            staged = 0 if jax.default_backend() == "cpu" else host.nbytes
+            return Room(((host, None),), lambda: _weakened(jax.device_put(host), form), staged)
+        indexes = sharding.addressable_devices_indices_map(form.shape).values()
+        selections = dict.fromkeys(_selection(index, form.shape) for index in indexes)
+        hosts = {selection: _aligned(shape_of(selection), dtype) for selection in selections}
+
+        def finish() -> Any:
+            array = jax.make_array_from_callback(
+                form.shape, sharding, lambda index: hosts[_selection(index, form.shape)], dtype
+            )
+            return _weakened(array, form)
+
+        return Room(
+            [(host, part) for part, host in hosts.items()],
+            finish,
+            sum(host.nbytes for host in hosts.values()),
+        )
+
+    def is_writable(self, value: Any) -> bool:
+        return False
+
+    def overwrite(self, value: Any) -> Room:
+        raise Unsupported("a JAX array cannot be written into")
+
+    def alias(self, value: Any, form: Form) -> Any:
+        return value
+
+
+def _is_unreduced(sharding: Any) -> bool:
+    return isinstance(sharding, NamedSharding) and bool(sharding.spec.unreduced)
+
+
+def _selection(index: Any, shape: Shape) -> Selection:
+    return tuple(range(size)[cut] for cut, size in zip(index, shape, strict=True))
+
+
+def _destination(like: Any, device: Any) -> Any:
+    if device is None:
+        return sharding_of(like)
+    if isinstance(device, jax.sharding.Sharding):
+        return device
+    if not isinstance(device, jax.Device):
+        platform, _, number = str(device).partition(":")
+        try:
+            device = jax.local_devices(backend=platform)[int(number or 0)]
+        except (RuntimeError, IndexError, ValueError):
+            raise Unsupported(f"JAX has no device {device} here") from None
+    return jax.sharding.SingleDeviceSharding(device)
+
+
+def _aligned(shape: Shape, dtype: DType) -> NDArray:
+    size = int(np.prod(shape)) * dtype.itemsize
+    block = np.empty(size + _ALIGNMENT, np.uint8)
+    return block[-block.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
+
+
+def _weakened(array: Any, form: Form) -> Any:
+    if form.weak_type:
+        array = convert_element_type_p.bind(
+            array, new_dtype=array.dtype, weak_type=True, sharding=None
+        )
+    return array.block_until_ready()
+
+
+def _source(array: Any) -> Source:
+    """Of an array on one device."""
+    on_host = next(iter(array.devices())).platform == "cpu"
+    return source_of(np.asarray(array)) if on_host else Source(downloads(array))
+
+
+def downloads(array: Any) -> Iterator[Buffer]:
+    # JAX keeps the host copy of an array for as long as the array lives, so copy slices.
+    for piece in pieces(array.shape, 8 * BLOB_SIZE // array.dtype.itemsize):
+        yield bytes_of(np.asarray(array[piece], order="C"))

@@ -1,0 +1,83 @@
+"""JAX's PRNG keys, scalar types, symbolic zeros and PartitionSpec."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
+from jax.interpreters import ad
+
+from treevault.adapters.standard.containers import zero_codec
+from treevault.adapters.standard.values import partition_spec_codec
+from treevault.codecs.kinds import Codec, NodeCodec, Parts
+from treevault.partition import PartitionSpec
+from treevault.zero import Zero
+from treevault_schemas.descriptions import Description
+from treevault_schemas.dtypes import NUMERIC
+from treevault_schemas.errors import Unsupported
+
+SCALAR_TYPES: dict[str, type] = {
+    f"jax.numpy.{name}": getattr(jnp, name) for name in NUMERIC if hasattr(jnp, name)
+}
+
+
+def is_key(value: Any) -> bool:
+    return bool(jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key))
+
+
+def sharding_of(like: Any) -> Any:
+    """Where a template wants its array, or None if anywhere will do."""
+    sharding = getattr(like, "sharding", None) if getattr(like, "committed", True) else None
+    if isinstance(sharding, jax.sharding.NamedSharding) and not isinstance(
+        sharding.mesh, jax.sharding.Mesh
+    ):
+        mesh = jax.sharding.get_mesh()  # `eval_shape` gives shardings over an abstract mesh.
+        return None if mesh.empty else sharding.update(mesh=mesh)
+    return sharding
+
+
+def _split_key(key: Any) -> Parts:
+    names = []
+
+    def data(traced: Any) -> Any:
+        names.append(jax.random.key_impl(traced))
+        return jax.random.key_data(traced)
+
+    abstract = isinstance(key, jax.ShapeDtypeStruct)
+    children = {"data": jax.eval_shape(data, key) if abstract else data(key)}
+    if not isinstance(names[0], str):
+        raise Unsupported("a PRNG key of a custom implementation cannot be saved")
+    return Parts.of(children, True, {"impl": names[0], "shape": list(key.shape)})
+
+
+def _place_key(template: Any, loaded: Any, in_place: bool) -> Any:
+    sharding = sharding_of(template)
+    if sharding is None:
+        return loaded
+    return (
+        jax.jit(lambda key: key, out_shardings=sharding)(loaded)
+        if len(sharding.device_set) > 1
+        else jax.device_put(loaded, sharding)
+    )
+
+
+KEY = NodeCodec(
+    jax.Array,
+    "jax.key",
+    Description("custom"),
+    _split_key,
+    lambda parts: jax.random.wrap_key_data(parts.children[0], impl=parts.context["impl"]),
+    adopt=_place_key,
+)
+CODECS: list[Codec] = [
+    *(
+        zero_codec(cls, lambda z: Zero(z.aval.shape, z.aval.dtype))
+        for cls in (ad.Zero, SymbolicZero)
+    ),
+    partition_spec_codec(
+        jax.sharding.PartitionSpec,
+        "jax.PartitionSpec",
+        PartitionSpec.from_jax,
+        PartitionSpec.to_jax,
+    ),
+]

@@ -1,0 +1,164 @@
+"""torch's dense tensors, Parameters and DTensors."""
+
+import json
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+
+from treevault.adapters.layout import dense_order
+from treevault.adapters.torch import dtensor, memory, special
+from treevault.codecs.constants import freeze, thaw
+from treevault.codecs.kinds import NodeCodec, Room, Shards
+from treevault.transfer.boxes import Selection
+from treevault.transfer.sources import Source
+from treevault_schemas.arrays import Form
+from treevault_schemas.errors import InvalidInput, Unsupported
+from treevault_schemas.scalars import decode_scalar, encode_scalar
+
+
+class TorchArrays:
+    def owns(self, cls: type) -> bool:
+        return cls is torch.Tensor or cls is torch.nn.Parameter or dtensor.is_dtensor_class(cls)
+
+    def special(self, value: Any) -> NodeCodec | None:
+        return special.codec_of(value)
+
+    def form(self, value: Any) -> Form:
+        dtype = memory.NAMES.get(value.dtype)
+        if dtype is None or value.layout is not torch.strided or value.is_nested:
+            layout = "nested" if value.is_nested else value.layout
+            raise Unsupported(f"a {layout} tensor of {value.dtype} cannot be saved")
+        shape = tuple(value.shape)
+        parameter = isinstance(value, torch.nn.Parameter)
+        if dtensor.is_dtensor_class(type(value)):
+            return Form(
+                dtype, shape, "torch", requires_grad=value.requires_grad, parameter=parameter
+            )
+        if not value.is_meta:
+            memory.check_memory(value)
+        # A convolution's 1x1 weights are both contiguous and channels_last.
+        plain = len(shape) < 4 and value.is_contiguous()
+        return Form(
+            dtype,
+            shape,
+            "torch",
+            None if plain else dense_order(shape, value.stride()),
+            requires_grad=value.requires_grad,
+            parameter=parameter,
+            device=None if value.is_cpu or value.is_meta else str(value.device),
+            attributes=_dump_attributes(value.__dict__) if value.__dict__ else None,
+        )
+
+    def is_abstract(self, value: Any) -> bool:
+        return bool(value.is_meta)
+
+    def identity(self, value: Any) -> Hashable | None:
+        if dtensor.is_dtensor_class(type(value)):
+            return dtensor.identity(value)
+        if not value.numel() or value.is_meta:
+            return None
+        return (
+            value.data_ptr(),
+            value.shape,
+            value.stride(),
+            value.dtype,
+            value.get_device(),
+            value.is_conj(),
+            value.is_neg(),
+        )
+
+    def capture(self, value: Any) -> Source | Shards:
+        return (
+            dtensor.capture(value)
+            if dtensor.is_dtensor_class(type(value))
+            else memory.source(value)
+        )
+
+    def spans_processes(self, value: Any) -> bool:
+        return dtensor.is_dtensor_class(type(value)) and value.device_mesh.size() > 1
+
+    def placement(self, like: Any) -> Hashable:
+        return (like.device_mesh, like.placements) if dtensor.is_dtensor_class(type(like)) else None
+
+    def check(self, form: Form, like: Any, device: Any) -> None:
+        dtype = memory.DTYPES.get(form.dtype)
+        if dtype is None:
+            raise Unsupported(f"torch has no dtype {form.dtype}")
+        if form.requires_grad and not (dtype.is_floating_point or dtype.is_complex):
+            raise InvalidInput(f"a tensor of {form.dtype} cannot require a gradient")
+        if form.attributes:
+            _load_attributes(form.attributes)
+        if dtensor.is_dtensor_class(type(like)):
+            dtensor.check_target(like)
+        elif (wanted := form.device if device is None else device) is not None:
+            try:
+                torch.empty(0, device=wanted)
+            except (RuntimeError, AssertionError, ImportError, TypeError):
+                raise Unsupported(
+                    f"there is no device {wanted} here; pass another, such as device='cpu'"
+                ) from None
+
+    def allocate(self, form: Form, like: Any, device: Any) -> Room:
+        dtype = memory.DTYPES[form.dtype]
+        if dtensor.is_dtensor_class(type(like)):
+            local, selection = dtensor.empty_local(like, dtype)
+            return _room(local, selection, lambda: _flagged(dtensor.wrap(local, like), form))
+        device = (form.device or "cpu") if device is None else device
+        if form.order is None:
+            tensor = torch.empty(form.shape, dtype=dtype, device=device)
+        else:
+            tensor = torch.empty_permuted(form.shape, form.order, dtype=dtype, device=device)
+        return _room(tensor, None, lambda: _flagged(tensor, form))
+
+    def is_writable(self, value: Any) -> bool:
+        spread = any(n > 1 and s == 0 for n, s in zip(value.shape, value.stride(), strict=True))
+        return not value.is_meta and not spread
+
+    def overwrite(self, value: Any) -> Room:
+        def finish() -> Any:
+            if not value.is_inference():  # Autograd has to notice, as it would a `copy_`.
+                torch.autograd.graph.increment_version(value)
+            return value
+
+        if dtensor.is_dtensor_class(type(value)):
+            return _room(*dtensor.local_part(value), finish)
+        return _room(value, None, finish)
+
+    def alias(self, value: Any, form: Form) -> Any:
+        return _flagged(value.detach(), form)
+
+
+def _room(tensor: torch.Tensor, selection: Selection | None, finish: Any) -> Room:
+    if tensor.is_meta or not tensor.numel():
+        return Room((), finish)
+    out = memory.raw_view(tensor) if memory.is_addressable(tensor) else memory.Upload(tensor)
+    return Room(((out, selection),), finish)
+
+
+def _flagged(tensor: torch.Tensor, form: Form) -> torch.Tensor:
+    if form.parameter:
+        tensor = torch.nn.Parameter(tensor, form.requires_grad)
+    elif form.requires_grad:
+        tensor.requires_grad_()
+    if form.attributes:
+        vars(tensor).update(_load_attributes(form.attributes))
+    return tensor
+
+
+def _dump_attributes(attributes: dict[str, Any]) -> str:
+    try:
+        return json.dumps(encode_scalar(freeze(attributes)))
+    except Unsupported as error:
+        raise Unsupported(
+            f"among this tensor's attributes, which detach() leaves out, {error}"
+        ) from None
+
+
+def _load_attributes(text: str) -> dict[str, Any]:
+    try:
+        return dict(thaw(decode_scalar(json.loads(text))))
+    except InvalidInput:
+        raise
+    except (ValueError, TypeError, RecursionError):
+        raise InvalidInput("the stored attributes of this tensor are malformed") from None

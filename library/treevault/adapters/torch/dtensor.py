@@ -1,0 +1,90 @@
+"""DTensors: each process saves and loads its own shard. torch's module for them is slow to import,
+so it is imported only once a program has made one."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+
+from treevault.adapters.layout import layout_of
+from treevault.adapters.torch import memory
+from treevault.codecs.kinds import Shards
+from treevault.partition import PartitionSpec
+from treevault.transfer.boxes import Selection, box, shape_of
+from treevault_schemas.arrays import Sharded
+from treevault_schemas.errors import Unsupported
+
+
+def is_dtensor_class(cls: type) -> bool:
+    return cls.__name__ == "DTensor" and cls.__module__.startswith("torch.distributed.")
+
+
+def identity(tensor: Any) -> Hashable:
+    """The same on every rank, also on one whose shard is empty and so has no address."""
+    local = tensor._local_tensor
+    place = (local.untyped_storage()._cdata, local.storage_offset(), local.stride())
+    return place, tensor.shape, tensor.dtype, tensor.device_mesh, tensor.placements
+
+
+def capture(tensor: Any) -> Shards:
+    """Collective if the tensor has Partial placements, which are reduced here."""
+    from torch.distributed.tensor import Replicate
+
+    mesh = tensor.device_mesh
+    placements = [Replicate() if p.is_partial() else p for p in tensor.placements]
+    if any(p.is_partial() for p in tensor.placements):
+        tensor = tensor.detach().redistribute(placements=placements)
+    layout = _layout(tensor)
+    coordinate = mesh.get_coordinate()
+    if coordinate is None or any(
+        at and p.is_replicate() for at, p in zip(coordinate, placements, strict=True)
+    ):
+        return Shards(layout, [])  # The first replica saves it.
+    local, selection = local_part(tensor)
+    if not local.numel():
+        return Shards(layout, [])
+    start = tuple(axis.start for axis in selection)
+    return Shards(layout, [(start, shape_of(selection), memory.source(local))])
+
+
+def check_target(tensor: Any) -> None:
+    if any(placement.is_partial() for placement in tensor.placements):
+        raise Unsupported("a Partial DTensor cannot be loaded into; redistribute it first")
+    _layout(tensor)
+
+
+def local_part(tensor: Any) -> tuple[torch.Tensor, Selection]:
+    """This process's shard, and where it lies in the whole."""
+    local = tensor.detach().to_local()
+    local = local.wait() if hasattr(local, "wait") else local
+    if not local.numel():
+        return local, ()
+    (chunk,) = tensor.__create_chunk_list__()
+    if chunk.sizes != local.shape or type(local) not in (torch.Tensor, torch.nn.Parameter):
+        raise Unsupported(f"this rank's shard is no plain tensor of shape {list(chunk.sizes)}")
+    if not local.is_meta:
+        memory.check_memory(local)
+    return local, box(tuple(chunk.offsets), tuple(chunk.sizes))
+
+
+def empty_local(like: Any, dtype: torch.dtype) -> tuple[torch.Tensor, Selection]:
+    local, selection = local_part(like)
+    device = like.device_mesh.device_type if local.is_meta else local.device
+    return torch.empty(local.shape, dtype=dtype, device=device), selection
+
+
+def wrap(local: torch.Tensor, like: Any) -> torch.Tensor:
+    from torch.distributed.tensor import DTensor
+
+    stride = torch.empty(like.shape, device="meta").stride()
+    return DTensor.from_local(
+        local, like.device_mesh, like.placements, shape=like.shape, stride=stride
+    )
+
+
+def _layout(tensor: Any) -> Sharded:
+    """Raises Unsupported for placements that do not give each rank one box."""
+    mesh = tensor.device_mesh
+    names = mesh.mesh_dim_names or [f"axis{number}" for number in range(mesh.ndim)]
+    spec = PartitionSpec.from_placements(tensor.placements, names, mesh.shape)
+    return layout_of(spec, dict(zip(names, mesh.shape, strict=True)))

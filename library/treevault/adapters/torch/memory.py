@@ -1,0 +1,105 @@
+"""A dense tensor's bytes: in place on the CPU, and through pinned buffers from and to a device."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from treevault.transfer.boxes import Slices, pieces
+from treevault.transfer.sources import Source, bytes_of, source_of
+from treevault_schemas.blobs import BLOB_SIZE, Buffer
+from treevault_schemas.dtypes import NUMERIC, RAW, NDArray
+from treevault_schemas.errors import Unsupported
+
+DTYPES: dict[str, torch.dtype] = {
+    name: getattr(torch, name)
+    for name in (*NUMERIC, *RAW)
+    # torch has no kernels for its integers below a byte, not even a copy.
+    if isinstance(getattr(torch, name, None), torch.dtype) and name[-4:] not in ("int2", "int4")
+}
+NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_RAW_ITEMS = {1: "|u1", 2: "<u2", 4: "<u4", 8: "<u8", 16: "|V16"}
+
+
+class _Exposed:
+    """Shows NumPy a tensor's memory. `Tensor.numpy` would make the user's storage unresizable for
+    good, which FSDP and quantization observers do not survive."""
+
+    __slots__ = ("__array_interface__", "storage")
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        size = tensor.element_size()
+        self.storage = tensor.untyped_storage()
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (tensor.data_ptr(), False),
+            "shape": tuple(tensor.shape),
+            "strides": None if tensor.is_contiguous() else tuple(s * size for s in tensor.stride()),
+            "typestr": _RAW_ITEMS[size],
+        }
+
+
+def raw_view(tensor: torch.Tensor) -> NDArray:
+    """The memory of a CPU tensor, as unsigned items."""
+    if not tensor.numel():
+        return np.empty(tensor.shape, _RAW_ITEMS[tensor.element_size()])
+    return np.asarray(_Exposed(tensor))
+
+
+def check_memory(tensor: torch.Tensor) -> None:
+    """Its memory is about to be used by address, so it has to be there."""
+    if not (count := tensor.numel()):
+        return
+    if not tensor.is_contiguous():
+        count = 1 + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
+    try:
+        end = (int(tensor.storage_offset()) + count) * tensor.element_size()
+        present = tensor.untyped_storage().nbytes() >= end and (
+            tensor.data_ptr() or not tensor.is_cpu
+        )
+    except (RuntimeError, NotImplementedError):
+        present = False
+    if not present:
+        raise Unsupported(
+            "this tensor has no memory: it was freed, or belongs to a transform such as vmap"
+        )
+
+
+def is_addressable(tensor: torch.Tensor) -> bool:
+    return tensor.is_cpu and not tensor.is_conj() and not tensor.is_neg()
+
+
+def source(tensor: torch.Tensor) -> Source:
+    return (
+        source_of(raw_view(tensor))
+        if is_addressable(tensor)
+        else Source(_downloads(tensor.detach()))
+    )
+
+
+def _staging(like: torch.Tensor) -> torch.Tensor:
+    # torch keeps freed pinned blocks, so the same few are used again and again.
+    return torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=like.is_cuda)
+
+
+def _downloads(tensor: torch.Tensor) -> Iterator[Buffer]:
+    for piece in pieces(tuple(tensor.shape), BLOB_SIZE // tensor.element_size()):
+        yield bytes_of(raw_view(_staging(tensor[piece]).copy_(tensor[piece])))
+
+
+class Upload:
+    """A Sink for a tensor that is not addressable."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._tensor = tensor.detach()
+        if tensor.is_cuda:  # The workers use another stream than the program may.
+            torch.cuda.synchronize(tensor.device)
+
+    def __setitem__(self, index: Slices, values: NDArray) -> None:
+        goal: Any = self._tensor[index]
+        staging = _staging(goal)
+        raw = raw_view(staging)
+        raw[...] = values.view(raw.dtype)
+        with torch.inference_mode(goal.is_inference()):
+            goal.copy_(staging)

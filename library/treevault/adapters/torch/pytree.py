@@ -1,0 +1,47 @@
+"""Types that a program has registered with `torch.utils._pytree`."""
+
+from torch.utils import _pytree
+
+from treevault.codecs.kinds import NodeCodec
+from treevault.codecs.records import custom_codec
+from treevault.registry import NodeFunctions, default_name
+
+
+def name_of(cls: type) -> str | None:
+    serialized = _pytree.SUPPORTED_SERIALIZED_TYPES.get(cls)
+    if (
+        serialized is None
+        or serialized.serialized_type_name == _pytree.NO_SERIALIZED_TYPE_NAME_FOUND
+    ):
+        return None
+    return serialized.serialized_type_name
+
+
+def class_named(name: str) -> type | None:
+    known = [*_pytree.SUPPORTED_SERIALIZED_TYPES, *_pytree.SUPPORTED_NODES]
+    # The last is the newest definition.
+    return next(
+        (
+            c
+            for c in reversed(known)
+            if isinstance(c, type) and name in (name_of(c), default_name(c))
+        ),
+        None,
+    )
+
+
+def codec_for(cls: type, name: str) -> NodeCodec | None:
+    node = _pytree.SUPPORTED_NODES.get(cls)
+    if node is None:
+        return None
+    serialized = _pytree.SUPPORTED_SERIALIZED_TYPES.get(cls)
+    dump, load = (
+        (serialized.to_dumpable_context, serialized.from_dumpable_context)
+        if serialized
+        else (None, None)
+    )
+    return custom_codec(
+        cls,
+        name,
+        NodeFunctions(node.flatten_fn, node.unflatten_fn, dump, load, node.flatten_with_keys_fn),
+    )

@@ -1,0 +1,93 @@
+"""State that lives in objects, as a part of a tree."""
+
+from typing import Any
+
+from treevault import adapters
+from treevault.codecs.flatten import flatten
+from treevault.codecs.kinds import StateTemplate
+from treevault.codecs.markers import AsSaved, Tracked
+from treevault_schemas.errors import InvalidInput, Unsupported
+from treevault_schemas.nodes import Node, Tree
+
+
+def track(obj: Any, *names: str) -> Tracked:
+    """Stands for these attributes of `obj` or, with no names, for its `state_dict()`.
+
+    Each save reads them anew, and `load(into=…)` writes them back.
+
+    >>> from types import SimpleNamespace
+    >>> track(SimpleNamespace(epoch=3, log=print), "epoch").read()
+    {'epoch': 3}
+    """
+    if names:
+        return Tracked(lambda: _read(obj, names), lambda _: _attributes(obj, names))
+    if not _has_state_dict(obj):
+        raise InvalidInput(
+            f"a {type(obj).__name__} has no state_dict and load_state_dict; "
+            "name the attributes to track, as in track(obj, 'step')"
+        )
+    return Tracked(obj.state_dict, lambda saved: _state_dict(obj, saved))
+
+
+def track_rng() -> Tracked:
+    """Stands for the global generators of Python, NumPy and, if it is imported, torch."""
+
+    def generators() -> dict[str, Any]:
+        return {
+            name: pair for adapter in adapters.in_use() for name, pair in adapter.global_rng.items()
+        }
+
+    def prepare(saved: Tree) -> StateTemplate:
+        # A library that was imported after the save has no state to go back to.
+        names = (
+            [name for name in saved.keys or () if name in adapters.LIBRARIES or name == "python"]
+            if type(saved) is Node
+            else []
+        )
+
+        def load(states: dict[str, Any]) -> None:
+            for name, state in states.items():
+                generators()[name][1](state)
+
+        return StateTemplate({name: AsSaved() for name in names or generators()}, load)
+
+    return Tracked(lambda: {name: get() for name, (get, _) in generators().items()}, prepare)
+
+
+def _has_state_dict(obj: Any) -> bool:
+    return all(callable(getattr(obj, name, None)) for name in ("state_dict", "load_state_dict"))
+
+
+def _state_dict(obj: Any, saved: Tree) -> StateTemplate:
+    known = (adapter.state_template(obj, saved) for adapter in adapters.in_use())
+    return next(filter(None, known), StateTemplate(AsSaved(), obj.load_state_dict))
+
+
+def _attribute(obj: Any, name: str) -> Any:
+    value = getattr(obj, name)
+    return track(value) if _has_state_dict(value) else value
+
+
+def _read(obj: Any, names: tuple[str, ...]) -> dict[str, Any]:
+    if absent := [name for name in names if not hasattr(obj, name)]:
+        raise Unsupported(f"the tracked {type(obj).__name__} has no attribute {absent[0]!r}")
+    return {name: _attribute(obj, name) for name in names}
+
+
+def _attributes(obj: Any, names: tuple[str, ...]) -> StateTemplate:
+    """Arrays and objects that an attribute holds are filled where they are. One that holds only
+    plain data, such as a list of losses or None, takes whatever was saved."""
+    unset = object()
+    template: dict[str, Any] = {}
+    for name in names:
+        value = _attribute(obj, name) if hasattr(obj, name) else unset
+        flat = flatten(value)
+        plain = value is unset or not (flat.arrays or flat.types or isinstance(value, Tracked))
+        template[name] = AsSaved(otherwise=value) if plain else value
+
+    def load(values: dict[str, Any]) -> None:
+        for name, value in values.items():
+            if not isinstance(value, Tracked) and getattr(obj, name, unset) is not value:
+                setattr(obj, name, value)
+
+    return StateTemplate(template, load)

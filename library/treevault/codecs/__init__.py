@@ -1,0 +1,1 @@
+"""From Python objects to class-free nodes and scalars. Framework knowledge is in `adapters`."""

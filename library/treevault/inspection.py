@@ -1,0 +1,38 @@
+"""What a checkpoint holds, from its manifest alone."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from treevault_schemas.arrays import Array, Form
+from treevault_schemas.checkpoints import Checkpoint
+from treevault_schemas.content import Content
+from treevault_schemas.nodes import Node, zero_form
+from treevault_schemas.paths import walk
+from treevault_schemas.scalars import Json, Scalar, show
+from treevault_schemas.treespec import encode_treespec
+
+
+@dataclass(frozen=True)
+class Inspection:
+    checkpoint: Checkpoint
+    content: Content = field(repr=False)
+
+    @cached_property
+    def leaves(self) -> dict[str, Form | Scalar]:
+        """By path: each scalar, and the form (dtype, shape, nbytes) of each array or Zero."""
+        return {
+            path: item.form if type(item) is Array else zero_form(item) or item
+            for path, item in walk(self.content.tree)
+            if type(item) is not Node or zero_form(item)
+        }
+
+    @property
+    def treespec(self) -> Json:
+        return encode_treespec(self.content.tree, self.content.types)
+
+    def __str__(self) -> str:
+        rows = (
+            f"  {path}  {leaf if type(leaf) is Form else show(leaf)}"
+            for path, leaf in self.leaves.items()
+        )
+        return "\n".join([f"{self.checkpoint.ref}, {self.checkpoint.nbytes:,} bytes", *rows])

@@ -1,0 +1,185 @@
+"""A stored tree laid over a template (`like=`) or a live tree (`into=`), path by path."""
+
+from typing import Any
+
+from treevault.codecs.constants import is_function
+from treevault.codecs.flatten import Splitter
+from treevault.codecs.kinds import NodeCodec, Parts
+from treevault.codecs.markers import AsSaved, PerRank, Tracked
+from treevault.restore.leaves import ABSENT, LeafMatcher, summary
+from treevault.restore.rebuild import Plan, Rebuilder, constant
+from treevault.sharding.collective import rank_and_size
+from treevault.zero import Zero
+from treevault_schemas.descriptions import BUILT_IN
+from treevault_schemas.errors import InvalidInput, TooLarge, TreeMismatch, UnknownType
+from treevault_schemas.limits import DEFAULT_LIMITS
+from treevault_schemas.nodes import LIST, ZERO, Node, Tree
+from treevault_schemas.paths import entry
+from treevault_schemas.scalars import FUNCTION, Json, Value, show
+
+
+class Matcher:
+    def __init__(self, rebuilder: Rebuilder, in_place: bool) -> None:
+        self._rebuilder, self._options, self._in_place = rebuilder, rebuilder.options, in_place
+        self._splitter = Splitter()
+        self._leaves = LeafMatcher(rebuilder, in_place)
+
+    def match(self, saved: Tree, template: Any, path: str, depth: int = 0) -> Plan:
+        """`saved` is ABSENT for a part of the template that `missing=` lets pass."""
+        if depth > DEFAULT_LIMITS.depth:
+            raise TooLarge.at(path, f"the template nests deeper than {DEFAULT_LIMITS.depth} levels")
+        try:
+            return self._match(saved, template, path, depth)
+        except TooLarge:
+            raise
+        except InvalidInput as error:
+            return self._rebuilder.fault(path, error)
+
+    def _match(self, saved: Tree, template: Any, path: str, depth: int) -> Plan:
+        if type(template) is Tracked:
+            return self._tracked(saved, template, path, depth)
+        if type(template) is PerRank:
+            return self._per_rank(saved, template, path, depth)
+        if type(template) is AsSaved:
+            return self._as_saved(saved, template, path)
+        codec = self._splitter.node_codec(template)
+        framework = self._splitter.framework_for(type(template))
+        is_node = type(saved) is Node and saved.type != ZERO
+        if framework and (codec is None or (framework.is_abstract(template) and not is_node)):
+            return self._leaves.array(saved, template, framework, path)
+        if type(template) is Zero:
+            return self._leaves.zero(saved, template, path)
+        if codec is None:
+            if type(saved) is Value and saved.type == FUNCTION and is_function(template):
+                return constant(template)
+            return self._leaves.scalar(saved, template, path)
+        if saved is not ABSENT and not is_node:
+            raise TreeMismatch(f"saved {summary(saved)}, template {codec.name}")
+        if codec.adopt:
+            return self._whole(saved, template, codec, path)
+        return self._node(saved, template, codec, path, depth)
+
+    def _tracked(self, saved: Tree, tracked: Tracked, path: str, depth: int) -> Plan:
+        if saved is ABSENT:
+            return constant(tracked)
+        state = tracked.prepare(saved)
+        for below, cause in state.faults:
+            self._rebuilder.fault(path + below, TreeMismatch(cause))
+        plan = self.match(saved, state.template, path, depth)
+
+        def load() -> Tracked:
+            state.load(plan())
+            return tracked
+
+        return load if self._in_place else plan
+
+    def _per_rank(self, saved: Tree, template: PerRank, path: str, depth: int) -> Plan:
+        rank, size = rank_and_size()
+        if saved is not ABSENT and not (type(saved) is Node and saved.type == LIST):
+            raise TreeMismatch(f"saved {summary(saved)}, template PerRank")
+        if saved is not ABSENT and len(saved.children) != size:
+            if template.if_resized == "error":
+                raise TreeMismatch(
+                    f"saved by {len(saved.children)} ranks, loaded by {size}; "
+                    "PerRank(…, if_resized='keep') leaves it as it is"
+                )
+            return constant(template)
+        plan = self.match(
+            saved if saved is ABSENT else saved.children[rank],
+            template.tree,
+            f"{path}[{rank}]",
+            depth + 1,
+        )
+        return lambda: PerRank(plan(), template.if_resized)
+
+    def _as_saved(self, saved: Tree, template: AsSaved, path: str) -> Plan:
+        if saved is ABSENT:
+            return constant(template.otherwise)
+        framework = self._splitter.framework_for(type(template.beside))
+        if framework is None:
+            return self._rebuilder.rebuild(saved, path, convert=False)
+        return self._leaves.beside(saved, template.beside, framework)
+
+    def _whole(self, saved: Tree, template: Any, codec: NodeCodec, path: str) -> Plan:
+        if saved is ABSENT:
+            return constant(template)
+        wanted = self._splitter.node(codec, codec.split(template))
+        if (saved.type, saved.context) != (wanted.type, wanted.context):
+            raise TreeMismatch(f"saved {summary(saved)}, template {summary(wanted)}")
+        plan, adopt = self._rebuilder.rebuild(saved, path), codec.adopt
+        assert adopt is not None
+        return lambda: adopt(template, plan(), self._in_place)
+
+    def _node(self, saved: Tree, template: Any, codec: NodeCodec, path: str, depth: int) -> Plan:
+        parts = codec.split(template)
+        wanted = self._splitter.node(codec, parts)
+        saved_keys, wanted_keys = [] if saved is ABSENT else self._keys(saved), self._keys(wanted)
+        places = {key: index for index, key in enumerate(saved_keys)}
+        plans = []
+        for index, (key, child) in enumerate(zip(wanted_keys, parts.children, strict=True)):
+            below = path + entry(wanted, index)
+            if key in places:
+                plans.append(self.match(saved.children[places.pop(key)], child, below, depth + 1))
+            elif self._options.missing != "error":
+                plans.append(self.match(ABSENT, child, below, depth + 1))
+            else:
+                cause = 'only in the template; pass missing="keep" to leave it as it is'
+                self._rebuilder.fault(below, TreeMismatch(cause))
+        if self._options.extra == "error":
+            for index in places.values():
+                cause = 'only in the checkpoint; pass extra="ignore" to leave it out'
+                self._rebuilder.fault(path + entry(saved, index), TreeMismatch(cause))
+        context = parts.context
+        if saved is not ABSENT and saved_keys == wanted_keys:
+            context = self._context(saved, wanted, codec, parts)
+
+        def build() -> Any:
+            new = parts._replace(children=[plan() for plan in plans], context=context)
+            same = all(a is b for a, b in zip(new.children, parts.children, strict=True))
+            if self._in_place and codec.assign and not same:
+                codec.assign(template, new)
+            if self._in_place and (codec.assign or (same and context is parts.context)):
+                return template
+            return self._rebuilder.build(codec, new, path)
+
+        return build
+
+    def _context(self, saved: Node, wanted: Node, codec: NodeCodec, parts: Parts) -> Any:
+        """What was saved, unless it needs the template's functions."""
+        if saved.type != wanted.type or _without_functions(saved.context) == _without_functions(
+            wanted.context
+        ):
+            return parts.context
+        differs = TreeMismatch(f"saved {summary(saved)}, template {summary(wanted)}")
+        if saved.keys is None and saved.children and saved.type not in BUILT_IN:
+            raise differs  # Its context may be what says which child is which.
+        try:
+            return self._rebuilder.context(codec, saved)
+        except UnknownType:
+            if saved.type in BUILT_IN:
+                return parts.context
+            raise differs from None
+
+    def _keys(self, node: Node) -> list[str]:
+        """Spelled so that a field matches the dict key of its name."""
+        if node.keys is None:
+            return [str(index) for index in range(len(node.children))]
+        return [repr(key) if type(key) is str else show(self._renamed(key)) for key in node.keys]
+
+    def _renamed(self, key: Any) -> Any:
+        try:
+            return self._splitter.freeze(self._rebuilder.thaw(key))
+        except InvalidInput:
+            return key
+
+
+def _without_functions(context: Json) -> Json:
+    if isinstance(context, list):
+        return [_without_functions(item) for item in context]
+    if isinstance(context, dict):
+        return (
+            FUNCTION
+            if context.get("$value") == FUNCTION
+            else {k: _without_functions(v) for k, v in context.items()}
+        )
+    return context

@@ -1,0 +1,172 @@
+"""The arrays of one load. Each is asked for while the tree is checked, and read only afterwards."""
+
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from treevault.adapters import framework_named
+from treevault.codecs.kinds import Framework, Room
+from treevault.transfer.boxes import Selection, Slices, pieces, shape_of, view
+from treevault.transfer.plan import Sink, Target
+from treevault.transfer.reader import Reader
+from treevault.transfer.sources import as_raw
+from treevault_schemas.arrays import Array, Form
+from treevault_schemas.blobs import BLOB_SIZE
+from treevault_schemas.dtypes import NDArray, numpy_dtype
+from treevault_schemas.errors import TreeMismatch
+from treevault_schemas.limits import MiB
+
+Values: TypeAlias = Array | NDArray
+"""A stored array, or one item that stands for all, such as a zero."""
+
+_STAGED_BYTES = 96 * MiB
+"""So much host memory may wait to move to a device."""
+
+
+@dataclass(eq=False, slots=True)
+class Slot:
+    values: Values
+    form: Form
+    """Of the result."""
+    room: Callable[[], Room]
+    result: Any = None
+
+    def __call__(self) -> Any:
+        return self.result
+
+
+class Slots:
+    def __init__(self, device: Any) -> None:
+        self._device = device
+        self._slots: list[Slot] = []
+        self._tied: dict[Hashable, Slot] = {}
+        self._overwritten: dict[Hashable, tuple[Slot, str]] = {}
+        self._checked: set[Form] = set()
+
+    @property
+    def nbytes(self) -> int:
+        return sum(slot.form.nbytes for slot in self._slots if type(slot.values) is Array)
+
+    @property
+    def overwrites(self) -> bool:
+        return bool(self._overwritten)
+
+    def new(self, values: Values, form: Form, like: Any = None) -> Callable[[], Any]:
+        """An array of this form in memory of its own, or shared with those that it is tied to."""
+        if form.framework == "bytes":
+            return self._add(values, form, partial(_bytes_room, form))
+        framework = framework_named(form.framework)
+        if like is not None or form not in self._checked:
+            framework.check(form, like, self._device)
+            self._checked.add(form)
+        room = partial(framework.allocate, form, like, self._device)
+        # JAX programs share arrays freely, since none can change. Elsewhere that would be a tie.
+        if type(values) is not Array or (values.form.framework == "jax" != form.framework):
+            return self._add(values, form, room)
+        origin = (
+            values if values.form.memory is None else (values.form.memory, values.fingerprint())
+        )
+        key = (origin, form[:4], form.device, None if like is None else framework.placement(like))
+        twin = self._tied.get(key)
+        if twin is None:
+            twin = self._tied[key] = self._add(values, form, room)
+        return twin if twin.form == form else lambda: framework.alias(twin.result, form)
+
+    def overwrite(
+        self, values: Values, form: Form, target: Any, framework: Framework, path: str
+    ) -> Callable[[], Any]:
+        """Fill an array that exists."""
+        framework.check(form, target, None)
+        identity = framework.identity(target) or object()
+        if identity not in self._overwritten:
+            self._overwritten[identity] = (
+                self._add(values, form, partial(framework.overwrite, target)),
+                path,
+            )
+        elif not _equal(self._overwritten[identity][0].values, values):
+            raise TreeMismatch(
+                f"it is tied to {self._overwritten[identity][1]} in the target, "
+                "but their saved values differ"
+            )
+        return lambda: target
+
+    def read(self, reader: Reader) -> None:
+        waiting = iter(self._slots)
+        while True:
+            rooms: list[tuple[Slot, Callable[[], Any]]] = []
+            reader.fill(_targets(waiting, rooms))
+            if not rooms:
+                return
+            for slot, finish in rooms:
+                slot.result = finish()
+
+    def _add(self, values: Values, form: Form, room: Callable[[], Room]) -> Slot:
+        self._slots.append(Slot(values, form, room))
+        return self._slots[-1]
+
+
+def _targets(
+    slots: Iterator[Slot], rooms: list[tuple[Slot, Callable[[], Any]]]
+) -> Iterator[Target]:
+    """Makes room for one slot after the other, until enough memory is waiting for a device."""
+    staged = 0
+    for slot in slots:
+        room, values = slot.room(), slot.values
+        rooms.append((slot, room.finish))
+        for out, selection in room.parts:
+            if not isinstance(values, Array):
+                _spread(values, out, slot.form, selection)
+            elif values.form.dtype == slot.form.dtype:
+                yield Target(values, out, selection)
+            else:
+                yield Target(values, _Cast(out, values.form.dtype, slot.form.dtype), selection)
+        staged += room.staged
+        if staged >= _STAGED_BYTES:
+            return
+
+
+def _assign(out: NDArray | Sink, index: Slices, values: NDArray) -> None:
+    if isinstance(out, np.ndarray):
+        view(as_raw(out), index)[...] = as_raw(values)
+    else:
+        out[index] = values
+
+
+def _spread(item: NDArray, out: NDArray | Sink, form: Form, selection: Selection | None) -> None:
+    if item.itemsize:
+        for piece in pieces(
+            form.shape if selection is None else shape_of(selection), BLOB_SIZE // item.itemsize
+        ):
+            _assign(out, piece, item)
+
+
+@dataclass(frozen=True)
+class _Cast:
+    """A Sink that converts each piece, so that a cast needs no second copy of the array."""
+
+    out: NDArray | Sink
+    stored: str
+    wanted: str
+
+    def __setitem__(self, index: Slices, values: NDArray) -> None:
+        with np.errstate(all="ignore"):
+            converted = values.view(numpy_dtype(self.stored)).astype(numpy_dtype(self.wanted))
+        _assign(self.out, index, converted)
+
+
+def _bytes_room(form: Form) -> Room:
+    array = np.empty(form.shape, np.uint8)
+    return Room(((array, None),), array.tobytes, array.nbytes)
+
+
+def _equal(first: Values, second: Values) -> bool:
+    if isinstance(first, Array) and isinstance(second, Array):
+        return first is second or first.same_bytes(second)
+    return (
+        not isinstance(first, Array)
+        and not isinstance(second, Array)
+        and first.tobytes() == second.tobytes()
+    )

@@ -1,0 +1,1 @@
+"""From a Python tree to a checkpoint, now or in the background."""

@@ -1,0 +1,50 @@
+"""The bytes of a flattened tree's arrays, and the content that they become in a writer."""
+
+from collections.abc import Mapping
+from typing import TypeAlias
+
+from treevault.codecs.flatten import Flat, Live
+from treevault.codecs.kinds import Shards
+from treevault.transfer.sources import Source
+from treevault.transfer.writer import Writer
+from treevault_schemas.arrays import Array
+from treevault_schemas.content import Content
+from treevault_schemas.errors import InvalidInput
+from treevault_schemas.nodes import map_leaves
+from treevault_schemas.paths import leaves_with_paths
+
+Captured: TypeAlias = Source | Shards
+
+
+def capture(live: Live) -> Captured:
+    if live.framework is None:
+        return Source((live.value,), borrowed=True)
+    return live.framework.capture(live.value)
+
+
+def capture_all(flat: Flat) -> dict[Live, Captured]:
+    """Nothing is copied or stored yet. An array that turns out unfit is added to the faults."""
+    captured, causes = {}, {}
+    for live in flat.arrays:
+        try:
+            captured[live] = capture(live)
+        except InvalidInput as error:
+            causes[live] = str(error)
+    if causes:
+        places = leaves_with_paths(flat.tree)
+        flat.faults += [
+            (path, causes[leaf]) for path, leaf in places if type(leaf) is Live and leaf in causes
+        ]
+    return captured
+
+
+def write_array(writer: Writer, live: Live, captured: Captured) -> Array:
+    if isinstance(captured, Shards):
+        return writer.sharded(live.form, *captured)
+    return writer.array(live.form, captured)
+
+
+def content_of(flat: Flat, arrays: Mapping[Live, Array]) -> Content:
+    return Content(
+        map_leaves(lambda leaf: arrays[leaf] if type(leaf) is Live else leaf, flat.tree), flat.types
+    )

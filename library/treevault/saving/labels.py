@@ -1,0 +1,60 @@
+"""The step, metrics, meta and tags of a save, as training loops have them at hand."""
+
+import operator
+from collections.abc import Iterable, Mapping
+from typing import Any, TypedDict
+
+from treevault_schemas.checkpoints import Commit
+from treevault_schemas.errors import InvalidInput
+from treevault_schemas.scalars import decode_meta, encode_meta
+
+
+class Labels(TypedDict, total=False):
+    step: Any
+    """A whole number, or a 0-d array of one. Left out, it is the run's highest plus one."""
+    metrics: Mapping[str, Any] | None
+    """Numbers or 0-d arrays, by name."""
+    meta: Mapping[str, Any] | None
+    tags: Iterable[str]
+    overwrite: bool
+    """Replace a step that exists with other content."""
+    force: bool
+    """Even if it is tagged."""
+
+
+def commit_for(
+    run: str,
+    step: Any = None,
+    metrics: Mapping[str, Any] | None = None,
+    meta: Mapping[str, Any] | None = None,
+    tags: Iterable[str] = (),
+    overwrite: bool = False,
+    force: bool = False,
+) -> Commit:
+    """A checked copy, which later changes to the arguments do not reach."""
+    try:
+        step = step if step is None or type(step) is bool else operator.index(step)
+    except TypeError:
+        raise InvalidInput(f"a step is a whole number, not {step!r:.80}") from None
+    for name, given in (("metrics", metrics), ("meta", meta)):
+        if not isinstance(given, Mapping | None):
+            raise InvalidInput(f"{name} is a dict, not a {type(given).__name__}")
+    return Commit(
+        run,
+        step,
+        {name: _number(name, value) for name, value in (metrics or {}).items()},
+        decode_meta(encode_meta(dict(meta or {}))),
+        (tags,) if isinstance(tags, str) else tuple(dict.fromkeys(tags or ())),
+        overwrite,
+        force,
+    )
+
+
+def _number(name: str, value: Any) -> float:
+    try:
+        number = value.item() if hasattr(value, "item") else value
+        if not isinstance(number, str | bytes):
+            return float(number)
+    except (TypeError, ValueError, RuntimeError, OverflowError):
+        pass
+    raise InvalidInput(f"the metric {name!r} is one number, not {value!r:.80}")

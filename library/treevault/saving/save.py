@@ -1,0 +1,44 @@
+"""One save: what the caller's thread has to do, and the rest, which may run in another."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from treevault.codecs.flatten import Flat, Live, flatten
+from treevault.progress import progress
+from treevault.saving.capture import Captured, capture_all, content_of, write_array
+from treevault.sharding.collective import group_for, save_together
+from treevault.sharding.group import Group
+from treevault.transfer.writer import Writer
+from treevault_schemas.checkpoints import Checkpoint, Commit
+from treevault_schemas.store import Store
+
+
+@dataclass
+class Prepared:
+    flat: Flat
+    captured: dict[Live, Captured]
+    group: Group | None
+    """The processes that have to take part, if it is more than this one."""
+
+
+def prepare(tree: Any, rank_timeout: float) -> Prepared:
+    flat = flatten(tree)
+    group = group_for(flat, rank_timeout)
+    if group:
+        group.join()
+    captured = capture_all(flat)
+    if group is None:  # In a group, the other ranks have to hear of the faults.
+        flat.refuse_faults()
+    return Prepared(flat, captured, group)
+
+
+def save(store: Store, prepared: Prepared, commit: Commit, compress: bool) -> Checkpoint:
+    flat, captured = prepared.flat, prepared.captured
+    if prepared.group:
+        return save_together(store, prepared.group, flat, captured, commit, compress)
+    with (
+        progress(f"saving {commit.run}", sum(live.form.nbytes for live in flat.arrays)) as advance,
+        Writer(store, compress=compress, progress=advance) as writer,
+    ):
+        arrays = {live: write_array(writer, live, source) for live, source in captured.items()}
+        return writer.commit(commit, content_of(flat, arrays))

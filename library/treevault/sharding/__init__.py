@@ -1,0 +1,1 @@
+"""Saves that many processes make together."""

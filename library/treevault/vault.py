@@ -1,0 +1,243 @@
+"""The user's handle on a repository. Each method checks its arguments and makes one call."""
+
+import os
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, Unpack
+
+from treevault.inspection import Inspection
+from treevault.restore.load import load
+from treevault.restore.options import Options
+from treevault.saving.background import Background
+from treevault.saving.labels import Labels, commit_for
+from treevault.saving.save import prepare, save
+from treevault.transfer.copy import copy
+from treevault.transfer.reader import Reader
+from treevault_schemas.checkpoints import Checkpoint, Collected, Page, Retention, Run, Verified
+from treevault_schemas.errors import InvalidInput
+from treevault_schemas.refs import Ref, check_run, check_tag, parse_ref
+from treevault_schemas.store import Store
+
+if TYPE_CHECKING:
+    from treevault.analysis import Diff, LeafStats, Nonfinite
+    from treevault_storage.recover import Recovered
+
+T = TypeVar("T")
+Location = str | os.PathLike[str]
+
+
+def open(
+    location: Location,
+    token: str | None = None,
+    *,
+    catalog: str | None = None,
+    compress: bool = False,
+    create: bool = True,
+    timeout: float = 120,
+    rank_timeout: float = 600,
+) -> "Vault":
+    """A vault on a directory, a server's URL, or `s3://bucket/prefix` with a `catalog` URL.
+
+    `timeout` is how many seconds a server may stay silent or away, and `rank_timeout` how long the
+    ranks of a job wait for each other in a save.
+    """
+    store: Store
+    if os.fspath(location).lower().startswith(("http://", "https://")):
+        from treevault.client import Client
+
+        if catalog is not None:
+            raise InvalidInput("a server has its own catalog; leave out catalog=")
+        store = Client(os.fspath(location), token, timeout=timeout)
+    else:
+        from treevault_storage.repository import Repository
+
+        store = Repository(location, catalog, create=create)
+    return Vault(store, compress=compress, rank_timeout=rank_timeout)
+
+
+def recover(location: Location, catalog: str | None = None) -> "Recovered":
+    """Rebuild a lost or stale catalog from the repository's files."""
+    from treevault_storage.recover import recover
+
+    return recover(location, catalog)
+
+
+class Vault:
+    """Safe to share between threads. Close it, or use it in a `with` block."""
+
+    def __init__(self, store: Store, *, compress: bool = False, rank_timeout: float = 600) -> None:
+        self.store = store
+        self._compress, self._rank_timeout = compress, rank_timeout
+        self._background = Background()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def save(self, run: str, tree: Any, **labels: Unpack[Labels]) -> Checkpoint:
+        """Returns once the checkpoint is durable."""
+        commit = commit_for(run, **labels)
+        self._background.finish()
+        return save(self.store, prepare(tree, self._rank_timeout), commit, self._compress)
+
+    def save_async(self, run: str, tree: Any, **labels: Unpack[Labels]) -> Future[Checkpoint]:
+        """Returns once the tree is copied, having first waited for the save before it."""
+        commit = commit_for(run, **labels)
+        return self._background.start(
+            run,
+            partial(prepare, tree, self._rank_timeout),
+            partial(save, self.store, commit=commit, compress=self._compress),
+        )
+
+    def load(
+        self,
+        ref: str,
+        *,
+        path: str = "",
+        like: Any = None,
+        into: Any = None,
+        framework: Literal["numpy", "torch", "jax"] | None = None,
+        device: Any = None,
+        missing: Literal["error", "keep", "zeros"] = "error",
+        extra: Literal["error", "ignore"] = "error",
+        cast: bool = False,
+        unknown: Literal["error", "opaque"] = "error",
+    ) -> Any:
+        """The tree that was saved, or its subtree at `path`.
+
+        `like` gives classes, functions, dtypes and shardings for a new tree. `into` is filled where
+        it is, and returned. `missing`, `extra` and `cast` say how either may differ from the save.
+        """
+        options = Options(framework, device, missing, extra, cast, unknown)
+        if like is not None and into is not None:
+            raise InvalidInput("pass like= or into=, not both")
+        in_place = into is not None
+        with Reader(self.store, self._ref(ref)) as reader:
+            return load(reader, path or "", into if in_place else like, in_place, options)
+
+    def runs(self) -> list[Run]:
+        self._background.wait()
+        return _every_item(self.store.runs)
+
+    def checkpoints(self, run: str) -> list[Checkpoint]:
+        """By step. A run that does not exist has none."""
+        return _every_item(partial(self.store.checkpoints, self._run(run)))
+
+    def inspect(self, ref: str) -> Inspection:
+        """The paths, dtypes and shapes of a checkpoint, without reading an array."""
+        manifest = self.store.manifest(self._ref(ref))
+        return Inspection(manifest.checkpoint, manifest.content)
+
+    def tag(self, ref: str, tag: str) -> Checkpoint:
+        """A tag names one checkpoint of its run; one that exists moves here."""
+        return self.store.tag(self._ref(ref), check_tag(tag))
+
+    def untag(self, run: str, tag: str) -> None:
+        self.store.untag(self._run(run), check_tag(tag))
+
+    def delete(self, ref: str, *, force: bool = False) -> None:
+        """Remove one checkpoint. A tagged one needs `force`."""
+        self.store.delete(self._ref(ref), force)
+
+    def retention(self, run: str) -> Retention:
+        return self.store.retention(check_run(run))
+
+    def set_retention(
+        self,
+        run: str,
+        *,
+        keep_last: int | None = None,
+        keep_every: int | None = None,
+        keep_best: int | None = None,
+        metric: str | None = None,
+        mode: Literal["min", "max"] = "min",
+        dry_run: bool = False,
+    ) -> list[Checkpoint]:
+        """Replace the run's policy. Returns the checkpoints that it removed, or would remove."""
+        policy = Retention(keep_last, keep_every, keep_best, metric, mode)
+        return self.store.set_retention(self._run(run), policy, dry_run)
+
+    def verify(self, *, full: bool = True) -> Verified:
+        """Check every hash or, if not `full`, that every blob is there at its size."""
+        return self.store.verify(full)
+
+    def gc(self) -> Collected:
+        """Free now what would be freed within a minute."""
+        return self.store.gc()
+
+    def diff(self, a: str, b: str) -> "Diff":
+        from treevault.analysis import diff
+
+        return diff(self.store, self._ref(a), self._ref(b))
+
+    def stats(self, ref: str, *, path: str = "") -> "list[LeafStats]":
+        from treevault.analysis import stats
+
+        return stats(self.store, self._ref(ref), path)
+
+    def first_nonfinite(self, run: str) -> "Nonfinite | None":
+        """The first step at which a NaN or an Inf appears, and in which leaves."""
+        from treevault.analysis import first_nonfinite
+
+        return first_nonfinite(self.store, self._run(run))
+
+    def average(self, refs: Iterable[str], run: str, **labels: Unpack[Labels]) -> Checkpoint:
+        """Save the mean of these checkpoints as a new one."""
+        from treevault.analysis import average
+
+        return average(self.store, self._refs(refs), commit_for(self._run(run), **labels))
+
+    def import_file(self, file: Location, run: str, **labels: Unpack[Labels]) -> Checkpoint:
+        from treevault.files import import_file
+
+        return import_file(self, file, self._run(run), **labels)
+
+    def export(self, ref: str, file: Location, *, path: str = "") -> None:
+        """Write a file in the format that its suffix names."""
+        from treevault.files import export
+
+        export(self, str(self._ref(ref)), file, path)
+
+    def copy(self, destination: "Vault", refs: Iterable[str] = ()) -> list[Checkpoint]:
+        """Copy these checkpoints, or all, with their labels. Only missing blobs are sent."""
+        wanted = self._refs(refs) or [ref for run in self.runs() for ref in self._oldest_first(run)]
+        return [copy(self.store, ref, destination.store, destination._compress) for ref in wanted]
+
+    def close(self) -> None:
+        """Finish an asynchronous save, raising its failure if nobody has seen it."""
+        try:
+            self._background.close()
+        finally:
+            self.store.close()
+
+    def _run(self, run: str) -> str:
+        """A program sees its own saves, also one that is still under way."""
+        self._background.wait(check_run(run))
+        return run
+
+    def _ref(self, ref: str) -> Ref:
+        parsed = parse_ref(ref)
+        self._run(parsed.run)
+        return parsed
+
+    def _refs(self, refs: Iterable[str]) -> list[Ref]:
+        return [self._ref(ref) for ref in ([refs] if isinstance(refs, str) else refs)]
+
+    def _oldest_first(self, run: Run) -> list[Ref]:
+        # The latest goes last whatever the clocks said, so that it is the latest there too.
+        ordered = sorted(
+            self.checkpoints(run.name), key=lambda c: (c.step == run.latest_step, c.created)
+        )
+        return [Ref(run.name, checkpoint.step) for checkpoint in ordered]
+
+
+def _every_item(page_after: Callable[[str | None], Page[T]]) -> list[T]:
+    page = page_after(None)
+    items = list(page.items)
+    while page.next is not None:
+        page = page_after(page.next)
+        items += page.items
+    return items

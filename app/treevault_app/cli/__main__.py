@@ -1,0 +1,3 @@
+from treevault_app.cli import main
+
+raise SystemExit(main())

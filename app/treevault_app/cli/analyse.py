@@ -1,0 +1,158 @@
+"""`diff`, `stats`, `nonfinite` and `average`."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from treevault_app import display
+from treevault_app.cli.options import (
+    AsJson,
+    Catalog,
+    Force,
+    Location,
+    Metrics,
+    Overwrite,
+    RefArgument,
+    RunArgument,
+    Step,
+    Subtree,
+    Tags,
+    is_server,
+    open_vault,
+    parse_metrics,
+)
+from treevault_app.cli.output import Styled, print_json, print_table, report_saved, say, waiting
+
+if TYPE_CHECKING:
+    from treevault.analysis import LeafStats
+
+_COLOURS = {"added": "green", "removed": "red", "reshaped": "yellow", "retyped": "yellow"}
+_BLOCKS = " ▁▂▃▄▅▆▇█"
+_ON_SERVER = "The server is at work"
+
+
+def diff(
+    a: Annotated[str, typer.Argument(metavar="A", help="The ref to compare from.")],
+    b: Annotated[str, typer.Argument(metavar="B", help="The ref to compare to.")],
+    *,
+    path: Subtree = "",
+    vault: Location,
+    catalog: Catalog = None,
+    json: AsJson = False,
+) -> None:
+    """Show what differs between two checkpoints, and by how much."""
+    from treevault.analysis import to_json
+
+    with open_vault(vault, catalog) as opened, waiting(_ON_SERVER, is_server(vault)):
+        found = opened.diff(a, b, path=path)
+    if json:
+        return print_json(to_json(found))
+    rows: list[list[str | Styled]] = [
+        [
+            Styled(change.kind, _COLOURS.get(change.kind, "")),
+            change.path or ".",
+            " → ".join(dict.fromkeys(filter(None, (change.before, change.after)))),
+            display.number(change.max_abs),
+            display.percent(change.relative),
+        ]
+        for change in found.changes
+    ]
+    if rows:
+        print_table(["", "path", "leaf", ">largest", ">relative"], rows)
+    kinds = Counter(change.kind for change in found.changes)
+    counts = [f"{count:,} {kind}" for kind, count in kinds.items()] or ["no differences"]
+    say(f"{found.a} → {found.b}: {', '.join(counts)}, {found.unchanged:,} unchanged")
+
+
+def stats(
+    ref: RefArgument,
+    *,
+    path: Subtree = "",
+    vault: Location,
+    catalog: Catalog = None,
+    json: AsJson = False,
+) -> None:
+    """Show each leaf's range, mean, histogram, NaNs and Infs."""
+    from treevault.analysis import to_json
+
+    with open_vault(vault, catalog) as opened, waiting(_ON_SERVER, is_server(vault)):
+        leaves = opened.stats(ref, path=path)
+    print_json(to_json(leaves)) if json else _print_stats(leaves)
+
+
+def nonfinite(
+    run: RunArgument,
+    *,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Count masks and placeholders like best_loss=inf too.")
+    ] = False,
+    vault: Location,
+    catalog: Catalog = None,
+    json: AsJson = False,
+) -> None:
+    """Find the first step of a run at which a NaN or an Inf appears."""
+    from treevault.analysis import to_json
+
+    with open_vault(vault, catalog) as opened, waiting(_ON_SERVER, is_server(vault)):
+        found = opened.first_nonfinite(run, strict=strict)
+    if json:
+        return print_json(to_json(found))
+    if found is None:
+        return say(f"No NaN or Inf appears in {run}")
+    before = "" if found.previous_step is None else f", after step {found.previous_step}"
+    say(f"NaN or Inf first appears in {found.ref}{before}", "red")
+    _print_stats(found.leaves)
+
+
+def average(
+    refs: Annotated[list[str], typer.Argument(metavar="REF...", help="What to average.")],
+    *,
+    to: Annotated[str, typer.Option(metavar="RUN", help="The run to save the mean in.")],
+    step: Step = None,
+    tag: Tags = None,
+    metric: Metrics = None,
+    overwrite: Overwrite = False,
+    force: Force = False,
+    vault: Location,
+    catalog: Catalog = None,
+    json: AsJson = False,
+) -> None:
+    """Save the mean of several checkpoints as a new one.
+
+    Floating-point arrays are averaged. Everything else comes from the last REF.
+    """
+    metrics = parse_metrics(metric)
+    with open_vault(vault, catalog) as opened, waiting(_ON_SERVER, is_server(vault)):
+        saved = opened.average(
+            refs, to, step=step, tags=tag or (), metrics=metrics, overwrite=overwrite, force=force
+        )
+    report_saved(saved, json)
+
+
+def _print_stats(leaves: Sequence["LeafStats"]) -> None:
+    rows: list[list[str | Styled]] = [
+        [
+            leaf.path or ".",
+            leaf.dtype + (str(list(leaf.shape)) if leaf.shape else ""),
+            *map(display.number, (leaf.min, leaf.max, leaf.mean, leaf.std)),
+            *(Styled(f"{count:,}" if count else "", "red") for count in (leaf.nan, leaf.inf)),
+            Styled(_sparkline(leaf.histogram), "cyan"),
+        ]
+        for leaf in leaves
+    ]
+    headings = ["path", "leaf", ">min", ">max", ">mean", ">std", ">NaN", ">Inf", "histogram"]
+    print_table(headings, rows)
+
+
+def _sparkline(histogram: Sequence[int]) -> str:
+    """Two bins to a character.
+
+    >>> _sparkline([1, 0, 0, 0, 50, 50, 30, 20])
+    '▁ █▄'
+    """
+    pairs = [left + right for left, right in zip(histogram[::2], histogram[1::2], strict=False)]
+    tallest = max(pairs, default=0)
+    return "".join(_BLOCKS[math.ceil(8 * count / tallest)] for count in pairs)

@@ -1,0 +1,137 @@
+"""`ls` and `show`."""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from treevault_app import display
+from treevault_app.cli.options import AsJson, Catalog, Location, RefArgument, Subtree, open_vault
+from treevault_app.cli.output import Styled, print_json, print_table, say
+
+if TYPE_CHECKING:
+    from treevault.analysis.outline import Row
+    from treevault_schemas.checkpoints import Checkpoint, Run
+
+_METRIC_COLUMNS = 6
+
+
+def ls(
+    run: Annotated[str | None, typer.Argument(metavar="[RUN]", help="Left out: all runs.")] = None,
+    *,
+    vault: Location,
+    catalog: Catalog = None,
+    json: AsJson = False,
+) -> None:
+    """List the runs, or the checkpoints of one."""
+    from treevault.client import wire
+    from treevault_schemas.refs import Ref, check_run
+
+    with open_vault(vault, catalog) as opened:
+        if run is None:
+            runs = opened.runs()
+            return print_json(list(map(wire.encode_run, runs))) if json else _print_runs(runs)
+        latest = opened.store.checkpoint(Ref(check_run(run)))
+        checkpoints = opened.checkpoints(run)
+    if json:
+        return print_json(list(map(wire.encode_checkpoint, checkpoints)))
+    _print_checkpoints(checkpoints, latest)
+
+
+def show(
+    ref: RefArgument,
+    *,
+    path: Subtree = "",
+    depth: Annotated[int | None, typer.Option(min=1, help="Show this many levels.")] = None,
+    vault: Location,
+    catalog: Catalog = None,
+    json: AsJson = False,
+) -> None:
+    """Show a checkpoint's tree, with dtypes, shapes and sizes."""
+    from treevault.analysis.outline import outline
+    from treevault.client.wire import encode_checkpoint
+    from treevault_schemas.paths import select
+
+    with open_vault(vault, catalog) as opened:
+        inspection = opened.inspect(ref)
+    checkpoint = inspection.checkpoint
+    rows = outline(select(inspection.content.tree, path), path)
+    shown = [row for row in rows if depth is None or row.depth <= depth]
+    if json:
+        return print_json(encode_checkpoint(checkpoint) | {"tree": list(map(_encode_row, shown))})
+    facts = [
+        ("created", display.moment(checkpoint.created)),
+        ("size", f"{display.size(checkpoint.nbytes)}, {display.size(checkpoint.new_bytes)} new"),
+        *([("tags", ", ".join(checkpoint.tags))] if checkpoint.tags else []),
+        *((name, display.number(value)) for name, value in checkpoint.metrics.items()),
+        *((display.plain(key), display.plain(value)) for key, value in checkpoint.meta.items()),
+    ]
+    say(checkpoint.ref, "bold")
+    print_table([], [[Styled(name, "dim"), text] for name, text in facts])
+    say("")
+    print_table(["", "", ">", ""], _tree_lines(shown))
+
+
+def _print_runs(runs: Sequence["Run"]) -> None:
+    if not runs:
+        return say("No runs yet. Save from Python, or try: treevault import model.safetensors demo")
+    rows = [
+        [
+            run.name,
+            str(run.checkpoints),
+            str(run.latest_step),
+            display.size(run.nbytes),
+            display.size(run.stored_bytes),
+            display.moment(run.updated),
+        ]
+        for run in runs
+    ]
+    print_table(["run", ">checkpoints", ">latest", ">size", ">stored", "updated"], rows)
+
+
+def _print_checkpoints(checkpoints: Sequence["Checkpoint"], latest: "Checkpoint") -> None:
+    names = list({name: None for each in [latest, *checkpoints] for name in each.metrics})
+    names = names[:_METRIC_COLUMNS]
+    rows: list[list[str | Styled]] = [
+        [
+            each.ref,
+            *(display.number(each.metrics.get(name)) for name in names),
+            display.size(each.nbytes),
+            display.size(each.new_bytes),
+            display.moment(each.created),
+            Styled(", ".join(each.tags + ("latest",) * (each.id == latest.id)), "green"),
+        ]
+        for each in checkpoints
+    ]
+    print_table(["ref", *(f">{name}" for name in names), ">size", ">new", "created", "tags"], rows)
+
+
+def _tree_lines(shown: list["Row"]) -> Iterator[list[str | Styled]]:
+    from treevault.analysis.places import is_container, label
+
+    above: list[Row] = []
+    for row in shown:
+        above[row.depth :] = [row]
+        last = [child.end == parent.end for parent, child in pairwise(above)]
+        guides = "".join("   " if done else "│  " for done in last[:-1])
+        name = f"{guides}{'└─' if last[-1] else '├─'} {row.entry}" if last else row.path or "."
+        what = Styled(label(row.item), "cyan")
+        if is_container(row.item):
+            what = Styled(f"{what.text}, {display.counted(row.leaves, 'leaf', 'leaves')}", "dim")
+        tie = Styled(f"tied to {row.tied_to.path}" if row.tied_to else "", "dim")
+        yield [name, what, display.size(row.nbytes) if row.nbytes else "", tie]
+
+
+def _encode_row(row: "Row") -> dict[str, Any]:
+    from treevault.analysis.places import form_of, is_container, type_of
+    from treevault_schemas.scalars import encode_scalar
+
+    data: dict[str, Any] = {"path": row.path}
+    if is_container(row.item):
+        return data | {"type": row.item.type, "leaves": row.leaves, "nbytes": row.nbytes}
+    if form := form_of(row.item):
+        data |= {"dtype": form.dtype, "shape": list(form.shape), "nbytes": row.nbytes}
+        data |= {"tied_to": row.tied_to.path} if row.tied_to else {}
+        return data | ({} if row.leaves else {"type": row.item.type})
+    return data | {"type": type_of(row.item), "value": encode_scalar(row.item)}

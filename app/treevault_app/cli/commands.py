@@ -1,0 +1,88 @@
+"""The table of commands, and how their errors end the process."""
+
+import io
+import sys
+from collections.abc import Callable, Sequence
+from typing import Annotated
+
+import typer
+
+from treevault_app.cli import analyse, browse, maintain, move, organise
+from treevault_app.cli.options import CATALOG_HELP, JSON_HELP, VAULT_HELP
+from treevault_app.display import printable
+from treevault_schemas.errors import InvalidInput, TreevaultError
+
+app = typer.Typer(
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+
+_COMMANDS: dict[str, Callable[..., None]] = {
+    "serve": maintain.serve,
+    "ls": browse.ls,
+    "show": browse.show,
+    "diff": analyse.diff,
+    "stats": analyse.stats,
+    "nonfinite": analyse.nonfinite,
+    "average": analyse.average,
+    "import": move.import_file,
+    "export": move.export,
+    "copy": move.copy,
+    "tag": organise.tag,
+    "untag": organise.untag,
+    "rm": organise.rm,
+    "retention": organise.retention,
+    "verify": maintain.verify,
+    "gc": maintain.gc,
+    "recover": maintain.recover,
+}
+for _name, _command in _COMMANDS.items():
+    app.command(_name)(_command)
+
+
+@app.callback(invoke_without_command=True)
+def _root(
+    context: typer.Context,
+    vault: Annotated[
+        str, typer.Option(envvar="TREEVAULT_URL", metavar="LOCATION", help=VAULT_HELP)
+    ] = "checkpoints",
+    catalog: Annotated[
+        str | None, typer.Option(envvar="TREEVAULT_CATALOG", metavar="URL", help=CATALOG_HELP)
+    ] = None,
+    json: Annotated[bool, typer.Option("--json", help=JSON_HELP)] = False,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    """Serve, look into and look after checkpoints.
+
+    A REF is run@step, run@tag, run@best, or run for its latest checkpoint. A server's token comes
+    from TREEVAULT_TOKEN.
+    """
+    if version:
+        from importlib import metadata
+
+        print("treevault", metadata.version("treevault"))
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        print(context.get_help())
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run one command, and return its exit code."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        return int(app(arguments, prog_name="treevault", standalone_mode=False) or 0)
+    except typer.TyperException as error:
+        return _fail(" ".join(error.format_message().splitlines()), InvalidInput.exit_code)
+    except TreevaultError as error:
+        return _fail(str(error), error.exit_code)
+    except OSError as error:
+        return _fail(str(error), TreevaultError.exit_code)
+
+
+def _fail(message: str, exit_code: int) -> int:
+    """One line, and one more for each place if the error names several."""
+    print("treevault:", "\n  ".join(map(printable, message.split("\n  "))), file=sys.stderr)
+    return exit_code

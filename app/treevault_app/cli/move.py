@@ -1,0 +1,110 @@
+"""`import`, `export` and `copy`."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from treevault_app import display
+from treevault_app.cli.options import (
+    AsJson,
+    Catalog,
+    Force,
+    Location,
+    Metrics,
+    Overwrite,
+    RefArgument,
+    RunArgument,
+    Step,
+    Subtree,
+    Tags,
+    open_vault,
+    parse_metrics,
+)
+from treevault_app.cli.output import print_json, report_saved, say
+from treevault_schemas.errors import Conflict
+from treevault_schemas.refs import check_run, parse_ref
+
+SideCatalog = Annotated[str | None, typer.Option(metavar="URL", help="As --catalog elsewhere.")]
+
+
+def import_file(
+    file: Annotated[
+        Path,
+        typer.Argument(
+            metavar="FILE",
+            exists=True,
+            help="safetensors, npz, .pt, flax msgpack, or a Hugging Face or Orbax folder.",
+        ),
+    ],
+    run: RunArgument,
+    *,
+    step: Step = None,
+    tag: Tags = None,
+    metric: Metrics = None,
+    overwrite: Overwrite = False,
+    force: Force = False,
+    vault: Location,
+    catalog: Catalog = None,
+    json: AsJson = False,
+) -> None:
+    """Save another tool's checkpoint in a run."""
+    run, metrics = check_run(run), parse_metrics(metric)
+    with open_vault(vault, catalog, create=True) as opened:
+        saved = opened.import_file(
+            file, run, step=step, tags=tag or (), metrics=metrics, overwrite=overwrite, force=force
+        )
+    report_saved(saved, json)
+
+
+def export(
+    ref: RefArgument,
+    file: Annotated[
+        Path, typer.Argument(metavar="FILE", help=".safetensors, .npz, .pt, .msgpack or .json.")
+    ],
+    *,
+    path: Subtree = "",
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace FILE.")] = False,
+    vault: Location,
+    catalog: Catalog = None,
+    json: AsJson = False,
+) -> None:
+    """Write a checkpoint to a file."""
+    if file.is_file() and not overwrite:
+        raise Conflict(f"{file} exists; pass --overwrite to replace it")
+    with open_vault(vault, catalog) as opened:
+        found = opened.store.checkpoint(parse_ref(ref)).ref
+        opened.export(found, file, path=path)
+    nbytes = file.stat().st_size
+    if json:
+        return print_json({"ref": found, "file": str(file), "nbytes": nbytes})
+    say(f"Wrote {found} to {file}: {display.size(nbytes)}")
+
+
+def copy(
+    source: Annotated[str, typer.Argument(metavar="SRC", help="The vault to copy from.")],
+    destination: Annotated[str, typer.Argument(metavar="DST", help="The vault to copy to.")],
+    refs: Annotated[
+        list[str] | None, typer.Argument(metavar="[REF]...", help="Left out: everything.")
+    ] = None,
+    *,
+    source_catalog: SideCatalog = None,
+    destination_catalog: SideCatalog = None,
+    json: AsJson = False,
+) -> None:
+    """Copy checkpoints between vaults, sending only missing blobs.
+
+    Servers with different tokens take TREEVAULT_SOURCE_TOKEN and TREEVAULT_DESTINATION_TOKEN.
+    """
+    from treevault.client.wire import encode_checkpoint
+
+    tokens = [os.environ.get(f"TREEVAULT_{side}_TOKEN") for side in ("SOURCE", "DESTINATION")]
+    with (
+        open_vault(source, source_catalog, token=tokens[0]) as origin,
+        open_vault(destination, destination_catalog, token=tokens[1], create=True) as target,
+    ):
+        copied = origin.copy(target, refs or ())
+    if json:
+        return print_json(list(map(encode_checkpoint, copied)))
+    say(f"{destination} now has {display.counted(len(copied), 'checkpoint')} from {source}")

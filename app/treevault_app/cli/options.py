@@ -1,0 +1,81 @@
+"""The options that commands share, and the vault that they name."""
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from treevault_schemas.errors import InvalidInput
+
+if TYPE_CHECKING:
+    from treevault import Vault
+
+VAULT_HELP = "A directory, a server's URL, or s3://bucket/prefix."
+CATALOG_HELP = "The catalog, if it is not the SQLite file in the directory."
+JSON_HELP = "Print JSON, for scripts."
+
+
+def _inherit(context: typer.Context, parameter: typer.CallbackParam, value: Any) -> Any:
+    """These options may also stand before the command's name."""
+    return context.find_root().params[str(parameter.name)] if value in (None, False) else value
+
+
+Location = Annotated[
+    str,
+    typer.Option(
+        metavar="LOCATION",
+        default_factory=lambda: None,
+        show_default=False,
+        callback=_inherit,
+        help=f"{VAULT_HELP}  [default: TREEVAULT_URL, or else checkpoints]",
+    ),
+]
+Catalog = Annotated[str | None, typer.Option(metavar="URL", callback=_inherit, help=CATALOG_HELP)]
+AsJson = Annotated[bool, typer.Option("--json", callback=_inherit, help=JSON_HELP)]
+
+RefArgument = Annotated[str, typer.Argument(metavar="REF", help="run@step, run@tag or run.")]
+RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="The name of a run.")]
+Subtree = Annotated[
+    str, typer.Option("--path", metavar="PATH", help="""Only this subtree, such as "['model']".""")
+]
+
+Step = Annotated[int | None, typer.Option(help="The new step.  [default: the highest plus one]")]
+Tags = Annotated[
+    list[str] | None, typer.Option("--tag", metavar="TAG", help="Tag it. May be repeated.")
+]
+Metrics = Annotated[
+    list[str] | None, typer.Option("--metric", metavar="NAME=VALUE", help="May be repeated.")
+]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the step if it exists.")]
+Force = Annotated[bool, typer.Option("--force", help="Do so even to a tagged checkpoint.")]
+
+
+def is_server(location: str) -> bool:
+    return location.lower().startswith(("http://", "https://"))
+
+
+def open_vault(
+    location: str, catalog: str | None, *, create: bool = False, token: str | None = None
+) -> "Vault":
+    import treevault
+
+    if not location:
+        raise InvalidInput("the vault's location is empty; give a directory or a URL")
+    catalog = None if is_server(location) else catalog
+    return treevault.open(location, token=token, catalog=catalog, create=create)
+
+
+def parse_metrics(given: list[str] | None) -> dict[str, float]:
+    """
+    >>> parse_metrics(["loss=2.5", "val/acc=0.9"])
+    {'loss': 2.5, 'val/acc': 0.9}
+    """
+    metrics: dict[str, float] = {}
+    for text in given or ():
+        name, _, value = text.rpartition("=")
+        if name in metrics:
+            raise InvalidInput(f"the metric {name!r} is given twice")
+        try:
+            metrics[name] = float(value)
+        except ValueError:
+            raise InvalidInput(f"{text!r} is no metric; write it as loss=2.31") from None
+    return metrics

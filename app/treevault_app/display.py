@@ -1,0 +1,100 @@
+"""Figures as people read them, on the command line and in the web pages."""
+
+import math
+from datetime import UTC, datetime
+from typing import Any
+
+from rich.filesize import decimal
+
+from treevault_schemas.checkpoints import Retention
+from treevault_schemas.scalars import show
+
+
+def size(nbytes: int) -> str:
+    """
+    >>> size(327_650_304)
+    '327.7 MB'
+    """
+    return decimal(nbytes)
+
+
+def number(value: float | None) -> str:
+    """Four significant digits, and integers in full up to 128 bits.
+
+    >>> number(0.000123456), number(2**60), number(float("nan")), number(None)
+    ('0.0001235', '1152921504606846976', 'NaN', '')
+    """
+    if value is None:
+        return ""
+    if isinstance(value, int):
+        sign = "-" * (value < 0)
+        return str(value) if value.bit_length() <= 128 else f"{sign}~2**{value.bit_length()}"
+    return f"{value:.4g}".replace("nan", "NaN").replace("inf", "Inf")
+
+
+def percent(ratio: float | None) -> str:
+    """
+    >>> percent(0.01234), percent(25.0), percent(float("inf"))
+    ('1.23%', '2500%', 'Inf')
+    """
+    if ratio is None or not math.isfinite(ratio * 100):
+        return number(ratio)
+    return f"{ratio * 100:.0f}%" if 1 <= ratio < 1000 else f"{ratio * 100:.3g}%"
+
+
+def counted(count: int, one: str, many: str = "") -> str:
+    """
+    >>> counted(1, "run"), counted(1200, "leaf", "leaves")
+    ('1 run', '1,200 leaves')
+    """
+    return f"{count:,} {one if count == 1 else many or one + 's'}"
+
+
+def moment(time: datetime) -> str:
+    return f"{time.astimezone(UTC):%Y-%m-%d %H:%M} UTC"
+
+
+def saving(nbytes: int, stored_bytes: int) -> float:
+    """The share of `nbytes` that did not have to be stored."""
+    return max(0.0, 1 - stored_bytes / nbytes) if nbytes else 0.0
+
+
+def plain(value: Any) -> str:
+    """A key or a value of a checkpoint's meta: a string as it is, the rest as Python prints it.
+
+    >>> plain("adam"), plain({"betas": [0.9, "auto"]})
+    ('adam', "{'betas': [0.9, 'auto']}")
+    """
+
+    def spelled(item: Any) -> str:
+        if type(item) is dict:
+            return "{" + ", ".join(f"{show(k)}: {spelled(v)}" for k, v in item.items()) + "}"
+        return f"[{', '.join(map(spelled, item))}]" if type(item) is list else show(item)
+
+    return value if type(value) is str else spelled(value)
+
+
+def rules(retention: Retention) -> str:
+    """What a policy keeps.
+
+    >>> rules(Retention(keep_last=3, keep_best=1, metric="loss"))
+    'the last 3, the 1 with the lowest loss'
+    """
+    extreme = "lowest" if retention.mode == "min" else "highest"
+    parts = [
+        retention.keep_last and f"the last {retention.keep_last}",
+        retention.keep_every and f"multiples of {retention.keep_every}",
+        retention.keep_best and f"the {retention.keep_best} with the {extreme} {retention.metric}",
+    ]
+    return ", ".join(part for part in parts if part) or "everything"
+
+
+def printable(text: str) -> str:
+    r"""The text with escapes for control characters, so that it cannot steer a terminal.
+
+    >>> print(printable("é\x1b[2J"))
+    é\x1b[2J
+    """
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

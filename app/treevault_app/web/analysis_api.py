@@ -1,0 +1,86 @@
+"""The HTTP routes of the analyses."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Annotated, Any
+
+from fastapi import Query, Request, Response
+from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, StrictStr
+
+from treevault import analysis
+from treevault.analysis.distances import ratio
+from treevault.analysis.questions import MAX_AVERAGED
+from treevault_app.server.replies import JsonReply, created
+from treevault_app.server.routing import KeyedUpload, RefInPath, Repo, RunInPath, api_router
+from treevault_schemas import api
+from treevault_schemas.checkpoints import Commit
+from treevault_schemas.refs import parse_ref
+from treevault_schemas.scalars import decode_meta, decode_scalar
+
+RefInQuery = Annotated[str, Query(description="`run@step`, `run@tag` or `run`.", examples=["gpt2"])]
+Subtree = Annotated[str, Query(description="Only this subtree.", examples=["['model']"])]
+
+router = api_router("analysis")
+
+
+class Average(BaseModel):
+    """The checkpoints to average, and what to save the mean as."""
+
+    model_config = ConfigDict(
+        extra="forbid", json_schema_extra={"examples": [{"refs": ["gpt2@100", "gpt2@200"]}]}
+    )
+    refs: list[StrictStr] = Field(min_length=1, max_length=MAX_AVERAGED)
+    step: StrictInt | None = Field(None, description="Left out, the run's highest plus one.")
+    metrics: dict[str, Any] = {}
+    meta: dict[str, Any] = {}
+    tags: list[StrictStr] = []
+    overwrite: StrictBool = False
+    force: StrictBool = False
+    compress: StrictBool = False
+
+
+@router.get("/v1/diff", response_model=analysis.Diff)
+async def diff(
+    request: Request, repository: Repo, a: RefInQuery, b: RefInQuery, path: Subtree = ""
+) -> Response:
+    """What differs from one checkpoint to another. Leaves with equal hashes are not read."""
+    return await _answer(request, analysis.diff, repository, parse_ref(a), parse_ref(b), path)
+
+
+@router.get("/v1/runs/{run}/checkpoints/{at}/stats", response_model=list[analysis.LeafStats])
+async def stats(request: Request, repository: Repo, ref: RefInPath, path: Subtree = "") -> Response:
+    """The range, mean, standard deviation, histogram, and NaN and Inf counts of each leaf."""
+    return await _answer(request, analysis.stats, repository, ref, path)
+
+
+@router.get("/v1/runs/{run}/nonfinite", response_model=analysis.Nonfinite | None)
+async def first_nonfinite(
+    request: Request,
+    repository: Repo,
+    run: RunInPath,
+    strict: Annotated[bool, Query(description="Count masks and placeholders too.")] = False,
+) -> Response:
+    """The first step of the run at which a NaN or an Inf appears, or null."""
+    return await _answer(request, analysis.first_nonfinite, repository, run, strict)
+
+
+@router.post("/v1/runs/{run}/average", status_code=201, response_model=api.Checkpoint)
+async def average(
+    request: Request, repository: Repo, run: RunInPath, body: Average, upload: KeyedUpload
+) -> Response:
+    """Save the mean of some checkpoints' floating-point arrays. All else comes from the last."""
+    given = {name: decode_scalar(value) for name, value in body.metrics.items()}
+    metrics: Any = {name: ratio(v, 1) if type(v) is int else v for name, v in given.items()}
+    meta = decode_meta(body.meta)
+    commit = Commit(run, body.step, metrics, meta, tuple(body.tags), body.overwrite, body.force)
+    refs = [parse_ref(ref) for ref in body.refs]
+    work = partial(analysis.average, compress=body.compress, upload=upload)
+    return created(await request.app.state.capacity.long(work, repository, refs, commit))
+
+
+async def _answer(request: Request, question: Callable[..., object], *args: object) -> Response:
+    # The JSON of 100,000 leaves takes long enough to stall the event loop.
+    reply: Response = await request.app.state.capacity.long(
+        lambda: JsonReply(analysis.to_json(question(*args)))
+    )
+    return reply

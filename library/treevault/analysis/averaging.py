@@ -1,0 +1,167 @@
+"""The mean of several checkpoints, written as a new one."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from treevault.analysis.batches import Part, batch_size, batches, cut, grouped, is_inexact, read
+from treevault.analysis.places import ABSENT, align, form_of, label
+from treevault.progress import progress
+from treevault.transfer.boxes import box
+from treevault.transfer.reader import Reader
+from treevault.transfer.sources import Source, bytes_of
+from treevault.transfer.writer import Writer
+from treevault_schemas.arrays import Array, Shard, Sharded
+from treevault_schemas.content import Content
+from treevault_schemas.dtypes import NDArray, numpy_dtype
+from treevault_schemas.errors import TreeMismatch
+from treevault_schemas.nodes import Node, Tree
+
+_COMPONENTS = {"complex32": np.dtype(np.float16)}
+
+# In these nodes, floats mean nothing without the integers or the mask beside them.
+_INTEGERS_WITH_SCALES = frozenset({"torch.quantized"})
+_VALUES_WITH_PATTERN = frozenset({"torch.sparse", "numpy.MaskedArray"})
+
+_Terms = Sequence[Tree]
+"""What each checkpoint has at one path."""
+
+
+def averaged(readers: Sequence[Reader], writer: Writer) -> Content:
+    """The last checkpoint's tree, with the mean in place of each floating-point array."""
+    last = readers[-1].content
+    places = list(align([reader.content.tree for reader in readers], whole=_INTEGERS_WITH_SCALES))
+    refs = [reader.checkpoint.ref for reader in readers]
+    faults = [(path, cause) for path, terms in places if (cause := _mismatch(refs, terms))]
+    if faults:
+        raise TreeMismatch.at_each("these checkpoints cannot be averaged: they differ", faults)
+    # Leaves that are tied in every checkpoint have one key, and so stay tied.
+    wanted = {_key(terms): terms for _, terms in places if _is_averaged(terms[-1]) and _vary(terms)}
+    means: dict[tuple[int, ...], Array] = {}
+    total = sum(_model(terms).form.nbytes for terms in wanted.values())
+    with progress(f"Averaging {len(readers)} checkpoints", total) as advance:
+        for group in grouped(list(wanted.values()), lambda t: _model(t).form.dtype).values():
+            for terms, array in _write(readers, group, writer, advance):
+                means[_key(terms)] = array
+    # `align` has the last tree's places in the order in which `rebuild` meets them.
+    results = (means.get(_key(terms), terms[-1]) for _, terms in places if terms[-1] is not ABSENT)
+
+    def rebuild() -> Tree:
+        item: Tree = next(results)
+        if type(item) is not Node or item.type in _INTEGERS_WITH_SCALES:
+            return item
+        return replace(item, children=[rebuild() for _ in item.children])
+
+    return Content(rebuild(), last.types)
+
+
+def _key(terms: _Terms) -> tuple[int, ...]:
+    return tuple(map(id, terms))
+
+
+def _is_averaged(item: Tree) -> bool:
+    """A NumPy scalar goes with the Python scalars: it is a learning rate, not a weight."""
+    form = form_of(item)
+    return form is not None and is_inexact(form) and not form.scalar
+
+
+def _mismatch(refs: Sequence[str], terms: _Terms) -> str | None:
+    if type(terms[-1]) is Node and terms[-1].type in _VALUES_WITH_PATTERN:
+        return None if _same_pattern(terms) else "its values sit at other indexes or masks"
+    if not any(map(_is_averaged, terms)):
+        return None
+    if len({form and form[:2] for form in map(form_of, terms)}) == 1:
+        return None
+    labels = ["nothing" if item is ABSENT else label(item) for item in terms]
+    holders = grouped(range(len(refs)), lambda side: labels[side])
+    return "; ".join(
+        f"{text} in {refs[sides[0]]}" + (f" and {len(sides) - 1} more" if sides[1:] else "")
+        for text, sides in holders.items()
+    )
+
+
+def _same_pattern(nodes: _Terms) -> bool:
+    parts = [terms for _, terms in align(nodes) if type(terms[-1]) is Array]
+    pattern = [terms for terms in parts if not is_inexact(terms[-1].form)]
+    return len(pattern) == len(parts) or not any(map(_vary, pattern))
+
+
+def _vary(terms: _Terms) -> bool:
+    """False where the last one is the mean: all are Zeros, or all have the same hashes."""
+    arrays = [item for item in terms if type(item) is Array]
+    if not arrays or not arrays[0].form.nbytes:
+        return False
+    return len(arrays) < len(terms) or not all(map(arrays[-1].same_bytes, arrays))
+
+
+def _model(terms: _Terms) -> Array:
+    """The array whose form and shards the mean takes."""
+    return next(item for item in reversed(terms) if type(item) is Array)
+
+
+def _write(
+    readers: Sequence[Reader],
+    group: Sequence[_Terms],
+    writer: Writer,
+    advance: Callable[[int], None],
+) -> Iterator[tuple[_Terms, Array]]:
+    dtype = _model(group[0]).form.dtype
+    limit, itemsize = batch_size(dtype), numpy_dtype(dtype).itemsize
+
+    def mean(sides: Sequence[Sequence[Tree]], batch: Sequence[Part]) -> memoryview:
+        values = (read(r, side, batch, dtype) for r, side in zip(readers, sides, strict=True))
+        data = bytes_of(_mean(values, len(readers), dtype))
+        advance(len(data))
+        return data
+
+    def source(terms: _Terms, shard: Shard) -> Source:
+        parts = cut(0, box(shard.start, shard.shape), limit)
+        return Source(mean([[item] for item in terms], [part]) for part in parts)
+
+    small = []
+    for terms in group:
+        model = _model(terms)
+        if isinstance(model.data, Sharded):
+            shards = ((s.start, s.shape, source(terms, s)) for s in model.shards)
+            yield terms, writer.sharded(model.form, model.data, shards)
+        elif model.form.nbytes > limit * itemsize:
+            yield terms, writer.array(model.form, source(terms, model.shards[0]))
+        else:
+            small.append(terms)
+    models, sides = [_model(terms) for terms in small], list(zip(*small, strict=True))
+    for batch in batches(models, limit):
+        data = mean(sides, batch)
+        for leaf, _, size in batch:
+            own, data = data[: size * itemsize], data[size * itemsize :]
+            yield small[leaf], writer.array(models[leaf].form, Source([own]))
+
+
+@np.errstate(all="ignore")
+def _mean(terms: Iterator[NDArray], count: int, dtype: str) -> NDArray:
+    """The mean in the stored dtype, holding one term at a time. Complex parts are means apart."""
+    stored = numpy_dtype(dtype)
+    real = np.finfo(stored).dtype if stored.kind == "c" else _COMPONENTS.get(dtype, stored)
+    terms = (term.view(real) for term in terms)
+    if real.itemsize >= 8:
+        return _compensated_mean(terms, count)
+    total = next(terms).astype(np.float64)
+    for term in terms:
+        total += term.astype(np.float32, copy=False)
+    total /= count
+    return total.astype(real)
+
+
+def _compensated_mean(terms: Iterator[NDArray], count: int) -> NDArray:
+    """No wider float is portable, so carry each addition's rounding error along (Knuth's two-sum),
+    and keep a scaled-down sum for the elements whose sum overflows."""
+    total, shrink = next(terms), 0.5 ** count.bit_length()
+    error, shrunk = np.zeros_like(total), total * shrink
+    for term in terms:
+        grown = total + term
+        taken = grown - total
+        error += (total - (grown - taken)) + (term - taken)
+        total = grown
+        shrunk += term * shrink
+    exact = np.where(error == 0, total, total + error) / count  # Adding 0.0 would lose -0.0.
+    return np.where(np.isfinite(exact), exact, shrunk / count / shrink)

@@ -1,0 +1,100 @@
+"""What differs between two trees. Hashes settle what they can; only the rest is read."""
+
+import json
+
+from treevault.analysis.batches import grouped, is_numeric
+from treevault.analysis.distances import Distance, array_distances, scalar_distance
+from treevault.analysis.places import ABSENT, align, form_of, is_container, label, type_of
+from treevault.analysis.results import Change, ChangeKind, Diff
+from treevault.progress import progress
+from treevault.transfer.reader import Reader
+from treevault_schemas.arrays import Array, Form
+from treevault_schemas.nodes import Tree
+from treevault_schemas.paths import select
+from treevault_schemas.scalars import encode_scalar
+
+_Pair = tuple[Tree, Tree, Form, Form]
+
+
+def compare(a: Reader, b: Reader, path: str = "") -> Diff:
+    trees = [select(reader.content.tree, path) for reader in (a, b)]
+    found: list[tuple[str, ChangeKind, Tree, Tree]] = []
+    pairs: dict[tuple[int, int], _Pair] = {}
+    unchanged = 0
+    for place, (before, after) in align(trees, path):
+        old, new = form_of(before), form_of(after)
+        kind = _array_kind(before, after, old, new) if old and new else _kind(before, after)
+        if kind is None:
+            unchanged += after is not ABSENT and not _has_children(after) and before is not ABSENT
+            continue
+        found.append((place, kind, before, after))
+        if old and new and Array in (type(before), type(after)) and _comparable(old, new):
+            pairs[id(before), id(after)] = before, after, old, new  # Tied leaves are read once.
+
+    measured = _measure(a, b, list(pairs.values()))
+    changes = []
+    for place, kind, before, after in found:
+        distance = measured.get((id(before), id(after))) or scalar_distance(before, after)
+        if kind == "changed" and distance.elements == 0 and type(before) is type(after):
+            unchanged += 1  # The same bytes, sharded in two ways.
+        else:
+            changes.append(Change(place, kind, _text(kind, before), _text(kind, after), *distance))
+    return Diff(a.checkpoint.ref, b.checkpoint.ref, tuple(changes), unchanged)
+
+
+def _array_kind(before: Tree, after: Tree, old: Form, new: Form) -> ChangeKind | None:
+    if old.shape != new.shape:
+        return "reshaped"
+    if type_of(before) != type_of(after):
+        return "retyped"
+    if type(before) is not type(after):
+        return "changed"
+    if type(before) is not Array or not old.nbytes or before.same_bytes(after):
+        return None
+    return "changed"
+
+
+def _kind(before: Tree, after: Tree) -> ChangeKind | None:
+    """A container that comes or goes is told through its children, if it has any."""
+    if before is ABSENT:
+        return None if _has_children(after) else "added"
+    if after is ABSENT:
+        return None if _has_children(before) else "removed"
+    if type(before) is not type(after) or type_of(before) != type_of(after):
+        return "retyped"
+    if is_container(before):
+        return None if before.context == after.context else "changed"
+    # As text, NaN equals NaN, and 0.0 differs from -0.0.
+    return None if repr(encode_scalar(before)) == repr(encode_scalar(after)) else "changed"
+
+
+def _has_children(item: Tree) -> bool:
+    return is_container(item) and bool(item.children)
+
+
+def _comparable(old: Form, new: Form) -> bool:
+    alike = old.dtype == new.dtype or (is_numeric(old) and is_numeric(new))
+    return alike and old.shape == new.shape and old.nbytes > 0
+
+
+def _measure(a: Reader, b: Reader, pairs: list[_Pair]) -> dict[tuple[int, int], Distance]:
+    def key(pair: _Pair) -> tuple[tuple[str, str], bool]:
+        _, _, old, new = pair
+        return (old.dtype, new.dtype), is_numeric(old) and is_numeric(new)
+
+    measured: dict[tuple[int, int], Distance] = {}
+    total = sum(old.nbytes + new.nbytes for _, _, old, new in pairs)
+    with progress(f"Comparing {a.checkpoint.ref} with {b.checkpoint.ref}", total) as advance:
+        for (dtypes, numeric), group in grouped(pairs, key).items():
+            leaves = [pair[:2] for pair in group]
+            distances = array_distances((a, b), leaves, dtypes, numeric, advance)
+            measured.update(zip([(id(x), id(y)) for x, y in leaves], distances, strict=True))
+    return measured
+
+
+def _text(kind: ChangeKind, item: Tree) -> str | None:
+    if item is ABSENT:
+        return None
+    if kind == "changed" and is_container(item):
+        return f"{label(item)} {json.dumps(item.context):.120}"
+    return label(item)

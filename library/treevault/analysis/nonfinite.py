@@ -1,0 +1,108 @@
+"""The first checkpoint of a run in which a NaN or an Inf appears.
+
+Every checkpoint up to that one is looked at: a job that rolls back or skips a batch loses its NaNs
+again, so a bisection could miss them.
+"""
+
+import math
+from contextlib import suppress
+from typing import NamedTuple
+
+from treevault.analysis.batches import grouped, is_inexact
+from treevault.analysis.history import all_checkpoints
+from treevault.analysis.places import form_of, values_with_paths
+from treevault.analysis.results import Nonfinite
+from treevault.analysis.statistics import leaf_stats, scalar_figures, survey
+from treevault.progress import progress
+from treevault.transfer.reader import Reader
+from treevault_schemas.arrays import Array
+from treevault_schemas.blobs import hash_of
+from treevault_schemas.checkpoints import Checkpoint
+from treevault_schemas.errors import NotFound
+from treevault_schemas.nodes import Tree
+from treevault_schemas.refs import Ref
+from treevault_schemas.store import Store
+
+_REMEMBERED = 250_000
+
+
+class _Count(NamedTuple):
+    nan: int = 0
+    inf: int = 0
+    mask: bool = False
+    """Whether it holds zeros and -inf, and nothing else."""
+
+
+_Seen = dict[str, _Count]
+
+
+def search(store: Store, run: str, strict: bool) -> Nonfinite | None:
+    store.checkpoint(Ref(run))  # A mistyped run is an error, not a run without NaNs.
+    checkpoints = list(all_checkpoints(store, run))
+    seen: _Seen = {}
+    meant: dict[str, int] = {}
+    previous = None
+    with progress(f"Searching {run}", sum(each.nbytes for each in checkpoints)) as advance:
+        for number, checkpoint in enumerate(checkpoints):
+            # Retention may have removed it since it was listed.
+            with suppress(NotFound), Reader(store, Ref(run, checkpoint.step)) as reader:
+                found = _nonfinite_leaves(reader, seen)
+                if previous is None and not strict:
+                    meant = _meant(store, found, checkpoints[number + 1 :])
+                new = [
+                    (path, leaf) for path, leaf, n in found if n.nan or n.inf > meant.get(path, 0)
+                ]
+                if new:
+                    leaves = tuple(leaf_stats(reader, new))
+                    return Nonfinite(checkpoint.ref, checkpoint.step, previous, leaves)
+                meant = {path: count.inf for path, _, count in found}
+                previous = checkpoint.step
+            advance(checkpoint.nbytes)
+    return None
+
+
+def _nonfinite_leaves(reader: Reader, seen: _Seen) -> list[tuple[str, Tree, _Count]]:
+    """Only arrays with hashes that are not in `seen` are read, and are then added to it."""
+    keys = {array: _key(array) for array in reader.content.arrays if is_inexact(array.form)}
+    if len(seen) > _REMEMBERED:
+        for key in seen.keys() - keys.values():
+            del seen[key]
+    unseen = {key: array for array, key in keys.items() if key not in seen}
+    for arrays in grouped(list(unseen.values()), lambda array: array.form.dtype).values():
+        found = survey(reader, arrays, lambda _: None)
+        masks = (found.inf == found.negative_inf) & (found.low == 0) & (found.high == 0)
+        counts = map(_Count, found.nan.tolist(), found.inf.tolist(), masks.tolist())
+        seen.update(zip([keys[array] for array in arrays], counts, strict=True))
+    leaves = []
+    for path, leaf in values_with_paths(reader.content.tree):
+        if type(leaf) is not Array:
+            count = _Count(*scalar_figures(leaf)[:2])
+        else:
+            count = seen[keys[leaf]] if leaf in keys else _Count()
+        if count.nan or count.inf:
+            leaves.append((path, leaf, count))
+    return leaves
+
+
+def _meant(
+    store: Store, found: list[tuple[str, Tree, _Count]], later: list[Checkpoint]
+) -> dict[str, int]:
+    """The infinities of a run's first checkpoint that are there on purpose: a single number such
+    as `best_loss`, a mask, or an array that the next checkpoint has unchanged."""
+    following: dict[str, Tree] = {}
+    if found and later:
+        with suppress(NotFound):
+            tree = store.manifest(Ref(later[0].run, later[0].step)).content.tree
+            following = dict(values_with_paths(tree))
+
+    def on_purpose(path: str, leaf: Tree, count: _Count) -> bool:
+        form, after = form_of(leaf), following.get(path)
+        if form is None or math.prod(form.shape) == 1 or count.mask:
+            return True
+        return type(after) is Array and after.same_bytes(leaf)
+
+    return {path: count.inf for path, leaf, count in found if on_purpose(path, leaf, count)}
+
+
+def _key(array: Array) -> str:
+    return hash_of(f"{array.form.dtype} {array.fingerprint()}".encode())

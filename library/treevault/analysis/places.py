@@ -1,0 +1,73 @@
+"""The places of a tree, what is at each, and the same place in several trees."""
+
+from collections.abc import Container, Iterator, Sequence
+from typing import Final
+
+from treevault_schemas.arrays import Array, Form
+from treevault_schemas.nodes import ZERO, Node, Tree, zero_form
+from treevault_schemas.paths import entry, walk
+from treevault_schemas.scalars import Member, Value, show
+
+ABSENT: Final = object()
+"""Stands for a tree that lacks a path. None would be a leaf."""
+
+_SHOWN = 120
+
+
+def is_container(item: Tree) -> bool:
+    """A Zero is a node, but to the analyses it is the array that it stands for."""
+    return type(item) is Node and item.type != ZERO
+
+
+def form_of(item: Tree) -> Form | None:
+    """The form of an array or a Zero."""
+    return item.form if type(item) is Array else zero_form(item)
+
+
+def values_with_paths(tree: Tree, path: str = "") -> list[tuple[str, Tree]]:
+    """The leaves and the Zeros."""
+    return [(place, item) for place, item in walk(tree, path) if not is_container(item)]
+
+
+def type_of(item: Tree) -> str:
+    """The dtype of an array or a Zero, and the type name of anything else."""
+    if form := form_of(item):
+        return "bytes" if form.framework == "bytes" else form.dtype
+    return item.type if type(item) in (Node, Member, Value) else type(item).__name__
+
+
+def label(item: Tree) -> str:
+    """A few words for what is at a place.
+
+    >>> label(Array(Form("float32", (0, 3)), ())), label(0.1), label(Node("builtins.list", []))
+    ('float32[0, 3]', '0.1', 'builtins.list')
+    """
+    if form := form_of(item):
+        text = f"bytes[{form.nbytes}]" if form.framework == "bytes" else str(form)
+        return text if type(item) is Array else f"Zero {text}"
+    text = item.type if type(item) is Node else show(item)
+    return text if len(text) <= _SHOWN else text[: _SHOWN - 1] + "…"
+
+
+def align(
+    trees: Sequence[Tree], path: str = "", whole: Container[str] = ()
+) -> Iterator[tuple[str, Sequence[Tree]]]:
+    """Every path of any tree with what each has there, parents first, in the last tree's order.
+
+    Nodes of the types in `whole` are not looked into.
+
+    >>> a, b = Node("builtins.list", [1]), Node("builtins.tuple", [2, 3])
+    >>> [(path, items[0] is ABSENT) for path, items in align([a, b])]
+    [('', False), ('[0]', False), ('[1]', True)]
+    """
+    yield path, trees
+    children: dict[str, list[Tree]] = {}
+    for side, node in reversed(list(enumerate(trees))):
+        if type(node) is Node and node.type not in whole:
+            for index, child in enumerate(node.children):
+                children.setdefault(entry(node, index), [ABSENT] * len(trees))[side] = child
+    for text, items in children.items():
+        if Node in map(type, items):
+            yield from align(items, path + text, whole)
+        else:
+            yield path + text, items

@@ -1,0 +1,123 @@
+"""What the analyses return, and its strict JSON."""
+
+from dataclasses import dataclass, fields, is_dataclass
+from typing import Annotated, Any, Literal, TypeAlias
+
+from treevault_schemas.scalars import Json, decode_scalar, encode_scalar
+
+
+class _AsJson:
+    """Tells pydantic, and so OpenAPI, how `to_json` writes a number."""
+
+    def __get_pydantic_json_schema__(self, *_: object) -> Json:
+        forms = [
+            {"type": "object", "properties": {name: {"type": "string"}}, "required": [name]}
+            for name in ("$float", "$int")
+        ]
+        return {"anyOf": [{"type": "number"}, *forms]}
+
+
+Number: TypeAlias = Annotated[float, _AsJson()]
+"""An int where the values are integers, so that it is exact."""
+
+ChangeKind: TypeAlias = Literal["added", "removed", "reshaped", "retyped", "changed"]
+
+
+@dataclass(frozen=True, slots=True)
+class LeafStats:
+    """Counts of NaN and Inf, and figures of the finite values. Complex values count by magnitude.
+
+    A leaf that holds no numbers, or no finite ones, has no figures.
+    """
+
+    path: str
+    dtype: str
+    """For a scalar, the name of its type."""
+    shape: tuple[int, ...]
+    nan: int = 0
+    inf: int = 0
+    min: Number | None = None
+    max: Number | None = None
+    mean: Number | None = None
+    std: Number | None = None
+    histogram: tuple[int, ...] = ()
+    """Counts in bins of one width from `min` to `max`. One bin, if those are equal."""
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    """One path that differs. The figures are there where both sides are numbers of one shape."""
+
+    path: str
+    kind: ChangeKind
+    before: str | None
+    """What was there, for people to read: `float32[2, 3]`, `0.001` or `builtins.list`."""
+    after: str | None
+    elements: int | None = None
+    """How many elements of an array differ."""
+    max_abs: Number | None = None
+    """The largest `|after - before|`."""
+    relative: Number | None = None
+    """`‖after - before‖ / ‖before‖`, in the Euclidean norm."""
+    distance: Number | None = None
+    """`‖after - before‖`."""
+    norm: Number | None = None
+    """`‖before‖`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Diff:
+    """What differs between two checkpoints, in the order of the tree."""
+
+    a: str
+    b: str
+    changes: tuple[Change, ...]
+    unchanged: int
+    """The number of leaves that are the same in both."""
+
+
+@dataclass(frozen=True, slots=True)
+class Nonfinite:
+    """The first checkpoint of a run with a NaN or an Inf, and the leaves that hold them."""
+
+    ref: str
+    step: int
+    previous_step: int | None
+    """The step before it, which has none."""
+    leaves: tuple[LeafStats, ...]
+
+
+def to_json(result: Any) -> Json:
+    """A result as data for `json.dumps`, with the `$` forms for numbers that JSON lacks.
+
+    >>> to_json(Change("['lr']", "changed", "0.0", "0.1", relative=float("inf")))["relative"]
+    {'$float': 'inf'}
+    """
+    if type(result) in (list, tuple):
+        counts = result and type(result[0]) is int
+        return list(result) if counts else [to_json(item) for item in result]
+    if type(result) in (float, int, str) or not is_dataclass(result):
+        return encode_scalar(result)
+    return {field.name: to_json(getattr(result, field.name)) for field in fields(result)}
+
+
+def decode_stats(data: Json) -> list[LeafStats]:
+    return [LeafStats(**_decoded(item)) for item in data]
+
+
+def decode_diff(data: Json) -> Diff:
+    changes = tuple(Change(**_decoded(item)) for item in data["changes"])
+    return Diff(data["a"], data["b"], changes, data["unchanged"])
+
+
+def decode_nonfinite(data: Json) -> Nonfinite | None:
+    if data is None:
+        return None
+    return Nonfinite(**data | {"leaves": tuple(decode_stats(data["leaves"]))})
+
+
+def _decoded(data: Json) -> dict[str, Any]:
+    return {
+        name: tuple(value) if type(value) is list else decode_scalar(value)
+        for name, value in data.items()
+    }

@@ -61,8 +61,21 @@ class _Tensor(NamedTuple):
 
 
 def read(body: io.BufferedReader, writer: Writer, known_types: Types, scratch: Path) -> Content:
+    content, metadata = read_apart(body, writer, known_types, {})
+    if not metadata:
+        return content
+    root = with_metadata(content.tree, metadata)
+    if sum(1 for _ in descendants(root)) > writer.limits.nodes:
+        raise too_many(writer.limits)
+    return Content(root)
+
+
+def read_apart(
+    body: io.BufferedReader, writer: Writer, known_types: Types, defaults: dict[str, str]
+) -> tuple[Content, dict[str, str]]:
+    """The tree and, unless the file carries a structure, its metadata on top of `defaults`."""
     header = _header(body, writer.limits)
-    metadata = _checked_metadata(header.pop(METADATA, None))
+    metadata = defaults | _checked_metadata(header.pop(METADATA, None))
     structure = metadata.pop(STRUCTURE, None)
     assembly = Assembly(writer, list(header), structure, lambda form: form)
     for start, end, name, form in _tensors(header, _framework(metadata), writer.limits):
@@ -73,13 +86,13 @@ def read(body: io.BufferedReader, writer: Writer, known_types: Types, scratch: P
     check_end(body)
     content = assembly.content(known_types)
     if structure is None:
-        return _with_metadata(content.tree, metadata, writer.limits)
+        return content, metadata
     for key, _ in sorted(metadata.items() - ({"format": "pt"} | _metadata(content.tree)).items()):
         raise InvalidInput(
             f"the {METADATA} key {key!r:.200} has no place in the tree that the key "
             f"{STRUCTURE!r} describes; remove one of the two"
         )
-    return content
+    return content, {}
 
 
 def write(view: View, flat: bool) -> Iterator[Buffer]:
@@ -134,13 +147,9 @@ def _metadata(tree: Tree) -> dict[str, str]:
     return {}
 
 
-def _with_metadata(root: Node, metadata: dict[str, str], limits: Limits) -> Content:
-    if metadata:
-        strings = Node(DICT, list(metadata.values()), list(metadata))
-        root = Node(DICT, [*root.children, strings], [*(root.keys or ()), METADATA])
-        if sum(1 for _ in descendants(root)) > limits.nodes:
-            raise too_many(limits)
-    return Content(root)
+def with_metadata(root: Node, metadata: dict[str, str]) -> Node:
+    strings = Node(DICT, list(metadata.values()), list(metadata))
+    return Node(DICT, [*root.children, strings], [*(root.keys or ()), METADATA])
 
 
 def _is_bare(tree: Tree, entries: list[Entry], metadata: dict[str, str]) -> bool:

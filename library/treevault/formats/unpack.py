@@ -27,6 +27,10 @@ _MAPS = {0xDE: 2, 0xDF: 4}
 _LEAF_SPEC: Json = {"type": None, "context": None, "children_spec": []}
 
 
+class ExtType(InvalidInput):
+    """No document has one, while flax writes every array as one."""
+
+
 class _Place(Enum):
     TREE = "a node or a leaf"
     ARRAY = "the value of $array"
@@ -87,7 +91,7 @@ class _Parser:
             return _CONSTANTS[code]
         if code == 0xC1:
             raise InvalidInput("the byte 0xc1 starts no msgpack value")
-        raise InvalidInput(
+        raise ExtType(
             'msgpack ext types are not read; give an array as {"$array": bin, "dtype": …, '
             '"shape": …}, and import a flax file with `treevault import`'
         )

@@ -1,0 +1,45 @@
+"""Other libraries' errors and the file system's, as treevault's own."""
+
+import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+
+from treevault_schemas.errors import (
+    Forbidden,
+    InvalidInput,
+    StorageFull,
+    TreevaultError,
+    Unsupported,
+)
+
+
+def require(module: str, package: str, what: str) -> None:
+    if find_spec(module) is None:
+        raise Unsupported(f"{what} needs {package}; install it with `pip install {package}`")
+
+
+@contextmanager
+def read_by(library: str, file: Path) -> Iterator[None]:
+    """A library that meets a bad file may raise anything at all."""
+    try:
+        yield
+    except (TreevaultError, MemoryError):
+        raise
+    except Exception as error:
+        cause = " ".join(str(error).split()) or type(error).__name__
+        raise InvalidInput(f"{library} cannot read {file}: {cause:.400}") from error
+
+
+@contextmanager
+def file_errors(action: str, file: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        message = f"cannot {action} {file}: {error.strerror or error}"
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise StorageFull(message) from error
+        raise (Forbidden if isinstance(error, PermissionError) else InvalidInput)(
+            message
+        ) from error

@@ -110,6 +110,8 @@ class Server:
             said = b""
             while self._process.poll() is None and time.monotonic() < deadline:
                 said += log.read()
+                if b"Traceback" in said:
+                    break  # A worker that cannot start would be started again for ever.
                 started = said.count(b"Application startup complete")
                 if b"Uvicorn running on" in said and started >= self.settings.get("workers", 1):
                     with suppress(OSError), socket.create_connection(("127.0.0.1", self.port)):

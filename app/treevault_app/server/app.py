@@ -8,8 +8,8 @@ from typing import NoReturn
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
-from treevault_storage.repository import Repository
 
+from treevault_app import web
 from treevault_app.server import openapi
 from treevault_app.server.capacity import Capacity
 from treevault_app.server.gate import Gate
@@ -24,6 +24,8 @@ from treevault_app.server.routes import (
     uploads,
 )
 from treevault_app.server.settings import Settings, read_settings
+from treevault_app.web import analysis_api
+from treevault_storage.repository import Repository
 
 
 def create_app(settings: Settings | None = None) -> FastAPI:
@@ -41,7 +43,8 @@ def create_app(settings: Settings | None = None) -> FastAPI:
     app.state.settings = settings or read_settings()
     app.add_middleware(Gate, settings=app.state.settings)
     # Routes are tried in order, and the client's are the busiest.
-    for routes in (uploads, blobs, trees, checkpoints, runs, types, operations, docs):
+    api = uploads, blobs, trees, checkpoints, runs, types, analysis_api, operations
+    for routes in (*api, docs, web):
         app.include_router(routes.router)
     return app
 

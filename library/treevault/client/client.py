@@ -135,7 +135,14 @@ class Client:
         self._session.close()
 
     def ask(
-        self, method: str, path: str, data: Json = None, *, key: str | None = None, **query: object
+        self,
+        method: str,
+        path: str,
+        /,
+        data: Json = None,
+        *,
+        key: str | None = None,
+        **query: object,
     ) -> Json:
         """The JSON reply of a route that may read whole checkpoints before it answers.
 
@@ -197,7 +204,7 @@ def _request(method: str, target: str, data: Json) -> Request:
     return Request(method, target, [wire.dumps(data)], _JSON)
 
 
-def _query(path: str, **parameters: object) -> str:
+def _query(path: str, /, **parameters: object) -> str:
     given = {name: str(value) for name, value in parameters.items() if value is not None}
     return f"{path}?{urlencode(given, errors='surrogatepass')}"
 

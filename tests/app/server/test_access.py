@@ -150,8 +150,18 @@ def test_bad_settings_are_named_without_their_values(monkeypatch):
     with pytest.raises(InvalidInput, match=r"port: .*token: ") as refused:
         serve(port=70000, token="sécret")
     assert "sécret" not in str(refused.value)
-    with pytest.raises(InvalidInput, match="set TREEVAULT_TOKEN"):
-        serve(data="s3://bucket/prefix", allowed_hosts="vault.example")
+
+
+def test_a_token_is_not_made_up_where_replicas_could_not_share_it(shared):
+    # Were the refusal missing, S3 would be looked for at a server of our own.
+    environment = {
+        "AWS_ENDPOINT_URL": shared.url,
+        "AWS_ACCESS_KEY_ID": "none",
+        "AWS_SECRET_ACCESS_KEY": "none",
+    }
+    server = Server("s3://bucket/prefix", allowed_hosts="vault.example", environment=environment)
+    with pytest.raises(RuntimeError, match="set TREEVAULT_TOKEN"):
+        server.start()
 
 
 def test_tls_needs_a_certificate_that_the_client_trusts(tmp_path, monkeypatch):

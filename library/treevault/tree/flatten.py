@@ -1,0 +1,82 @@
+"""Taking a tree apart and putting it together.
+
+These call optree's extension module itself: on a small tree, each Python call in between would add
+a tenth to the time.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeAlias
+
+from optree import _C
+
+from treevault.tree.namespaces import resolve
+from treevault.tree.treespec import TreeSpec, wrap
+
+PyTree: TypeAlias = Any
+IsLeaf: TypeAlias = Callable[[Any], bool] | None
+
+_new = object.__new__
+
+
+def tree_flatten(
+    tree: PyTree, is_leaf: IsLeaf = None, *, none_is_leaf: bool = True, namespace: str = ""
+) -> tuple[list[Any], TreeSpec]:
+    """The leaves, depth first and in insertion order, and the structure.
+
+    >>> tree_flatten({"b": (1, None), "a": 2})[0]
+    [1, None, 2]
+    """
+    treespec = _new(TreeSpec)
+    leaves, treespec._spec = _C.flatten(tree, is_leaf, none_is_leaf, resolve(namespace))
+    return leaves, treespec
+
+
+def tree_unflatten(leaves: Iterable[Any], treespec: TreeSpec) -> PyTree:
+    """The inverse of `tree_flatten`. As in torch, the arguments may come in either order.
+
+    >>> tree_unflatten("xy", tree_structure([0, (0,)]))
+    ['x', ('y',)]
+    """
+    if isinstance(leaves, TreeSpec):
+        leaves, treespec = treespec, leaves
+    return checked(treespec).unflatten(leaves)
+
+
+def tree_iter(
+    tree: PyTree, is_leaf: IsLeaf = None, *, none_is_leaf: bool = True, namespace: str = ""
+) -> Iterator[Any]:
+    """The leaves, each found only when it is asked for."""
+    return _C.PyTreeIter(tree, is_leaf, none_is_leaf, resolve(namespace))
+
+
+def tree_leaves(
+    tree: PyTree, is_leaf: IsLeaf = None, *, none_is_leaf: bool = True, namespace: str = ""
+) -> list[Any]:
+    return _C.flatten(tree, is_leaf, none_is_leaf, resolve(namespace))[0]
+
+
+def tree_structure(
+    tree: PyTree, is_leaf: IsLeaf = None, *, none_is_leaf: bool = True, namespace: str = ""
+) -> TreeSpec:
+    return wrap(_C.flatten(tree, is_leaf, none_is_leaf, resolve(namespace))[1])
+
+
+def tree_is_leaf(
+    tree: PyTree, is_leaf: IsLeaf = None, *, none_is_leaf: bool = True, namespace: str = ""
+) -> bool:
+    return _C.is_leaf(tree, is_leaf, none_is_leaf, resolve(namespace))
+
+
+def arg_tree_leaves(*args: PyTree, **kwargs: PyTree) -> list[Any]:
+    """The leaves of a call's arguments.
+
+    >>> arg_tree_leaves(1, [2], scale={"by": 3})
+    [1, 2, 3]
+    """
+    return tree_leaves((args, kwargs))
+
+
+def checked(treespec: object) -> TreeSpec:
+    if not isinstance(treespec, TreeSpec):
+        raise TypeError(f"expected a treevault.tree.TreeSpec, not {type(treespec)}")
+    return treespec

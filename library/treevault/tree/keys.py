@@ -1,0 +1,86 @@
+"""The entries of a key path."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias
+
+
+class KeyEntry(Hashable, Protocol):
+    """One step from a node to a child. `str` prints it as a part of a path."""
+
+    def get(self, parent: Any, /) -> Any: ...
+
+
+KeyPath: TypeAlias = tuple[KeyEntry, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class SequenceKey:
+    idx: int
+
+    def __str__(self) -> str:
+        return f"[{self.idx!r}]"
+
+    def get(self, parent: Any, /) -> Any:
+        return parent[self.idx]
+
+
+@dataclass(frozen=True, slots=True)
+class MappingKey:
+    key: Hashable
+
+    def __str__(self) -> str:
+        return f"[{self.key!r}]"
+
+    def get(self, parent: Any, /) -> Any:
+        return parent[self.key]
+
+
+@dataclass(frozen=True, slots=True)
+class GetAttrKey:
+    name: str
+
+    def __str__(self) -> str:
+        return f".{self.name}"
+
+    def get(self, parent: Any, /) -> Any:
+        return getattr(parent, self.name)
+
+
+def keystr(kp: KeyPath) -> str:
+    """Print a path the way Python would index it.
+
+    >>> keystr((MappingKey("opt"), SequenceKey(0), GetAttrKey("mu")))
+    "['opt'][0].mu"
+    """
+    return "".join(map(str, kp))
+
+
+def key_get(obj: Any, kp: KeyPath) -> Any:
+    """The subtree at a path.
+
+    >>> key_get({"a": [5, 6]}, (MappingKey("a"), SequenceKey(1)))
+    6
+    """
+    for key in kp:
+        obj = key.get(obj)
+    return obj
+
+
+def bare(key: Any) -> Any:
+    """The index, key or name in an entry. An entry of the user's own class stays as it is."""
+    match key:
+        case SequenceKey(value) | MappingKey(value) | GetAttrKey(value):
+            return value
+    return key
+
+
+def from_torch(key: Any) -> Any:
+    """Our equal of an entry that one of torch's key classes holds."""
+    ours = _BY_NAME.get(type(key).__name__)
+    if ours is None or type(key).__module__ != "torch.utils._pytree":
+        return key
+    return ours(getattr(key, ours.__match_args__[0]))
+
+
+_BY_NAME: dict[str, Any] = {cls.__name__: cls for cls in (SequenceKey, MappingKey, GetAttrKey)}

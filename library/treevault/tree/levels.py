@@ -1,0 +1,100 @@
+"""One level of an optree treespec in torch's terms (a type, a context, keys), and back."""
+
+from collections import OrderedDict, defaultdict, deque, namedtuple
+from collections.abc import Sequence
+from types import NoneType
+from typing import Any
+
+import optree
+from optree import PyTreeKind, PyTreeSpec
+
+from treevault.tree import namespaces
+from treevault.tree.fields import keys_in
+from treevault.tree.keys import GetAttrKey, KeyEntry, MappingKey, SequenceKey
+from treevault_schemas.errors import InvalidInput
+
+MAPPINGS = (dict, OrderedDict, defaultdict)
+
+
+def type_of(spec: PyTreeSpec) -> Any:
+    return namedtuple if spec.kind == PyTreeKind.NAMEDTUPLE else spec.type
+
+
+def context_of(spec: PyTreeSpec) -> Any:
+    level = spec.one_level()
+    if level is None or spec.kind == PyTreeKind.STRUCTSEQUENCE:
+        return None
+    context: Any = level.walk([None] * level.num_leaves, lambda _, metadata, __: metadata)
+    if spec.type is defaultdict:
+        return [context[0], list(context[1])]
+    return list(context) if spec.type in MAPPINGS else context
+
+
+def keys_of(spec: PyTreeSpec) -> list[KeyEntry]:
+    """Where a custom node has no keys, its children's positions stand in."""
+    kind, entries = spec.kind, spec.entries()
+    if spec.type in MAPPINGS:
+        return list(map(MappingKey, entries))
+    if kind == PyTreeKind.NAMEDTUPLE:
+        return list(map(GetAttrKey, optree.namedtuple_fields(spec.type)))  # type: ignore[arg-type]
+    return [SequenceKey(entry) if type(entry) is int else entry for entry in entries]
+
+
+def build(
+    cls: Any,
+    context: Any,
+    children: Sequence[PyTreeSpec],
+    keys: Sequence[KeyEntry] | None,
+    none_is_leaf: bool,
+    namespace: str,
+) -> PyTreeSpec:
+    """The treespec of such a node. No code of the user's runs."""
+    inner = namespaces.resolve(namespace)
+    if cls is None:
+        if context is not None or children:
+            raise InvalidInput("a leaf has neither a context nor children")
+        return optree.treespec_leaf(none_is_leaf=none_is_leaf)
+    registration = namespaces.by_class(cls, namespace)
+    if registration is None or registration.functions is None:
+        collection = _collection(cls, context, children)
+        return optree.treespec_from_collection(
+            collection, none_is_leaf=none_is_leaf, namespace=inner
+        )
+    # optree makes a custom node's treespec only from an instance, which may refuse treespecs as
+    # children. Its pickled state, a row for each node with the root last, needs no instance.
+    held: Any = optree.treespec_tuple(children, none_is_leaf=none_is_leaf, namespace=inner)
+    *rows, _ = held.__getstate__()[0]
+    keys = keys or keys_in(registration.functions, context)
+    if keys is not None and len(keys) != len(children):
+        raise InvalidInput(f"{cls} has {len(keys)} keys for {len(children)} children")
+    entries = None if keys is None else tuple(keys)
+    root = (0, len(children), context, entries, cls, held.num_leaves, held.num_nodes, None)
+    spec: Any = PyTreeSpec.__new__(PyTreeSpec)
+    spec.__setstate__(((*rows, root), none_is_leaf, inner))
+    return spec  # type: ignore[no-any-return]
+
+
+def _collection(cls: Any, context: Any, children: Sequence[PyTreeSpec]) -> Any:
+    node: Any
+    try:
+        if cls in MAPPINGS:
+            factory, keys = context if cls is defaultdict else (None, context)
+            items = zip(keys, children, strict=True)
+            node = defaultdict(factory, items) if cls is defaultdict else cls(items)
+        elif cls is namedtuple:
+            node = context._make(children)
+        elif cls is deque:
+            node = deque(children, context)
+        elif cls in (tuple, list) or optree.is_structseq_class(cls):
+            node = cls(children)
+        elif cls is NoneType:
+            node = None
+        else:
+            raise ValueError("it is not registered as a pytree node")
+        if len(node or ()) != len(children):
+            raise ValueError("some would be lost")
+    except (TypeError, ValueError, AttributeError) as error:
+        raise InvalidInput(
+            f"{cls} cannot have {len(children)} children and the context {context!r:.200}: {error}"
+        ) from None
+    return node

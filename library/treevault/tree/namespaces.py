@@ -1,0 +1,191 @@
+"""Which classes are nodes, kept in step with optree.
+
+Each namespace that a caller names has an optree namespace of ours behind it, in insertion order. It
+holds the nodes of the registry, those of torch's registry, and those registered for it alone.
+"""
+
+import sys
+import threading
+import warnings
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Sized
+from types import NoneType
+from typing import Any
+
+import optree
+from optree import _C
+
+from treevault import registry
+from treevault.partition import PartitionSpec
+from treevault.registry import NodeFunctions, Registration
+from treevault.tree.fields import field_by_field
+from treevault.tree.keys import from_torch
+from treevault.zero import Zero
+from treevault_schemas.nodes import ZERO
+
+FIXED = frozenset({tuple, list, dict, OrderedDict, defaultdict, deque, NoneType, Zero})
+"""The nodes that cannot be registered again."""
+
+_PREFIX = "treevault:"
+_ZERO = NodeFunctions(
+    lambda zero: ((), zero), lambda _, zero: zero, flatten_with_keys=lambda zero: ((), zero)
+)
+
+_lock = threading.RLock()
+_registered: dict[type, Registration] = {Zero: Registration(Zero, ZERO, functions=_ZERO)}
+_from_torch: dict[type, Registration] = {}
+_local: dict[tuple[str, type], Registration] = {}
+_installed: dict[str, dict[type, NodeFunctions]] = {}
+_optree_names: dict[str, str] = {}
+
+tree_only: dict[type, NodeFunctions] = {}
+"""How to traverse a registered class that checkpoints hold in another, more complete way."""
+
+# Torch does not announce registrations, so each call compares one length: that of `sys.modules`
+# until torch is imported, and that of its registry from then on.
+_watched: Sized = sys.modules
+_watched_length = -1
+
+
+def resolve(namespace: str) -> str:
+    """The optree namespace to traverse in, brought up to date."""
+    if len(_watched) != _watched_length:
+        _follow_torch()
+    try:
+        return _optree_names[namespace]
+    except KeyError:
+        return _open(namespace)
+
+
+def namespace_of(spec: optree.PyTreeSpec) -> str:
+    return spec.namespace.removeprefix(_PREFIX)
+
+
+def by_class(cls: type, namespace: str) -> Registration | None:
+    """The name of a class, with the functions that traverse it unless optree has its own."""
+    if local := _local.get((namespace, cls)):
+        return local
+    ours, theirs = _registered.get(cls), _from_torch.get(cls)
+    if ours is None:
+        return theirs
+    functions = tree_only.get(cls) or ours.functions or (theirs and theirs.functions)
+    if functions is None and cls is not PartitionSpec:
+        functions = field_by_field(cls)
+    return ours._replace(functions=functions)
+
+
+def by_name(name: str, namespace: str) -> Registration | None:
+    with _lock:
+        local = [held for (home, _), held in _local.items() if home == namespace]
+        theirs = list(_from_torch.values())
+    found = _last_named(name, local) or registry.by_name(name) or _last_named(name, theirs)
+    return by_class(found.cls, namespace) if found else None
+
+
+def _last_named(name: str, registrations: list[Registration]) -> Registration | None:
+    return next((held for held in reversed(registrations) if held.name == name), None)
+
+
+def is_local(cls: type, namespace: str) -> bool:
+    return (namespace, cls) in _local
+
+
+def set_local(cls: type, namespace: str, registration: Registration | None) -> None:
+    """Register a class for one namespace alone, or, with None, undo that."""
+    with _lock:
+        resolve(namespace)
+        if registration is None:
+            del _local[namespace, cls]
+        else:
+            _local[namespace, cls] = registration
+        _install(cls, namespace)
+
+
+def _open(namespace: str) -> str:
+    if not isinstance(namespace, str):
+        raise TypeError(f"a namespace is a string, not {namespace!r:.80}")
+    with _lock:
+        _C.set_dict_insertion_ordered(True, _PREFIX + namespace)
+        _installed.setdefault(namespace, {})
+        for cls in _registered | _from_torch:
+            _install(cls, namespace)
+        return _optree_names.setdefault(namespace, _PREFIX + namespace)
+
+
+def _install(cls: type, namespace: str) -> None:
+    registration, installed = by_class(cls, namespace), _installed[namespace]
+    functions = registration.functions if registration else None
+    # Registering anew would make the treespecs that exist unequal to later ones.
+    if functions == installed.get(cls):
+        return
+    if installed.pop(cls, None):
+        optree.unregister_pytree_node(cls, namespace=_PREFIX + namespace)
+    if functions is None:
+        return
+    flatten, unflatten, _, _, flatten_with_keys = installed[cls] = functions
+
+    def flatten_for_optree(node: Any) -> Any:
+        # The context that comes with the keys is not always the one that unflattens.
+        pairs = flatten_with_keys and flatten_with_keys(node)[0]
+        return *flatten(node), None if pairs is None else [from_torch(key) for key, _ in pairs]
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "PyTree type .* is already registered in the global")
+        optree.register_pytree_node(
+            cls,
+            flatten_for_optree,
+            lambda context, children: unflatten(list(children), context),
+            path_entry_type=optree.FlattenedEntry,
+            namespace=_PREFIX + namespace,
+        )
+
+
+def _follow_registry(old: Registration | None, new: Registration | None) -> None:
+    with _lock:
+        if new is not None:
+            cls, _registered[new.cls] = new.cls, new
+        elif old is not None:
+            cls = _registered.pop(old.cls).cls
+            tree_only.pop(cls, None)
+        for namespace in _installed:
+            _install(cls, namespace)
+
+
+def _follow_torch() -> None:
+    global _watched, _watched_length
+    with _lock:
+        length = len(sys.modules)
+        pytree = sys.modules.get("torch.utils._pytree")
+        # The last name that the module defines tells that it has been imported in full.
+        if pytree is None or not hasattr(pytree, "key_get"):
+            _watched_length = length if pytree is None else -1
+            return
+        with pytree._NODE_REGISTRY_LOCK:
+            nodes, names = dict(pytree.SUPPORTED_NODES), dict(pytree.SUPPORTED_SERIALIZED_TYPES)
+        before = set(_from_torch)
+        _from_torch.clear()
+        for cls, node in nodes.items():
+            if isinstance(cls, type) and cls not in FIXED:
+                _from_torch[cls] = _adopt(cls, node, names[cls], pytree)
+        for namespace in _installed:
+            for cls in before | _from_torch.keys():
+                _install(cls, namespace)
+        _watched, _watched_length = pytree.SUPPORTED_NODES, len(nodes)
+
+
+def _adopt(cls: type, node: Any, naming: Any, pytree: Any) -> Registration:
+    named = naming.serialized_type_name != pytree.NO_SERIALIZED_TYPE_NAME_FOUND
+    name = naming.serialized_type_name if named else registry.default_name(cls)
+    if optree.is_namedtuple_class(cls) or optree.is_structseq_class(cls):
+        return Registration(cls, name)
+    functions = NodeFunctions(
+        node.flatten_fn,
+        node.unflatten_fn,
+        naming.to_dumpable_context,
+        naming.from_dumpable_context,
+        node.flatten_with_keys_fn,
+    )
+    return Registration(cls, name, functions=functions)
+
+
+registry.listen(_follow_registry)

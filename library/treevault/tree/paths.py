@@ -1,0 +1,67 @@
+"""Leaves together with their key paths."""
+
+from collections.abc import Callable
+from typing import Any, Unpack
+
+from optree import PyTreeKind, PyTreeSpec
+
+from treevault.tree import namespaces
+from treevault.tree.flatten import IsLeaf, PyTree, tree_flatten
+from treevault.tree.keys import KeyPath, keystr
+from treevault.tree.levels import keys_of
+from treevault.tree.maps import Options
+from treevault.tree.treespec import TreeSpec
+from treevault_schemas.errors import InvalidInput
+
+
+def tree_flatten_with_path(
+    tree: PyTree, is_leaf: IsLeaf = None, **options: Unpack[Options]
+) -> tuple[list[tuple[KeyPath, Any]], TreeSpec]:
+    leaves, treespec = tree_flatten(tree, is_leaf, **options)
+    return list(zip(key_paths(treespec, strict=True), leaves, strict=True)), treespec
+
+
+def tree_leaves_with_path(
+    tree: PyTree, is_leaf: IsLeaf = None, **options: Unpack[Options]
+) -> list[tuple[KeyPath, Any]]:
+    """
+    >>> tree_leaves_with_path({"a": [5]})
+    [((MappingKey(key='a'), SequenceKey(idx=0)), 5)]
+    """
+    return tree_flatten_with_path(tree, is_leaf, **options)[0]
+
+
+def tree_map_with_path(
+    func: Callable[..., Any],
+    tree: PyTree,
+    *rests: PyTree,
+    is_leaf: IsLeaf = None,
+    **options: Unpack[Options],
+) -> PyTree:
+    """Like `tree_map`, with the key path as the first argument of `func`.
+
+    >>> tree_map_with_path(lambda path, _: keystr(path), {"a": [5]})
+    {'a': ["['a'][0]"]}
+    """
+    leaves, treespec = tree_flatten(tree, is_leaf, **options)
+    others = [treespec.flatten_up_to(rest) for rest in rests]
+    return treespec.unflatten(map(func, key_paths(treespec, strict=True), leaves, *others))
+
+
+def key_paths(treespec: TreeSpec, *, strict: bool) -> list[KeyPath]:
+    """Each leaf's path. With `strict`, as in torch, a custom node must have keys of its own."""
+    paths: list[KeyPath] = []
+    pending: list[tuple[KeyPath, PyTreeSpec]] = [((), treespec._spec)]
+    while pending:
+        path, spec = pending.pop()
+        if spec.type is None:
+            paths.append(path)
+            continue
+        if strict and spec.kind == PyTreeKind.CUSTOM:
+            known = namespaces.by_class(spec.type, treespec.namespace)
+            if known and known.functions and known.functions.flatten_with_keys is None:
+                cause = f"{spec.type} was registered without a flatten_with_keys_fn"
+                raise InvalidInput.at(keystr(path), cause)
+        below = zip(keys_of(spec), spec.children(), strict=True)
+        pending += reversed([((*path, key), child) for key, child in below])
+    return paths

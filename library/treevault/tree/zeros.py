@@ -1,0 +1,112 @@
+"""Trees of zeros, real or symbolic, and sums that skip the symbolic ones."""
+
+import sys
+from collections.abc import Callable
+from functools import reduce
+from typing import Any, Literal
+
+from treevault.adapters import framework_named
+from treevault.tree.flatten import PyTree, tree_flatten
+from treevault.tree.keys import keystr
+from treevault.tree.paths import key_paths
+from treevault.zero import Zero
+from treevault_schemas.arrays import Form
+from treevault_schemas.dtypes import numpy_dtype
+from treevault_schemas.errors import InvalidInput, TreeMismatch
+
+_NUMBERS = (bool, int, float, complex)
+
+
+def zeros_like(tree: PyTree, symbolic: bool = False, *, namespace: str = "") -> PyTree:
+    """Zeros for each array, in its own framework or as a Zero, and 0 for each Python number.
+
+    >>> import numpy as np
+    >>> zeros_like({"w": np.ones(3), "step": 7, "name": "adam"}, symbolic=True)
+    {'w': Zero(shape=(3,), dtype='float64'), 'step': 0, 'name': 'adam'}
+    """
+
+    def zeros(leaf: Any) -> Any:
+        if not _is_array(leaf):
+            return type(leaf)() if type(leaf) in _NUMBERS else leaf
+        if symbolic:
+            return Zero(leaf.shape, leaf.dtype)
+        # By module, so that tracers and tensor subclasses count too.
+        homes = {cls.__module__.partition(".")[0] for cls in type(leaf).__mro__}
+        name = "torch" if "torch" in homes else "jax" if homes & {"jax", "jaxlib"} else "numpy"
+        return _module(name).zeros_like(leaf)
+
+    return _map(lambda leaf: leaf if _is_zero(leaf) else zeros(leaf), [tree], namespace)
+
+
+def instantiate_zeros(
+    tree: PyTree, framework: Literal["numpy", "torch", "jax"] = "numpy", *, namespace: str = ""
+) -> PyTree:
+    """An array for each Zero.
+
+    >>> instantiate_zeros([Zero((2,), "int8")])
+    [array([0, 0], dtype=int8)]
+    """
+    arrays, module = framework_named(framework), _module(framework)
+
+    def zeros(zero: Zero) -> Any:
+        arrays.check(Form(zero.dtype, zero.shape), None, None)
+        dtype = getattr(module, zero.dtype) if framework == "torch" else numpy_dtype(zero.dtype)
+        return module.zeros(zero.shape, dtype=dtype)
+
+    return _map(lambda leaf: zeros(leaf) if _is_zero(leaf) else leaf, [tree], namespace)
+
+
+def tree_add(tree: PyTree, *rests: PyTree, namespace: str = "") -> PyTree:
+    """The sum, leaf by leaf, of equal shapes and dtypes. `x + Zero` is `x` itself, not a copy.
+
+    >>> import numpy as np
+    >>> tree_add({"w": np.ones(2), "n": 1}, {"w": Zero((2,), "float64"), "n": 2})
+    {'w': array([1., 1.]), 'n': 3}
+    """
+    return _map(lambda *leaves: reduce(_add, leaves), [tree, *rests], namespace)
+
+
+def _add(a: Any, b: Any) -> Any:
+    if a is None and b is None:
+        return None
+    forms = [Zero(leaf.shape, leaf.dtype) if _is_array(leaf) else None for leaf in (a, b)]
+    if forms[0] is None or forms[1] is None:
+        # A Python number has no dtype of its own.
+        fits = all(
+            form.shape == () if form else type(leaf) in _NUMBERS
+            for leaf, form in zip((a, b), forms, strict=True)
+        )
+    else:
+        fits = forms[0] == forms[1]
+    if not fits:
+        first, second = (
+            Form(form.dtype, form.shape) if form else type(leaf).__name__
+            for leaf, form in zip((a, b), forms, strict=True)
+        )
+        raise TreeMismatch(f"cannot add {first} and {second}")
+    return a if _is_zero(b) else b if _is_zero(a) else a + b
+
+
+def _map(function: Callable[..., Any], trees: list[PyTree], namespace: str) -> PyTree:
+    """`tree_map` with each Zero as a leaf, and with the path in any refusal."""
+    leaves, treespec = tree_flatten(trees[0], _is_zero, namespace=namespace)
+    results: list[Any] = []
+    for row in zip(leaves, *map(treespec.flatten_up_to, trees[1:]), strict=True):
+        try:
+            results.append(function(*row))
+        except InvalidInput as error:
+            path = key_paths(treespec, strict=False)[len(results)]
+            raise type(error).at(keystr(path), str(error)) from None
+    return treespec.unflatten(results)
+
+
+def _module(framework: str) -> Any:
+    return sys.modules["jax.numpy" if framework == "jax" else framework]
+
+
+def _is_zero(leaf: Any) -> bool:
+    return type(leaf) is Zero
+
+
+def _is_array(leaf: Any) -> bool:
+    return hasattr(leaf, "shape") and hasattr(leaf, "dtype") and not isinstance(leaf, type)

@@ -1,0 +1,171 @@
+"""Derivatives of functions that keep state in object attributes.
+
+The function is turned into one with explicit state, which JAX's public API then differentiates.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from treevault.attrs.scope import Attribute, ByAttribute, check_write, label, open_scope
+from treevault.attrs.scope import jax_getattr as jax_getattr
+from treevault.attrs.scope import jax_setattr as jax_setattr
+from treevault.zero import Zero
+from treevault_schemas.errors import InvalidInput, TreeMismatch
+
+Triple: TypeAlias = tuple[Any, str, Any]
+Given: TypeAlias = Mapping[Attribute, Any] | Iterable[Triple]
+
+
+def jvp(
+    f: Callable[..., Any],
+    primals: Sequence[Any],
+    tangents: Sequence[Any],
+    attr_tangents: Given = (),
+) -> tuple[Any, Any, list[Triple]]:
+    """Call `f`, and give `(out, out_tangent, [(obj, name, tangent)])`.
+
+    The list has the attributes of `attr_tangents`, then any others that `f` has set.
+
+    >>> from types import SimpleNamespace
+    >>> box = SimpleNamespace(x=3.0)
+    >>> square = lambda: jax_setattr(box, "x", jax_getattr(box, "x") ** 2)
+    >>> _, _, [(_, _, tangent)] = jvp(square, (), (), [(box, "x", 1.0)])
+    >>> float(box.x), float(tangent)
+    (9.0, 6.0)
+    """
+    given = _by_attribute(attr_tangents)
+    explicit = _Explicit(f, given)
+    (out, after), (out_tangent, after_tangents) = jax.jvp(
+        explicit,
+        (tuple(primals), list(explicit.before.values())),
+        (_fit(tuple(primals), tuple(tangents), "tangents"), _fit_each(explicit.before, given)),
+    )
+    pairs = zip(explicit.finish(after), after_tangents, strict=True)
+    return out, out_tangent, [(obj, name, tangent) for (obj, name), tangent in pairs]
+
+
+def linearize(
+    f: Callable[..., Any], *primals: Any, attrs: Iterable[Attribute] = ()
+) -> tuple[Any, Callable[..., tuple[Any, ByAttribute]]]:
+    """Call `f`, and give `(out, linear)`.
+
+    `linear(*tangents, attr_tangents={(obj, name): tangent})` takes tangents for any of `attrs`, and
+    gives `(out_tangent, {(obj, name): tangent})` for those and for the others that `f` has set.
+    """
+    explicit = _Explicit(f, attrs)
+    (out, after), push = jax.linearize(explicit, primals, list(explicit.before.values()))
+    outputs = explicit.finish(after)
+
+    def linear(*tangents: Any, attr_tangents: Given = ()) -> tuple[Any, ByAttribute]:
+        state = _fit_each(explicit.before, _by_attribute(attr_tangents))
+        out_tangent, after_tangents = push(_fit(primals, tangents, "tangents"), state)
+        return out_tangent, ByAttribute(zip(outputs, after_tangents, strict=True))
+
+    return out, linear
+
+
+def vjp(
+    f: Callable[..., Any], *primals: Any, attrs: Iterable[Attribute] = ()
+) -> tuple[Any, Callable[..., tuple[tuple[Any, ...], ByAttribute]]]:
+    """Call `f`, and give `(out, pullback)`.
+
+    `pullback(cotangent, attr_cotangents={(obj, name): cotangent})` takes cotangents for what the
+    attributes hold after the call, and gives `(arg_cotangents, {(obj, name): cotangent})` for what
+    `attrs` held before it.
+    """
+    explicit = _Explicit(f, attrs)
+    (out, after), pull = jax.vjp(explicit, primals, list(explicit.before.values()))
+    outputs = explicit.finish(after)
+
+    def pullback(
+        cotangent: Any, *, attr_cotangents: Given = ()
+    ) -> tuple[tuple[Any, ...], ByAttribute]:
+        state = _fit_each(outputs, _by_attribute(attr_cotangents))
+        arguments, before = pull((_fit(out, cotangent, "cotangent"), state))
+        return arguments, ByAttribute(zip(explicit.before, before, strict=True))
+
+    return out, pullback
+
+
+class _Explicit:
+    """`f` as a pure function from (arguments, attribute values) to (result, attribute values)."""
+
+    def __init__(self, f: Callable[..., Any], attrs: Iterable[Attribute]) -> None:
+        self._f = f
+        self.before = ByAttribute((key, _snapshot(jax_getattr(*key))) for key in attrs)
+        self._changed = ByAttribute()
+
+    def __call__(self, arguments: Sequence[Any], values: Sequence[Any]) -> tuple[Any, list[Any]]:
+        with open_scope() as scope:
+            for key, value in zip(self.before, values, strict=True):
+                scope.lend(key, value)
+            out = self._f(*arguments)
+            for key in scope.originals:
+                if (changed := scope.is_changed(key)) or key in self.before:
+                    self._changed[key] = changed
+            return out, [getattr(*key) for key in self._changed]
+
+    def finish(self, values: Sequence[Any]) -> ByAttribute:
+        """Make the writes of `f` for real, all or none. Gives each attribute's new value."""
+        after = ByAttribute(zip(self._changed, values, strict=True))
+        writes = [(*key, _snapshot(value)) for key, value in after.items() if self._changed[key]]
+        for write in writes:
+            check_write(*write)
+        for write in writes:
+            jax_setattr(*write)
+        return after
+
+
+def _snapshot(tree: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf, tree)
+
+
+def _by_attribute(given: Given) -> ByAttribute:
+    if isinstance(given, Mapping):
+        return ByAttribute(given.items())
+    found = ByAttribute()
+    for obj, name, tangent in given:
+        if (obj, name) in found:
+            raise InvalidInput(f"{label(obj, name)} is given two tangents")
+        found[obj, name] = tangent
+    return found
+
+
+def _fit_each(values: ByAttribute, tangents: ByAttribute) -> list[Any]:
+    if strangers := [label(*key) for key in tangents if key not in values]:
+        raise InvalidInput(f"no derivative goes through {', '.join(strangers)}; add it to attrs=")
+    return [
+        _fit(value, tangents[key], label(*key)) if key in tangents else jax.tree.map(_zeros, value)
+        for key, value in values.items()
+    ]
+
+
+def _fit(primal: Any, tangent: Any, place: str) -> Any:
+    """The tangent, checked against its primal, with an array for each Zero."""
+    wanted, got = jax.tree.structure(primal), jax.tree.structure(tangent)
+    if wanted != got:
+        raise TreeMismatch.at(place, f"the tangent's tree is {got}, and the value's is {wanted}")
+
+    def fit_leaf(path: Any, value: Any, leaf: Any) -> Any:
+        where = place + jax.tree_util.keystr(path)
+        if np.shape(leaf) != np.shape(value):
+            cause = f"the tangent has the shape {np.shape(leaf)}, and the value {np.shape(value)}"
+            raise TreeMismatch.at(where, cause)
+        if not isinstance(leaf, Zero):
+            return leaf
+        zeros = _zeros(value)
+        if leaf not in (Zero(leaf.shape, zeros.dtype), Zero(leaf.shape, jnp.result_type(value))):
+            raise TreeMismatch.at(where, f"the tangent is {leaf.dtype}, and must be {zeros.dtype}")
+        return zeros
+
+    return jax.tree.map_with_path(fit_leaf, primal, tangent)
+
+
+def _zeros(value: Any) -> Any:
+    if jnp.issubdtype(jnp.result_type(value), jnp.inexact):
+        return jnp.zeros_like(value)
+    return np.zeros(np.shape(value), jax.dtypes.float0)

@@ -1,0 +1,1 @@
+"""Hooks for training frameworks. Each module imports its own framework, and this one none."""

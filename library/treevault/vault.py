@@ -1,10 +1,10 @@
 """The user's handle on a repository. Each method checks its arguments and makes one call."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from concurrent.futures import Future
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
 
 from treevault.inspection import Inspection
 from treevault.restore.load import load
@@ -14,16 +14,15 @@ from treevault.saving.labels import Labels, commit_for
 from treevault.saving.save import prepare, save
 from treevault.transfer.copy import copy
 from treevault.transfer.reader import Reader
-from treevault_schemas.checkpoints import Checkpoint, Collected, Page, Retention, Run, Verified
+from treevault_schemas.checkpoints import Checkpoint, Collected, Retention, Run, Verified
 from treevault_schemas.errors import InvalidInput
 from treevault_schemas.refs import Ref, check_run, check_tag, parse_ref
-from treevault_schemas.store import Store
+from treevault_schemas.store import Store, every_item
 
 if TYPE_CHECKING:
     from treevault.analysis import Diff, LeafStats, Nonfinite
     from treevault_storage.recover import Recovered
 
-T = TypeVar("T")
 Location = str | os.PathLike[str]
 
 
@@ -68,7 +67,7 @@ class Vault:
 
     def __init__(self, store: Store, *, compress: bool = False, rank_timeout: float = 600) -> None:
         self.store = store
-        self._compress, self._rank_timeout = compress, rank_timeout
+        self.compress, self._rank_timeout = compress, rank_timeout
         self._background = Background()
 
     def __enter__(self) -> Self:
@@ -81,7 +80,7 @@ class Vault:
         """Returns once the checkpoint is durable."""
         commit = commit_for(run, **labels)
         self._background.finish()
-        return save(self.store, prepare(tree, self._rank_timeout), commit, self._compress)
+        return save(self.store, prepare(tree, self._rank_timeout), commit, self.compress)
 
     def save_async(self, run: str, tree: Any, **labels: Unpack[Labels]) -> Future[Checkpoint]:
         """Returns once the tree is copied, having first waited for the save before it."""
@@ -89,7 +88,7 @@ class Vault:
         return self._background.start(
             run,
             partial(prepare, tree, self._rank_timeout),
-            partial(save, self.store, commit=commit, compress=self._compress),
+            partial(save, self.store, commit=commit, compress=self.compress),
         )
 
     def load(
@@ -120,11 +119,11 @@ class Vault:
 
     def runs(self) -> list[Run]:
         self._background.wait()
-        return _every_item(self.store.runs)
+        return every_item(self.store.runs)
 
     def checkpoints(self, run: str) -> list[Checkpoint]:
         """By step. A run that does not exist has none."""
-        return _every_item(partial(self.store.checkpoints, self._run(run)))
+        return every_item(partial(self.store.checkpoints, self._run(run)))
 
     def inspect(self, ref: str) -> Inspection:
         """The paths, dtypes and shapes of a checkpoint, without reading an array."""
@@ -168,27 +167,28 @@ class Vault:
         """Free now what would be freed within a minute."""
         return self.store.gc()
 
-    def diff(self, a: str, b: str) -> "Diff":
+    def diff(self, a: str, b: str, *, path: str = "") -> "Diff":
         from treevault.analysis import diff
 
-        return diff(self.store, self._ref(a), self._ref(b))
+        return diff(self.store, self._ref(a), self._ref(b), path)
 
     def stats(self, ref: str, *, path: str = "") -> "list[LeafStats]":
         from treevault.analysis import stats
 
         return stats(self.store, self._ref(ref), path)
 
-    def first_nonfinite(self, run: str) -> "Nonfinite | None":
+    def first_nonfinite(self, run: str, *, strict: bool = False) -> "Nonfinite | None":
         """The first step at which a NaN or an Inf appears, and in which leaves."""
         from treevault.analysis import first_nonfinite
 
-        return first_nonfinite(self.store, self._run(run))
+        return first_nonfinite(self.store, self._run(run), strict)
 
     def average(self, refs: Iterable[str], run: str, **labels: Unpack[Labels]) -> Checkpoint:
         """Save the mean of these checkpoints as a new one."""
         from treevault.analysis import average
 
-        return average(self.store, self._refs(refs), commit_for(self._run(run), **labels))
+        commit = commit_for(self._run(run), **labels)
+        return average(self.store, self._refs(refs), commit, compress=self.compress)
 
     def import_file(self, file: Location, run: str, **labels: Unpack[Labels]) -> Checkpoint:
         from treevault.files import import_file
@@ -204,7 +204,7 @@ class Vault:
     def copy(self, destination: "Vault", refs: Iterable[str] = ()) -> list[Checkpoint]:
         """Copy these checkpoints, or all, with their labels. Only missing blobs are sent."""
         wanted = self._refs(refs) or [ref for run in self.runs() for ref in self._oldest_first(run)]
-        return [copy(self.store, ref, destination.store, destination._compress) for ref in wanted]
+        return [copy(self.store, ref, destination.store, destination.compress) for ref in wanted]
 
     def close(self) -> None:
         """Finish an asynchronous save, raising its failure if nobody has seen it."""
@@ -232,12 +232,3 @@ class Vault:
             self.checkpoints(run.name), key=lambda c: (c.step == run.latest_step, c.created)
         )
         return [Ref(run.name, checkpoint.step) for checkpoint in ordered]
-
-
-def _every_item(page_after: Callable[[str | None], Page[T]]) -> list[T]:
-    page = page_after(None)
-    items = list(page.items)
-    while page.next is not None:
-        page = page_after(page.next)
-        items += page.items
-    return items

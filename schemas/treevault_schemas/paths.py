@@ -42,10 +42,14 @@ def leaves_with_paths(tree: Tree, path: str = "") -> Iterator[tuple[str, Tree]]:
 
 
 def select(tree: Tree, path: str) -> Tree:
-    """The subtree at `path`. The text is compared with each child's entry, never evaluated.
+    return locate(tree, path)[1]
 
-    >>> select(Node("builtins.dict", [Node("builtins.list", [5, 6])], keys=["a"]), '["a"][1]')
-    6
+
+def locate(tree: Tree, path: str) -> tuple[str, Tree]:
+    """The path as we print it, and the subtree there. The text is compared, never evaluated.
+
+    >>> locate(Node("builtins.dict", [Node("builtins.list", [5, 6])], keys=["a"]), '["a"][1]')
+    ("['a'][1]", 6)
     """
     rest = _SPELLINGS.sub(_respell, path.strip())
     place = ""
@@ -60,7 +64,7 @@ def select(tree: Tree, path: str) -> Tree:
             raise PathNotFound(_absent(place, rest, entries), path=path)
         length, index = max(fitting)
         tree, place, rest = tree.children[index], place + rest[:length], rest[length:]
-    return tree
+    return place, tree
 
 
 def _respell(match: re.Match[str]) -> str:

@@ -1,8 +1,8 @@
 """The one interface under a vault. A repository and the HTTP client both implement it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from treevault_schemas.blobs import Blob, Chunk, Extent
 from treevault_schemas.checkpoints import (
@@ -16,6 +16,8 @@ from treevault_schemas.checkpoints import (
 )
 from treevault_schemas.content import Content
 from treevault_schemas.refs import Ref
+
+T = TypeVar("T")
 
 HOLD_SECONDS = 600
 """An upload or a lease ends this long after it was last used or renewed."""
@@ -93,3 +95,13 @@ class Store(Protocol):
         """Free every blob that no checkpoint, upload or lease needs."""
 
     def close(self) -> None: ...
+
+
+def every_item(page_after: Callable[[str | None], Page[T]]) -> list[T]:
+    """All the pages of `runs` or `checkpoints`."""
+    page = page_after(None)
+    items = list(page.items)
+    while page.next is not None:
+        page = page_after(page.next)
+        items += page.items
+    return items

@@ -76,14 +76,14 @@ class Slots:
         return twin if twin.form == form else lambda: framework.alias(twin.result, form)
 
     def overwrite(
-        self, values: Values, form: Form, target: Any, framework: Framework, path: str
+        self, values: Values, form: Form, existing: Any, framework: Framework, path: str
     ) -> Callable[[], Any]:
         """Fill an array that exists."""
-        framework.check(form, target, None)
-        identity = framework.identity(target) or object()
+        framework.check(form, existing, None)
+        identity = framework.identity(existing) or object()
         if identity not in self._overwritten:
             self._overwritten[identity] = (
-                self._add(values, form, partial(framework.overwrite, target)),
+                self._add(values, form, partial(framework.overwrite, existing)),
                 path,
             )
         elif not _equal(self._overwritten[identity][0].values, values):
@@ -91,7 +91,7 @@ class Slots:
                 f"it is tied to {self._overwritten[identity][1]} in the target, "
                 "but their saved values differ"
             )
-        return lambda: target
+        return lambda: existing
 
     def read(self, reader: Reader) -> None:
         waiting = iter(self._slots)
@@ -117,15 +117,19 @@ def _targets(
         room, values = slot.room(), slot.values
         rooms.append((slot, room.finish))
         for out, selection in room.parts:
-            if not isinstance(values, Array):
-                _spread(values, out, slot.form, selection)
-            elif values.form.dtype == slot.form.dtype:
-                yield Target(values, out, selection)
+            if isinstance(values, Array):
+                yield target(values, slot.form.dtype, out, selection)
             else:
-                yield Target(values, _Cast(out, values.form.dtype, slot.form.dtype), selection)
+                _spread(values, out, slot.form, selection)
         staged += room.staged
         if staged >= _STAGED_BYTES:
             return
+
+
+def target(array: Array, dtype: str, out: NDArray | Sink, selection: Selection | None) -> Target:
+    """For memory of this dtype, which need not be the stored one."""
+    stored = array.form.dtype
+    return Target(array, out if stored == dtype else _Cast(out, stored, dtype), selection)
 
 
 def _assign(out: NDArray | Sink, index: Slices, values: NDArray) -> None:

@@ -151,6 +151,11 @@ class Writer:
         self._begun = False
         return checkpoint
 
+    def hand_over(self) -> None:
+        """Flush, and leave the upload open on exit: whoever shares its id will commit it."""
+        self.flush()
+        self._begun = False
+
     def _close_pack(self) -> None:
         if self._packed:
             self._packs.append((self._add(self._pack, 4, borrowed=False), self._packed))

@@ -34,23 +34,23 @@ def capture(tensor: Any) -> Shards:
     placements = [Replicate() if p.is_partial() else p for p in tensor.placements]
     if any(p.is_partial() for p in tensor.placements):
         tensor = tensor.detach().redistribute(placements=placements)
-    layout = _layout(tensor)
+    record = layout(tensor)
     coordinate = mesh.get_coordinate()
     if coordinate is None or any(
         at and p.is_replicate() for at, p in zip(coordinate, placements, strict=True)
     ):
-        return Shards(layout, [])  # The first replica saves it.
+        return Shards(record, [])  # The first replica saves it.
     local, selection = local_part(tensor)
     if not local.numel():
-        return Shards(layout, [])
+        return Shards(record, [])
     start = tuple(axis.start for axis in selection)
-    return Shards(layout, [(start, shape_of(selection), memory.source(local))])
+    return Shards(record, [(start, shape_of(selection), memory.source(local))])
 
 
 def check_target(tensor: Any) -> None:
     if any(placement.is_partial() for placement in tensor.placements):
         raise Unsupported("a Partial DTensor cannot be loaded into; redistribute it first")
-    _layout(tensor)
+    layout(tensor)
 
 
 def local_part(tensor: Any) -> tuple[torch.Tensor, Selection]:
@@ -82,7 +82,7 @@ def wrap(local: torch.Tensor, like: Any) -> torch.Tensor:
     )
 
 
-def _layout(tensor: Any) -> Sharded:
+def layout(tensor: Any) -> Sharded:
     """Raises Unsupported for placements that do not give each rank one box."""
     mesh = tensor.device_mesh
     names = mesh.mesh_dim_names or [f"axis{number}" for number in range(mesh.ndim)]

@@ -111,7 +111,7 @@ def _build_quantized(
 
 
 def _build_meta(dtype: Any, shape: Any, layout: Any, order: Any) -> torch.Tensor:
-    return torch.empty_permuted(shape, order or range(len(shape)), dtype=dtype, device="meta")
+    return torch.empty_permuted(shape, order or list(range(len(shape))), dtype=dtype, device="meta")
 
 
 _SPARSE = _codec("torch.sparse", _split_sparse, _build_sparse)

@@ -1,0 +1,156 @@
+"""DCP's storage reader. It reads any checkpoint that is a dict, however it was saved."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint._traverse import set_element
+from torch.distributed.checkpoint.metadata import (
+    STORAGE_TYPES,
+    BytesStorageMetadata,
+    ChunkStorageMetadata,
+    Metadata,
+    TensorProperties,
+    TensorStorageMetadata,
+)
+from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner, ReadItem
+from torch.distributed.checkpoint.storage import StorageReader
+from torch.futures import Future
+
+from treevault.adapters import framework_named
+from treevault.adapters.torch.memory import DTYPES
+from treevault.restore.load import load_subtrees
+from treevault.restore.slots import target
+from treevault.transfer.boxes import box
+from treevault.transfer.plan import Target
+from treevault.transfer.reader import Reader
+from treevault.vault import Vault
+from treevault_schemas.arrays import Array
+from treevault_schemas.descriptions import Types, describe
+from treevault_schemas.errors import Conflict, InvalidInput, Unsupported
+from treevault_schemas.nodes import LIST, Node, Tree
+from treevault_schemas.refs import Ref
+
+_Path = tuple[str | int, ...]
+
+
+class VaultReader(StorageReader):
+    """Raises NotFound at once, where `dcp.load` would wrap it, if `ref` names nothing."""
+
+    def __init__(self, vault: Vault, ref: str) -> None:
+        self._store = vault.store
+        inspection = vault.inspect(ref)
+        self.checkpoint, self._content = inspection.checkpoint, inspection.content
+        self._entries: dict[str, tuple[_Path, Tree]] = {}
+        for path, tree in _entries(self._content.tree, self._content.types, ()):
+            name = ".".join(map(str, path))
+            if self._entries.setdefault(name, (path, tree))[0] is not path:
+                raise Unsupported(f"DCP would give two places of {ref} the one name {name!r}")
+
+    def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
+        if checkpoint_id is not None:
+            raise InvalidInput("leave out checkpoint_id; give VaultReader a ref")
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
+        return False
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
+        return Metadata(
+            {name: _metadata(tree) for name, (_, tree) in self._entries.items()},
+            planner_data={name: path for name, (path, _) in self._entries.items()},
+        )
+
+    def set_up_storage_reader(
+        self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
+    ) -> None:
+        pass
+
+    def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
+        return replace(plan, storage_data=self.checkpoint.id)
+
+    def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
+        if len({plan.storage_data for plan in plans}) > 1:
+            raise Conflict("the ranks opened different checkpoints; name the step in the ref")
+        return plans
+
+    def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
+        tensors = [item for item in plan.items if item.type is LoadItemType.TENSOR]
+        others = [item for item in plan.items if item.type is not LoadItemType.TENSOR]
+        with Reader(self._store, Ref(self.checkpoint.run, self.checkpoint.step)) as reader:
+            if reader.checkpoint.id != self.checkpoint.id:
+                raise Conflict(f"{self.checkpoint.ref} was overwritten after this reader was made")
+            reader.content = self._content
+            values = load_subtrees(
+                reader, [(item.dest_index.fqn, self._stored(item)) for item in others]
+            )
+            goals = [planner.resolve_tensor(item) for item in tensors]
+            reader.fill(
+                part
+                for item, goal in zip(tensors, goals, strict=True)
+                for part in self._targets(item, goal)
+            )
+        for item, goal in zip(tensors, goals, strict=True):
+            planner.commit_tensor(item, goal)
+        for item, value in zip(others, values, strict=True):
+            _deliver(planner, item.dest_index.fqn, value)
+        done: Future[None] = Future()
+        done.set_result(None)
+        return done
+
+    def _stored(self, item: ReadItem) -> Tree:
+        return self._entries[item.storage_index.fqn][1]
+
+    def _targets(self, item: ReadItem, goal: torch.Tensor) -> Iterator[Target]:
+        tensors = framework_named("torch")
+        dtype, room = tensors.form(goal).dtype, tensors.overwrite(goal)
+        selection = box(tuple(item.storage_offsets), tuple(item.lengths))
+        for out, _ in room.parts:  # A dtype that differs is cast, as DCP's own readers do.
+            yield target(self._stored(item), dtype, out, selection)
+        room.finish()
+
+
+def _deliver(planner: Any, name: str, value: Any) -> None:
+    """What the planner's `load_bytes` does after it has unpickled."""
+    if planner.flatten_state_dict:
+        set_element(planner.original_state_dict, planner.mappings[name], value)
+    else:
+        planner.state_dict[name] = value
+
+
+def _entries(tree: Tree, types: Types, path: _Path) -> Iterator[tuple[_Path, Tree]]:
+    """The places at which DCP's own flattening of this tree would stop."""
+    if not _opens(tree, types):
+        yield path, tree
+        return
+    for index, child in enumerate(tree.children):
+        yield from _entries(
+            child, types, (*path, index if tree.keys is None else str(tree.keys[index]))
+        )
+
+
+def _opens(tree: Tree, types: Types) -> bool:
+    if type(tree) is not Node:
+        return False
+    if tree.type == LIST:
+        return any(_is_tensor(child) or _opens(child, types) for child in tree.children)
+    return describe(tree.type, types).kind == "mapping"
+
+
+def _is_tensor(tree: Tree) -> bool:
+    return (
+        type(tree) is Array
+        and tree.form.framework in ("torch", "jax")
+        and tree.form.dtype in DTYPES
+    )
+
+
+def _metadata(tree: Tree) -> STORAGE_TYPES:
+    if not _is_tensor(tree):
+        return BytesStorageMetadata()
+    # One chunk, whatever the shards were: each rank then asks for just its own box.
+    size = torch.Size(tree.form.shape)
+    chunk = ChunkStorageMetadata(torch.Size([0] * len(size)), size)
+    return TensorStorageMetadata(TensorProperties(DTYPES[tree.form.dtype]), size, [chunk])

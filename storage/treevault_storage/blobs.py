@@ -9,7 +9,7 @@ import numpy as np
 from blake3 import blake3
 
 from treevault_schemas.blobs import Blob, Buffer, Chunk, Extent, check_blob, hash_of
-from treevault_schemas.errors import InvalidInput, TreevaultError, Unavailable
+from treevault_schemas.errors import InvalidInput, TreevaultError
 from treevault_schemas.limits import MiB
 from treevault_storage import claims
 from treevault_storage.backends import Backend
@@ -43,7 +43,7 @@ class Blobs:
             return claims.absent(tx, [blob.hash for blob in written])
 
         if written and self._catalog.write(record):
-            raise Unavailable("the upload ended or expired while its blobs were being stored")
+            self.put(upload, chunks)  # The upload expired meanwhile, and gc came by.
 
     def once_claimed(self, attempt: Callable[[Transaction], T | None]) -> T:
         """Run a transaction that claims blobs, again and again while gc is removing one."""

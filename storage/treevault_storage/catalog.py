@@ -112,30 +112,38 @@ class Catalog:
             self.database.engine.dispose()
 
     def _write_all(self, group: list[_Write]) -> None:
+        committing = False
         try:
             with self._transaction(self.database.begin_write) as transaction:
                 if len(group) == 1:
                     group[0].result = group[0].function(transaction)
-                    return
-                for write in group:
-                    transaction.run("SAVEPOINT one")
-                    try:
-                        write.result = write.function(transaction)
-                    except TreevaultError as error:
-                        write.error = error
-                        transaction.run("ROLLBACK TO one")
-                    transaction.run("RELEASE one")
-        except BaseException as error:
+                else:
+                    for write in group:
+                        self._write_one(transaction, write)
+                committing = True
+        except TreevaultError as error:
             for write in group:
-                write.error = (
-                    type(error)(str(error))
-                    if isinstance(error, TreevaultError)
-                    else Unavailable("the thread that was writing to the catalog was interrupted")
-                )
+                write.error, write.done = type(error)(str(error)), True
             raise
-        finally:
+        except BaseException:
+            # Ctrl-C. Before the commit nothing has happened, so the other threads start again.
             for write in group:
-                write.done = True
+                write.done = committing
+                write.error = Unavailable("a commit was interrupted") if committing else None
+            raise
+        for write in group:
+            write.done = True
+
+    def _write_one(self, transaction: Transaction, write: _Write) -> None:
+        transaction.run("SAVEPOINT one")
+        try:
+            write.result = write.function(transaction)
+        except Exception as error:
+            if self.database.translate(error):
+                raise
+            write.error = error
+            transaction.run("ROLLBACK TO one")
+        transaction.run("RELEASE one")
 
     @contextmanager
     def _turn(self, write: _Write | None = None) -> Iterator[list[_Write]]:
@@ -154,7 +162,7 @@ class Catalog:
                 if not (write and write.done):
                     self._holder = me
                     if write:
-                        group, self._waiting = self._waiting, []
+                        group, self._waiting = list(dict.fromkeys([*self._waiting, write])), []
             yield group
         finally:
             with self._changed:

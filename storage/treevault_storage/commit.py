@@ -15,6 +15,7 @@ from treevault_schemas.checkpoints import Checkpoint, Commit
 from treevault_schemas.content import Content, encode_content
 from treevault_schemas.errors import Conflict, Damaged, MissingBlobs, TreevaultError, Unavailable
 from treevault_schemas.refs import MAX_STEP
+from treevault_schemas.scalars import encode_meta
 from treevault_storage import checkpoints, claims, holds, retention
 from treevault_storage.backends import Backend
 from treevault_storage.blobs import Blobs
@@ -54,6 +55,10 @@ class Committer:
         self._upload, self._commit, self._content, self._chunks = upload, commit, content, chunks
         self._json = dumps(encode_content(content))
         self._fingerprint = hash_of(self._json.encode())
+        labels = encode_meta([dict(commit.metrics), commit.meta, sorted(commit.tags)])
+        self._request = hash_of(
+            dumps([self._fingerprint, commit.run, commit.step, labels]).encode()
+        )
         self._hashes = dumps([blob.hash for blob in content.blobs])
         self.left_garbage = False
 
@@ -192,10 +197,10 @@ class Committer:
         assert done is not None
         tx.run(
             """INSERT INTO receipts (upload, expires, fingerprint, record)
-            SELECT :upload, :expires, :fingerprint, record FROM checkpoints WHERE id = :id""",
+            SELECT :upload, :expires, :request, record FROM checkpoints WHERE id = :id""",
             upload=self._upload,
             expires=now() + RECEIPT_SECONDS * SECOND,
-            fingerprint=self._fingerprint,
+            request=self._request,
             id=done.id,
         )
         holds.end(tx, self._upload)
@@ -205,12 +210,9 @@ class Committer:
 
     def _receipt(self, tx: Transaction) -> Checkpoint | None:
         sql = "SELECT fingerprint, record FROM receipts WHERE upload = :upload"
-        for fingerprint, record in tx.rows(sql, upload=self._upload):
-            first, commit = decode_record(record), self._commit
-            if (fingerprint, first.run) != (self._fingerprint, commit.run) or commit.step not in (
-                None,
-                first.step,
-            ):
+        for request, record in tx.rows(sql, upload=self._upload):
+            first = decode_record(record)
+            if request != self._request:
                 raise Conflict(
                     f"this upload or idempotency key has already saved {first.ref}; "
                     "another checkpoint needs a new one"

@@ -27,6 +27,7 @@ from treevault_schemas.errors import (
     Damaged,
     Forbidden,
     InvalidInput,
+    NotFound,
     StorageFull,
     TreevaultError,
     Unavailable,
@@ -181,11 +182,14 @@ class Repository:
         self._freeing(remove)
         self._afterwards(self._mirror)
 
-    def delete(self, ref: Ref, force: bool = False) -> None:
+    def delete(self, ref: Ref, force: bool = False, *, id: str | None = None) -> None:
+        """With an `id`, only that checkpoint: a retry must not take one saved there since."""
         ref = _checked(ref)
 
         def remove(tx: Transaction) -> tuple[Checkpoint, list[str]]:
             found = checkpoints.resolve(tx, ref)
+            if id not in (None, found.id):
+                raise NotFound(f"{ref} is another checkpoint by now; the one meant is gone")
             if found.tags and not force:
                 raise Conflict(
                     f"{found.ref} is tagged {', '.join(map(repr, found.tags))}; "

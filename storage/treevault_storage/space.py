@@ -11,6 +11,7 @@ from treevault_storage.catalog import Catalog, Transaction
 T = TypeVar("T")
 
 _STEP = 256 * KiB
+_TRIES = 8
 _MOST = 1024 * _STEP
 
 
@@ -21,8 +22,9 @@ def fill_reserve(backend: Backend, catalog: Catalog) -> None:
 
 def with_reserve(backend: Backend, catalog: Catalog, function: Callable[[Transaction], T]) -> T:
     """Run a transaction that leads to free space."""
-    try:
-        return catalog.write(function)
-    except StorageFull:
-        backend.free_reserve()
-        return catalog.write(function)
+    for _ in range(_TRIES):  # A running save may take the freed space first.
+        try:
+            return catalog.write(function)
+        except StorageFull:
+            backend.free_reserve()
+    return catalog.write(function)

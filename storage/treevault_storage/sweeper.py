@@ -1,6 +1,7 @@
 """The thread that runs gc for a process's open repositories, so that space comes back by itself."""
 
 import atexit
+import logging
 import os
 import threading
 import time
@@ -16,7 +17,7 @@ PERIOD_SECONDS = 30
 
 class Swept(Protocol):
     def sweep(self) -> None:
-        """Raises nothing."""
+        """Raises no TreevaultError."""
 
 
 _watched: weakref.WeakKeyDictionary[Swept, float] = weakref.WeakKeyDictionary()
@@ -54,7 +55,10 @@ def _start() -> None:
 def _run() -> None:
     while True:
         time.sleep(1)
-        sweep_due(time.monotonic())
+        try:
+            sweep_due(time.monotonic())
+        except Exception:  # The other repositories still need this thread.
+            logging.getLogger("treevault").exception("a sweep failed")
 
 
 def sweep_due(moment: float) -> None:

@@ -127,7 +127,7 @@ Table(
     metadata,
     _key("upload"),
     _required("expires"),
-    _required("fingerprint", Text),
+    _required("fingerprint", Text),  # The hash of all that the commit asked for.
     _required("record", Text),
     Index("receipts_by_expiry", "expires"),
 )

@@ -109,9 +109,12 @@ class Local:
     def reserve(self, size: int) -> None:
         held = self.size(RESERVE) or 0
         if held < size:
-            with self._errors(), open(self._path(RESERVE), "ab") as file:
+            with self._errors(), ExitStack() as closing:
+                file = os.open(self._path(RESERVE), os.O_WRONLY | os.O_CREAT, 0o666)
+                closing.callback(os.close, file)
+                os.lseek(file, held, os.SEEK_SET)
                 # Random, since a file system that compresses would set nothing aside for zeros.
-                file.write(os.urandom(size - held))
+                _write(file, [os.urandom(size - held)])
 
     def free_reserve(self) -> None:
         with self._errors(), suppress(FileNotFoundError):

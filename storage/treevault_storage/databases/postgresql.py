@@ -1,5 +1,7 @@
 """A catalog in a PostgreSQL database, which any number of machines can share."""
 
+import re
+
 import psycopg
 from sqlalchemy import URL, create_engine
 from sqlalchemy.exc import TimeoutError as PoolTimeout
@@ -48,6 +50,11 @@ class PostgreSQL:
         if not isinstance(error, psycopg.Error | PoolTimeout):
             return None
         cause = f"the catalog {self.name}: {' '.join(str(error).split())}"
+        # libpq gives no SQLSTATE for a connection that was refused.
+        if "authentication failed" in cause or "no password supplied" in cause:
+            return Forbidden(cause)
+        if re.search(r'(database|role) ".*" does not exist', cause):
+            return RepositoryError(cause)
         if isinstance(error, psycopg.errors.DiskFull):
             return StorageFull(cause)
         if isinstance(

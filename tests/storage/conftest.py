@@ -1,0 +1,61 @@
+"""A test that takes `place` or `repository` runs on each back end."""
+
+import time
+from types import SimpleNamespace
+
+import pytest
+
+from tests.storage.places import Place
+from tests.storage.services import postgres, seaweed  # noqa: F401
+from treevault_storage import catalog, sweeper
+
+
+@pytest.fixture(params=["directory", "s3"])
+def new_place(request, tmp_path):
+    """Makes places: a directory with SQLite, or SeaweedFS with PostgreSQL."""
+    made = []
+
+    def make():
+        if request.param == "directory":
+            made.append(Place(tmp_path / f"vault{len(made)}"))
+        else:
+            location = request.getfixturevalue("seaweed").location()
+            made.append(Place(location, request.getfixturevalue("postgres")))
+        return made[-1]
+
+    yield make
+    for place in made:
+        place.close()
+
+
+@pytest.fixture
+def place(new_place):
+    return new_place()
+
+
+@pytest.fixture
+def repository(place):
+    return place.open()
+
+
+@pytest.fixture
+def directory(tmp_path):
+    place = Place(tmp_path / "vault")
+    yield place
+    place.close()
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """The catalog's clock. Add to `ahead`, in seconds, to let time pass."""
+    moved = SimpleNamespace(ahead=0, time_ns=lambda: time.time_ns() + int(moved.ahead * 1e9))
+    monkeypatch.setattr(catalog, "time", moved)
+    return moved
+
+
+@pytest.fixture(autouse=True)
+def sweep_due(monkeypatch):
+    """The background thread does nothing, so that a test decides when space comes back."""
+    real = sweeper.sweep_due
+    monkeypatch.setattr(sweeper, "sweep_due", lambda moment: None)
+    return real

@@ -31,7 +31,7 @@ def _item(folder: Path) -> Any:
     import jax
     import numpy as np
     import orbax.checkpoint as ocp
-    from etils import epath
+    from etils import epath  # type: ignore[import-untyped]
 
     if not (folder / _TREE).is_file():
         if not (folder / _JSON).is_file():

@@ -1,14 +1,18 @@
 """Taking counted bytes from a body, and handing them to a Writer before their dtype is known."""
 
+import errno
 import io
+import tempfile
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import IO
 
 from treevault.transfer.sources import Source
 from treevault.transfer.writer import Writer
 from treevault_schemas.arrays import Array, Form
 from treevault_schemas.blobs import BLOB_SIZE, SMALL_LEAF, Buffer, Extent
-from treevault_schemas.errors import InvalidInput
+from treevault_schemas.errors import InvalidInput, StorageFull
 
 
 def take(body: IO[bytes], size: int) -> bytes:
@@ -29,6 +33,18 @@ def pieces(body: IO[bytes], size: int) -> Iterator[bytes]:
 def check_end(body: io.BufferedReader) -> None:
     if body.read(1):
         raise InvalidInput("there are trailing bytes after the end of the tree")
+
+
+@contextmanager
+def spooling(scratch: Path) -> Iterator[IO[bytes]]:
+    """A file without a name, which is gone however the process ends."""
+    try:
+        with tempfile.TemporaryFile(dir=scratch) as spool:
+            yield spool
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise StorageFull("no space is left to unpack the npz; msgpack needs none") from error
+        raise
 
 
 def bytes_form(size: int) -> Form:

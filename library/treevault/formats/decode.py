@@ -3,13 +3,13 @@
 import base64
 from collections import ChainMap
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any, cast
 
 from treevault.formats.body import bytes_leaf
 from treevault.formats.named import used_types
 from treevault.formats.numbers import from_numbers, unnest
 from treevault.formats.parsed import MAX_NESTING, Fault, check_plain, parse_json, too_many
+from treevault.formats.ties import Tie, resolve_ties
 from treevault.transfer.sources import Source, bytes_of
 from treevault.transfer.writer import Writer
 from treevault_schemas.arrays import Array, Form, decode_form
@@ -22,18 +22,13 @@ from treevault_schemas.descriptions import (
     describe,
 )
 from treevault_schemas.errors import InvalidInput, TooLarge
-from treevault_schemas.nodes import DICT, LIST, ZERO, Node, Tree, descendants, map_leaves, zero_node
-from treevault_schemas.paths import entry, leaves_with_paths
+from treevault_schemas.nodes import DICT, LIST, ZERO, Node, Tree, descendants, zero_node
+from treevault_schemas.paths import entry
 from treevault_schemas.scalars import SCALAR_FORMS, Json, Scalar, decode_scalar
 from treevault_schemas.treespec import decode_treespec
 
 _HOLDERS = ("children", "items", "fields")
 _NODE_KEYS = ("$type", *_HOLDERS, "attributes", "context", "context_json")
-
-
-@dataclass(frozen=True, slots=True)
-class _Tie:
-    to: str | int
 
 
 def decode_document(
@@ -56,7 +51,7 @@ def decode_document(
         except InvalidInput as error:
             raise type(error).at(error.path or "", str(error)) from None
     if decoder.ties:
-        tree = _tie(tree, decoder.ties)
+        tree = resolve_ties(tree, decoder.ties)
     return Content(tree, used_types(tree, types))
 
 
@@ -162,7 +157,7 @@ class _Decoder:
         match data:
             case {"$tie": to} if len(data) == 1 and type(to) in (str, int):
                 self.ties.add(to)
-                return _Tie(to)
+                return Tie(to)
             case {"$tie": _}:
                 raise InvalidInput("a $tie holds the path of an array, and nothing beside it")
             case {"$entry": str(name)} if len(data) == 1 and name in self.entries:
@@ -250,19 +245,3 @@ def _order_fields(node: Node, fields: tuple[str, ...]) -> None:
             raise InvalidInput(f"{node.type} has the fields {list(fields)}, not {shown!r:.400}")
         node.children = [given[field] for field in fields]
     node.keys, node.named = fields, True
-
-
-def _tie(tree: Tree, wanted: set[str | int]) -> Tree:
-    """Put each tie's array in its place. A tie names it by path, or by its number as a leaf."""
-    found: dict[str | int, Tree] = {}
-    ties: list[tuple[str, str | int]] = []
-    for number, (path, leaf) in enumerate(leaves_with_paths(tree)):
-        for name in (number, path):
-            if name in wanted:
-                found[name] = None if name in found else leaf
-        if type(leaf) is _Tie:
-            ties.append((path[:1000], leaf.to))
-    for path, to in ties:
-        if type(found.get(to)) is not Array:
-            raise InvalidInput.at(path, f"the $tie to {to!r:.200} does not name one array")
-    return map_leaves(lambda leaf: found[leaf.to] if type(leaf) is _Tie else leaf, tree)

@@ -2,22 +2,24 @@
 
 import json
 import uuid
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache
 
 from treevault.formats.named import used_types
 from treevault.formats.parsed import is_portable
+from treevault.formats.ties import name_ties
 from treevault.formats.view import View
 from treevault_schemas.arrays import Array, Form
 from treevault_schemas.blobs import Buffer
 from treevault_schemas.descriptions import Types, describe, encode_types
 from treevault_schemas.nodes import DICT, LIST, ZERO, Node, Tree, descendants, leaves
-from treevault_schemas.paths import leaves_with_paths
 from treevault_schemas.scalars import Json, Scalar, encode_scalar, is_text
 from treevault_schemas.treespec import encode_treespec
 
 Pack = Callable[[Json, Callable[[Array], Json]], bytes]
 """Serializes data, calling the function for what is to stand in the place of each Array."""
+Spell = Callable[[Iterable[Buffer]], Iterable[Buffer]]
+"""From the bytes of an array to all that stands for it in the document."""
 
 
 def encode_document(
@@ -28,7 +30,7 @@ def encode_document(
     >>> encode_document(Node("builtins.tuple", [0.9, None]), {})
     {'$type': 'builtins.tuple', 'children': [0.9, None]}
     """
-    ties, seen = _ties(tree), set[Array]()
+    ties, seen = name_ties(tree), set[Array]()
 
     def encode(item: Tree) -> Json:
         if type(item) is Node:
@@ -51,12 +53,10 @@ def encode_document(
 
 
 def serialize(
-    view: View,
-    document: Json,
-    pack: Pack,
-    spell: Callable[[Form, Iterable[Buffer]], Iterable[Buffer]],
+    view: View, document: Json, pack: Pack, speller: Callable[[Form], Spell]
 ) -> Iterator[Buffer]:
-    """Let a stock serializer do all but the arrays, and `spell` stream each into its gap."""
+    """Let a stock serializer do all but the arrays, and stream each of those into its gap."""
+    speller = lru_cache(maxsize=1024)(speller)
     arrays: list[Array] = []
     gap = uuid.uuid4().hex
 
@@ -69,27 +69,10 @@ def serialize(
     def buffers() -> Iterator[Buffer]:
         for text, array, content in zip(texts[:-1], arrays, view.contents(arrays), strict=True):
             yield text
-            yield from spell(array.form, content)
+            yield from speller(array.form)(content)
         yield texts[-1]
 
     return buffers()
-
-
-def _ties(tree: Tree) -> dict[Array, str | int]:
-    """How to name each tied array: by its first path or, where that is not unique, by number."""
-    uses = Counter(leaf for leaf in leaves(tree) if type(leaf) is Array)
-    if len(uses) == uses.total():
-        return {}
-    first: dict[Array, tuple[str, int]] = {}
-    for number, (path, leaf) in enumerate(leaves_with_paths(tree)):
-        if type(leaf) is Array and uses[leaf] > 1:
-            first.setdefault(leaf, (path, number))
-    wanted = {path for path, _ in first.values()}
-    shared = Counter(path for path, _ in leaves_with_paths(tree) if path in wanted)
-    return {
-        array: path if shared[path] == 1 and is_text(path) else number
-        for array, (path, number) in first.items()
-    }
 
 
 def _treespec(tree: Tree, types: Types) -> Json:

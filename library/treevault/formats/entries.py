@@ -12,6 +12,7 @@ from treevault.formats.decode import decode_document
 from treevault.formats.encode import encode_document
 from treevault.formats.json import pack
 from treevault.formats.parsed import check_plain, parse_json, too_many
+from treevault.formats.ties import PATH_LIMIT
 from treevault.formats.view import View
 from treevault.transfer.sources import Source
 from treevault.transfer.writer import Writer
@@ -19,14 +20,13 @@ from treevault_schemas.arrays import Array, Form, decode_form, encode_form
 from treevault_schemas.content import Content
 from treevault_schemas.descriptions import Types
 from treevault_schemas.errors import InvalidInput, TooLarge
+from treevault_schemas.limits import DEFAULT_LIMITS
 from treevault_schemas.nodes import DICT, Node, Tree, zero_form
 from treevault_schemas.paths import entry
 from treevault_schemas.scalars import Json, show
 
 MAX_INDEX_BYTES = 100_000_000
 """The most that is parsed in memory of a flat file, and stock safetensors' limit on a header."""
-
-_LONGEST_NAME = 4000
 
 
 class Entry(NamedTuple):
@@ -46,12 +46,20 @@ def list_entries(
     """
     if flat:
         raise InvalidInput("flat=true is a form of json and msgpack only")
-    found = list(_walk(view, view.tree, None, view.path, 0))
+    found: list[tuple[int, Entry]] = []
+    letters = size = 0
+    for rank, item in _walk(view, view.tree, None, view.path, 0):
+        found.append((rank, item))
+        letters, size = letters + len(item.name), size + item.array.form.nbytes
+        check_index(letters, "the list of names")
+        if size > DEFAULT_LIMITS.checkpoint_bytes:
+            cause = f"with a copy for each tie, it passes {DEFAULT_LIMITS.checkpoint_bytes} bytes"
+            raise TooLarge.at(item.path, f"{cause}; use msgpack")
     taken = {"__metadata__", "__treevault__"}
     counts: dict[str, int] = {}
     names = [""] * len(found)
     for at in sorted(range(len(found)), key=lambda at: found[at][0]):
-        wish = found[at][1].name[:_LONGEST_NAME].encode(errors="backslashreplace").decode()
+        wish = found[at][1].name.encode(errors="backslashreplace").decode()
         name = wish = clean(wish)
         while not taken.isdisjoint(claims(name)):
             counts[wish] = counts.get(wish, 1) + 1
@@ -76,8 +84,8 @@ def _walk(
                 yield from _walk(
                     view,
                     child,
-                    part if name is None else f"{name}.{part}",
-                    path + entry(tree, index),
+                    (part if name is None else f"{name}.{part}")[:PATH_LIMIT],
+                    (path + entry(tree, index))[:PATH_LIMIT],
                     rank + (1 if type(key) is str else 2),
                 )
 

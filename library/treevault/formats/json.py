@@ -4,12 +4,12 @@ import base64
 import io
 import json
 from collections.abc import Callable, Iterable, Iterator
-from functools import lru_cache
+from itertools import chain
 from pathlib import Path
 
 from treevault.formats.body import bytes_form
 from treevault.formats.decode import decode_document
-from treevault.formats.encode import encode_document, serialize
+from treevault.formats.encode import Spell, encode_document, serialize
 from treevault.formats.numbers import is_small, to_numbers
 from treevault.formats.parsed import parse_json
 from treevault.formats.view import View
@@ -30,7 +30,7 @@ def read(body: io.BufferedReader, writer: Writer, known_types: Types, scratch: P
 
 
 def write(view: View, flat: bool) -> Iterator[Buffer]:
-    return serialize(view, encode_document(view.tree, view.types, flat), pack, _spell)
+    return serialize(view, encode_document(view.tree, view.types, flat), pack, _speller)
 
 
 def pack(data: Json, array: Callable[[Array], Json] | None = None) -> bytes:
@@ -55,25 +55,19 @@ def _text(body: io.BufferedReader, limit: int) -> str:
         ) from None
 
 
-def _spell(form: Form, content: Iterable[Buffer]) -> Iterator[Buffer]:
-    head, tail, small = _around(form)
-    yield head
-    numbers = None
-    if small:
-        content = [data := b"".join(content)]
-        numbers = to_numbers(form, data)
-    if numbers is None:
-        yield from _base64(content)
-    else:
-        yield _NUMBERS.encode(numbers).encode()
-    yield tail
-
-
-@lru_cache(maxsize=1024)
-def _around(form: Form) -> tuple[bytes, bytes, bool]:
+def _speller(form: Form) -> Spell:
+    head, tail, small = b'{"$array":', b"," + pack(encode_form(form))[1:], is_small(form)
     if form == bytes_form(form.nbytes):
-        return b'{"$bytes":', b"}", False
-    return b'{"$array":', b"," + pack(encode_form(form))[1:], is_small(form)
+        head, tail, small = b'{"$bytes":', b"}", False
+
+    def spell(content: Iterable[Buffer]) -> Iterable[Buffer]:
+        if small:
+            content = [data := b"".join(content)]
+            if (numbers := to_numbers(form, data)) is not None:
+                return head, _NUMBERS.encode(numbers).encode(), tail
+        return chain([head], _base64(content), [tail])
+
+    return spell
 
 
 def _base64(content: Iterable[Buffer]) -> Iterator[bytes]:

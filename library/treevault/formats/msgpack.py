@@ -2,14 +2,14 @@
 
 import io
 from collections.abc import Callable, Iterable, Iterator
-from functools import lru_cache
+from itertools import chain
 from pathlib import Path
 
 import msgpack
 
 from treevault.formats.body import bytes_form
 from treevault.formats.decode import decode_document
-from treevault.formats.encode import encode_document, serialize
+from treevault.formats.encode import Spell, encode_document, serialize
 from treevault.formats.unpack import unpack
 from treevault.formats.view import View
 from treevault.transfer.writer import Writer
@@ -31,7 +31,7 @@ def read(body: io.BufferedReader, writer: Writer, known_types: Types, scratch: P
 
 
 def write(view: View, flat: bool) -> Iterator[Buffer]:
-    return serialize(view, encode_document(view.tree, view.types, flat, _scalar), _pack, _spell)
+    return serialize(view, encode_document(view.tree, view.types, flat, _scalar), _pack, _speller)
 
 
 def _scalar(value: Scalar) -> Json:
@@ -43,26 +43,15 @@ def _pack(data: Json, array: Callable[[Array], Json] | None = None) -> bytes:
     return packed
 
 
-def _spell(form: Form, content: Iterable[Buffer]) -> Iterator[Buffer]:
-    head, tail, size = _around(form)
+def _speller(form: Form) -> Spell:
+    head, _, tail = _pack({"$array": None} | encode_form(form)).partition(_pack(None))
+    size = form.nbytes
     if size >= BIN_LIMIT:
-        yield head
-        yield from _bins(size, content)
-        yield tail
-    elif form == bytes_form(size):
-        yield _bin_header(size)
-        yield from content
-    else:
-        yield head + _bin_header(size)
-        yield from content
-        yield tail
-
-
-@lru_cache(maxsize=1024)
-def _around(form: Form) -> tuple[bytes, bytes, int]:
-    head, nil, tail = _pack({"$array": None} | encode_form(form)).partition(_pack(None))
-    assert nil
-    return head, tail, form.nbytes
+        return lambda content: chain([head], _bins(size, content), [tail])
+    if form == bytes_form(size):
+        head = tail = b""
+    head += _bin_header(size)
+    return lambda content: chain([head], content, [tail])
 
 
 def _bin_header(size: int) -> bytes:

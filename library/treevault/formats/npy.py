@@ -1,7 +1,6 @@
 """One array of an npz: NumPy's header, then its bytes in whatever layout it had."""
 
 import io
-import tempfile
 from functools import lru_cache
 from pathlib import Path
 from typing import IO
@@ -9,7 +8,7 @@ from typing import IO
 import numpy as np
 from numpy.lib import format as npy
 
-from treevault.formats.body import pieces, take
+from treevault.formats.body import pieces, spooling, take
 from treevault.transfer.sources import Source, source_of
 from treevault_schemas.arrays import Form, decode_form
 from treevault_schemas.blobs import BLOB_SIZE
@@ -43,7 +42,7 @@ def read_npy(member: IO[bytes], size: int, scratch: Path) -> tuple[Form, Source]
 def _hold(member: IO[bytes], size: int, scratch: Path) -> NDArray:
     if size <= 4 * BLOB_SIZE:
         return np.frombuffer(take(member, size), np.uint8)
-    with tempfile.TemporaryFile(dir=scratch) as spool:
+    with spooling(scratch) as spool:
         spool.writelines(pieces(member, size))
         spool.flush()
         return np.asarray(np.memmap(spool, np.uint8, "r"))
@@ -70,7 +69,6 @@ def stored_as(form: Form) -> Form:
     return Form(_descriptor(form.dtype)[1], form.shape)
 
 
-@lru_cache(maxsize=1024)
 def npy_header(form: Form) -> bytes:
     text = _text(_descriptor(form.dtype)[0], form.shape)
     text += b" " * (-(len(text) + 11) % 64) + b"\n"

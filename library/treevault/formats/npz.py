@@ -2,7 +2,6 @@
 
 import io
 import struct
-import tempfile
 import zipfile
 import zlib
 from collections import Counter
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import Any, cast
 from urllib.parse import quote
 
+from treevault.formats.body import spooling
 from treevault.formats.entries import (
     Assembly,
     at_name,
@@ -42,7 +42,7 @@ _DIRECTORY_ROW = 80
 
 def read(body: io.BufferedReader, writer: Writer, known_types: Types, scratch: Path) -> Content:
     limit = writer.limits.checkpoint_bytes
-    with tempfile.TemporaryFile(dir=scratch) as spool:
+    with spooling(scratch) as spool:
         while piece := body.read(BLOB_SIZE):
             if not spool.tell():
                 _check_start(piece)

@@ -58,6 +58,7 @@ class _Parser:
     def __init__(self, body: io.BufferedReader, writer: Writer) -> None:
         self.body, self.writer, self.limits = body, writer, writer.limits
         self.values_left = most_values(self.limits)
+        self.arrays_left = self.limits.nodes
         self.bytes_left = self.limits.manifest_bytes
         self.trail: list[tuple[Json, Json]] = []
         """After an error, each unfinished container and its key at fault, innermost first."""
@@ -162,7 +163,9 @@ class _Parser:
         # What is let go here no longer counts.
         if place is _TREE and "$array" in data:
             leaf = decode_array(data, self.writer)
-            self.values_left = before[0]
+            self.values_left, self.arrays_left = before[0], self.arrays_left - 1
+            if self.arrays_left < 0:
+                raise too_many(self.limits)
             if type(leaf) is bytes:
                 self.bytes_left -= len(leaf)
             return leaf

@@ -10,12 +10,14 @@ from treevault.transfer.reader import Reader
 from treevault_schemas.arrays import Array, Form
 from treevault_schemas.blobs import BLOB_SIZE, SMALL_LEAF, Buffer, Extent
 from treevault_schemas.errors import InvalidInput, TooLarge
-from treevault_schemas.limits import DEFAULT_LIMITS, MiB
+from treevault_schemas.limits import GiB, MiB
 from treevault_schemas.nodes import Tree, zero_form
 from treevault_schemas.paths import select
 
 _BATCH_BYTES = 8 * MiB
 _BATCH_ARRAYS = 4096
+_FREE_ZEROS, _ZEROS_PER_BYTE = 16 * GiB, 16
+"""Zeros cost nothing to declare, so their bytes are bounded by those that the checkpoint stores."""
 
 
 class View:
@@ -27,16 +29,17 @@ class View:
         self._slices: dict[Array, tuple[Array, Selection]] = {}
         self._zeros: set[Array] = set()
         self._zero_bytes = 0
+        self._most_zeros = _FREE_ZEROS + _ZEROS_PER_BYTE * reader.content.nbytes
         if slice is not None:
             self.tree = self._slice(self.tree, slice)
 
     def zeros(self, form: Form, path: str) -> Array:
         """An array that reads as the bytes of a Zero."""
         self._zero_bytes += form.nbytes
-        if self._zero_bytes > DEFAULT_LIMITS.checkpoint_bytes:
+        if self._zero_bytes > self._most_zeros:
             raise TooLarge.at(
                 path,
-                f"with this Zero of {form}, the zeros pass {DEFAULT_LIMITS.checkpoint_bytes} "
+                f"with this Zero of {form}, the zeros pass {self._most_zeros} "
                 "bytes; json and msgpack keep a whole Zero symbolic",
             )
         array = Array(form, ())
@@ -48,13 +51,10 @@ class View:
         batch: list[Array] = []
         size = 0
         for array in arrays:
-            small = type(array.data) is Extent
-            if isinstance(array.data, Extent):
-                batch.append(array)
-                size += array.data.size
             # An empty array needs no read, but it does need its turn.
-            elif small := not array.form.nbytes:
+            if small := type(array.data) is Extent or not array.form.nbytes:
                 batch.append(array)
+                size += _small_size(array)
             if not small or size >= _BATCH_BYTES or len(batch) >= _BATCH_ARRAYS:
                 yield from self._read_small(batch, size)
                 batch, size = [], 0
@@ -66,7 +66,7 @@ class View:
         memory = np.empty(size, np.uint8)
         targets, start = [], 0
         for array in batch:
-            end = start + (array.data.size if isinstance(array.data, Extent) else 0)
+            end = start + _small_size(array)
             targets.append((array, memory[start:end]))
             start = end
         if size:
@@ -95,6 +95,10 @@ class View:
         array = Array(form, ())
         self._slices[array] = tree, selection
         return array
+
+
+def _small_size(array: Array) -> int:
+    return array.data.size if isinstance(array.data, Extent) else 0
 
 
 def gather(buffers: Iterable[Buffer]) -> Iterator[Buffer]:

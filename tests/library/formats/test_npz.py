@@ -1,7 +1,9 @@
 """Our npz against NumPy's, both ways."""
 
 import io
+import os
 import struct
+import tempfile
 import warnings
 import zipfile
 
@@ -11,7 +13,7 @@ import pytest
 from tests.library.formats.shelf import Given, mapping
 from tests.library.formats.trees import noise
 from treevault.formats import npz
-from treevault_schemas.errors import InvalidInput, TooLarge
+from treevault_schemas.errors import InvalidInput, StorageFull, TooLarge
 from treevault_schemas.limits import Limits
 from treevault_schemas.nodes import DICT, Node
 
@@ -117,3 +119,10 @@ def test_a_zip_bomb_is_refused_by_its_directory(shelf, monkeypatch):
     monkeypatch.setattr(npz, "_FREE_BYTES", 10**6)
     with pytest.raises(TooLarge, match="zip bomb"):
         shelf.post("npz", body)
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_a_full_scratch_disk_is_storage_full(shelf, monkeypatch):
+    monkeypatch.setattr(tempfile, "TemporaryFile", lambda dir: open("/dev/full", "wb"))  # noqa: SIM115
+    with pytest.raises(StorageFull):
+        shelf.post("npz", savez(a=np.ones(2)))

@@ -98,7 +98,7 @@ def test_a_slice_of_a_huge_zero_is_an_array_of_zeros(shelf, format):
     ("format", "options"), [("safetensors", {}), ("npz", {}), ("json", {"slice": ":"})]
 )
 def test_a_huge_zero_is_refused_at_once_where_it_needs_bytes(shelf, format, options):
-    ref = shelf.save(mapping(mu=zero_node(Form("float32", (10**9, 10**9)))))
+    ref = shelf.save(mapping(mu=zero_node(Form("float32", (10**5, 10**5)))))
     assert len(shelf.get("msgpack", ref)) < 200
     with Reader(shelf.repository, ref) as reader, pytest.raises(TooLarge) as caught:
         FORMATS[format].write(reader, path="['mu']", **options)
@@ -117,6 +117,14 @@ def test_a_huge_zero_is_refused_at_once_where_it_needs_bytes(shelf, format, opti
 def test_refusals_come_before_the_iterator(shelf, saved, format, options, error):
     with Reader(shelf.repository, saved) as reader, pytest.raises(error):
         FORMATS[format].write(reader, **options)
+
+
+@every_format
+def test_ties_and_names_below_a_very_long_key_stay_apart(shelf, format):
+    one, two = noise("int8", (1,)), noise("int8", (2,))
+    ref = shelf.save(mapping(**{"k" * 100_000: Node(LIST, [one, two, two, one] * 25)}))
+    body = shelf.get(format, ref)
+    assert len(body) < 1_000_000 and shelf.digest(shelf.post(format, body)) == shelf.digest(ref)
 
 
 @every_format

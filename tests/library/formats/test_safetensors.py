@@ -63,8 +63,13 @@ def test_names_are_natural_and_never_collide(shelf):
     ref = shelf.save(Node(DICT, children, ["a", "a.b", "list", 1, "1", "__metadata__"]))
     body = shelf.get("safetensors", ref)
     assert {name: len(value) for name, value in safetensors.numpy.load(body).items()} == {
-        "a.b~2": 1, "a.b": 2, "list.0": 3, "list.1": 2,
-        "1~2": 1, "1": 2, "__metadata__~2": 3,
+        "a.b~2": 1,
+        "a.b": 2,
+        "list.0": 3,
+        "list.1": 2,
+        "1~2": 1,
+        "1": 2,
+        "__metadata__~2": 3,
     }
     header, data = split(body)
     assert (len(body) - len(data)) % 8 == 0 and header["list.0"]["data_offsets"][0] % 4 == 0

@@ -35,3 +35,12 @@ def vault(request, tmp_path):
         tmp_path / "vault" if local else request.getfixturevalue("server").url
     ) as opened:
         yield opened
+
+
+@pytest.fixture
+def local(tmp_path):
+    """A vault on a directory, for what does not depend on the store."""
+    import treevault
+
+    with treevault.open(tmp_path / "local") as opened:
+        yield opened

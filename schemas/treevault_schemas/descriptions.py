@@ -15,7 +15,16 @@ from treevault_schemas.nodes import (
     Node,
     zero_form,
 )
-from treevault_schemas.scalars import FUNCTION, Json, Member, Scalar, Value, decode_scalar, show
+from treevault_schemas.scalars import (
+    FUNCTION,
+    Json,
+    Member,
+    Scalar,
+    Value,
+    decode_scalar,
+    is_strict_json,
+    show,
+)
 
 Kind: TypeAlias = Literal[
     "sequence", "mapping", "namedtuple", "dataclass", "custom", "enum", "value"
@@ -179,6 +188,8 @@ def check_node(node: Node, types: Types) -> None:
 
 def _check_context(node: Node, kind: Kind) -> None:
     context = node.context
+    if not is_strict_json(context):
+        raise InvalidInput(f"the context of {node.type} is not strict JSON, or nests too deeply")
     if node.type == ZERO:
         zero_form(node)
         fits = not node.children and node.keys is None

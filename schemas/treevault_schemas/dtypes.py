@@ -71,7 +71,7 @@ def numpy_dtype(name: str) -> DType:
     try:
         if _SIZED.fullmatch(name):
             return np.dtype(name)
-        if name.startswith("{"):
+        if name.startswith("{") and name.isascii():
             return _structured(json.loads(name))
     except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
         raise InvalidInput(f"malformed dtype {name!r:.200}: {error}") from None

@@ -1,7 +1,7 @@
 """Paths: printing them, walking a tree with them, and finding the subtree that one names."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from treevault_schemas.errors import PathNotFound, did_you_mean
 from treevault_schemas.nodes import Node, Tree
@@ -24,6 +24,11 @@ def entry(node: Node, index: int) -> str:
         return f"[{index}]"
     key = node.keys[index]
     return f".{key!s}" if node.named else f"[{show(key)}]"
+
+
+def path_below(parents: Iterable[Node]) -> str:
+    """While a tree is being built: the path of the child that comes next in the last parent."""
+    return "".join(entry(parent, len(parent.children)) for parent in parents)
 
 
 def walk(tree: Tree, path: str = "") -> Iterator[tuple[str, Tree]]:

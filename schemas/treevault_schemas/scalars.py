@@ -70,6 +70,14 @@ def is_text(value: str) -> bool:
     return True
 
 
+def is_strict_json(data: Json, _depth: int = 0) -> bool:
+    """Whether parsed JSON is free of NaN and Infinity, and not too deep to write again."""
+    if type(data) in (list, dict):
+        items = data.values() if type(data) is dict else data
+        return _depth < _MAX_NESTING and all(is_strict_json(item, _depth + 1) for item in items)
+    return type(data) is not float or math.isfinite(data)
+
+
 def encode_scalar(value: Scalar) -> Json:
     """Data that both strict JSON and msgpack hold exactly.
 

@@ -13,7 +13,7 @@ from treevault_schemas.descriptions import BUILT_IN, Types, check_node, describe
 from treevault_schemas.errors import InvalidInput, TooLarge
 from treevault_schemas.limits import DEFAULT_LIMITS, Limits
 from treevault_schemas.nodes import DEFAULT_DICT, DEQUE, DICT, LIST, ORDERED_DICT, TUPLE, Node, Tree
-from treevault_schemas.paths import entry
+from treevault_schemas.paths import path_below
 from treevault_schemas.scalars import Json, Member, Scalar, decode_scalar, encode_scalar
 
 NAMEDTUPLE = "collections.namedtuple"
@@ -49,17 +49,14 @@ def decode_treespec(
     An InvalidInput from `next_leaf` is raised again with the path of that leaf.
     """
     count = 1
+    parents: list[Node] = []
 
-    def decode(data: Json, depth: int, parent: Node | None, above: str) -> Tree:
+    def decode(data: Json) -> Tree:
         nonlocal count
-
-        def here() -> str:
-            return "" if parent is None else above + entry(parent, len(parent.children))
-
         try:
             if data == _LEAF:
                 return next_leaf()
-            if depth >= limits.depth:
+            if len(parents) >= limits.depth:
                 raise TooLarge(f"the tree nests deeper than {limits.depth} levels")
             node, nones = _decode_node(data, types)
             count += len(node.children)
@@ -67,20 +64,20 @@ def decode_treespec(
                 raise TooLarge(f"the tree has more than {limits.nodes} nodes and leaves")
             check_node(node, types)
         except InvalidInput as error:
-            raise type(error).at(here(), str(error)) from None
-        path, specs, size = here(), iter(data["children_spec"]), len(node.children)
+            raise type(error).at(path_below(parents), str(error)) from None
+        specs, size = iter(data["children_spec"]), len(node.children)
         node.children = []
+        parents.append(node)
         for index in range(size):
-            node.children.append(
-                None if index in nones else decode(next(specs), depth + 1, node, path)
-            )
+            node.children.append(None if index in nones else decode(next(specs)))
+        parents.pop()
         return node
 
     if not (isinstance(spec, list) and len(spec) == 2 and spec[0] == 1):
         raise InvalidInput(
             'a treespec is protocol 1: [1, {"type": …, "context": …, "children_spec": […]}]'
         )
-    return decode(spec[1], 0, None, "")
+    return decode(spec[1])
 
 
 def split_name(name: str) -> tuple[str, str]:

@@ -7,6 +7,7 @@ import flax.training.dynamic_scale
 import flax.training.train_state  # noqa: F401
 from flax import nnx
 from flax.core import FrozenDict
+from flax.typing import HashableMapping
 
 from treevault.adapters.jax import pytree
 from treevault.adapters.libraries import stable_names
@@ -28,7 +29,7 @@ def _assign_state(state: Any, parts: Parts) -> None:
 
 name_of, class_named = stable_names(["flax.nnx", "flax"])
 ADAPTER = Adapter(
-    # JAX's own flattening of these two would sort their keys.
+    # JAX's own flattening of the first two would sort their keys.
     codecs=[
         NodeCodec(
             FrozenDict,
@@ -44,6 +45,13 @@ ADAPTER = Adapter(
             lambda state: Parts.of(state.raw_mapping),
             lambda parts: nnx.State(parts.items()),
             _assign_state,
+        ),
+        NodeCodec(
+            HashableMapping,
+            "flax.HashableMapping",
+            Description("mapping"),
+            Parts.of,
+            lambda parts: HashableMapping(parts.items()),
         ),
     ],
     name_of=name_of,

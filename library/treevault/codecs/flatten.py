@@ -15,7 +15,7 @@ from treevault_schemas.descriptions import BUILT_IN, Description, check_keys
 from treevault_schemas.errors import InvalidInput, TooLarge, Unsupported
 from treevault_schemas.limits import DEFAULT_LIMITS, Limits
 from treevault_schemas.nodes import LIST, Node, Tree
-from treevault_schemas.paths import entry
+from treevault_schemas.paths import path_below
 from treevault_schemas.scalars import Json
 
 
@@ -90,11 +90,12 @@ class _Flattener(Splitter):
         self.flat = Flat(types=self.types)
         self._limits = limits
         self._count = 1
+        self._parents: list[Node] = []
         self._open: set[int] = set()
         self._tied: dict[tuple[Hashable, bool], list[Live]] = {}
         self._per_rank = False
 
-    def visit(self, value: Any, parent: Node | None, above: str, depth: int, known: bool) -> Tree:
+    def visit(self, value: Any, known: bool = False) -> Tree:
         """`known` is whether a node above can be given its functions by a template."""
         cls = type(value)
         if cls in NATIVE:
@@ -102,29 +103,28 @@ class _Flattener(Splitter):
                 return self._keep(Live(Form("uint8", (len(value),), "bytes"), value, None))
             return value
         try:
-            codec = self.node_codec(value) if cls not in (Tracked, PerRank, Opaque) else None
+            while type(value) is Tracked:
+                value = value.read()
+            cls = type(value)
+            codec = self.node_codec(value) if cls not in (PerRank, Opaque) else None
             if codec is None and (framework := self.framework_for(cls)):
                 return self._array(value, framework)
-            if cls is Tracked:
-                return self.visit(value.read(), parent, above, depth, known)
             node = self._node(value, codec)
             if node is None:
                 return self.freeze(value, functions=known)
             self._count += len(node.children)
             if id(value) in self._open:
                 raise Unsupported(f"this {cls.__name__} holds itself; a tree has no cycles")
-            if depth >= self._limits.depth:
+            if len(self._parents) >= self._limits.depth:
                 raise TooLarge(f"the tree nests deeper than {self._limits.depth} levels")
             if self._count > self._limits.nodes:
                 raise TooLarge(f"the tree has more than {self._limits.nodes} nodes and leaves")
         except TooLarge as error:
-            raise TooLarge.at(_path(parent, above), str(error)) from None
+            raise TooLarge.at(path_below(self._parents), str(error)) from None
         except InvalidInput as error:
-            self.flat.faults.append((_path(parent, above), str(error)))
+            self.flat.faults.append((path_below(self._parents), str(error)))
             return None
-        return self._descend(
-            value, node, _path(parent, above), depth, known or node.type not in BUILT_IN
-        )
+        return self._descend(value, node, known or node.type not in BUILT_IN)
 
     def _node(self, value: Any, codec: NodeCodec | None) -> Node | None:
         if codec is not None:
@@ -139,15 +139,17 @@ class _Flattener(Splitter):
             return replace(value.stored)
         return None
 
-    def _descend(self, value: Any, node: Node, path: str, depth: int, known: bool) -> Node:
+    def _descend(self, value: Any, node: Node, known: bool) -> Node:
         children, node.children = node.children, []
         outer = self._per_rank
         if type(value) is PerRank:
-            self.flat.per_rank.append(path)
+            self.flat.per_rank.append(path_below(self._parents))
             self._per_rank = True
         self._open.add(id(value))
+        self._parents.append(node)
         for child in children:
-            node.children.append(self.visit(child, node, path, depth + 1, known))
+            node.children.append(self.visit(child, known))
+        self._parents.pop()
         self._open.remove(id(value))
         self._per_rank = outer
         return node
@@ -178,20 +180,15 @@ class _Flattener(Splitter):
         return live
 
 
-def _path(parent: Node | None, above: str) -> str:
-    """Of the child that is being visited. Made only for nodes and faults, since leaves are many."""
-    return "" if parent is None else above + entry(parent, len(parent.children))
-
-
 def flatten(tree: Any, limits: Limits = DEFAULT_LIMITS) -> Flat:
     """Only a passed limit raises. Other faults are collected in the result."""
     flattener = _Flattener(limits)
-    flattener.flat.tree = flattener.visit(tree, None, "", 0, False)
+    flattener.flat.tree = flattener.visit(tree)
     return flattener.flat
 
 
 def classes_in(template: Any) -> dict[str, type]:
     """The classes of a template's nodes, keys and values, by type name."""
     flattener = _Flattener(DEFAULT_LIMITS)
-    flattener.visit(template, None, "", 0, False)
+    flattener.visit(template)
     return flattener.classes

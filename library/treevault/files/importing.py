@@ -77,6 +77,6 @@ def _read(file: Path, format: Format, writer: Writer) -> Content:
 def _writer(vault: "Vault", files: list[Path]) -> Iterator[Writer]:
     with (
         progress(f"import {files[0].name}", sum(file.stat().st_size for file in files)) as advance,
-        Writer(vault.store, compress=vault._compress, limits=_LIMITS, progress=advance) as writer,
+        Writer(vault.store, compress=vault.compress, limits=_LIMITS, progress=advance) as writer,
     ):
         yield writer

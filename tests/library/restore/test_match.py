@@ -1,0 +1,219 @@
+"""`like=` and `into=`."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import torch
+from flax import nnx
+from flax.training.train_state import TrainState
+
+import treevault
+from tests.corpus import frameworks
+from tests.corpus.classes import Config, Frozen, Pair
+from tests.corpus.compare import differences
+from treevault import TreeMismatch, Zero
+
+
+def test_leaves_match_by_path_and_not_by_position(local):
+    local.save("run", {"a": torch.ones(2), "b": torch.zeros(2)})
+    loaded = local.load("run", like={"b": torch.empty(2), "a": np.empty(2, np.float32)})
+    assert differences({"b": torch.zeros(2), "a": np.ones(2, np.float32)}, loaded) == []
+
+
+def test_every_misfit_is_reported_before_anything_is_touched(local):
+    local.save(
+        "run",
+        {
+            "ok": torch.ones(2),
+            "n": 1,
+            "shape": torch.ones(2),
+            "dtype": torch.ones(2),
+            "old": 1,
+            "node": [1],
+        },
+    )
+    target = {
+        "ok": torch.zeros(2),
+        "n": 0,
+        "shape": torch.zeros(3),
+        "dtype": torch.zeros(2).half(),
+        "new": 1,
+        "node": 1,
+    }
+    with pytest.raises(TreeMismatch) as error:
+        local.load("run", into=target)
+    assert [" ".join(line.split()) for line in str(error.value).splitlines()] == [
+        "run@0 does not fit the template in 5 places:",
+        "['shape'] saved float32[2], template float32[3]",
+        "['dtype'] saved float32[2], template float16[2]; pass cast=True to convert it",
+        "['new'] only in the template; pass missing=\"keep\" to leave it as it is",
+        "['node'] saved builtins.list, template 1",
+        "['old'] only in the checkpoint; pass extra=\"ignore\" to leave it out",
+    ]
+    assert target["ok"].tolist() == [0, 0] and target["n"] == 0
+
+
+def test_a_fine_tune_keeps_its_fresh_head(local):
+    local.save(
+        "run", {"model": {"body": torch.full((2,), 1.5), "lm_head": torch.ones(9)}, "opt": {}}
+    )
+    target = {"body": torch.zeros(2, dtype=torch.bfloat16), "classifier": torch.full((3,), 7.0)}
+    body = target["body"]
+    assert (
+        local.load("run", path="['model']", into=target, missing="keep", extra="ignore", cast=True)
+        is target
+    )
+    assert body.tolist() == [1.5, 1.5] and target["classifier"].tolist() == [7, 7, 7]
+
+
+def test_missing_and_symbolic_zeros_become_real_ones(local):
+    local.save("run", {"mu": Zero((2,), "float32"), "nu": Zero((2,), "float32")})
+    like = {
+        "mu": torch.ones(2),
+        "nu": Zero((2,), "float32"),
+        "new": {"w": jax.ShapeDtypeStruct((1,), jnp.int32)},
+    }
+    expected = {
+        "mu": torch.zeros(2),
+        "nu": Zero((2,), "float32"),
+        "new": {"w": jnp.zeros(1, jnp.int32)},
+    }
+    assert differences(expected, local.load("run", like=like, missing="zeros")) == []
+    assert like["mu"].tolist() == [1, 1]
+    with pytest.raises(TreeMismatch, match="no values to keep"):
+        local.load("run", like=like, missing="keep")
+
+
+def test_abstract_templates_give_real_arrays(local):
+    local.save("run", {"t": torch.ones(2), "j": jnp.ones(2), "k": jax.random.key(3)})
+    like = {
+        "t": torch.nn.Parameter(torch.empty(2, device="meta")),
+        **jax.eval_shape(lambda: {"j": jnp.zeros(2), "k": jax.random.key(0)}),
+    }
+    expected = {"t": torch.nn.Parameter(torch.ones(2)), "j": jnp.ones(2), "k": jax.random.key(3)}
+    assert differences(expected, local.load("run", like=like)) == []
+
+
+def test_into_replaces_what_cannot_change_in_its_parent(local):
+    def tree(n):
+        return {
+            "pair": Pair(n, np.full(2, n)),
+            "config": Config(n),
+            "frozen": Frozen("x", n),
+            "jax": [jnp.full(2, n)],
+        }
+
+    local.save("run", tree(1))
+    target = tree(0)
+    array, config, items = target["pair"].second, target["config"], target["jax"]
+    assert local.load("run", into=target) is target
+    assert differences(tree(1), target) == []
+    assert target["pair"].second is array and target["config"] is config and target["jax"] is items
+
+
+def test_into_fills_arrays_of_any_layout(local):
+    values = np.arange(1200 * 1000, dtype=np.float32).reshape(1200, 1000)
+    local.save("run", [values] * 4 + [values * 1j])
+    wide = np.zeros((1200, 2000), np.float32)
+    targets = [
+        wide[:, ::-2],
+        np.zeros((1200, 1000), ">f4"),
+        torch.zeros(1000, 1200).T,
+        torch.zeros(1200, 1000).double(),
+        torch.zeros(1200, 1000, dtype=torch.cfloat).conj(),
+    ]
+    local.load("run", into=list(targets), cast=True)
+    assert all(np.array_equal(target, values) for target in targets[:4])
+    assert np.array_equal(targets[4].resolve_conj(), values * 1j)
+    assert not wide[:, ::2].any()
+
+
+def test_tied_targets_refuse_unequal_values(local):
+    tied = torch.zeros(2)
+    local.save("equal", [torch.ones(2), torch.ones(2)])
+    local.save("unequal", [torch.ones(2), torch.full((2,), 2.0)])
+    with pytest.raises(TreeMismatch, match=r"\[1\]  it is tied to \[0\]"):
+        local.load("unequal", into=[tied, tied.detach()])
+    local.load("equal", into=[tied, tied.detach()])
+    assert tied.tolist() == [1, 1]
+
+
+def test_autograd_notices_a_load_into_a_tensor_that_it_needs(local):
+    weight = torch.ones(2, requires_grad=True)
+    loss = (weight * weight).sum()
+    local.save("run", torch.zeros(2))
+    local.load("run", into=weight)
+    with pytest.raises(RuntimeError, match="inplace"):
+        loss.backward()
+
+
+def test_a_fresh_train_state_supplies_the_functions_and_takes_an_array_step(local):
+    state = jax.jit(lambda tree: tree)(frameworks.train_state()["state"])
+    local.save("run", state)
+    with pytest.raises(treevault.UnknownType, match=r"\.apply_fn .*pass like="):
+        local.load("run")
+    fresh = TrainState.create(
+        apply_fn=frameworks.APPLY, params=frameworks.params(), tx=optax.adam(0.1)
+    )
+    loaded = local.load("run", like=fresh)
+    assert loaded.tx.update is fresh.tx.update
+    assert differences(jax.tree.leaves(state), jax.tree.leaves(loaded)) == []
+
+
+def test_an_equinox_model_with_state_resumes(local):
+    def make():
+        return eqx.nn.make_with_state(eqx.nn.BatchNorm)(3, "batch", mode="ema")
+
+    def step(model, state):
+        return jax.vmap(model, (0, None), (0, None), "batch")(jnp.arange(6.0).reshape(2, 3), state)
+
+    model, state = make()
+    _, state = step(model, state)
+    local.save("run", (model, state))
+    assert (
+        differences(
+            jax.tree.leaves(step(model, state)),
+            jax.tree.leaves(step(*local.load("run", like=make()))),
+        )
+        == []
+    )
+
+
+def test_an_nnx_model_is_updated_where_it_is(local):
+    local.save("run", frameworks.Net(1))
+    model = frameworks.Net(2)
+    assert local.load("run", into=model) is model
+    assert differences(nnx.state(frameworks.Net(1)), nnx.state(model)) == []
+
+
+def test_a_template_supplies_a_default_factory(local):
+    local.save("run", defaultdict(lambda: 7, a=1))
+    with pytest.raises(treevault.UnknownType, match="like="):
+        local.load("run")
+    loaded = local.load("run", like=defaultdict(lambda: 7, a=0))
+    assert (loaded["a"], loaded["b"]) == (1, 7)
+
+
+def test_a_saved_value_never_takes_the_place_of_a_function_or_the_reverse(local):
+    @dataclass
+    class Layer:
+        activation: object
+
+    local.save("function", Layer(abs))
+    local.save("none", Layer(None))
+    for run, template in (("function", Layer(None)), ("none", Layer(abs))):
+        with pytest.raises(treevault.InvalidInput, match=r"\.activation"):
+            local.load(run, like=template)
+
+
+def test_generators_are_set_where_they_are(local):
+    local.save("run", [np.random.default_rng(1), torch.Generator().manual_seed(1)])
+    ours, theirs = np.random.default_rng(2), torch.Generator().manual_seed(2)
+    local.load("run", into=[ours, theirs])
+    assert ours.random() == np.random.default_rng(1).random() and theirs.initial_seed() == 1

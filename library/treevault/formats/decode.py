@@ -8,7 +8,14 @@ from typing import Any, cast
 from treevault.formats.body import bytes_leaf
 from treevault.formats.named import used_types
 from treevault.formats.numbers import from_numbers, unnest
-from treevault.formats.parsed import MAX_NESTING, Fault, check_plain, parse_json, too_many
+from treevault.formats.parsed import (
+    MAX_NESTING,
+    Fault,
+    check_plain,
+    parse_json,
+    read_form,
+    too_many,
+)
 from treevault.formats.ties import Tie, resolve_ties
 from treevault.transfer.sources import Source, bytes_of
 from treevault.transfer.writer import Writer
@@ -64,7 +71,7 @@ def decode_array(data: dict[str, Json], writer: Writer) -> Array | bytes:
         except ValueError as error:
             raise InvalidInput(f"the string in $array is not base64: {error}") from None
     if type(given) in (bytes, Array):
-        form = decode_form(data)
+        form = read_form(data)
         size = len(given) if type(given) is bytes else given.form.nbytes
         if size != form.nbytes:
             raise InvalidInput(f"{form} needs {form.nbytes} bytes, but {size} were given")
@@ -80,7 +87,7 @@ def decode_array(data: dict[str, Json], writer: Writer) -> Array | bytes:
 
 def _spelled(flags: dict[str, Json], numbers: Json) -> tuple[Form, memoryview]:
     shape, items = unnest(numbers)
-    form = decode_form({"shape": list(shape)} | flags)
+    form = read_form({"shape": list(shape)} | flags)
     # Lists cannot show the axes that follow an empty one, and need not show those before it.
     empty = not items and 0 in form.shape and shape in ((0,), form.shape[: len(shape)])
     if form.shape != shape and not empty:

@@ -6,17 +6,18 @@ The structure is JSON: `{"tree": <the document, with {"$entry": name} for each a
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cache
 from typing import NamedTuple
 
 from treevault.formats.decode import decode_document
 from treevault.formats.encode import encode_document
 from treevault.formats.json import pack
-from treevault.formats.parsed import check_plain, parse_json, too_many
+from treevault.formats.parsed import check_plain, parse_json, read_form, too_many
 from treevault.formats.ties import PATH_LIMIT
 from treevault.formats.view import View
 from treevault.transfer.sources import Source
 from treevault.transfer.writer import Writer
-from treevault_schemas.arrays import Array, Form, decode_form, encode_form
+from treevault_schemas.arrays import Array, Form, encode_form
 from treevault_schemas.content import Content
 from treevault_schemas.descriptions import Types
 from treevault_schemas.errors import InvalidInput, TooLarge
@@ -104,8 +105,9 @@ def is_bare(tree: Tree, entries: list[Entry], read_as: Callable[[Form], Form]) -
 def encode_structure(view: View, entries: list[Entry]) -> bytes:
     first: dict[Array, str] = {}
     listed: dict[str, Json] = {}
+    flags_of = cache(encode_form)
     for name, _, array, zero in entries:
-        listed[name] = encode_form(array.form)
+        listed[name] = dict(flags_of(array.form))
         if zero:
             listed[name]["zero"] = True
         elif first.setdefault(array, name) != name:
@@ -145,7 +147,7 @@ class Assembly:
             return
         listed = self._structure["entries"][name]
         zero, original = listed.pop("zero", False), listed.pop("copy_of", None)
-        saved = decode_form(listed)
+        saved = read_form(listed)
         if self._stored_as(saved)[:2] != form[:2] or saved.nbytes != form.nbytes:
             raise _misfit(f"it is {form}, but was saved as {saved}")
         if zero:

@@ -1,6 +1,7 @@
 """Arrays spelled as nested numbers."""
 
 import math
+from functools import cache
 from itertools import chain
 
 import ml_dtypes
@@ -91,9 +92,9 @@ def _integers(items: list[Json], dtype: DType, has_floats: bool) -> NDArray:
 def _floats(given: NDArray, name: str) -> NDArray:
     if name == "float64":
         return given
-    info = ml_dtypes.finfo(NUMERIC[name])  # type: ignore[no-untyped-call]
-    # The narrowest dtypes have no infinity and would saturate without a sign of it.
-    beyond = float(info.max) + 2.0 ** (math.frexp(float(info.max))[1] - info.nmant - 2)
+    beyond = _rounds_to_largest(name)
+    if name == "float32" and np.abs(given).max(initial=0) < beyond:
+        return given
     with np.errstate(all="ignore"):
         rounded = given.astype(NUMERIC[name])
         back = rounded.astype(np.float32)
@@ -105,6 +106,13 @@ def _floats(given: NDArray, name: str) -> NDArray:
     if not fits.all():
         raise InvalidInput(f"{given[fits.argmin()]} does not fit {name}")
     return rounded
+
+
+@cache
+def _rounds_to_largest(name: str) -> float:
+    """Past this, the narrowest dtypes, which have no infinity, would saturate without a sign."""
+    info = ml_dtypes.finfo(NUMERIC[name])  # type: ignore[no-untyped-call]
+    return float(info.max) + 2.0 ** (math.frexp(float(info.max))[1] - int(info.nmant) - 2)
 
 
 def is_small(form: Form) -> bool:

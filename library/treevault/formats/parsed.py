@@ -2,9 +2,11 @@
 
 import json
 import math
+import re
 from dataclasses import dataclass
 from typing import NoReturn
 
+from treevault_schemas.arrays import Form, decode_form
 from treevault_schemas.errors import InvalidInput, TooLarge
 from treevault_schemas.limits import Limits, MiB
 from treevault_schemas.scalars import Json, is_text
@@ -13,6 +15,15 @@ MAX_NESTING = 198
 """Of a context or a scalar, within its node or leaf."""
 
 _SCAN = MiB
+_SLIPS = {
+    r"//|/\*|#": "JSON has no comments",
+    r"```": "this is a Markdown fence",
+    r",?\s*[\]}]": "a value is missing, or there is a trailing comma",
+    "['\u2018\u201c]": "strings take plain double quotes",
+    r"True|False|None|nan|-?inf": "JSON spells these true, false, null, NaN and Infinity",
+}
+"""What people type, by the text at which the parser stops."""
+_forms: dict[str, Form] = {}
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +73,25 @@ def _check_other(item: object, strict: bool) -> None:
         raise InvalidInput(f"a context is strict JSON, which cannot hold {item!r:.40}")
 
 
+def read_form(flags: dict[str, Json]) -> Form:
+    """`decode_form`, done once for the many arrays that share a form. Sizes may read `2.0`.
+
+    >>> print(read_form({"dtype": "int8", "shape": [2.0, 3]}))
+    int8[2, 3]
+    """
+    text = repr(flags)
+    if (form := _forms.get(text)) is None:
+        if type(shape := flags.get("shape")) is list:
+            sizes = [int(n) if type(n) is float and n.is_integer() else n for n in shape]
+            flags = flags | {"shape": sizes}
+        form = decode_form(flags)
+        if len(_forms) > 1000:
+            _forms.clear()
+        if len(text) < 1000:
+            _forms[text] = form
+    return form
+
+
 def is_portable(data: Json) -> bool:
     """Whether msgpack, too, can hold this strict JSON."""
     if type(data) is list:
@@ -106,6 +136,9 @@ def _refuse(error: json.JSONDecodeError) -> NoReturn:
         cause = "trailing bytes after the end of the tree"
     elif error.pos >= len(error.doc) or cause == "unterminated string":
         cause = f"the text is truncated ({cause})"
+    for pattern, slip in _SLIPS.items():
+        if re.compile(pattern).match(error.doc, error.pos) and not cause.startswith("trailing"):
+            cause += f" ({slip})"
     near = error.doc[max(0, error.pos - 30) : error.pos + 20]
     raise InvalidInput(
         f"malformed JSON at line {error.lineno}, column {error.colno}: {cause}, near {near!r}"

@@ -18,11 +18,11 @@ from treevault.formats.entries import (
     list_entries,
 )
 from treevault.formats.json import pack
-from treevault.formats.parsed import check_plain, parse_json, too_many
+from treevault.formats.parsed import check_plain, parse_json, read_form, too_many
 from treevault.formats.view import View
 from treevault.transfer.sources import Source
 from treevault.transfer.writer import Writer
-from treevault_schemas.arrays import Form, decode_form, decode_shape
+from treevault_schemas.arrays import Form, decode_shape
 from treevault_schemas.blobs import Buffer
 from treevault_schemas.content import Content
 from treevault_schemas.descriptions import Types
@@ -219,7 +219,7 @@ def _tensor(name: str, data: Json, framework: str) -> _Tensor:
         if not shape or shape[-1] % 2:
             raise InvalidInput("the last axis of an F4 tensor must fill whole bytes")
         shape[-1] //= 2
-    form = decode_form({"dtype": _DTYPES[code], "shape": shape, "framework": framework})
+    form = read_form({"dtype": _DTYPES[code], "shape": shape, "framework": framework})
     if type(offsets) is not list or [type(n) is int and n >= 0 for n in offsets] != [True, True]:
         raise InvalidInput("data_offsets are a start and an end")
     start, end = offsets

@@ -1,0 +1,1 @@
+"""treevault beside its peers. `python -m benchmarks --help` lists the parts."""

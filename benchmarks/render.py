@@ -1,0 +1,55 @@
+"""A report as Markdown, as JSON and as a chart."""
+
+import json
+from pathlib import Path
+
+from benchmarks.measure import Figure, Report
+
+CHARTED = "GPT-2 with AdamW, 1.49 GB"
+
+
+def markdown_table(header: list[str], rows: list[list[object]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
+
+
+def markdown(report: Report) -> str:
+    verdicts = [
+        [measure, goal, value, "yes" if met else "**no**"]
+        for measure, (goal, value, met) in report.targets.items()
+    ]
+    parts = ["### Targets", markdown_table(["measure", "target", "measured", "met"], verdicts)]
+    for title, rows in report.tables.items():
+        columns = list(dict.fromkeys(column for row in rows.values() for column in row))
+        body = [[name, *(row.get(column, "") for column in columns)] for name, row in rows.items()]
+        parts += [f"### {title}", markdown_table(["", *columns], body)]
+    return "\n\n".join(parts)
+
+
+def dump(report: Report, file: Path) -> None:
+    file.write_text(json.dumps(report, default=vars, indent=1))
+
+
+def read(file: Path) -> Report:
+    data = json.loads(file.read_text(), object_hook=lambda o: Figure(**o) if "median" in o else o)
+    return Report(**data)
+
+
+def chart(report: Report, file: Path) -> None:
+    from matplotlib.figure import Figure as Canvas
+
+    rows = report.tables[CHARTED]
+    canvas = Canvas(figsize=(10, 2.9), layout="constrained")
+    canvas.suptitle(f"{CHARTED}: seconds, median and range (less is better)", fontsize=11)
+    for axes, column in zip(canvas.subplots(1, 3, sharey=True), rows["treevault"], strict=True):
+        figures = [row[column] for row in rows.values()]
+        medians = [figure.median for figure in figures]
+        spread = [[f.median - f.low for f in figures], [f.high - f.median for f in figures]]
+        colors = ["#1f7a5c" if name == "treevault" else "#aab2b8" for name in rows]
+        bars = axes.barh(list(rows), medians, xerr=spread, color=colors, error_kw={"lw": 0.8})
+        axes.bar_label(bars, fmt="%.2f", padding=4, fontsize=9)
+        axes.set_title(column, fontsize=10)
+        axes.margins(x=0.18)
+        axes.spines[["top", "right"]].set_visible(False)
+    axes.invert_yaxis()
+    canvas.savefig(file, dpi=110)

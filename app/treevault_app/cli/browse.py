@@ -51,12 +51,13 @@ def show(
     """Show a checkpoint's tree, with dtypes, shapes and sizes."""
     from treevault.analysis.outline import outline
     from treevault.client.wire import encode_checkpoint
-    from treevault_schemas.paths import select
+    from treevault_schemas.paths import locate
 
     with open_vault(vault, catalog) as opened:
         inspection = opened.inspect(ref)
     checkpoint = inspection.checkpoint
-    rows = outline(select(inspection.content.tree, path), path)
+    place, tree = locate(inspection.content.tree, path)
+    rows = outline(tree, place)
     shown = [row for row in rows if depth is None or row.depth <= depth]
     if json:
         return print_json(encode_checkpoint(checkpoint) | {"tree": list(map(_encode_row, shown))})

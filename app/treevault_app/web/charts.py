@@ -68,7 +68,7 @@ def curve(name: str, values: Sequence[tuple[int, float]]) -> Curve:
         [point for point in points if not math.isfinite(point.value)],
         [Tick(x_of(int(t)), f"{int(t):,}" if last < 10**7 else f"{float(t):.4g}")
          for t in _ticks(first, last) if t.denominator == 1],
-        [Tick(y_of(float(t)), number(float(t))) for t in _ticks(low, high) if finite],
+        [Tick(y_of(float(t)), f"{float(t):.8g}") for t in _ticks(low, high) if finite],
     )  # fmt: skip
 
 

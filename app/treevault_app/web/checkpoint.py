@@ -11,12 +11,14 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query, Request
 from fastapi.responses import HTMLResponse
 
+from treevault.analysis import LeafStats
 from treevault.analysis.outline import Row, children
 from treevault.analysis.places import form_of, is_container
 from treevault.analysis.statistics import leaf_stats
 from treevault_app.server.routing import Repo
 from treevault_app.web import charts
 from treevault_app.web.outlines import outline_of, reader_of
+from treevault_app.web.recent import Recent
 from treevault_app.web.render import PageRoute, long_job, render
 from treevault_app.web.snippets import load_snippet
 from treevault_app.web.values import window
@@ -32,6 +34,8 @@ _OPEN = 120
 """Nodes start out open while that shows no more rows than this."""
 
 Count = Annotated[int, Query(ge=0, le=2**31)]
+
+_stats: Recent[LeafStats] = Recent(capacity=256, weigh=lambda _: 1)
 
 router = APIRouter(route_class=PageRoute, prefix="/runs/{run}/{at}")
 
@@ -100,7 +104,9 @@ def leaf_fragment(
     if form_of(chosen.item):
         with reader_of(store, checkpoint, rows) as reader:
             leaf = chosen.item
-            values["stats"] = leaf_stats(reader, [(chosen.path, leaf)])[0]
+            values["stats"] = _stats.get((id, row)) or _stats.keep(
+                (id, row), leaf_stats(reader, [(chosen.path, leaf)])[0]
+            )
             try:
                 values["window"] = window(reader, leaf, slice) if type(leaf) is Array else None
             except InvalidInput as error:

@@ -10,7 +10,9 @@ from treevault.analysis.batches import grouped
 from treevault.analysis.distances import ratio
 
 _SEPARATORS = re.compile(r"""[\[\]'"./]+""")
-_CHARTS, _BARS = 4, 24
+_SECTION = re.compile(r"(\['[^'./]+'\]|\.\w+)[.\[]")
+"""A first key that is one word, unlike those of a flat state dict."""
+_CHARTS, _BARS = 4, 100
 
 
 class Layer(NamedTuple):
@@ -41,15 +43,19 @@ def layer_of(path: str) -> tuple[str, ...]:
 
 def layer_charts(changes: Sequence[Change]) -> list[LayerChart]:
     """One chart for each top-level key that has layers, such as a model's and an optimizer's."""
-    measured = [c for c in changes if c.elements is not None and c.distance is not None]
-    layers = grouped(measured, lambda change: layer_of(change.path))
-    sections = grouped(list(layers), lambda words: words[0] if words else "")
-    if len(sections) > _CHARTS or max(map(len, layers), default=0) < 2:
+    # Step counters (no axes) and the states of generators (integers) would outweigh the weights.
+    weights = [change for change in changes if change.shape and type(change.max_abs) is float]
+    layers = grouped(weights, lambda change: layer_of(change.path))
+
+    def section_of(words: tuple[str, ...]) -> str:
+        return words[0] if words[1:] and _SECTION.match(layers[words][0].path) else ""
+
+    sections = grouped(list(layers), section_of)
+    if len(sections) > _CHARTS:
         sections = {"": list(layers)}
     return [
-        _chart(name, {".".join(words[bool(name) :]) or name: layers[words] for words in members})
+        _chart(name, {".".join(words[bool(name) :]): layers[words] for words in members})
         for name, members in sections.items()
-        if members
     ]
 
 

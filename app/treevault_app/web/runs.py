@@ -1,19 +1,20 @@
 """The list of runs, and one run's checkpoints with its metric curves."""
 
 from collections import deque
+from functools import partial
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Request
 from fastapi.responses import HTMLResponse
 
 from treevault import analysis
-from treevault.analysis.history import all_checkpoints
 from treevault_app.server.routing import Repo
 from treevault_app.web import charts
 from treevault_app.web.render import PageRoute, long_job, render
 from treevault_app.web.snippets import first_save_snippets
 from treevault_schemas.checkpoints import Checkpoint
 from treevault_schemas.refs import Ref, check_run
+from treevault_schemas.store import every_item
 
 _RUNS, _CHECKPOINTS, _CURVES, _COLUMNS = 100, 50, 12, 4
 
@@ -38,7 +39,7 @@ def run_page(
     metrics: dict[str, list[tuple[int, float]]] = {name: [] for name in latest.metrics}
     tags: dict[str, int] = {}
     count = nbytes = 0
-    for checkpoint in all_checkpoints(store, run):
+    for checkpoint in every_item(partial(store.checkpoints, run)):
         count, nbytes = count + 1, nbytes + checkpoint.nbytes
         tags.update(dict.fromkeys(checkpoint.tags, checkpoint.step))
         for name, value in checkpoint.metrics.items():

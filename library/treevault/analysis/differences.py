@@ -10,18 +10,18 @@ from treevault.progress import progress
 from treevault.transfer.reader import Reader
 from treevault_schemas.arrays import Array, Form
 from treevault_schemas.nodes import Tree
-from treevault_schemas.paths import select
+from treevault_schemas.paths import locate
 from treevault_schemas.scalars import encode_scalar
 
 _Pair = tuple[Tree, Tree, Form, Form]
 
 
 def compare(a: Reader, b: Reader, path: str = "") -> Diff:
-    trees = [select(reader.content.tree, path) for reader in (a, b)]
+    (_, first), (path, second) = locate(a.content.tree, path), locate(b.content.tree, path)
     found: list[tuple[str, ChangeKind, Tree, Tree]] = []
     pairs: dict[tuple[int, int], _Pair] = {}
     unchanged = 0
-    for place, (before, after) in align(trees, path):
+    for place, (before, after) in align([first, second], path):
         old, new = form_of(before), form_of(after)
         kind = _array_kind(before, after, old, new) if old and new else _kind(before, after)
         if kind is None:
@@ -38,7 +38,9 @@ def compare(a: Reader, b: Reader, path: str = "") -> Diff:
         if kind == "changed" and distance.elements == 0 and type(before) is type(after):
             unchanged += 1  # The same bytes, sharded in two ways.
         else:
-            changes.append(Change(place, kind, _text(kind, before), _text(kind, after), *distance))
+            old_text, new_text, new = _text(kind, before), _text(kind, after), form_of(after)
+            shape = new.shape if new else None
+            changes.append(Change(place, kind, old_text, new_text, *distance, shape))
     return Diff(a.checkpoint.ref, b.checkpoint.ref, tuple(changes), unchanged)
 
 

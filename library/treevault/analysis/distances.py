@@ -20,7 +20,7 @@ from treevault_schemas.nodes import Tree
 
 
 class Distance(NamedTuple):
-    """The fields of a Change from `elements` on."""
+    """The fields of a Change from `elements` to `norm`."""
 
     elements: int | None = None
     max_abs: float | None = None

@@ -6,10 +6,10 @@ again, so a bisection could miss them.
 
 import math
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 from treevault.analysis.batches import grouped, is_inexact
-from treevault.analysis.history import all_checkpoints
 from treevault.analysis.places import form_of, values_with_paths
 from treevault.analysis.results import Nonfinite
 from treevault.analysis.statistics import leaf_stats, scalar_figures, survey
@@ -21,7 +21,7 @@ from treevault_schemas.checkpoints import Checkpoint
 from treevault_schemas.errors import NotFound
 from treevault_schemas.nodes import Tree
 from treevault_schemas.refs import Ref
-from treevault_schemas.store import Store
+from treevault_schemas.store import Store, every_item
 
 _REMEMBERED = 250_000
 
@@ -38,7 +38,7 @@ _Seen = dict[str, _Count]
 
 def search(store: Store, run: str, strict: bool) -> Nonfinite | None:
     store.checkpoint(Ref(run))  # A mistyped run is an error, not a run without NaNs.
-    checkpoints = list(all_checkpoints(store, run))
+    checkpoints = list(every_item(partial(store.checkpoints, run)))
     seen: _Seen = {}
     meant: dict[str, int] = {}
     previous = None

@@ -22,7 +22,7 @@ from treevault.transfer.reader import Reader
 from treevault.transfer.writer import Writer
 from treevault_schemas.checkpoints import Checkpoint, Commit
 from treevault_schemas.errors import InvalidInput, TooLarge
-from treevault_schemas.paths import select
+from treevault_schemas.paths import locate
 from treevault_schemas.refs import Ref, check_run
 from treevault_schemas.scalars import encode_meta
 from treevault_schemas.store import Store
@@ -45,7 +45,8 @@ def stats(store: Store, ref: Ref, path: str = "") -> list[LeafStats]:
     if isinstance(store, Client):
         return decode_stats(store.ask("GET", wire.checkpoint_path(ref, "stats"), path=path))
     with Reader(store, ref) as reader:
-        return leaf_stats(reader, values_with_paths(select(reader.content.tree, path), path))
+        place, tree = locate(reader.content.tree, path)
+        return leaf_stats(reader, values_with_paths(tree, place))
 
 
 def first_nonfinite(store: Store, run: str, strict: bool = False) -> Nonfinite | None:

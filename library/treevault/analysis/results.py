@@ -63,6 +63,8 @@ class Change:
     """`‖after - before‖`."""
     norm: Number | None = None
     """`‖before‖`."""
+    shape: tuple[int, ...] | None = None
+    """Of the array that is there afterwards."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,0 +1,27 @@
+from pathlib import Path
+
+
+def test_verify_names_the_damage_and_fails(cli, filled):
+    assert "no damage" in cli("verify").out
+    file = Path("checkpoints/blobs").rglob(filled.inspect("gpt2@20").content.blobs[0].hash)
+    blob = next(file)
+    blob.chmod(0o644)
+    blob.write_bytes(bytes(blob.stat().st_size))
+    assert cli("verify", "--quick", "--json").json["ok"]
+    result = cli("verify")
+    assert result.code == 5 and "gpt2@20" in result.out and "  ['model']['w']" in result.out
+
+
+def test_gc_says_what_it_freed(cli, filled):
+    assert cli("gc", "--json").json == {"blobs": 0, "nbytes": 0}
+    assert cli("gc").out == "Freed 0 bytes in 0 blobs\n"
+
+
+def test_recover_rebuilds_a_lost_catalog(cli, filled):
+    before = cli("ls", "gpt2").words
+    filled.close()
+    Path("checkpoints/catalog.sqlite").unlink()
+    lost = cli("ls")
+    assert lost.code == 9 and "recover" in lost.err
+    assert cli("recover").out == "Recovered 3 checkpoints, 1 run, 1 tag\n"
+    assert cli("ls", "gpt2").words == before

@@ -1,0 +1,72 @@
+import math
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import treevault
+from treevault.analysis import nonfinite
+
+INF, NAN = math.inf, math.nan
+
+
+def first(vault, *trees, **options):
+    """The step and the paths."""
+    run = f"run{len(vault.runs())}"
+    for tree in trees:
+        vault.save(run, tree)
+    found = vault.first_nonfinite(run, **options)
+    return found and (found.step, [leaf.path for leaf in found.leaves])
+
+
+def test_it_names_the_step_and_the_leaves(vault):
+    for step, value in [(10, 1), (30, INF), (20, NAN)]:
+        bad = np.array([value, 2], ml_dtypes.bfloat16)
+        vault.save("r", {"good": np.ones(2), "bad": bad, "loss": value * 1.0}, step=step)
+    found = vault.first_nonfinite("r")
+    assert (found.ref, found.step, found.previous_step) == ("r@20", 20, 10)
+    leaves = [(leaf.path, leaf.nan, leaf.max) for leaf in found.leaves]
+    assert leaves == [("['bad']", 1, 2), ("['loss']", 1, None)]
+    assert first(vault, [np.ones(2), "nan"]) is None
+    assert first(vault, [INF], strict=True) == (0, ["[0]"])
+    with pytest.raises(treevault.NotFound):
+        vault.first_nonfinite("absent")
+
+
+def test_a_nan_that_went_away_again_is_found(local):
+    trees = [[np.array([NAN if step == 1 else step], np.complex64)] for step in range(8)]
+    assert first(local, *trees) == (1, ["[0]"])
+
+
+def test_placeholders_and_masks_from_the_start_do_not_count(local):
+    mask, slopes = np.triu(np.full((3, 3), -INF), 1), np.array([-1, -2, -INF])
+    start = {"best": INF, "low": np.array(INF), "mask": mask, "slopes": slopes, "w": np.ones(2)}
+    assert first(local, start, start, start | {"best": 1.0}) is None
+    assert first(local, {"best": INF, "mask": mask}) is None
+    assert first(local, start, start, start | {"w": np.array([1, INF])}) == (2, ["['w']"])
+
+
+def test_an_excused_leaf_counts_once_it_gets_worse(local):
+    assert first(local, [INF], [1.0], [INF]) == (2, ["[0]"])
+    assert first(local, [INF], [NAN]) == (1, ["[0]"])
+    assert first(local, [np.array([0, -INF])], [np.array([-INF, -INF])]) == (1, ["[0]"])
+
+
+def test_a_run_that_has_diverged_by_its_first_checkpoint_is_found(local):
+    assert first(local, [np.array([0, INF])]) == (0, ["[0]"])
+    assert first(local, [np.array([1, -INF])], [np.array([2, -INF])]) == (0, ["[0]"])
+    assert first(local, [np.array([NAN])], [np.array([NAN])]) == (0, ["[0]"])
+
+
+@pytest.mark.parametrize("remembered", [0, 1000])
+def test_bytes_that_were_seen_are_not_read_again(local, reads, monkeypatch, remembered):
+    monkeypatch.setattr(nonfinite, "_REMEMBERED", remembered)
+    frozen, integers = np.arange(10_000.0), np.arange(20_000)
+    trees = [[frozen, integers, np.full(9000, float(step))] for step in range(3)]
+    assert first(local, *trees) is None
+    assert sorted(extent.size for extent in reads) == [72_000] * 3 + [80_000]
+
+
+def test_the_same_bytes_in_another_dtype_are_looked_at(local):
+    halves = np.array([NAN, 1], np.float16)
+    assert first(local, [halves.view(np.float32)], [halves]) == (1, ["[0]"])

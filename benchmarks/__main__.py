@@ -5,7 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import disk, memory, python, render, served, sharded
+from benchmarks import disk, memory, python, render, served, sharded, terabyte
 from benchmarks.measure import Report
 
 PARTS = {
@@ -24,6 +24,7 @@ PARTS = {
         python.trees,
         python.imports,
         sharded.fsdp,
+        terabyte.terabyte,
     )
 }
 

@@ -47,8 +47,9 @@ class Report:
         )
 
 
-def seconds(work: Callable[[], object]) -> float:
-    gc.collect()
+def seconds(work: Callable[[], object], collect: bool = True) -> float:
+    if collect:
+        gc.collect()
     start = time.perf_counter()
     result = work()  # Kept, so that freeing it is not timed.
     elapsed = time.perf_counter() - start

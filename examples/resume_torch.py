@@ -14,8 +14,8 @@ from treevault.attrs import track, track_rng
 
 TEXT = (
     "A checkpoint is a promise that the work so far will not have to be done again. It holds the "
-    "weights, the moments of the optimizer, the place in the schedule and the state of every random "
-    "generator. Leave out one of them and the run that resumes is a different run. "
+    "weights, the moments of the optimizer, the place in the schedule and the state of every "
+    "random generator. Leave out one of them and the run that resumes is a different run. "
 ) * 4
 
 

@@ -53,7 +53,7 @@ def test_a_tensor_from_a_gpu_loads_here_through_device(local):
     array = local.inspect("run").content.tree
     array.form = array.form._replace(device="cuda:63")
     local.store.commit("0" * 32, Commit("gpu"), Content(array))
-    with pytest.raises(treevault.Unsupported, match="no device cuda:63.*device='cpu'"):
+    with pytest.raises(treevault.Unsupported, match=r"no device cuda:63.*device='cpu'"):
         local.load("gpu")
     assert (
         local.load("gpu", device="cpu").tolist()
@@ -110,7 +110,10 @@ def test_library_types_have_public_names_and_load_before_their_library_is_import
         "equinox.nn.Linear",
     } <= names
     assert not any("._" in name for name in names)
-    code = "import sys, treevault; print(type(treevault.open(sys.argv[1]).load('run')[1]['s']).__name__)"
+    code = (
+        "import sys, treevault; "
+        "print(type(treevault.open(sys.argv[1]).load('run')[1]['s']).__name__)"
+    )
     assert (
         subprocess.check_output([sys.executable, "-c", code, tmp_path / "local"], text=True)
         == "State\n"

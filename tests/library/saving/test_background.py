@@ -77,7 +77,10 @@ def test_a_tree_that_cannot_be_saved_is_refused_at_once(local):
 
 
 def exit_during_a_save(folder, value):
-    code = f"import sys, numpy, treevault; treevault.open(sys.argv[1]).save_async('run', numpy.arange(8e6) + {value}, step=0)"
+    code = (
+        "import sys, numpy, treevault; "
+        f"treevault.open(sys.argv[1]).save_async('run', numpy.arange(8e6) + {value}, step=0)"
+    )
     return subprocess.run([sys.executable, "-c", code, folder], capture_output=True, text=True)
 
 

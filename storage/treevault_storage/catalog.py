@@ -177,7 +177,6 @@ class Catalog:
         if self._closed:
             raise RepositoryError("the vault is closed")
         try:
-            # Returning a connection to its pool rolls back whatever was not committed.
             with self.database.engine.connect() as connection:
                 try:
                     transaction = Transaction(connection, self._compiled)
@@ -185,7 +184,10 @@ class Catalog:
                     yield transaction
                     transaction.run("COMMIT")
                 except BaseException as error:
-                    if not isinstance(error, TreevaultError):
+                    # Closed while a traceback holds its cursor, SQLite would keep its locks.
+                    if self.database.one_connection or isinstance(error, TreevaultError):
+                        connection.connection.rollback()
+                    else:
                         connection.invalidate()
                     raise
         except Exception as error:

@@ -1,0 +1,115 @@
+"""What the tests run in processes of their own: `python -m tests.storage.programs NAME …`."""
+
+import multiprocessing
+import os
+import random
+import shutil
+import sys
+import threading
+from contextlib import suppress
+
+from tests.storage.places import LONG, large, load, save, steps
+from treevault_schemas.checkpoints import Retention
+from treevault_schemas.errors import Forbidden, NotFound, RepositoryError, StorageFull
+from treevault_schemas.refs import Ref
+from treevault_storage.repository import Repository
+
+ROUNDS = 100 if LONG else 6
+TREES = [{"a": large(n), "b": large((n + 1) % 5)} for n in range(5)]
+
+
+def work(repository, number):
+    """Saves to a run that all share, while fighting over a few blobs that keep being collected."""
+    dice = random.Random(number)
+    for round in range(ROUNDS):
+        save(repository, "shared", {"by": f"{number} {round}".encode()}, inline=True)
+        tree = dice.choice(TREES)
+        save(repository, "contested", tree, dice.randrange(3), overwrite=True)
+        with suppress(NotFound):
+            assert load(repository, "contested") in TREES
+        with suppress(NotFound):
+            repository.delete(Ref("contested", dice.randrange(3)))
+        repository.gc()
+
+
+def alone(location, catalog, *numbers):
+    with Repository(location, catalog or None) as repository:
+        for number in numbers:
+            work(repository, int(number))
+
+
+def forking(location, catalog, *numbers):
+    """The children use the parent's Repository, forked while a thread is writing through it."""
+    repository, done = Repository(location, catalog or None), threading.Event()
+    repository.set_retention("busy", Retention(keep_last=1))
+
+    def keep_busy():
+        while not done.is_set():
+            save(repository, "busy", {"w": b"w"}, inline=True)
+
+    (thread := threading.Thread(target=keep_busy)).start()
+    fork = multiprocessing.get_context("fork")
+    children = [fork.Process(target=work, args=(repository, int(n))) for n in numbers[1:]]
+    for child in children:
+        child.start()
+    done.set()
+    thread.join()
+    work(repository, int(numbers[0]))
+    for child in children:
+        child.join()
+    assert [child.exitcode for child in children] == [0] * len(children)
+
+
+def forking_s3(location, catalog):
+    repository = Repository(location, catalog)
+    if os.fork() == 0:
+        try:
+            save(repository, "r", TREES[0])
+        except RepositoryError as error:
+            os._exit(0 if "spawn" in str(error) else 1)
+        os._exit(1)
+    assert os.wait()[1] == 0
+    save(repository, "r", TREES[0])
+
+
+def fill(location):
+    """`location` is on a small file system."""
+    repository, saved = Repository(location), []
+    for inline, size in [(False, 1 << 20), (True, 70_000), (True, 100)]:
+        with suppress(StorageFull):
+            while True:
+                tree = {"w": large(len(saved), size)}
+                save(repository, "r", tree, len(saved), inline=inline, tags=(f"t{len(saved)}",))
+                saved.append(tree)
+    repository.close()
+    with suppress(OSError), open(f"{location}/theirs", "ab", 0) as theirs:
+        while True:
+            theirs.write(bytes(4096))
+    assert shutil.disk_usage(location).free == 0
+
+    repository = Repository(location)
+    assert len(saved) > 3 and steps(repository, "r") == list(range(len(saved)))
+    assert [load(repository, f"r@{step}") for step in range(len(saved))] == saved
+    assert repository.verify().ok
+    for step in (0, 1):
+        repository.delete(Ref("r", step), force=True)
+    save(repository, "r", tree := {"w": large(-1000, 1 << 20)})
+    assert load(repository, "r") == tree and repository.verify().ok
+    assert os.path.getsize(f"{location}/treevault.reserve") > 0
+
+
+def read_only(location):
+    with Repository(location) as repository:
+        assert load(repository, "r") == TREES[0]
+        assert repository.verify().ok
+        for change in (
+            lambda: save(repository, "r", TREES[1]),
+            lambda: repository.delete(Ref("r")),
+        ):
+            with suppress(Forbidden):
+                change()
+                raise AssertionError("it should have been refused")
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[2:])

@@ -19,7 +19,7 @@ BLOCK = re.compile(r"^```(python|bash)\n(.*?)^```$", re.M | re.S)
 def program(page, address):
     """One Python program, which runs the shell blocks in their turn."""
     blocks = BLOCK.findall(page.read_text().replace("127.0.0.1:8700", address))
-    shell = "import subprocess; subprocess.run(['bash', '-e', '-o', 'pipefail', '-c', {!r}], check=True)"
+    shell = "import subprocess; subprocess.run(['bash', '-eo', 'pipefail', '-c', {!r}], check=True)"
     return "\n".join(
         code if language == "python" else shell.format(code) for language, code in blocks
     )

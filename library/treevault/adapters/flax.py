@@ -6,7 +6,7 @@ from typing import Any
 import flax.training.dynamic_scale
 import flax.training.train_state  # noqa: F401
 from flax import nnx
-from flax.core import FrozenDict
+from flax.core import FrozenDict, freeze
 from flax.typing import HashableMapping
 
 from treevault.adapters.jax import pytree
@@ -36,7 +36,7 @@ ADAPTER = Adapter(
             "flax.FrozenDict",
             Description("mapping"),
             lambda frozen: Parts.of(frozen._dict),
-            lambda parts: FrozenDict(parts.items()),
+            lambda parts: freeze(parts.items()),
         ),
         NodeCodec(
             nnx.State,

@@ -17,7 +17,7 @@ from treevault_schemas.errors import TreeMismatch
 from treevault_schemas.nodes import Node, Tree, zero_form
 from treevault_schemas.scalars import show
 
-ABSENT: Final = object()
+ABSENT: Final[Tree] = object()
 _NUMBERS = (bool, int, float, complex)
 
 

@@ -47,7 +47,7 @@ class JaxArrays:
         if _is_unreduced(sharding):
             sharding = sharding.update(spec=sharding.spec.update(unreduced=frozenset()))
             with jax.set_mesh(sharding.mesh):
-                value = jax.jit(lambda x: jax.sharding.reshard(x, sharding))(value)
+                value = jax.jit(jax.sharding.reshard, static_argnums=1)(value, sharding)
         if value.is_fully_replicated and value.is_fully_addressable:
             return _source(value.addressable_data(0))
         layout = Sharded(())
@@ -68,7 +68,8 @@ class JaxArrays:
         return not value.is_fully_addressable
 
     def placement(self, like: Any) -> Hashable:
-        return sharding_of(like)
+        sharding: Hashable = sharding_of(like)
+        return sharding
 
     def check(self, form: Form, like: Any, device: Any) -> None:
         dtype = NUMERIC.get(form.dtype)

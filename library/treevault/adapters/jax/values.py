@@ -22,7 +22,7 @@ SCALAR_TYPES: dict[str, type] = {
 
 
 def is_key(value: Any) -> bool:
-    return bool(jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key))
+    return bool(jnp.issubdtype(value.dtype, jax.dtypes.prng_key))
 
 
 def sharding_of(like: Any) -> Any:

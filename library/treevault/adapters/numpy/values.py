@@ -45,8 +45,9 @@ def _split_masked(array: Any) -> Parts:
 
 def _build_masked(parts: Parts) -> Any:
     items = parts.items()
-    mask = np.ma.nomask if items["mask"] is None else items["mask"]
-    return np.ma.MaskedArray(**items | {"mask": mask}, shrink=mask is np.ma.nomask)
+    if items["mask"] is None:
+        del items["mask"]
+    return np.ma.MaskedArray(**items, shrink="mask" not in items)
 
 
 def _split_strings(array: Any) -> Parts:

@@ -35,7 +35,7 @@ class Server:
         self._directory = tempfile.TemporaryDirectory(prefix="treevault-server-")
         self._log = Path(self._directory.name, "log")
         self._log.touch()
-        self._process = None
+        self._process, self._requests, self._parsed = None, [], 0
 
     def __enter__(self):
         return self.start()
@@ -57,8 +57,12 @@ class Server:
 
     def requests(self):
         """The log's record of each finished request."""
-        lines = self.log.splitlines(keepends=True)
-        return [json.loads(line) for line in lines if '"request_id"' in line and line[-1] == "\n"]
+        with self._log.open("rb") as log:
+            log.seek(self._parsed)
+            lines = [line for line in log if line.endswith(b"\n")]
+        self._parsed += sum(map(len, lines))
+        self._requests += [json.loads(line) for line in lines if b'"request_id"' in line]
+        return list(self._requests)
 
     def start(self):
         settings = {"data": self.data, "port": self.port, **self.settings}

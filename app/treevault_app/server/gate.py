@@ -17,9 +17,11 @@ from treevault_app.server.logs import log
 from treevault_app.server.problems import INTERNAL, Problem, problem_of
 from treevault_app.server.settings import Settings
 from treevault_schemas.errors import InvalidInput, TooLarge
-from treevault_schemas.limits import MiB
+from treevault_schemas.limits import KiB, MiB
 
 _REQUEST_ID = re.compile(r"[A-Za-z0-9._-]{1,64}")
+_PROGRESS = 16 * KiB
+"""A body that brings less than this has stalled, so that a trickle cannot hold a turn for ever."""
 _HEADERS = [
     (API_HEADER.encode(), b"1"),
     (
@@ -47,7 +49,7 @@ class Exchange:
         self.status = self.received = self.sent = 0
         self._limit, self._advice = 2 * MiB, ""
         self._receive, self._send = receive, send
-        self._stall: float | None = stall
+        self._stall, self._waited, self._complete = stall, 0.0, False
 
     def allow(self, limit: int, advice: str = "") -> None:
         """Take a body of up to `limit` bytes, where the default suits only small JSON."""
@@ -56,15 +58,20 @@ class Exchange:
 
     async def receive(self) -> Message:
         self._check_size()
+        if self._complete:  # The caller only listens for a disconnect.
+            return await self._receive()
+        began = time.monotonic()
         try:
-            async with asyncio.timeout(self._stall):
+            async with asyncio.timeout(self._stall - self._waited):
                 message = await self._receive()
         except TimeoutError:
-            detail = f"the body stopped for {self._stall:g} s after {self.received} bytes"
+            detail = f"the body stalled for {self._stall:g} s after {self.received} bytes"
             raise Problem(408, "stalled", detail) from None
-        if not message.get("more_body"):
-            self._stall = None  # From here on, a receiver only listens for a disconnect.
+        before = self.received
         self.received += len(message.get("body", b""))
+        self._complete = not message.get("more_body")
+        moved = self.received // _PROGRESS > before // _PROGRESS
+        self._waited = 0 if moved else self._waited + time.monotonic() - began
         self._check_size()
         return message
 

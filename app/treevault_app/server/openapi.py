@@ -52,7 +52,7 @@ _TREE_SCHEMAS: dict[str, Any] = {
     "Tree": {
         "description": "A scalar, a list, a dict, or a form with a key that starts with `$`.",
         "anyOf": [
-            {"type": ["null", "boolean", "number", "string"]},
+            *({"type": scalar} for scalar in ("null", "boolean", "number", "string")),
             {"type": "array", "items": _TREE},
             {"$ref": "#/components/schemas/Array"},
             {"$ref": "#/components/schemas/Node"},
@@ -66,7 +66,7 @@ _TREE_SCHEMAS: dict[str, Any] = {
                 "title": "Other form",
                 "description": "A flat tree, a tie, descriptions, or a scalar that JSON lacks.",
                 "type": "object",
-                "not": {"propertyNames": {"pattern": "^([^$]|$)"}},
+                "minProperties": 1,
             },
         ],
     },

@@ -65,7 +65,7 @@ class Streamed(Response):
             if self._ended:
                 self.headers["content-length"] = str(len(piece))
             else:
-                exits.push_async_callback(capacity.transfer, self._buffers.close)
+                exits.push_async_callback(self._abandon, capacity)
                 gone = asyncio.create_task(_disconnect(receive))
                 exits.callback(gone.cancel)
             await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
@@ -76,6 +76,10 @@ class Streamed(Response):
                     return
                 piece = await capacity.transfer(self._next_piece)
             await send({"type": "http.response.body", "body": piece})
+
+    async def _abandon(self, capacity: Capacity) -> None:
+        if not self._ended:
+            await capacity.transfer(self._buffers.close)  # Ending a lease waits for the catalog.
 
     def _next_piece(self) -> Buffer:
         parts, size = [], 0

@@ -3,6 +3,7 @@
 import math
 import os
 import secrets
+import ssl
 import sys
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
@@ -10,12 +11,12 @@ from tempfile import NamedTemporaryFile, TemporaryDirectory
 from typing import Any
 
 import uvicorn
-from treevault_storage.repository import Repository
 
 from treevault_app.server.connections import WatchedConnection
 from treevault_app.server.logs import log_config
 from treevault_app.server.settings import Settings, read_settings
 from treevault_schemas.errors import InvalidInput
+from treevault_storage.repository import Repository
 
 
 def serve(**given: Any) -> None:
@@ -27,6 +28,7 @@ def serve(**given: Any) -> None:
             "this address needs a token, and there is no data directory to keep one in; "
             "set TREEVAULT_TOKEN, to the same value for every replica"
         )
+    _check_certificate(settings)
     # Once here, so that a repository that cannot be used is one clear error, not one per worker.
     with closing(Repository(settings.data, settings.catalog)):
         pass
@@ -43,6 +45,17 @@ def serve(**given: Any) -> None:
             shared = exits.enter_context(TemporaryDirectory(prefix="treevault-metrics-"))
             os.environ["PROMETHEUS_MULTIPROC_DIR"] = shared
         _run(settings)
+
+
+def _check_certificate(settings: Settings) -> None:
+    if settings.ssl_certfile:
+        try:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(settings.ssl_certfile, settings.ssl_keyfile)
+        except OSError as error:
+            raise InvalidInput(
+                f"ssl_certfile and ssl_keyfile must be a PEM certificate and its key: {error}"
+            ) from None
 
 
 def _kept_token(file: Path) -> str:

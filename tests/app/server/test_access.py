@@ -7,7 +7,7 @@ import pytest
 
 import treevault
 from tests.app.server.probes import MiB, eventually, noise, problem
-from tests.servers import Server
+from tests.servers import Server, free_port
 from treevault.client import Client, wire
 from treevault_app.server.healthcheck import is_healthy
 from treevault_app.server.serve import serve
@@ -171,6 +171,8 @@ def test_tls_needs_a_certificate_that_the_client_trusts(tmp_path, monkeypatch):
     subprocess.run(
         [*make.split(), "-out", certificate, "-keyout", key], check=True, capture_output=True
     )
+    with pytest.raises(InvalidInput, match="a PEM certificate and its key"):
+        serve(data=tmp_path / "data", port=free_port(), ssl_certfile=key)
     with Server(tmp_path / "data", ssl_certfile=certificate, ssl_keyfile=key) as server:
         with pytest.raises(Unavailable, match="certificate"):
             Client(server.url).runs()

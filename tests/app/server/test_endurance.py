@@ -5,6 +5,7 @@ import os
 import random
 import signal
 import statistics
+import sys
 import time
 
 import httpx
@@ -15,23 +16,46 @@ from tests.app.server.probes import LONG, MiB, begin_upload, eventually, memory,
 from tests.app.server.workload import working
 from tests.servers import Server
 
+# It starts a new server whenever one dies, by a fork, which spares each the time of the imports.
+SUPERVISOR = """
+import os, treevault_app.server.app, treevault_app.server.serve
+while os.fork():
+    os.wait()
+treevault_app.server.serve.serve()
+"""
+
 
 def failures(server):
     return [record for record in server.requests() if record["status"] >= 500]
 
 
+@pytest.fixture
+def supervised(tmp_path):
+    with Server(tmp_path / "data", wrapper=[sys.executable, "-c", SUPERVISOR]) as server:
+        yield server
+        server.kill()
+
+
 @pytest.mark.timeout(3600)
-def test_killing_the_server_loses_and_doubles_nothing(server):
-    kills, chance = 200 if LONG else 3, random.Random(0)
-    with working(server.url, clients=6) as done:
+def test_killing_the_server_loses_and_doubles_nothing(supervised):
+    kills, chance, killed = 200 if LONG else 8, random.Random(0), set()
+
+    def serving():
+        """The new process, once it has answered some requests."""
+        done()
+        pids = [record["pid"] for record in supervised.requests()[-requests:]]
+        return len(set(pids)) == 1 and pids[0] not in killed and pids[0]
+
+    with working(supervised.url, clients=6) as done:
         for _ in range(kills):
-            enough = done().total() + chance.randint(3, 25)
-            eventually(lambda enough=enough: done().total() >= enough)
+            requests = chance.randint(5, 40)
+            pid = eventually(serving)
             time.sleep(chance.uniform(0, 0.05))
-            server.kill()
-            server.start()
-    assert failures(server) == []
-    print(f"{kills} kills during {dict(done())}")
+            os.kill(pid, signal.SIGKILL)
+            killed.add(pid)
+    assert failures(supervised) == []
+    assert done().keys() >= {"save", "load", "delete"}
+    print(f"{len(killed)} kills during {dict(done())}")
 
 
 def test_sigterm_lets_a_running_save_finish(server):

@@ -1,5 +1,6 @@
 import asyncio
 import json
+import select
 import socket
 from contextlib import ExitStack
 from http.client import IncompleteRead
@@ -124,6 +125,13 @@ def test_a_stalled_body_is_dropped_and_gives_up_its_turn(impatient, checkpoints)
         assert json.load(reply_on(connection))["code"] == "stalled"
     saved = httpx.post(f"{impatient.url}{checkpoints}?format=safetensors", content=body, timeout=60)
     assert saved.json()["step"] == 0
+
+
+def test_a_trickle_counts_as_stalled(impatient, checkpoints):
+    with begin_upload(impatient, checkpoints, "application/json", 600) as connection:
+        while not select.select([connection], [], [], 0.1)[0]:
+            connection.sendall(b" ")
+        assert reply_on(connection).status == 408
 
 
 def test_a_stalled_reader_is_dropped_and_gives_up_its_turn(impatient, run, checkpoints):

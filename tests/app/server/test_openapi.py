@@ -83,8 +83,9 @@ def test_the_docs_page_works_offline_and_behind_the_token(tmp_path):
         save = page.locator("#operations-checkpoints-save")
         save.locator(".opblock-summary-control").click()
         save.get_by_role("button", name="Try it out").click()
+        save.get_by_placeholder("run", exact=True).fill("gpt2")
         save.get_by_role("button", name="Execute").click()
-        expect(save.locator(".live-responses-table")).to_contain_text('"gpt2@0"', timeout=120_000)
+        expect(save.locator(".live-responses-table")).to_contain_text('"gpt2@0"', timeout=60_000)
         page.screenshot(path=tmp_path / "docs.png", full_page=True)
         browser.close()
     assert complaints == []

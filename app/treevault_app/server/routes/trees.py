@@ -27,7 +27,7 @@ from treevault_storage.repository import Repository
 
 router = api_router("checkpoints")
 
-_WRITER_MEMORY = 48 * MiB
+_WRITER_MEMORY = 32 * MiB
 
 
 @router.post(

@@ -69,7 +69,9 @@ class Slots:
         origin = (
             values if values.form.memory is None else (values.form.memory, values.fingerprint())
         )
-        key = (origin, form[:4], form.device, None if like is None else framework.placement(like))
+        # Only flags may differ between arrays that share memory.
+        layout = form._replace(requires_grad=False, parameter=False, attributes=None, memory=None)
+        key = (origin, layout, None if like is None else framework.placement(like))
         twin = self._tied.get(key)
         if twin is None:
             twin = self._tied[key] = self._add(values, form, room)

@@ -75,7 +75,7 @@ def _optimizer(optimizer: torch.optim.Optimizer, saved: Tree) -> StateTemplate:
             slots = template["state"][index] = {}
             for key, leaf in _items(entries).items():
                 form = leaf.form if type(leaf) is Array else zero_form(leaf)
-                slots[key] = _slot(form, held.get(key), parameter)
+                slots[key] = _slot(form, held.get(key), parameter.detach())
                 if form and not _fits(key, form, parameter, optimizer):
                     cause = (
                         f"saved {form}, but parameter {index} has the shape {list(parameter.shape)}"

@@ -146,7 +146,8 @@ def _fit_each(values: ByAttribute, tangents: ByAttribute) -> list[Any]:
 
 def _fit(primal: Any, tangent: Any, place: str) -> Any:
     """The tangent, checked against its primal, with an array for each Zero."""
-    wanted, got = jax.tree.structure(primal), jax.tree.structure(tangent)
+    wanted: object = jax.tree.structure(primal)
+    got: object = jax.tree.structure(tangent)
     if wanted != got:
         raise TreeMismatch.at(place, f"the tangent's tree is {got}, and the value's is {wanted}")
 

@@ -14,9 +14,8 @@ class Destination:
 
     def __init__(self, vault: Vault | Location, run: str) -> None:
         self.run = check_run(run)
-        self._vault, self._location = (
-            (vault, "") if isinstance(vault, Vault) else (None, _fixed(vault))
-        )
+        self._vault = vault if isinstance(vault, Vault) else None
+        self._location = "" if isinstance(vault, Vault) else _fixed(vault)
         self.find(Ref(run))  # A wrong address or token fails now, not at the first save.
 
     @property

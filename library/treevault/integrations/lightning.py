@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 from blake3 import blake3
-from fsspec.core import url_to_fs
+from fsspec.core import url_to_fs  # type: ignore[import-untyped]
 from lightning.fabric.plugins import CheckpointIO, TorchCheckpointIO
 
 from treevault.integrations.destination import Destination

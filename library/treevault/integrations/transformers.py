@@ -65,7 +65,8 @@ class VaultCallback(TrainerCallback):
             return
         step, folder = state.global_step, _folder(args, state.global_step)
         # The arguments are a pickle of a class, and resuming does not read them.
-        tree: dict[str, Any] = {"training_args.json": args.to_json_string().encode()}
+        arguments = args.to_json_string()  # type: ignore[no-untyped-call]
+        tree: dict[str, Any] = {"training_args.json": arguments.encode()}
         for file in sorted(folder.rglob("*")):
             if file.is_file() and file.name != "training_args.bin":
                 tree[file.relative_to(folder).as_posix()] = _read(file)
@@ -145,7 +146,7 @@ def _read(file: Path) -> Any:
     if file.suffix not in _TORCH_FILES:
         return file.read_bytes()
     try:
-        with safe_globals():
+        with safe_globals():  # type: ignore[no-untyped-call]
             return torch.load(file, map_location="cpu", weights_only=True, mmap=True)
     except (pickle.UnpicklingError, RuntimeError) as error:
         raise Unsupported(f"{file} holds more than tensors and plain values") from error

@@ -59,6 +59,7 @@ from treevault.tree.registration import (
     register_dataclass,
     register_pytree_node,
 )
+from treevault.tree.registration import _register_namedtuple as _register_namedtuple
 from treevault.tree.serialization import treespec_dumps, treespec_loads, treespec_pprint
 from treevault.tree.treespec import LeafSpec, TreeSpec, treespec_dict, treespec_leaf, treespec_tuple
 from treevault.tree.zeros import instantiate_zeros, tree_add, zeros_like

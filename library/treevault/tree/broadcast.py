@@ -2,8 +2,9 @@
 
 from typing import Any, Unpack
 
-from treevault.tree.flatten import IsLeaf, PyTree, tree_flatten, tree_leaves
+from treevault.tree.flatten import PyTree, tree_flatten, tree_leaves
 from treevault.tree.maps import Options, tree_map
+from treevault.tree.namespaces import IsLeaf
 from treevault.tree.treespec import TreeSpec
 from treevault_schemas.errors import TreeMismatch
 

@@ -4,16 +4,15 @@ These call optree's extension module itself: on a small tree, each Python call i
 a tenth to the time.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
 
 from optree import _C
 
-from treevault.tree.namespaces import resolve
+from treevault.tree.namespaces import IsLeaf, arguments
 from treevault.tree.treespec import TreeSpec, wrap
 
 PyTree: TypeAlias = Any
-IsLeaf: TypeAlias = Callable[[Any], bool] | None
 
 _new = object.__new__
 
@@ -27,7 +26,8 @@ def tree_flatten(
     [1, None, 2]
     """
     treespec = _new(TreeSpec)
-    leaves, treespec._spec = _C.flatten(tree, is_leaf, none_is_leaf, resolve(namespace))
+    is_leaf, none_is_leaf, namespace = arguments(is_leaf, none_is_leaf, namespace)
+    leaves, treespec._spec = _C.flatten(tree, is_leaf, none_is_leaf, namespace)
     return leaves, treespec
 
 
@@ -38,7 +38,7 @@ def tree_unflatten(leaves: Iterable[Any], treespec: TreeSpec) -> PyTree:
     ['x', ('y',)]
     """
     if isinstance(leaves, TreeSpec):
-        leaves, treespec = treespec, leaves
+        return leaves.unflatten(treespec)  # type: ignore[arg-type]
     return checked(treespec).unflatten(leaves)
 
 
@@ -46,25 +46,25 @@ def tree_iter(
     tree: PyTree, is_leaf: IsLeaf = None, *, none_is_leaf: bool = True, namespace: str = ""
 ) -> Iterator[Any]:
     """The leaves, each found only when it is asked for."""
-    return _C.PyTreeIter(tree, is_leaf, none_is_leaf, resolve(namespace))
+    return _C.PyTreeIter(tree, *arguments(is_leaf, none_is_leaf, namespace))
 
 
 def tree_leaves(
     tree: PyTree, is_leaf: IsLeaf = None, *, none_is_leaf: bool = True, namespace: str = ""
 ) -> list[Any]:
-    return _C.flatten(tree, is_leaf, none_is_leaf, resolve(namespace))[0]
+    return _C.flatten(tree, *arguments(is_leaf, none_is_leaf, namespace))[0]
 
 
 def tree_structure(
     tree: PyTree, is_leaf: IsLeaf = None, *, none_is_leaf: bool = True, namespace: str = ""
 ) -> TreeSpec:
-    return wrap(_C.flatten(tree, is_leaf, none_is_leaf, resolve(namespace))[1])
+    return wrap(_C.flatten(tree, *arguments(is_leaf, none_is_leaf, namespace))[1])
 
 
 def tree_is_leaf(
     tree: PyTree, is_leaf: IsLeaf = None, *, none_is_leaf: bool = True, namespace: str = ""
 ) -> bool:
-    return _C.is_leaf(tree, is_leaf, none_is_leaf, resolve(namespace))
+    return _C.is_leaf(tree, *arguments(is_leaf, none_is_leaf, namespace))
 
 
 def arg_tree_leaves(*args: PyTree, **kwargs: PyTree) -> list[Any]:

@@ -3,7 +3,7 @@
 from collections import OrderedDict, defaultdict, deque, namedtuple
 from collections.abc import Sequence
 from types import NoneType
-from typing import Any
+from typing import Any, TypeAlias
 
 import optree
 from optree import PyTreeKind, PyTreeSpec
@@ -14,6 +14,11 @@ from treevault.tree.keys import GetAttrKey, KeyEntry, MappingKey, SequenceKey
 from treevault_schemas.errors import InvalidInput
 
 MAPPINGS = (dict, OrderedDict, defaultdict)
+_DICT_KINDS = frozenset({PyTreeKind.DICT, PyTreeKind.ORDEREDDICT, PyTreeKind.DEFAULTDICT})
+
+Row: TypeAlias = tuple[Any, ...]
+"""A node or leaf in optree's pickled state, where children come before their parent: its kind,
+arity, context, custom keys, custom class, counts of leaves and of nodes, and original dict keys."""
 
 
 def type_of(spec: PyTreeSpec) -> Any:
@@ -30,14 +35,23 @@ def context_of(spec: PyTreeSpec) -> Any:
     return list(context) if spec.type in MAPPINGS else context
 
 
+def rows_of(spec: PyTreeSpec) -> Sequence[Row]:
+    rows: Sequence[Row] = spec.__getstate__()[0]  # type: ignore[index]
+    return rows
+
+
 def keys_of(spec: PyTreeSpec) -> list[KeyEntry]:
+    return keys_in_row(rows_of(spec)[-1])
+
+
+def keys_in_row(row: Row) -> list[KeyEntry]:
     """Where a custom node has no keys, its children's positions stand in."""
-    kind, entries = spec.kind, spec.entries()
-    if spec.type in MAPPINGS:
-        return list(map(MappingKey, entries))
+    kind, arity, data, entries = row[:4]
+    if kind in _DICT_KINDS:
+        return list(map(MappingKey, data[1] if kind == PyTreeKind.DEFAULTDICT else data))
     if kind == PyTreeKind.NAMEDTUPLE:
-        return list(map(GetAttrKey, optree.namedtuple_fields(spec.type)))  # type: ignore[arg-type]
-    return [SequenceKey(entry) if type(entry) is int else entry for entry in entries]
+        return list(map(GetAttrKey, data._fields))
+    return list(map(SequenceKey, range(arity)) if entries is None else entries)
 
 
 def build(
@@ -61,9 +75,9 @@ def build(
             collection, none_is_leaf=none_is_leaf, namespace=inner
         )
     # optree makes a custom node's treespec only from an instance, which may refuse treespecs as
-    # children. Its pickled state, a row for each node with the root last, needs no instance.
-    held: Any = optree.treespec_tuple(children, none_is_leaf=none_is_leaf, namespace=inner)
-    *rows, _ = held.__getstate__()[0]
+    # children. Its pickled state needs no instance.
+    held = optree.treespec_tuple(children, none_is_leaf=none_is_leaf, namespace=inner)
+    *rows, _ = rows_of(held)
     keys = keys or keys_in(registration.functions, context)
     if keys is not None and len(keys) != len(children):
         raise InvalidInput(f"{cls} has {len(keys)} keys for {len(children)} children")

@@ -8,8 +8,8 @@ from typing import Any, TypeAlias, TypedDict, Unpack
 
 from optree import _C
 
-from treevault.tree.flatten import IsLeaf, PyTree, tree_iter
-from treevault.tree.namespaces import resolve
+from treevault.tree.flatten import PyTree, tree_iter
+from treevault.tree.namespaces import IsLeaf, arguments
 from treevault.tree.treespec import flatten_up_to
 
 Classes: TypeAlias = type | tuple[type, ...] | UnionType
@@ -35,7 +35,7 @@ def tree_map(
     >>> tree_map(lambda x, y: x * y, {"a": 2, "b": 3}, {"b": [0], "a": 5})
     {'a': 10, 'b': [0, 0, 0]}
     """
-    leaves, spec = _C.flatten(tree, is_leaf, none_is_leaf, resolve(namespace))
+    leaves, spec = _C.flatten(tree, *arguments(is_leaf, none_is_leaf, namespace))
     if not rests:
         return spec.unflatten(map(func, leaves))
     return spec.unflatten(map(func, leaves, *[flatten_up_to(spec, rest) for rest in rests]))
@@ -50,7 +50,7 @@ def tree_map_(
     namespace: str = "",
 ) -> PyTree:
     """Like `tree_map`, for the effects of `func` alone. Returns `tree`."""
-    leaves, spec = _C.flatten(tree, is_leaf, none_is_leaf, resolve(namespace))
+    leaves, spec = _C.flatten(tree, *arguments(is_leaf, none_is_leaf, namespace))
     deque(map(func, leaves, *[flatten_up_to(spec, rest) for rest in rests]), maxlen=0)
     return tree
 

@@ -8,9 +8,9 @@ import sys
 import threading
 import warnings
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Sized
+from collections.abc import Callable, Sized
 from types import NoneType
-from typing import Any
+from typing import Any, TypeAlias
 
 import optree
 from optree import _C
@@ -26,7 +26,11 @@ from treevault_schemas.nodes import ZERO
 FIXED = frozenset({tuple, list, dict, OrderedDict, defaultdict, deque, NoneType, Zero})
 """The nodes that cannot be registered again."""
 
+IsLeaf: TypeAlias = Callable[[Any], bool] | None
+
 _PREFIX = "treevault:"
+_REMEMBERED = 4096
+"""How many classes are remembered as leaves or nodes, and thus kept alive."""
 _ZERO = NodeFunctions(
     lambda zero: ((), zero), lambda _, zero: zero, flatten_with_keys=lambda zero: ((), zero)
 )
@@ -36,7 +40,8 @@ _registered: dict[type, Registration] = {Zero: Registration(Zero, ZERO, function
 _from_torch: dict[type, Registration] = {}
 _local: dict[tuple[str, type], Registration] = {}
 _installed: dict[str, dict[type, NodeFunctions]] = {}
-_optree_names: dict[str, str] = {}
+_leaf_classes: dict[str, dict[type, bool]] = {}
+_opened: dict[str, tuple[Callable[[Any], bool], str]] = {}
 
 tree_only: dict[type, NodeFunctions] = {}
 """How to traverse a registered class that checkpoints hold in another, more complete way."""
@@ -47,14 +52,19 @@ _watched: Sized = sys.modules
 _watched_length = -1
 
 
-def resolve(namespace: str) -> str:
-    """The optree namespace to traverse in, brought up to date."""
+def arguments(is_leaf: IsLeaf, none_is_leaf: bool, namespace: str) -> tuple[IsLeaf, bool, str]:
+    """What optree takes for these options, with the namespace brought up to date."""
     if len(_watched) != _watched_length:
         _follow_torch()
-    try:
-        return _optree_names[namespace]
-    except KeyError:
-        return _open(namespace)
+    of_leaf_class, name = _opened.get(namespace) or _open(namespace)
+    if is_leaf is None:
+        return of_leaf_class, none_is_leaf, name
+    return _either(is_leaf, of_leaf_class), none_is_leaf, name
+
+
+def resolve(namespace: str) -> str:
+    """The name of the optree namespace."""
+    return arguments(None, True, namespace)[2]
 
 
 def namespace_of(spec: optree.PyTreeSpec) -> str:
@@ -101,20 +111,46 @@ def set_local(cls: type, namespace: str, registration: Registration | None) -> N
         _install(cls, namespace)
 
 
-def _open(namespace: str) -> str:
+def _either(first: Callable[[Any], bool], second: Callable[[Any], bool]) -> IsLeaf:
+    return lambda value: first(value) or second(value)
+
+
+def _open(namespace: str) -> tuple[Callable[[Any], bool], str]:
+    def of_leaf_class(value: Any) -> bool:
+        """This takes a third of the time that optree needs to find that a value is a leaf."""
+        try:
+            return known[type(value)]
+        except KeyError:
+            return _learn(type(value), namespace)
+
     if not isinstance(namespace, str):
         raise TypeError(f"a namespace is a string, not {namespace!r:.80}")
     with _lock:
         _C.set_dict_insertion_ordered(True, _PREFIX + namespace)
         _installed.setdefault(namespace, {})
+        known = _leaf_classes.setdefault(namespace, {})
         for cls in _registered | _from_torch:
             _install(cls, namespace)
-        return _optree_names.setdefault(namespace, _PREFIX + namespace)
+        return _opened.setdefault(namespace, (of_leaf_class, _PREFIX + namespace))
+
+
+def _learn(cls: type, namespace: str) -> bool:
+    with _lock:
+        known = _leaf_classes[namespace]
+        if len(known) >= _REMEMBERED:
+            known.clear()
+        # optree would open any structseq, and torch only those that it has registered.
+        native = optree.is_namedtuple_class(cls) or (
+            optree.is_structseq_class(cls) and cls in _from_torch
+        )
+        known[cls] = not (native or cls in FIXED or cls in _installed[namespace])
+        return known[cls]
 
 
 def _install(cls: type, namespace: str) -> None:
     registration, installed = by_class(cls, namespace), _installed[namespace]
     functions = registration.functions if registration else None
+    _leaf_classes[namespace].pop(cls, None)
     # Registering anew would make the treespecs that exist unequal to later ones.
     if functions == installed.get(cls):
         return

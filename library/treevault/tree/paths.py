@@ -3,15 +3,17 @@
 from collections.abc import Callable
 from typing import Any, Unpack
 
-from optree import PyTreeKind, PyTreeSpec
+from optree import PyTreeKind
 
-from treevault.tree import namespaces
-from treevault.tree.flatten import IsLeaf, PyTree, tree_flatten
+from treevault.tree.flatten import PyTree, tree_flatten
 from treevault.tree.keys import KeyPath, keystr
-from treevault.tree.levels import keys_of
+from treevault.tree.levels import keys_in_row, rows_of
 from treevault.tree.maps import Options
+from treevault.tree.namespaces import IsLeaf
 from treevault.tree.treespec import TreeSpec
 from treevault_schemas.errors import InvalidInput
+
+_LEAF = int(PyTreeKind.LEAF)
 
 
 def tree_flatten_with_path(
@@ -51,17 +53,15 @@ def tree_map_with_path(
 def key_paths(treespec: TreeSpec, *, strict: bool) -> list[KeyPath]:
     """Each leaf's path. With `strict`, as in torch, a custom node must have keys of its own."""
     paths: list[KeyPath] = []
-    pending: list[tuple[KeyPath, PyTreeSpec]] = [((), treespec._spec)]
-    while pending:
-        path, spec = pending.pop()
-        if spec.type is None:
+    pending: list[KeyPath] = [()]
+    for row in reversed(rows_of(treespec._spec)):
+        path = pending.pop()
+        if row[0] == _LEAF:
             paths.append(path)
             continue
-        if strict and spec.kind == PyTreeKind.CUSTOM:
-            known = namespaces.by_class(spec.type, treespec.namespace)
-            if known and known.functions and known.functions.flatten_with_keys is None:
-                cause = f"{spec.type} was registered without a flatten_with_keys_fn"
-                raise InvalidInput.at(keystr(path), cause)
-        below = zip(keys_of(spec), spec.children(), strict=True)
-        pending += reversed([((*path, key), child) for key, child in below])
-    return paths
+        custom_keys, custom_class = row[3:5]
+        if strict and custom_class is not None and custom_keys is None:
+            cause = f"{custom_class} was registered without a flatten_with_keys_fn"
+            raise InvalidInput.at(keystr(path), cause)
+        pending += [(*path, key) for key in keys_in_row(row)]
+    return paths[::-1]

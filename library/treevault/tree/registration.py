@@ -1,6 +1,7 @@
 """Making a class a node. Without `namespace` it joins the registry, and so can be saved."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
@@ -95,7 +96,7 @@ def register_constant(
         return [], ConstantNode(value)
 
     def dump(context: ConstantNode) -> Json:
-        if not whole and cls.__new__ is not object.__new__:
+        if not whole and inspect.getattr_static(cls, "__new__") is not vars(object)["__new__"]:
             raise Unsupported(f"a {cls.__name__} is more than its attributes; it cannot be rebuilt")
         state = context.value if whole else attributes_of(context.value)
         freeze(state)  # Refuses functions, for which a context would hold stand-ins.
@@ -153,3 +154,8 @@ def _check_fields(cls: type, given: set[str], wanted: set[str]) -> None:
             f"field_names and drop_field_names must share out what {cls.__name__}.__init__ takes. "
             + ". ".join(faults)
         )
+
+
+def _register_namedtuple(cls: type, *, serialized_type_name: str) -> None:
+    """`treevault.register` under torch's name."""
+    registry.register(cls, name=serialized_type_name)

@@ -121,7 +121,8 @@ def _codec(cls: type, namespace: str) -> NodeCodec:
 def _node(spec: TreeSpec, splitter: Splitter) -> Node:
     cls, context, keys = spec.type, spec.context, None
     if cls is namedtuple:
-        cls, context, keys = context, None, context._fields
+        cls, context = context, None
+        keys = cls._fields
     elif cls in MAPPINGS:
         context, keys = context if cls is defaultdict else (None, context)
     codec = _codec(cls, spec.namespace)

@@ -127,7 +127,7 @@ class TreeSpec:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Through `assemble`, since the process that unpickles it has yet to fill the namespace.
-        level = (self.type, self.context, self.children(), self._spec.entries())
+        level = (self.type, self.context, self.children(), levels.keys_of(self._spec))
         return assemble, (*level, self.none_is_leaf, self.namespace)
 
 

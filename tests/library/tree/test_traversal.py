@@ -1,7 +1,8 @@
 import inspect
 import subprocess
 import sys
-from collections import OrderedDict, deque
+import time
+from collections import Counter, OrderedDict, deque
 
 import optree
 import pytest
@@ -126,8 +127,9 @@ def test_wrong_arguments_raise_what_torch_raises():
             lib.treespec_tuple([1])
 
 
-def test_a_partition_spec_is_a_leaf():
-    assert ours.tree_leaves([PartitionSpec("x", None)]) == [PartitionSpec("x", None)]
+def test_a_partition_spec_a_subclass_and_a_structseq_are_leaves():
+    leaves = [PartitionSpec("x", None), Counter("a"), time.gmtime(0)]
+    assert ours.tree_leaves(leaves) == leaves == theirs.tree_leaves(leaves)
 
 
 def test_torchs_own_nodes_are_nodes():
@@ -142,6 +144,7 @@ def test_torchs_own_nodes_are_nodes():
 def test_torch_is_followed_once_it_is_imported_and_not_needed_before():
     script = """
 import sys
+import time
 from treevault import tree
 assert tree.tree_leaves({"a": [1]}) == [1] and not {"torch", "jax"} & set(sys.modules)
 from torch.utils import _pytree

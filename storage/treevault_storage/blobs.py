@@ -42,7 +42,8 @@ class Blobs:
             claims.record_written(tx, upload, written, found)
             return claims.absent(tx, [blob.hash for blob in written])
 
-        if written and self._catalog.write(record):
+        lost = self._catalog.write(record) if written else []
+        if lost:
             self.put(upload, chunks)  # The upload expired meanwhile, and gc came by.
 
     def once_claimed(self, attempt: Callable[[Transaction], T | None]) -> T:

@@ -7,7 +7,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -74,6 +74,7 @@ class Catalog:
     def __init__(self, database: Database) -> None:
         self.database = database
         self._statements: dict[str, str] = {}
+        self._connection: Connection | None = None
         self._closed = False
         self._start()
         with _forking:
@@ -109,7 +110,19 @@ class Catalog:
     def close(self) -> None:
         with self._turn():
             self._closed = True
-            self.database.engine.dispose()
+            self._disconnect(close=True)
+
+    def _connect(self) -> AbstractContextManager[Connection]:
+        if not self.database.one_connection:
+            return self.database.engine.connect()
+        self._connection = self._connection or self.database.engine.connect()
+        return nullcontext(self._connection)
+
+    def _disconnect(self, close: bool) -> None:
+        if self._connection:
+            self._connection.close()
+            self._connection = None
+        self.database.engine.dispose(close)
 
     def _write_all(self, group: list[_Write]) -> None:
         committing = False
@@ -177,7 +190,7 @@ class Catalog:
         if self._closed:
             raise RepositoryError("the vault is closed")
         try:
-            with self.database.engine.connect() as connection:
+            with self._connect() as connection:
                 try:
                     transaction = Transaction(connection, self._compiled)
                     transaction.run(begin)
@@ -230,7 +243,7 @@ def _after_fork_in_child() -> None:
     for catalog in list(_catalogs):
         catalog._start()
         # Closing a socket's connection would end the parent's session too.
-        catalog.database.engine.dispose(close=catalog.database.one_connection)
+        catalog._disconnect(close=catalog.database.one_connection)
     _after_fork_in_parent()
 
 

@@ -28,21 +28,22 @@ def claim(
     tx: Transaction, upload: str, blobs: Sequence[Blob], late_removal: float
 ) -> dict[str, Claim] | None:
     """Pin the blobs. None, with nothing done, while a removal of one of them may still land."""
-    time = now()
+    time, hashes = now(), sorted(blob.hash for blob in blobs)
     found = {
         row[0]: Claim(*row[1:])
         for row in tx.rows(
-            """SELECT hash, size, stored, checked, claimed, going, added FROM blobs
-            LEFT JOIN pins ON hold = :upload AND blob = hash WHERE hash IN :hashes""",
+            """SELECT hash, size, stored, checked, claimed, going,
+            (SELECT added FROM pins WHERE hold = :upload AND blob = hash)
+            FROM blobs WHERE hash IN :hashes""",
             upload=upload,
-            hashes=[blob.hash for blob in blobs],
+            hashes=hashes,
         )
     }
     going = {hash: row.going for hash, row in found.items() if row.going is not None}
     if late_removal and any(time < since + late_removal * SECOND for since in going.values()):
         return None
     holds.begin_upload(tx, upload)
-    if new := [blob.hash for blob in blobs if blob.hash not in found or blob.hash in going]:
+    if new := [hash for hash in hashes if hash not in found or hash in going]:
         fresh = dict.fromkeys(new, Claim(0, 0, None, time, None, None))
         tx.run(
             """INSERT INTO blobs (hash, size, stored, claimed, unused)

@@ -59,7 +59,8 @@ class Committer:
         self._request = hash_of(
             dumps([self._fingerprint, commit.run, commit.step, labels]).encode()
         )
-        self._hashes = dumps([blob.hash for blob in content.blobs])
+        # Sorted, so that a large commit walks each index once instead of jumping about in it.
+        self._hashes = dumps(sorted(blob.hash for blob in content.blobs))
         self.left_garbage = False
 
     def run(self) -> Checkpoint:

@@ -77,7 +77,7 @@ def write_marker(backend: Backend, id: str) -> None:
 
 def identity(tx: Transaction) -> str | None:
     """The id of the catalog's repository, or None if the database holds no catalog."""
-    return tx.value("SELECT id FROM repository") if _revision(tx) else None  # type: ignore[no-any-return]
+    return tx.value("SELECT id FROM repository") if _revision(tx) else None
 
 
 def migrate(tx: Transaction) -> None:

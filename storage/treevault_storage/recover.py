@@ -53,9 +53,10 @@ def recover(location: str | os.PathLike[str], catalog: str | None = None) -> Rec
         raise RepositoryError(f"there is no repository at {backend.location}")
     if isinstance(database, SQLite) and not _is_sound(database):
         os.replace(database.name, f"{database.name}.damaged")
+    blobs = listing(backend, BLOBS)  # It can take longer than a transaction may stand idle.
     opened = Catalog(database)
     try:
-        return opened.write(lambda tx: _Rebuild(tx, backend).run(database, id))
+        return opened.write(lambda tx: _Rebuild(tx, backend).run(database, id, blobs))
     finally:
         opened.close()
 
@@ -79,7 +80,7 @@ class _Rebuild:
         self._tx, self._backend = tx, backend
         self._damaged = 0
 
-    def run(self, database: Database, id: str | None) -> Recovered:
+    def run(self, database: Database, id: str | None, blobs: list[str]) -> Recovered:
         tx, backend = self._tx, self._backend
         manifests = listing(backend, MANIFESTS)
         self._identify(database, id, manifests)
@@ -103,7 +104,7 @@ class _Rebuild:
             checkpoints.store_type(tx, found["name"], dumps(found["description"]))
         # Blobs that no manifest names become garbage, unless a damaged one may have named them.
         if not listing(backend, DAMAGED):
-            rest = [{"hash": hash, "size": 0, "checked": None} for hash in listing(backend, BLOBS)]
+            rest = [{"hash": hash, "size": 0, "checked": None} for hash in blobs]
             tx.run_for_each(_NEW_BLOB, rest)
         counted = ("runs WHERE checkpoints > 0", "checkpoints", "tags", "types")
         runs, count, tags, types = (tx.value(f"SELECT count(*) FROM {what}") for what in counted)
@@ -140,7 +141,7 @@ class _Rebuild:
         # Never checked, so the next save that reuses one hashes it first.
         blobs = [{"hash": hash, "size": size, "checked": 0} for hash, size in content["blobs"]]
         tx.run_for_each(_NEW_BLOB, blobs)
-        hashes = dumps([hash for hash, _ in content["blobs"]])
+        hashes = dumps(sorted(hash for hash, _ in content["blobs"]))
         entry = Entry(checkpoint, sequence, hash_of(dumps(content).encode()), record, hashes)
         checkpoints.add(tx, entry, checkpoints.policy_of(tx, run))
 

@@ -1,7 +1,6 @@
 """A repository: the `Store` that a vault on a directory, and the server, work on."""
 
 import json
-import logging
 import os
 import re
 from collections.abc import Callable, Sequence
@@ -29,26 +28,23 @@ from treevault_schemas.errors import (
     InvalidInput,
     NotFound,
     StorageFull,
-    TreevaultError,
     Unavailable,
 )
 from treevault_schemas.refs import MAX_STEP, Ref, check_run, check_step, check_tag, make_ref
 from treevault_schemas.store import Manifest
-from treevault_storage import checkpoints, gc, holds, retention, sweeper
+from treevault_storage import checkpoints, gc, holds, retention
 from treevault_storage.backends import open_backend
 from treevault_storage.blobs import Blobs, check_chunks
 from treevault_storage.catalog import Transaction
 from treevault_storage.commit import Committer
 from treevault_storage.documents import dumps, read_content
+from treevault_storage.housekeeping import Housekeeping
 from treevault_storage.layout import MARKER, TYPES
-from treevault_storage.mirror import mirror
 from treevault_storage.opening import database_for, open_catalog
-from treevault_storage.space import fill_reserve, with_reserve
+from treevault_storage.space import with_reserve
 from treevault_storage.verify import verify
 
 T = TypeVar("T")
-
-_log = logging.getLogger("treevault")
 
 
 class Repository:
@@ -64,9 +60,7 @@ class Repository:
         self._backend = open_backend(location)
         self._catalog = open_catalog(self._backend, database_for(self._backend, catalog), create)
         self._blobs = Blobs(self._backend, self._catalog)
-        self._closed = False
-        self._complaint = ""
-        sweeper.watch(self)
+        self._housekeeping = Housekeeping(self._backend, self._catalog)
 
     def __enter__(self) -> Self:
         return self
@@ -85,12 +79,12 @@ class Repository:
     def missing(self, upload: str, blobs: Sequence[Blob]) -> list[Blob]:
         holds.check_hold(upload)
         blobs = [check_blob(*blob) for blob in blobs]
-        return self._storing(lambda: self._blobs.missing(upload, blobs))
+        return self._housekeeping.with_room(lambda: self._blobs.missing(upload, blobs))
 
     def put(self, upload: str, chunks: Sequence[Chunk]) -> None:
         holds.check_hold(upload)
         check_chunks(chunks)
-        self._storing(lambda: self._blobs.put(upload, chunks))
+        self._housekeeping.with_room(lambda: self._blobs.put(upload, chunks))
 
     def commit(
         self, upload: str, commit: Commit, content: Content, chunks: Sequence[Chunk] = ()
@@ -99,12 +93,12 @@ class Repository:
         check_chunks(chunks)
         committer = Committer(self._backend, self._catalog, upload, commit, content, chunks)
         try:
-            checkpoint = self._storing(committer.run)
+            checkpoint = self._housekeeping.with_room(committer.run)
         finally:
             if committer.left_garbage:
-                sweeper.sweep_soon(self)
+                self._housekeeping.sweep_soon()
         if commit.tags:
-            self._afterwards(self._mirror)
+            self._housekeeping.mirror()
         return checkpoint
 
     def lease(self, lease: str, ref: Ref) -> Manifest:
@@ -137,7 +131,7 @@ class Repository:
         if holds.is_hold(hold):
             with suppress(Forbidden):
                 if self._freeing(lambda tx: holds.end(tx, hold)):
-                    sweeper.sweep_soon(self)
+                    self._housekeeping.sweep_soon()
 
     def checkpoint(self, ref: Ref) -> Checkpoint:
         return self._catalog.read(partial(checkpoints.resolve, ref=_checked(ref)))
@@ -169,7 +163,7 @@ class Repository:
             return checkpoints.resolve(tx, Ref(ref.run, step))
 
         checkpoint = self._catalog.write(move)
-        self._afterwards(self._mirror)
+        self._housekeeping.mirror()
         return checkpoint
 
     def untag(self, run: str, tag: str) -> None:
@@ -180,7 +174,7 @@ class Repository:
             checkpoints.remove_tags(tx, run, [tag])
 
         self._freeing(remove)
-        self._afterwards(self._mirror)
+        self._housekeeping.mirror()
 
     def delete(self, ref: Ref, force: bool = False, *, id: str | None = None) -> None:
         """With an `id`, only that checkpoint: a retry must not take one saved there since."""
@@ -200,11 +194,11 @@ class Repository:
             return found, gc.loose_at(tx, found.run, found.step)
 
         found, manifests = self._freeing(remove)
-        sweeper.sweep_soon(self)
+        self._housekeeping.sweep_soon()
         # At once, with those that it overwrote, or a recovery would bring the step back.
-        self._afterwards(lambda: gc.remove_manifests(self._backend, self._catalog, manifests))
+        self._housekeeping.remove_manifests(manifests)
         if found.tags:
-            self._afterwards(self._mirror)
+            self._housekeeping.mirror()
 
     def retention(self, run: str) -> Retention:
         return self._catalog.read(partial(checkpoints.policy_of, run=check_run(run)))
@@ -215,8 +209,8 @@ class Repository:
             return self._catalog.read(lambda tx: retention.preview(tx, run, policy))
         removed = self._freeing(lambda tx: retention.change(tx, run, policy))
         if removed:
-            sweeper.sweep_soon(self)
-        self._afterwards(self._mirror)
+            self._housekeeping.sweep_soon()
+        self._housekeeping.mirror()
         return removed
 
     def types(self) -> dict[str, Description]:
@@ -235,14 +229,14 @@ class Repository:
 
         if decode_types({name: encoded}):
             self._catalog.write(put)
-            self._afterwards(self._mirror)
+            self._housekeeping.mirror()
 
     def verify(self, full: bool = True) -> Verified:
         return verify(self._backend, self._catalog, full)
 
     def gc(self) -> Collected:
         collected = gc.collect(self._backend, self._catalog)
-        self._afterwards(self._mirror)
+        self._housekeeping.mirror()
         return collected
 
     def ping(self) -> None:
@@ -251,28 +245,9 @@ class Repository:
         if self._backend.size(MARKER) is None:
             raise Unavailable(f"{self._backend.location} has lost its {MARKER}")
 
-    def sweep(self) -> None:
-        """Do what gc has to do, if anything."""
-
-        def work() -> None:
-            if self._backend.size(MARKER) is None:
-                return  # The directory was removed while it was open.
-            garbage, unmirrored, receipts = self._catalog.read(gc.work_to_do)
-            if garbage:
-                self.gc()
-            elif unmirrored:
-                self._mirror()
-            if receipts:
-                self._catalog.write(gc.remove_old_receipts)
-
-        self._afterwards(work)
-
     def close(self) -> None:
-        if not self._closed:
-            sweeper.forget(self)
-            self.sweep()
-            self._closed = True
-            self._catalog.close()
+        self._housekeeping.close()
+        self._catalog.close()
 
     def _manifest(self, resolve: Callable[[], Checkpoint]) -> Manifest:
         while True:
@@ -284,32 +259,8 @@ class Repository:
                 if self._catalog.read(partial(checkpoints.exists, id=checkpoint.id)):
                     raise
 
-    def _storing(self, work: Callable[[], T]) -> T:
-        """On a full disk, collect first what the sweeper has not got to yet."""
-        try:
-            fill_reserve(self._backend, self._catalog)
-            return work()
-        except StorageFull:
-            self.sweep()
-            fill_reserve(self._backend, self._catalog)
-            return work()
-
     def _freeing(self, function: Callable[[Transaction], T]) -> T:
         return with_reserve(self._backend, self._catalog, function)
-
-    def _mirror(self) -> None:
-        mirror(self._backend, self._catalog)
-
-    def _afterwards(self, work: Callable[[], None]) -> None:
-        """Work that a later sweep does again, and whose failure undoes nothing that was asked."""
-        try:
-            work()
-        except Forbidden:
-            pass  # A reader has nothing to clean up.
-        except TreevaultError as error:
-            if not self._closed and str(error) != self._complaint:
-                _log.warning("treevault will try its housekeeping again later: %s", error)
-            self._complaint = str(error)
 
 
 def _checked(ref: Ref) -> Ref:

@@ -85,7 +85,7 @@ def test_the_work_of_a_save_a_list_and_a_sweep_does_not_grow_with_the_repository
         counted = []
         sqlite = repository._catalog.read(lambda tx: tx.connection.connection.driver_connection)
         sqlite.set_progress_handler(lambda: counted.append(1), 1)
-        repository.sweep()
+        repository._housekeeping.sweep()
         save(repository, "r", {"w": large(seed)}, 2 * seed, metrics={"m": 2.0})
         repository.runs(), repository.checkpoints("r", limit=3)
         repository.checkpoint(Ref("r", "best"))

@@ -16,14 +16,25 @@ from typing import NamedTuple
 import pytest
 
 from tests.storage.faults import Disk, operations, write_image
-from tests.storage.places import LONG, Place, contents, hashes_of, key_of, large, save
+from tests.storage.places import (
+    LONG,
+    Place,
+    contents,
+    cut,
+    hashes_of,
+    key_of,
+    large,
+    new_id,
+    save,
+    send,
+)
 from tests.storage.services import MEMORY
 from treevault_schemas.checkpoints import Retention
 from treevault_schemas.errors import NotFound, TreevaultError
 from treevault_schemas.refs import Ref
 from treevault_schemas.store import HOLD_SECONDS
+from treevault_storage.housekeeping import Housekeeping
 from treevault_storage.recover import recover
-from treevault_storage.repository import Repository
 
 A, B, C = ({"shared": large(0), "own": large(n), "small": b"%d" % n} for n in (1, 2, 3))
 START = {"r@1": (A, ("prod",)), "r@2": (B, ())}
@@ -36,6 +47,8 @@ class Scenario(NamedTuple):
     before: dict = START
     expired: dict | None = None
     """What a recovery may bring back, since retention leaves manifests to gc."""
+    sent: tuple = ()
+    """The blobs that it stores without a commit."""
 
 
 def delete(repository):
@@ -77,13 +90,16 @@ SCENARIOS = {
         lambda place, r: save(r, "r", C, 2, overwrite=True),
         {**START, "r@2": (C, ())},
     ),
+    "first upload": Scenario(
+        lambda r: send(r, new_id(), cut(C)[1]), {}, before={}, sent=tuple(cut(C)[0].blobs)
+    ),
     "first save": Scenario(lambda r: save(r, "r", C, 0), {"r@0": (C, ())}, before={}),
 }
 
 
 @pytest.fixture(autouse=True)
 def _no_sweep_at_close(monkeypatch):
-    monkeypatch.setattr(Repository, "sweep", lambda self: None)
+    monkeypatch.setattr(Housekeeping, "sweep", lambda self: None)
 
 
 @pytest.fixture
@@ -107,6 +123,7 @@ def check(place, repository, scenario, acknowledged, clock):
     found = contents(repository)
     assert found == scenario.after or (found == scenario.before and not acknowledged)
     assert repository.verify().ok
+    assert not (acknowledged and repository.missing(new_id(), scenario.sent))
     clock.ahead += HOLD_SECONDS + 100
     repository.gc()
     assert place.blobs() == hashes_of(*(tree for tree, _ in found.values()))
@@ -179,7 +196,7 @@ def fail_each(places, scenario, kind, clock, numbers):
 
 
 @pytest.mark.parametrize("kind", ["EIO", "ENOSPC"])
-@pytest.mark.parametrize("name", [name for name in SCENARIOS if name != "first save"])
+@pytest.mark.parametrize("name", [name for name in SCENARIOS if SCENARIOS[name].before])
 def test_any_operation_may_fail(scratch, clock, name, kind):
     original = set_up(Place(scratch / "original"), SCENARIOS[name])
 
@@ -288,10 +305,11 @@ def test_without_any_one_fsync_a_power_cut_breaks_the_promise(scratch, clock):
     def breaks(scenario, kind):
         images, _ = images_during(scenario, top, power_cut, kind)
         try:
-            check_images(images[::-1], scenario, top, clock)
+            check_images(images[-2:] + images[:-2], scenario, top, clock)
         except (AssertionError, TreevaultError, KeyError):
             return True
 
     needless = [kind for kind in users if not any(breaks(s, kind) for s in users[kind][::-1])]
-    print("kinds of fsync:", len(users), sorted(users))
-    assert users and not needless
+    print("kinds of fsync:", len(users))
+    assert len(users) > 10
+    assert needless == []

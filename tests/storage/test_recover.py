@@ -7,9 +7,9 @@ from treevault_schemas.checkpoints import Retention
 from treevault_schemas.descriptions import Description
 from treevault_schemas.errors import RepositoryError
 from treevault_schemas.refs import Ref
+from treevault_storage.housekeeping import Housekeeping
 from treevault_storage.layout import manifest_key
 from treevault_storage.recover import Recovered, recover
-from treevault_storage.repository import Repository
 
 A, B, C = ({"w": large(n), "b": b"bias"} for n in range(3))
 
@@ -51,7 +51,7 @@ def test_everything_comes_back_from_the_files(place, repository):
 def test_deleted_and_overwritten_checkpoints_stay_gone_though_gc_never_ran(
     place, repository, monkeypatch
 ):
-    monkeypatch.setattr(Repository, "sweep", lambda self: None)
+    monkeypatch.setattr(Housekeeping, "sweep", lambda self: None)
     for run in ("overwritten", "deleted"):
         for tree in (A, C, A, B):
             save(repository, run, tree, 1, overwrite=True)

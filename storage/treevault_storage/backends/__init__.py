@@ -15,10 +15,12 @@ class Backend(Protocol):
     """Files under keys such as `blobs/ab/<hash>`. Whatever a call changed is durable on return."""
 
     location: str
-    scratch: Path
-    """A directory for temporary files."""
     late_removal: float
     """For how many seconds a `remove` that was cut off may still take effect."""
+
+    @property
+    def scratch(self) -> Path:
+        """A directory for temporary files."""
 
     def put(self, key: str, data: Buffer) -> None:
         """Store all of `data` or none of it."""

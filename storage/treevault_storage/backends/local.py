@@ -146,8 +146,11 @@ class Local:
                 _sync(file)
 
     def _replace(self, key: str, data: Iterable[Buffer]) -> None:
-        part = f"{self.scratch}/{uuid.uuid4().hex}{_PART}"
-        file = os.open(part, _NEW_FILE, 0o666)
+        part = self._path(f"{SCRATCH}/{uuid.uuid4().hex}{_PART}")
+        try:
+            file = os.open(part, _NEW_FILE, 0o666)
+        except FileNotFoundError:
+            file = os.open(self.scratch / os.path.basename(part), _NEW_FILE, 0o666)
         try:
             _write(file, data)
             _sync(file)

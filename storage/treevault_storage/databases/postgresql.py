@@ -30,6 +30,8 @@ class PostgreSQL:
         self.begin_write = (
             # At a stricter level, the snapshot would be older than the lock.
             "BEGIN ISOLATION LEVEL READ COMMITTED;"
+            # One commit can outgrow the statistics, and a scan in a loop would then take hours.
+            "SET LOCAL enable_seqscan = off; SET LOCAL jit = off;"
             f"SET LOCAL lock_timeout = '{wait}s';"
             # A replica that hangs must not keep the lock.
             f"SET LOCAL idle_in_transaction_session_timeout = '{5 * wait}s';"

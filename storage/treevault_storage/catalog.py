@@ -20,6 +20,8 @@ T = TypeVar("T")
 Row = tuple[Any, ...]
 
 SECOND = 1_000_000
+_STATEMENTS: dict[type, dict[str, str]] = {}
+"""Each statement as each kind of database takes it."""
 
 
 def now() -> int:
@@ -73,7 +75,7 @@ class _Write:
 class Catalog:
     def __init__(self, database: Database) -> None:
         self.database = database
-        self._statements: dict[str, str] = {}
+        self._statements = _STATEMENTS.setdefault(type(database), {})
         self._connection: Connection | None = None
         self._closed = False
         self._start()

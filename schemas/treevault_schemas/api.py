@@ -14,6 +14,8 @@ Size = Annotated[StrictInt, Field(ge=1, le=BLOB_SIZE)]
 Offset = Annotated[StrictInt, Field(ge=0, lt=BLOB_SIZE)]
 Count = Annotated[StrictInt, Field(ge=1)]
 Next = Annotated[str | None, Field(description="The next page's `after`; null on the last page.")]
+_PAIR = Field(min_length=2, max_length=2)
+BlobRow = Annotated[list[Hash | Size], _PAIR, Field(description="A hash and a size.")]
 
 _HASH = "6437b3ac38465133ffb63b75273a8db548c558465d79db03fd359c6cd5bd9d85"
 
@@ -93,7 +95,7 @@ class TreespecNode(BaseModel):
     children_spec: list["TreespecNode"]
 
 
-Treespec = tuple[Literal[1], TreespecNode]
+Treespec = Annotated[list[Literal[1] | TreespecNode], _PAIR]
 
 
 class Description(BaseModel):
@@ -121,7 +123,7 @@ class Content(BaseModel):
 
     treespec: Treespec
     types: dict[str, Description]
-    blobs: list[tuple[Hash, Size]]
+    blobs: list[BlobRow]
     forms: list[dict[str, Any]] = Field(description="Dtypes and shapes, with flags.")
     leaves: list[Any]
 
@@ -188,6 +190,10 @@ class Collected(BaseModel):
 class Blobs(BaseModel):
     model_config = _example(blobs=[[_HASH, 3]])
     blobs: list[tuple[Hash, Size]] = Field(description="Each a hash and a size.")
+
+
+class Missing(BaseModel):
+    blobs: list[BlobRow]
 
 
 class Extents(BaseModel):

@@ -48,7 +48,7 @@ class Settings(BaseSettings):
 
     max_uploads: PositiveInt = 8
     max_downloads: PositiveInt = 32
-    blob_memory: Size = ByteSize(128 * MiB)
+    blob_memory: Size = ByteSize(96 * MiB)
     parsed_memory: Size = ByteSize(128 * MiB)
     queue_seconds: PositiveFloat = 20
     stall_seconds: PositiveFloat = 60

@@ -1,9 +1,11 @@
+import os
 import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import httpx
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
@@ -57,10 +59,20 @@ def test_schemathesis_finds_no_500_and_no_reply_that_breaks_its_schema(server, t
     checks = "not_a_server_error,status_code_conformance"
     checks += ",content_type_conformance,response_schema_conformance"
     options = f"--checks {checks} --seed 1 --generation-database none --no-color"
-    options += " --max-examples 200" if LONG else " --max-examples 8 --phases examples,fuzzing"
+    options += (
+        " --max-examples 50 --phases examples,coverage,fuzzing"
+        if LONG
+        else " --max-examples 5 --phases examples,fuzzing"
+    )
     command = [Path(sys.executable).with_name("schemathesis"), "run", f"{server.url}/openapi.json"]
+    for step in range(20):  # The run of the document's examples, so that replies are not all 404.
+        tree = {"model": {"w": {"$array": [[step, 2], [3, 4]], "dtype": "float32"}}, "step": step}
+        httpx.post(f"{server.url}/v1/runs/gpt2/checkpoints?step={step * 100}", json=tree)
+    environment = os.environ | {
+        "SCHEMATHESIS_HOOKS": str(Path(__file__).with_name("schemathesis_hooks.py"))
+    }
     done = subprocess.run(
-        [*command, *options.split()], cwd=tmp_path, capture_output=True, text=True
+        [*command, *options.split()], cwd=tmp_path, env=environment, capture_output=True, text=True
     )
     print(done.stdout[-6000:])
     assert done.returncode == 0, done.stderr

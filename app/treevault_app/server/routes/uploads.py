@@ -1,7 +1,6 @@
 """The client's save: ask which blobs are missing, send those, commit."""
 
 from fastapi import Request, Response
-from treevault_storage.repository import Repository
 
 from treevault.client import wire
 from treevault_app.server import openapi
@@ -16,11 +15,12 @@ from treevault_schemas import api
 from treevault_schemas.blobs import Blob, Chunk
 from treevault_schemas.checkpoints import Checkpoint
 from treevault_schemas.limits import Limits
+from treevault_storage.repository import Repository
 
 router = api_router("client")
 
 
-@router.post("/v1/uploads/{upload}/missing", response_model=api.Blobs)
+@router.post("/v1/uploads/{upload}/missing", response_model=api.Missing)
 def find_missing(repository: Repo, upload: HoldInPath, asked: api.Blobs) -> Response:
     """Pin these blobs against gc, and list those that have to be sent."""
     return JsonReply({"blobs": repository.missing(upload, [Blob(*row) for row in asked.blobs])})

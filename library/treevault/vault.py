@@ -12,7 +12,7 @@ from treevault.restore.options import Options
 from treevault.saving.background import Background
 from treevault.saving.labels import Labels, commit_for
 from treevault.saving.save import prepare, save
-from treevault.transfer.copy import copy
+from treevault.transfer.copy import copy, copy_run
 from treevault.transfer.reader import Reader
 from treevault_schemas.checkpoints import Checkpoint, Collected, Retention, Run, Verified
 from treevault_schemas.errors import InvalidInput
@@ -203,8 +203,12 @@ class Vault:
 
     def copy(self, destination: "Vault", refs: Iterable[str] = ()) -> list[Checkpoint]:
         """Copy these checkpoints, or all, with their labels. Only missing blobs are sent."""
-        wanted = self._refs(refs) or [ref for run in self.runs() for ref in self._oldest_first(run)]
-        return [copy(self.store, ref, destination.store, destination.compress) for ref in wanted]
+        send = partial(
+            copy, self.store, destination=destination.store, compress=destination.compress
+        )
+        if wanted := self._refs(refs):
+            return [send(ref) for ref in wanted]
+        return [copied for run in self.runs() for copied in copy_run(self.store, run.name, send)]
 
     def close(self) -> None:
         """Finish an asynchronous save, raising its failure if nobody has seen it."""
@@ -225,10 +229,3 @@ class Vault:
 
     def _refs(self, refs: Iterable[str]) -> list[Ref]:
         return [self._ref(ref) for ref in ([refs] if isinstance(refs, str) else refs)]
-
-    def _oldest_first(self, run: Run) -> list[Ref]:
-        # The latest goes last whatever the clocks said, so that it is the latest there too.
-        ordered = sorted(
-            self.checkpoints(run.name), key=lambda c: (c.step == run.latest_step, c.created)
-        )
-        return [Ref(run.name, checkpoint.step) for checkpoint in ordered]

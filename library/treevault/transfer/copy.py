@@ -4,6 +4,7 @@ import uuid
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 
 from treevault.progress import progress
 from treevault.transfer.reader import Reader
@@ -11,9 +12,9 @@ from treevault.transfer.threads import renewing, settle, workers
 from treevault.transfer.writer import planes_for
 from treevault_schemas.blobs import Blob, Chunk, Extent
 from treevault_schemas.checkpoints import Checkpoint, Commit
-from treevault_schemas.errors import TreevaultError
+from treevault_schemas.errors import NotFound, TreevaultError
 from treevault_schemas.refs import Ref
-from treevault_schemas.store import Store
+from treevault_schemas.store import Store, every_item
 
 _ASKED_AT_ONCE = 4096
 _SENT_AT_ONCE = 2
@@ -31,6 +32,24 @@ def copy(source: Store, ref: Ref, destination: Store, compress: bool) -> Checkpo
             with suppress(TreevaultError):
                 destination.release(upload)
             raise
+
+
+def copy_run(source: Store, run: str, send: Callable[[Ref], Checkpoint]) -> list[Checkpoint]:
+    """`send` each checkpoint of a run that may be in use, oldest first.
+
+    The latest is resolved at the end, so that it is the latest of the copy too, and so that a run
+    whose retention outpaces the copy still arrives.
+    """
+    listed = every_item(partial(source.checkpoints, run))
+    copied: dict[int, Checkpoint] = {}
+    with suppress(NotFound):
+        latest = source.checkpoint(Ref(run))
+        older = sorted((c for c in listed if c.step != latest.step), key=lambda c: c.created)
+        for ref in [*(Ref(run, c.step) for c in (*older, latest)), Ref(run)]:
+            with suppress(NotFound):  # It was removed after it was listed.
+                checkpoint = send(ref)
+                copied[checkpoint.step] = checkpoint
+    return list(copied.values())
 
 
 def _send_missing(reader: Reader, destination: Store, upload: str, compress: bool) -> None:

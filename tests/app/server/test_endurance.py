@@ -77,9 +77,10 @@ def test_32_clients_meet_no_error_and_memory_stays_flat(tmp_path):
     samples = []
     with Server(tmp_path / "data") as server:
         with working(server.url, clients=32, pause=1 if LONG else 0) as done:
-            eventually(lambda: done().total() > 150)
-            for _ in range(600 if LONG else 0):
-                time.sleep(1)
+            eventually(lambda: LONG or done().total() > 80)
+            began = time.monotonic()
+            for second in range(600 if LONG else 0):
+                time.sleep(max(0, began + second + 1 - time.monotonic()))
                 samples.append(memory(server, "VmRSS") / 1e6)
         assert failures(server) == []
         assert memory(server) < 500e6

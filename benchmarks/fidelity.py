@@ -102,7 +102,7 @@ ROUTES = {
 
 
 def outcome(route, make) -> str:
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         steps = route(make, Path(folder, "checkpoint"))
         for failure in ("refused at save", "failed at load"):
             try:

@@ -6,6 +6,7 @@ from concurrent.futures import Future
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
 
+from treevault.collector import collector_paused
 from treevault.inspection import Inspection
 from treevault.restore.load import load
 from treevault.restore.options import Options
@@ -80,7 +81,8 @@ class Vault:
         """Returns once the checkpoint is durable."""
         commit = commit_for(run, **labels)
         self._background.finish()
-        return save(self.store, prepare(tree, self._rank_timeout), commit, self.compress)
+        with collector_paused():
+            return save(self.store, prepare(tree, self._rank_timeout), commit, self.compress)
 
     def save_async(self, run: str, tree: Any, **labels: Unpack[Labels]) -> Future[Checkpoint]:
         """Returns once the tree is copied, having first waited for the save before it."""
@@ -114,7 +116,8 @@ class Vault:
         if like is not None and into is not None:
             raise InvalidInput("pass like= or into=, not both")
         in_place = into is not None
-        with Reader(self.store, self._ref(ref)) as reader:
+        parsed = self._ref(ref)
+        with collector_paused(), Reader(self.store, parsed) as reader:
             return load(reader, path or "", into if in_place else like, in_place, options)
 
     def runs(self) -> list[Run]:

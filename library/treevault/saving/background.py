@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 
+from treevault.collector import collector_paused
 from treevault.saving.save import Prepared
 from treevault.saving.snapshot import Snapshots
 from treevault.transfer.threads import workers
@@ -46,8 +47,9 @@ class Background:
         """Wait for the save before, snapshot what `prepare` gives, and `save` it in a thread."""
         with self._turn:
             self.finish()
-            prepared = prepare()
-            prepared.captured = self._snapshots.take(prepared.captured)
+            with collector_paused():
+                prepared = prepare()
+                prepared.captured = self._snapshots.take(prepared.captured)
             self._last = self._launch(run, lambda: save(prepared))
             return self._last
 

@@ -11,7 +11,7 @@ import numpy as np
 from tests.library.formats.shelf import Socket, mapping
 from tests.library.formats.trees import TYPES, awkward, noise
 from treevault.formats import FORMATS
-from treevault.formats.named import used_types
+from treevault.formats.descriptions import used_types
 from treevault.transfer.boxes import parse_slice
 from treevault.transfer.writer import Writer
 from treevault_schemas.content import Content, decode_content, encode_content

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any, BinaryIO, cast
 
 from treevault.formats import json, msgpack, npz, safetensors
+from treevault.formats.parsed import too_deep
 from treevault.formats.view import View, gather
 from treevault.transfer.reader import Reader
 from treevault.transfer.writer import Writer
 from treevault_schemas.blobs import Buffer
 from treevault_schemas.content import Content
 from treevault_schemas.descriptions import Types
-from treevault_schemas.errors import TooLarge
 from treevault_schemas.limits import KiB
 
 
@@ -40,7 +40,7 @@ class Format:
         try:
             return self._read(body, writer, known_types, scratch)
         except RecursionError:
-            raise TooLarge(f"the tree nests deeper than {writer.limits.depth} levels") from None
+            raise too_deep(writer.limits) from None
         finally:
             body.detach()
 

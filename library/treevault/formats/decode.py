@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, cast
 
 from treevault.formats.body import bytes_leaf
-from treevault.formats.named import used_types
+from treevault.formats.descriptions import used_types
 from treevault.formats.numbers import from_numbers, unnest
 from treevault.formats.parsed import (
     MAX_NESTING,
@@ -14,6 +14,7 @@ from treevault.formats.parsed import (
     check_plain,
     parse_json,
     read_form,
+    too_deep,
     too_many,
 )
 from treevault.formats.ties import Tie, resolve_ties
@@ -28,14 +29,14 @@ from treevault_schemas.descriptions import (
     decode_types,
     describe,
 )
-from treevault_schemas.errors import InvalidInput, TooLarge
+from treevault_schemas.errors import InvalidInput
 from treevault_schemas.nodes import DICT, LIST, ZERO, Node, Tree, descendants, zero_node
 from treevault_schemas.paths import entry
 from treevault_schemas.scalars import SCALAR_FORMS, Json, Scalar, decode_scalar
 from treevault_schemas.treespec import decode_treespec
 
 _HOLDERS = ("children", "items", "fields")
-_NODE_KEYS = ("$type", *_HOLDERS, "attributes", "context", "context_json")
+NODE_KEYS = ("$type", *_HOLDERS, "attributes", "context", "context_json")
 
 
 def decode_document(
@@ -116,7 +117,7 @@ class _Decoder:
             node = Node(DICT, list(data.values()), list(data))
             check_node(node, self.types)
         if depth >= self.limits.depth:
-            raise TooLarge(f"the tree nests deeper than {self.limits.depth} levels")
+            raise too_deep(self.limits)
         self.count += len(node.children)
         if self.count > self.limits.nodes:
             raise too_many(self.limits)
@@ -187,8 +188,8 @@ class _Decoder:
         if type(name) is not str:
             raise InvalidInput("$type is a type name, such as 'builtins.tuple'")
         kind, fields = describe(name, self.types)
-        if unknown := [key for key in data if key not in _NODE_KEYS]:
-            raise InvalidInput(f"a node has no {unknown[0]!r:.80}; it has {', '.join(_NODE_KEYS)}")
+        if unknown := [key for key in data if key not in NODE_KEYS]:
+            raise InvalidInput(f"a node has no {unknown[0]!r:.80}; it has {', '.join(NODE_KEYS)}")
         if sum(key in data for key in _HOLDERS) != 1 and name != ZERO:
             raise InvalidInput(f"{name} needs exactly one of {', '.join(_HOLDERS)}")
         node = Node(name, [], context=data.get("context"))

@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 
-from treevault.formats.named import used_types
+from treevault.formats.descriptions import used_types
 from treevault.formats.parsed import is_portable
 from treevault.formats.ties import name_ties
 from treevault.formats.view import View

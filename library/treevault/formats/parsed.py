@@ -45,6 +45,10 @@ def too_many(limits: Limits) -> TooLarge:
     return TooLarge(f"the tree has more than {limits.nodes} nodes and leaves")
 
 
+def too_deep(limits: Limits) -> TooLarge:
+    return TooLarge(f"the tree nests deeper than {limits.depth} levels")
+
+
 def check_plain(data: Json, *, strict: bool, depth: int = MAX_NESTING) -> None:
     """Refuse faults and deep nesting and, if `strict`, all that strict JSON cannot hold."""
     level = [data]

@@ -10,12 +10,13 @@ from contextlib import suppress
 from enum import Enum
 
 from treevault.formats.body import bytes_leaf, check_end, pieces, take, uncounted_bytes_leaf
-from treevault.formats.decode import decode_array
-from treevault.formats.parsed import MAX_NESTING, check_plain, most_values, too_many
+from treevault.formats.decode import NODE_KEYS, decode_array
+from treevault.formats.parsed import MAX_NESTING, check_plain, most_values, too_deep, too_many
 from treevault.transfer.writer import Writer
+from treevault_schemas.arrays import Form
 from treevault_schemas.blobs import SMALL_LEAF
 from treevault_schemas.errors import InvalidInput, TooLarge
-from treevault_schemas.scalars import Json, decode_scalar, show
+from treevault_schemas.scalars import SCALAR_FORMS, Json, decode_scalar, show
 
 _CONSTANTS = {0xC0: None, 0xC2: False, 0xC3: True}
 _NUMBERS = {0xCA + at: struct.Struct(f">{code}") for at, code in enumerate("fdBHIQbhiq")}
@@ -39,6 +40,11 @@ class _Place(Enum):
 
 _TREE, _ARRAY, _PLAIN = _Place
 _PLACES = {"$array": _ARRAY, "$types": _PLAIN, "$treespec": _PLAIN}
+_FORM_KEYS = {*NODE_KEYS, *Form._fields, *SCALAR_FORMS, *_PLACES}
+_FORM_KEYS |= {"$tie", "$entry", "$tree", "leaves", "name", "data"}
+"""A value under one of these may be no node or leaf: the `$` key that tells can come after it."""
+_UNSURE_KEYS = _FORM_KEYS - {"$tree", "leaves", "children"}
+"""Nor need what lies within it be."""
 
 
 def unpack(body: io.BufferedReader, writer: Writer) -> Json:
@@ -58,7 +64,9 @@ class _Parser:
     def __init__(self, body: io.BufferedReader, writer: Writer) -> None:
         self.body, self.writer, self.limits = body, writer, writer.limits
         self.values_left = most_values(self.limits)
-        self.arrays_left = self.limits.nodes
+        self.arrays_left = self.nodes_left = self.limits.nodes
+        self.unsure = 0
+        """How many of the keys above this value are among `_UNSURE_KEYS`."""
         self.bytes_left = self.limits.manifest_bytes
         self.trail: list[tuple[Json, Json]] = []
         """After an error, each unfinished container and its key at fault, innermost first."""
@@ -126,16 +134,27 @@ class _Parser:
         if self.values_left < 0:
             raise too_many(self.limits)
         if not depth_left:
-            raise TooLarge(f"the tree nests deeper than {self.limits.depth} levels")
+            raise too_deep(self.limits)
+
+    def _count(self, nodes: int) -> None:
+        """Only what is sure to be a node or a leaf, so that no tree within the limit is refused."""
+        if not self.unsure:
+            self.nodes_left -= nodes
+            if self.nodes_left < 0:
+                raise too_many(self.limits)
 
     def _list(self, size: int, place: _Place, depth_left: int) -> list[Json]:
         self._open(size, depth_left)
-        if place is _TREE and size > self.limits.nodes + 64:  # It may be a shape.
-            raise too_many(self.limits)
+        if place is _TREE:
+            self._count(size)
+            if size > self.limits.nodes + 64:  # It may be a shape.
+                raise too_many(self.limits)
         items: list[Json] = []
         try:
             for _ in range(size):
-                items.append(self.value(place, depth_left - 1))
+                items.append(item := self.value(place, depth_left - 1))
+                if item == []:  # As in JSON, it costs what a list of one item does.
+                    self.values_left -= 1
         except InvalidInput:
             self.trail.append((items, len(items)))
             raise
@@ -155,11 +174,16 @@ class _Parser:
             inner = _PLACES.get(key, _TREE) if place is _TREE else _PLAIN
             if "$value" in data or (key == "context" and "$type" in data):
                 inner = _PLAIN
+            if inner is _TREE and key not in _FORM_KEYS:
+                self._count(1)
+            unsure = key in _UNSURE_KEYS
+            self.unsure += unsure
             try:
                 data[key] = self.value(inner, depth_left - 1)
             except InvalidInput:
                 self.trail.append((data, key))
                 raise
+            self.unsure -= unsure
         # What is let go here no longer counts.
         if place is _TREE and "$array" in data:
             leaf = decode_array(data, self.writer)

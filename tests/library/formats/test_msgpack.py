@@ -65,6 +65,21 @@ def test_bad_bytes_are_refused_with_their_cause(shelf, body, cause):
         shelf.post("msgpack", body)
 
 
+@pytest.mark.parametrize("item", [[], {}, {"a": [None]}, {"children": [0]}], ids=str)
+def test_too_many_nodes_are_refused_before_the_rest_is_parsed(shelf, item):
+    body = msgpack.packb({"w": [[item] * 100] * 11})
+    with pytest.raises(TooLarge, match="more than 1000 nodes"):
+        shelf.post("msgpack", body[:-1] + b"\xc1", limits=Limits(nodes=1000))
+
+
+def test_the_parts_of_a_form_are_no_nodes_even_before_its_dollar_key(shelf):
+    array = {"shape": [1] * 9, "order": list(range(9)), "dtype": "int8", "$array": b"x"}
+    pairs = {"items": [[[1, [2, 3]], array]], "$type": "builtins.dict"}
+    value = {"data": [0, 10, 1], "$value": "builtins.range"}
+    body = msgpack.packb({"children": [pairs, value], "$type": "builtins.tuple"})
+    assert len(shelf.content(shelf.post("msgpack", body, limits=Limits(nodes=4))).leaves) == 2
+
+
 def test_only_data_outside_arrays_counts_against_the_manifest_limit(shelf):
     limits = Limits(manifest_bytes=1000)
     array = {"$array": bytes(5000), "dtype": "uint8", "shape": [5000]}

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tests.library.formats.shelf import Given, mapping
 from tests.library.formats.trees import COMMON_DTYPES, DTYPES, TYPES, awkward, noise, trees
 from treevault.formats import FORMATS
-from treevault.formats.named import used_types
+from treevault.formats.descriptions import used_types
 from treevault.transfer.reader import Reader
 from treevault.transfer.sources import source_of
 from treevault.transfer.writer import Writer

@@ -7,7 +7,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 from tests.library.formats.shelf import Given, mapping
-from treevault.formats.named import used_types
+from treevault.formats.descriptions import used_types
 from treevault_schemas.arrays import Form
 from treevault_schemas.descriptions import Description
 from treevault_schemas.dtypes import NUMERIC, RAW, dtype_name, numpy_dtype

@@ -3,7 +3,8 @@
 import io
 import sys
 from collections.abc import Callable, Sequence
-from typing import Annotated
+from functools import partial
+from typing import Annotated, Any
 
 import typer
 
@@ -12,7 +13,8 @@ from treevault_app.cli.options import CATALOG_HELP, JSON_HELP, VAULT_HELP
 from treevault_app.display import printable
 from treevault_schemas.errors import InvalidInput, TreevaultError
 
-app = typer.Typer(
+_new_app = partial(
+    typer.Typer,
     add_completion=False,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
@@ -38,6 +40,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "gc": maintain.gc,
     "recover": maintain.recover,
 }
+app = _new_app()
 for _name, _command in _COMMANDS.items():
     app.command(_name)(_command)
 
@@ -73,13 +76,23 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        return int(app(arguments, prog_name="treevault", standalone_mode=False) or 0)
+        return int(_run(sys.argv[1:] if arguments is None else arguments) or 0)
     except typer.TyperException as error:
         return _fail(" ".join(error.format_message().splitlines()), InvalidInput.exit_code)
     except TreevaultError as error:
         return _fail(str(error), error.exit_code)
     except OSError as error:
         return _fail(str(error), TreevaultError.exit_code)
+
+
+def _run(arguments: Sequence[str]) -> Any:
+    match arguments:
+        case [name, "-h" | "--help"] if name in _COMMANDS:
+            # Past the root: to convert its options, typer would import pydantic.
+            alone = _new_app()
+            alone.command(name)(_COMMANDS[name])
+            return alone(["--help"], prog_name=f"treevault {name}", standalone_mode=False)
+    return app(arguments, prog_name="treevault", standalone_mode=False)
 
 
 def _fail(message: str, exit_code: int) -> int:

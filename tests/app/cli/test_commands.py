@@ -28,8 +28,13 @@ def test_help_imports_nothing_slow():
         "print(*sys.modules, file=sys.stderr)"
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
-    slow = {"treevault", "numpy", "fastapi", "sqlalchemy", "torch", "rich.console"}
+    slow = {"treevault", "numpy", "fastapi", "sqlalchemy", "torch", "rich.console", "pydantic"}
     assert "typer" in done.stderr.split() and not slow & set(done.stderr.split())
+
+
+def test_a_commands_help_is_the_same_behind_a_shared_option(cli):
+    for name in ROOT.commands:
+        assert cli(name, "-h").words == cli("--json", name, "--help").words
 
 
 def test_the_docs_have_every_command_and_option_and_no_others():

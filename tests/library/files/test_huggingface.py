@@ -21,8 +21,10 @@ def model():
     return GPT2LMHeadModel(config).to(torch.bfloat16).eval()
 
 
-def assert_loads(folder, model):
-    loaded, report = GPT2LMHeadModel.from_pretrained(folder, dtype="auto", output_loading_info=True)
+def assert_loads(folder, model, **given):
+    loaded, report = GPT2LMHeadModel.from_pretrained(
+        folder, dtype="auto", output_loading_info=True, **given
+    )
     assert not any(report.values())
     assert loaded.lm_head.weight is loaded.transformer.wte.weight
     tokens = torch.arange(8)[None]
@@ -44,6 +46,16 @@ def test_a_folder_comes_back_as_torch_tensors_and_goes_out_again(
     local.export("gpt2", tmp_path / "out/model.safetensors")
     model.config.save_pretrained(tmp_path / "out")
     assert_loads(tmp_path / "out", model)
+
+
+@pytest.mark.parametrize("prefixed", [True, False])
+def test_from_pretrained_takes_an_import_whose_names_are_not_the_models(
+    local, tmp_path, model, prefixed
+):
+    (model if prefixed else model.transformer).save_pretrained(tmp_path / "in")
+    local.import_file(tmp_path / "in", "gpt2")
+    assert ("transformer.wte.weight" in local.load("gpt2")) == prefixed
+    assert_loads(None, model, config=model.config, state_dict=local.load("gpt2"))
 
 
 def test_a_saved_state_dict_with_tied_weights_exports_for_transformers(local, tmp_path, model):

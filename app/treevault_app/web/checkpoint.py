@@ -20,6 +20,7 @@ from treevault_app.web import charts
 from treevault_app.web.outlines import outline_of, reader_of
 from treevault_app.web.recent import Recent
 from treevault_app.web.render import PageRoute, long_job, render
+from treevault_app.web.search import matching
 from treevault_app.web.snippets import load_snippet
 from treevault_app.web.values import window
 from treevault_schemas.arrays import Array
@@ -79,10 +80,7 @@ def search_fragment(
     store: Repo, run: str, at: str, id: str, q: str, start: Count = 0
 ) -> HTMLResponse:
     checkpoint, rows = outline_of(store, make_ref(run, at), id)
-    matches = rows
-    for word in dict.fromkeys(q.lower().split()[:8]):
-        matches = [row for row in matches if word in row.path.lower()]
-    matches = [row for row in matches if row.end == row.number + 1]
+    matches = [row for row in matching(rows, q) if row.end == row.number + 1]
     return render(
         "matches.html",
         checkpoint=checkpoint,

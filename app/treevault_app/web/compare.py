@@ -12,6 +12,7 @@ from treevault_app.server.routing import Repo
 from treevault_app.web.layers import layer_charts, rank
 from treevault_app.web.recent import Recent
 from treevault_app.web.render import PageRoute, long_job, render
+from treevault_app.web.search import matching
 from treevault_schemas.refs import Ref, parse_ref
 
 _ROWS = 100
@@ -38,8 +39,7 @@ def compare(
     diff = _diffs.get((old.id, new.id)) or _diffs.keep(
         (old.id, new.id), analysis.diff(store, Ref(old.run, old.step), Ref(new.run, new.step))
     )
-    words = q.lower().split()[:8]
-    changes = [c for c in diff.changes if all(word in c.path.lower() for word in words)]
+    changes = matching(diff.changes, q)
     charts = layer_charts(changes)
     if sort == "change":
         changes.sort(key=lambda change: rank(change.relative))

@@ -38,7 +38,7 @@ _Seen = dict[str, _Count]
 
 def search(store: Store, run: str, strict: bool) -> Nonfinite | None:
     store.checkpoint(Ref(run))  # A mistyped run is an error, not a run without NaNs.
-    checkpoints = list(every_item(partial(store.checkpoints, run)))
+    checkpoints = every_item(partial(store.checkpoints, run))
     seen: _Seen = {}
     meant: dict[str, int] = {}
     previous = None

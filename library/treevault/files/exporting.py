@@ -8,15 +8,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 from treevault.files.faults import file_errors, require
-from treevault.files.torch import SUFFIXES, write_torch
-from treevault.formats import FORMATS, Format, safetensors
+from treevault.files.suffixes import format_of, is_torch
+from treevault.files.torch import write_torch
+from treevault.formats import Format, safetensors
 from treevault.formats.view import View
 from treevault.progress import progress
 from treevault.transfer.reader import Reader
 from treevault.tree import instantiate_zeros
 from treevault_schemas.blobs import Buffer
 from treevault_schemas.content import Content
-from treevault_schemas.errors import InvalidInput, UnknownType
+from treevault_schemas.errors import UnknownType
 from treevault_schemas.nodes import DICT, Node
 from treevault_schemas.paths import select
 from treevault_schemas.refs import parse_ref
@@ -24,26 +25,19 @@ from treevault_schemas.refs import parse_ref
 if TYPE_CHECKING:
     from treevault.vault import Vault
 
-_STREAMED = {format.suffix: format for format in FORMATS.values()}
-
 
 def export(vault: "Vault", ref: str, file: str | os.PathLike[str], path: str = "") -> None:
     """Write the format that the suffix names. The file appears whole, or is left as it was."""
     file = Path(file).expanduser()
-    suffix = file.suffix.lower()
-    if suffix in SUFFIXES:
+    if is_torch(file):
         tree = _for_torch(vault, ref, path)
         with _replacing(file) as out:
             write_torch(tree, out)
         return
-    if suffix not in _STREAMED:
-        raise InvalidInput(
-            f"cannot tell what to write to {file}: its name should end in one of "
-            f"{', '.join([*_STREAMED, *SUFFIXES])}"
-        )
+    format = format_of(file)
     with Reader(vault.store, parse_ref(ref)) as reader:
-        buffers = _buffers(reader, _STREAMED[suffix], path)
-        size = None if suffix == ".json" else Content(select(reader.content.tree, path)).nbytes
+        buffers = _buffers(reader, format, path)
+        size = None if format.name == "json" else Content(select(reader.content.tree, path)).nbytes
         with _replacing(file) as out, progress(f"export {file.name}", size) as advance:
             for buffer in buffers:
                 advance(out.write(buffer))
@@ -73,7 +67,7 @@ def _for_torch(vault: "Vault", ref: str, path: str) -> Any:
         tree = vault.load(ref, path=path, framework="torch", device="cpu")
     except UnknownType as error:
         raise UnknownType(
-            f"{error}\nA torch file holds classes; export a path without them, or another format",
+            f"{error}\n  A torch file holds classes; export a path without them, or another format",
             path=error.path,
         ) from None
     return _fill_zeros(tree)

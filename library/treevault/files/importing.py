@@ -12,8 +12,9 @@ from treevault.files import huggingface
 from treevault.files.faults import file_errors
 from treevault.files.flax import read_flax
 from treevault.files.orbax import is_orbax, read_orbax
-from treevault.files.torch import SUFFIXES, read_torch
-from treevault.formats import FORMATS, Format, npz
+from treevault.files.suffixes import format_of, is_torch
+from treevault.files.torch import read_torch
+from treevault.formats import Format, npz
 from treevault.formats.safetensors import METADATA
 from treevault.formats.unpack import ExtType
 from treevault.progress import progress
@@ -21,13 +22,11 @@ from treevault.saving.labels import Labels, commit_for
 from treevault.transfer.writer import Writer
 from treevault_schemas.checkpoints import Checkpoint
 from treevault_schemas.content import Content
-from treevault_schemas.errors import InvalidInput
 from treevault_schemas.limits import DEFAULT_LIMITS
 
 if TYPE_CHECKING:
     from treevault.vault import Vault
 
-_STREAMED = {format.suffix: format for format in FORMATS.values()}
 _LIMITS = replace(DEFAULT_LIMITS, json_bytes=DEFAULT_LIMITS.checkpoint_bytes)
 """The limit on JSON protects a server's memory; here it would only refuse our own exports."""
 
@@ -44,19 +43,14 @@ def import_file(
         file = huggingface.weights_in(file) if file.is_dir() else file
         shards = huggingface.read_index(file)
         files = list(shards) or [file]
-        suffix = files[0].suffix.lower()
-        if suffix in SUFFIXES:
+        if is_torch(files[0]):
             tree = huggingface.read_shards(shards, read_torch) if shards else read_torch(file)
             return vault.save(run, tree, **labels)
-        if suffix not in _STREAMED:
-            raise InvalidInput(
-                f"cannot tell what {file} is: its name should end in one of "
-                f"{', '.join([*_STREAMED, *SUFFIXES])}"
-            )
+        format = format_of(files[0])
         try:
             with _writer(vault, files) as writer:
-                if suffix != ".safetensors":
-                    return writer.commit(commit, _read(file, _STREAMED[suffix], writer))
+                if format.name != "safetensors":
+                    return writer.commit(commit, _read(file, format, writer))
                 content, metadata = huggingface.read_safetensors(file, shards, writer)
                 if metadata:  # Kept beside the tree, out of `load_state_dict`'s way.
                     commit = replace(commit, meta={METADATA: metadata, **commit.meta})

@@ -9,8 +9,6 @@ from typing import Any, BinaryIO
 from treevault.files.faults import read_by, require
 from treevault_schemas.errors import Unsupported
 
-SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
-
 
 def read_torch(file: Path) -> Any:
     require("torch", "torch", f"reading {file.name}")

@@ -15,12 +15,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from blake3 import blake3
 from fsspec.core import url_to_fs  # type: ignore[import-untyped]
 from lightning.fabric.plugins import CheckpointIO, TorchCheckpointIO
 
 from treevault.integrations.destination import Destination
 from treevault.vault import Location, Vault
+from treevault_schemas.blobs import hash_of
 from treevault_schemas.checkpoints import Checkpoint
 from treevault_schemas.errors import Conflict, InvalidInput, NotFound
 from treevault_schemas.refs import parse_ref
@@ -153,7 +153,7 @@ def _tag(path: str | Path) -> str:
     if "file" in filesystem.protocol:
         directory = os.path.realpath(directory)
     shown = "".join(c if c.isprintable() and c != "@" else "_" for c in name[:180])
-    return f"{shown}~{blake3(os.fsencode(f'{directory}/{name}')).hexdigest(5)}"
+    return f"{shown}~{hash_of(os.fsencode(f'{directory}/{name}'))[:10]}"
 
 
 def _scores(checkpoint: dict[str, Any], path: str | Path) -> dict[str, float]:

@@ -19,6 +19,7 @@ import torch
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_pt_utils import safe_globals
 
+from treevault.formats.safetensors import METADATA
 from treevault.integrations.destination import Destination
 from treevault.vault import Location, Vault
 from treevault_schemas.errors import Conflict, InvalidInput, NotFound, Unsupported
@@ -30,7 +31,7 @@ BEST_MODEL = "best-model"
 _STATE = "trainer_state.json"
 _TORCH_FILES = (".pt", ".pth", ".bin")
 _PICKLES = (".metadata", ".distcp", ".pkl", ".pickle")
-_METADATA, _USUAL_METADATA = "__metadata__", {"format": "pt"}
+_USUAL_METADATA = {"format": "pt"}
 
 
 class VaultCallback(TrainerCallback):
@@ -142,7 +143,7 @@ def _read(file: Path) -> Any:
         with safetensors.safe_open(file, "pt") as opened:
             metadata = opened.metadata()
         tensors = safetensors.torch.load_file(file)
-        return tensors if metadata == _USUAL_METADATA else {**tensors, _METADATA: metadata}
+        return tensors if metadata == _USUAL_METADATA else {**tensors, METADATA: metadata}
     if file.suffix not in _TORCH_FILES:
         return file.read_bytes()
     try:
@@ -159,7 +160,7 @@ def _write(file: Path, contents: Any) -> None:
     if file.suffix.lower() in _TORCH_FILES:
         torch.save(contents, file)
     elif file.suffix == ".safetensors" and isinstance(contents, dict):
-        metadata = contents.pop(_METADATA, _USUAL_METADATA)
+        metadata = contents.pop(METADATA, _USUAL_METADATA)
         safetensors.torch.save_file(contents, file, metadata)
     elif isinstance(contents, bytes):
         file.write_bytes(contents)

@@ -1,6 +1,6 @@
 """Reading and writing attributes while JAX traces, so that each write can be undone."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeAlias
@@ -14,6 +14,7 @@ from treevault_schemas.errors import Unsupported
 Attribute: TypeAlias = tuple[Any, str]
 
 _UNSET = object()
+_trace_state: Callable[[], object] = get_opaque_trace_state
 
 
 class ByAttribute(Mapping[Attribute, Any]):
@@ -42,7 +43,7 @@ class Scope:
     """The attributes that one call of a differentiated function has touched."""
 
     def __init__(self) -> None:
-        self.trace = get_opaque_trace_state()
+        self.trace = _trace_state()
         self.compiling = _is_compiling()
         self.originals = ByAttribute()
         self._lent = ByAttribute()
@@ -108,7 +109,7 @@ def jax_setattr(obj: Any, name: str, value: Any) -> None:
 
 def check_write(obj: Any, name: str, value: Any) -> None:
     if scope := _current.get():
-        foreign = get_opaque_trace_state() != scope.trace
+        foreign = _trace_state() != scope.trace
     else:
         traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
         foreign = traced or _is_compiling()

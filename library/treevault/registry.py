@@ -142,11 +142,6 @@ def names() -> list[str]:
     return list(_by_name)
 
 
-def name_of(cls: type) -> str:
-    registration = _by_class.get(cls)
-    return registration.name if registration else default_name(cls)
-
-
 def default_name(cls: type) -> str:
     # A script that multiprocessing has spawned is the same script.
     module = "__main__" if cls.__module__ == "__mp_main__" else cls.__module__

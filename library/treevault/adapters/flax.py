@@ -7,6 +7,7 @@ import flax.training.dynamic_scale
 import flax.training.train_state  # noqa: F401
 from flax import nnx
 from flax.core import FrozenDict, freeze
+from flax.ids import FlaxId
 from flax.typing import HashableMapping
 
 from treevault.adapters.jax import pytree
@@ -15,12 +16,14 @@ from treevault.codecs.kinds import Adapter, NodeCodec, Parts
 from treevault_schemas.descriptions import Description
 
 
-def _variable_codec(cls: type, name: str) -> NodeCodec | None:
-    """As JAX sees it, but `into=` can set its value, and so update a live model."""
-    codec = pytree.codec_for(cls, name) if issubclass(cls, nnx.Variable) else None
-    return codec and replace(
-        codec, assign=lambda variable, parts: variable.set_raw_value(parts.children[0])
-    )
+def _nnx_codec(cls: type, name: str) -> NodeCodec | None:
+    """As JAX sees a variable or a module, but `into=` updates it where it is."""
+    codec = pytree.codec_for(cls, name) if issubclass(cls, (nnx.Variable, nnx.Pytree)) else None
+    if codec is None:
+        return None
+    if issubclass(cls, nnx.Variable):
+        return replace(codec, assign=lambda held, parts: held.set_raw_value(parts.children[0]))
+    return replace(codec, assign=lambda held, parts: vars(held).update(vars(codec.build(parts))))
 
 
 def _assign_state(state: Any, parts: Parts) -> None:
@@ -56,5 +59,6 @@ ADAPTER = Adapter(
     ],
     name_of=name_of,
     class_named=class_named,
-    codec_for=_variable_codec,
+    codec_for=_nnx_codec,
+    code=(FlaxId,),
 )

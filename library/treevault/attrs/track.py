@@ -6,6 +6,7 @@ from treevault import adapters
 from treevault.codecs.flatten import flatten
 from treevault.codecs.kinds import StateTemplate
 from treevault.codecs.markers import AsSaved, Tracked
+from treevault.restore.functions import needs_functions
 from treevault_schemas.errors import InvalidInput, Unsupported
 from treevault_schemas.nodes import Node, Tree
 
@@ -60,7 +61,11 @@ def _has_state_dict(obj: Any) -> bool:
 
 def _state_dict(obj: Any, saved: Tree) -> StateTemplate:
     known = (adapter.state_template(obj, saved) for adapter in adapters.in_use())
-    return next(filter(None, known), StateTemplate(AsSaved(), obj.load_state_dict))
+    if state := next(filter(None, known), None):
+        return state
+    # Asking may have effects, such as starting a data loader's workers.
+    current = obj.state_dict() if needs_functions(saved) else None
+    return StateTemplate(AsSaved(otherwise=current), obj.load_state_dict)
 
 
 def _attribute(obj: Any, name: str) -> Any:
@@ -74,6 +79,11 @@ def _read(obj: Any, names: tuple[str, ...]) -> dict[str, Any]:
     return {name: _attribute(obj, name) for name in names}
 
 
+def _is_plain(value: Any) -> bool:
+    flat = flatten(value)
+    return not (flat.arrays or flat.types or flat.tracked or flat.per_rank or flat.faults)
+
+
 def _attributes(obj: Any, names: tuple[str, ...]) -> StateTemplate:
     """Arrays and objects that an attribute holds are filled where they are. One that holds only
     plain data, such as a list of losses or None, takes whatever was saved."""
@@ -81,8 +91,7 @@ def _attributes(obj: Any, names: tuple[str, ...]) -> StateTemplate:
     template: dict[str, Any] = {}
     for name in names:
         value = _attribute(obj, name) if hasattr(obj, name) else unset
-        flat = flatten(value)
-        plain = value is unset or not (flat.arrays or flat.types or isinstance(value, Tracked))
+        plain = value is unset or _is_plain(value)
         template[name] = AsSaved(otherwise=value) if plain else value
 
     def load(values: dict[str, Any]) -> None:

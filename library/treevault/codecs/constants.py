@@ -3,9 +3,10 @@
 import functools
 import inspect
 import json
+from collections.abc import Iterator
 from typing import Any
 
-from treevault import registry
+from treevault import adapters, registry
 from treevault.codecs.kinds import Codec, NodeCodec, Parts, Thaw, ValueCodec
 from treevault.codecs.lookup import (
     ClassNamed,
@@ -54,6 +55,8 @@ class Freezer:
     def __init__(self, types: dict[str, Description] | None = None) -> None:
         self.types = {} if types is None else types
         self.classes: dict[str, type] = {}
+        self.functions: list[Any] = []
+        """Those that stand-ins replaced, in order."""
         self._codecs: dict[type, Codec | None] = {}
 
     def codec_for(self, cls: type) -> Codec | None:
@@ -102,7 +105,8 @@ class Freezer:
             if isinstance(value, set | frozenset) and isinstance(frozen, tuple):
                 frozen = tuple(sorted(frozen, key=lambda item: json.dumps(encode_scalar(item))))
             return Value(codec.name, frozen)
-        if is_function(value) and functions:
+        if functions and is_function(value):
+            self.functions.append(value)
             return Value(FUNCTION, str(getattr(value, "__qualname__", cls.__qualname__)))
         raise Unsupported(_why_not(value))
 
@@ -134,17 +138,23 @@ def freeze(value: Any, types: dict[str, Description] | None = None) -> Scalar:
     return Freezer(types).freeze(value)
 
 
-def thaw(scalar: Scalar, find: ClassNamed = class_named) -> Any:
-    """The inverse of `freeze`."""
+def thaw(
+    scalar: Scalar, find: ClassNamed = class_named, functions: Iterator[Any] | None = None
+) -> Any:
+    """The inverse of `freeze`. `functions` has one for each stand-in."""
     if type(scalar) is tuple:
-        return tuple([thaw(item, find) for item in scalar])
+        return tuple([thaw(item, find, functions) for item in scalar])
     if not isinstance(scalar, Member | Value):
         return scalar
     if scalar.type == FUNCTION:
+        if functions is not None:
+            return next(functions)
         raise UnknownType(
             f"the function {scalar!r} was not saved; pass like= or into= to supply it"
         )
-    data = scalar.name if isinstance(scalar, Member) else thaw(scalar.data, find)
+    data = scalar.name if isinstance(scalar, Member) else thaw(scalar.data, find, functions)
+    if type(data) is range:  # A few stored bytes could otherwise fill all memory.
+        raise InvalidInput(f"the stored data does not make a {scalar.type}")
     if scalar.type == CLASS:
         return find(str(data))
     codec = codec_named(scalar.type, find)
@@ -193,6 +203,8 @@ def is_function(value: Any) -> bool:
     if type(value) is functools.partial:
         arguments = (*value.args, *value.keywords.values())
         return is_function(value.func) and not any(framework_for(type(a)) for a in arguments)
+    if any(isinstance(value, adapter.code) for adapter in adapters.in_use()):
+        return True
     return callable(value) and (
         inspect.isroutine(value)
         or isinstance(value, type)
@@ -236,10 +248,13 @@ def _as_data(codec: NodeCodec, parts: Parts) -> Any:
 def _as_parts(codec: NodeCodec, data: Any) -> Parts:
     kind = codec.description.kind
     if kind == "custom":
-        return Parts(list(data[2]), data[1], context=data[0])
+        context, keys, children = data
+        if type(children) is not tuple or type(keys) is range:
+            raise TypeError("its keys and children are no tuples")
+        return Parts(list(children), keys, context=context)
     if kind == "sequence":
         return Parts(list(data))
-    parts = Parts.of(dict(data))
+    parts = Parts.of({key: item for key, item in data})  # noqa: C416 (dict() would list each item)
     if kind != "mapping":
         fields = tuple(
             key for key, _ in data if kind == "namedtuple" or key in codec.description.fields

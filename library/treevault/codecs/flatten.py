@@ -38,6 +38,8 @@ class Flat:
     per_rank: list[str] = field(default_factory=list)
     """The paths of the lists that hold one item, this process's, and are to hold one for each."""
     faults: list[tuple[str, str]] = field(default_factory=list)
+    tracked: bool = False
+    """Whether any of it was read from a tracked object."""
 
     def refuse_faults(self) -> None:
         if self.faults:
@@ -104,7 +106,7 @@ class _Flattener(Splitter):
             return value
         try:
             while type(value) is Tracked:
-                value = value.read()
+                value, self.flat.tracked = value.read(), True
             cls = type(value)
             codec = self.node_codec(value) if cls not in (PerRank, Opaque) else None
             if codec is None and (framework := self.framework_for(cls)):

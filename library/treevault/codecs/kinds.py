@@ -91,8 +91,10 @@ class Framework(Protocol):
     def special(self, value: Any) -> NodeCodec | None:
         """The codec of an instance that is more than a dense array."""
 
-    def form(self, value: Any) -> Form:
-        """Also of an abstract array. Raises Unsupported."""
+    def form(self, value: Any, attributes: bool = True) -> Form:
+        """Also of an abstract array. Raises Unsupported.
+
+        An array that is only written into keeps its `attributes`, so they may be anything."""
 
     def is_abstract(self, value: Any) -> bool:
         """Whether it has a shape and a dtype but no values."""
@@ -129,6 +131,8 @@ class StateTemplate(NamedTuple):
     load: Callable[[Any], object]
     faults: Sequence[tuple[str, str]] = ()
     """(path below the object, cause) for each misfit that the template cannot show."""
+    load_cast: Callable[[Any], object] | None = None
+    """Takes the place of `load` under `cast=True`."""
 
 
 @dataclass(frozen=True)
@@ -141,6 +145,8 @@ class Adapter:
     """Those that `Framework.special` gives."""
     classes: Mapping[str, type] = field(default_factory=dict)
     """Classes that can stand in a tree themselves, such as scalar types."""
+    code: tuple[type, ...] = ()
+    """Classes whose instances belong to the program, as functions do, and leave stand-ins."""
     name_of: Callable[[type], str | None] = lambda cls: None
     class_named: Callable[[str], type | None] = lambda name: None
     codec_for: Callable[[type, str], Codec | None] = lambda cls, name: None

@@ -40,4 +40,4 @@ class AsSaved:
 
     beside: Any = None
     otherwise: Any = None
-    """What `missing="keep"` leaves."""
+    """What is there now: `missing="keep"` leaves it, and it supplies functions."""

@@ -99,6 +99,7 @@ def _dataclass_codec(cls: Any, name: str) -> NodeCodec:
 
     def split(obj: Any) -> Parts:
         held = attributes_of(obj)
+        held.pop("__orig_class__", None)  # typing's note that it was made as `Box[int](…)`.
         if unset := [field for field in fields if field not in held and not hasattr(obj, field)]:
             raise Unsupported(f"this {cls.__name__} has no value for its field {unset[0]}")
         values = {field: held[field] if field in held else getattr(obj, field) for field in fields}

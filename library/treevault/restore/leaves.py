@@ -12,6 +12,7 @@ from treevault.restore.rebuild import Plan, Rebuilder, constant
 from treevault.restore.slots import Values
 from treevault.zero import Zero
 from treevault_schemas.arrays import Array, Form
+from treevault_schemas.descriptions import BUILT_IN
 from treevault_schemas.dtypes import NUMERIC, NDArray, numpy_dtype
 from treevault_schemas.errors import TreeMismatch
 from treevault_schemas.nodes import Node, Tree, zero_form
@@ -25,7 +26,8 @@ def summary(tree: Tree) -> str:
     if form := tree.form if type(tree) is Array else zero_form(tree):
         return str(form)
     if type(tree) is Node:
-        return tree.type if tree.context in (None, "null") else f"{tree.type} {tree.context!s:.200}"
+        bare = tree.context in (None, "null") or tree.type in BUILT_IN
+        return tree.type if bare else f"{tree.type} {tree.context!s:.200}"
     return f"{show(tree):.80}"
 
 
@@ -43,9 +45,10 @@ class LeafMatcher:
                     'only in the template, which has no values to keep; pass missing="zeros"'
                 )
             return constant(template)
-        form = framework.form(template)
+        overwrite = self._in_place and framework.is_writable(template)
+        form = framework.form(template, attributes=not overwrite)
         values = self._values(saved, form)
-        if self._in_place and framework.is_writable(template):
+        if overwrite:
             return self._slots.overwrite(values, form, template, framework, path)
         if isinstance(values, Array) and values.form.framework == form.framework:
             form = form._replace(weak_type=values.form.weak_type)
@@ -68,7 +71,7 @@ class LeafMatcher:
         """The saved shape and dtype, placed as `like` is."""
         form = saved.form if type(saved) is Array else zero_form(saved)
         assert form is not None
-        place = framework.form(like)
+        place = framework.form(like, attributes=False)
         order = place.order if place.shape == form.shape else None
         form = Form(form.dtype, form.shape, place.framework, order, device=place.device)
         return self._slots.new(self._values(saved, form), form, like)
@@ -88,14 +91,7 @@ class LeafMatcher:
                 cls in NATIVE or isinstance(template, type) or codec_for(cls) is not None
             )
         if not fits and cls is not Opaque:
-            shown = (
-                repr(template)[:80]
-                if cls in NATIVE
-                else "a function"
-                if is_function(template)
-                else cls.__name__
-            )
-            raise TreeMismatch(f"saved {summary(saved)}, template {shown}")
+            raise TreeMismatch(f"saved {summary(saved)}, template {_shown(template)}")
         return self._rebuilder.rebuild(saved, path)
 
     def _values(self, saved: Tree, wanted: Form) -> Values:
@@ -124,6 +120,15 @@ class LeafMatcher:
         if item.item() != saved and saved == saved and not self._options.cast:
             raise TreeMismatch(f"{misfit}; pass cast=True to round it")
         return item
+
+
+def _shown(template: Any) -> str:
+    if type(template) in NATIVE:
+        return f"{template!r:.80}"
+    if is_function(template):
+        return "a function"
+    hint = "; pass treevault.attrs.track(it)" if hasattr(template, "load_state_dict") else ""
+    return type(template).__name__ + hint
 
 
 def _can_cast(stored: str, wanted: str) -> bool:

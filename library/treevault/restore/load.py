@@ -23,7 +23,7 @@ def load(reader: Reader, path: str, template: Any, in_place: bool, options: Opti
     if any(type(error) is TreeMismatch for _, error in rebuilder.faults):
         headline = f"{reader.checkpoint.ref} does not fit the template"
         raise TreeMismatch.at_each(headline, _causes(rebuilder))
-    return _run(reader, rebuilder, plan)
+    return _run(reader, rebuilder, plan, in_place)
 
 
 def load_subtrees(reader: Reader, subtrees: Sequence[tuple[str, Tree]]) -> list[Any]:
@@ -37,16 +37,18 @@ def _causes(rebuilder: Rebuilder) -> list[tuple[str, str]]:
     return [(path, str(error)) for path, error in rebuilder.faults]
 
 
-def _run(reader: Reader, rebuilder: Rebuilder, plan: Plan) -> Any:
+def _run(reader: Reader, rebuilder: Rebuilder, plan: Plan, in_place: bool = False) -> Any:
     ref = reader.checkpoint.ref
     if rebuilder.faults:
         raise type(rebuilder.faults[0][1]).at_each(f"{ref} cannot be loaded", _causes(rebuilder))
+    touched = rebuilder.slots.overwrites
     try:
         with progress(f"loading {ref}", rebuilder.slots.nbytes) as reader.progress:
             rebuilder.slots.read(reader)
+        touched = in_place
         return plan()
     except TreevaultError as error:
-        if not rebuilder.slots.overwrites:
+        if not touched:
             raise
         message = f"{error}\nThe target is partly written: load into it again before using it."
         raise type(error)(message, path=error.path) from error

@@ -1,21 +1,29 @@
 """A stored tree laid over a template (`like=`) or a live tree (`into=`), path by path."""
 
+from operator import is_
 from typing import Any
 
-from treevault.codecs.constants import is_function
+from treevault.codecs.constants import Freezer, is_function
 from treevault.codecs.flatten import Splitter
 from treevault.codecs.kinds import NodeCodec, Parts
 from treevault.codecs.markers import AsSaved, PerRank, Tracked
+from treevault.restore.functions import needs_functions, without_functions, without_numbers
 from treevault.restore.leaves import ABSENT, LeafMatcher, summary
 from treevault.restore.rebuild import Plan, Rebuilder, constant
 from treevault.sharding.collective import rank_and_size
 from treevault.zero import Zero
-from treevault_schemas.descriptions import BUILT_IN
-from treevault_schemas.errors import InvalidInput, TooLarge, TreeMismatch, UnknownType
+from treevault_schemas.descriptions import BUILT_IN, type_names
+from treevault_schemas.errors import (
+    InvalidInput,
+    TooLarge,
+    TreeMismatch,
+    TreevaultError,
+    UnknownType,
+)
 from treevault_schemas.limits import DEFAULT_LIMITS
 from treevault_schemas.nodes import LIST, ZERO, Node, Tree
 from treevault_schemas.paths import entry
-from treevault_schemas.scalars import FUNCTION, Json, Value, show
+from treevault_schemas.scalars import FUNCTION, Value, encode_scalar, show
 
 
 class Matcher:
@@ -41,7 +49,7 @@ class Matcher:
         if type(template) is PerRank:
             return self._per_rank(saved, template, path, depth)
         if type(template) is AsSaved:
-            return self._as_saved(saved, template, path)
+            return self._as_saved(saved, template, path, depth)
         codec = self._splitter.node_codec(template)
         framework = self._splitter.framework_for(type(template))
         is_node = type(saved) is Node and saved.type != ZERO
@@ -50,7 +58,7 @@ class Matcher:
         if type(template) is Zero:
             return self._leaves.zero(saved, template, path)
         if codec is None:
-            if type(saved) is Value and saved.type == FUNCTION and is_function(template):
+            if type(saved) is Value and self._supplies(saved, template):
                 return constant(template)
             return self._leaves.scalar(saved, template, path)
         if saved is not ABSENT and not is_node:
@@ -59,6 +67,17 @@ class Matcher:
             return self._whole(saved, template, codec, path)
         return self._node(saved, template, codec, path, depth)
 
+    def _supplies(self, saved: Value, template: Any) -> bool:
+        """Whether it is the function, or the set of functions, that was left out here."""
+        if saved.type == FUNCTION:
+            return is_function(template)
+        if FUNCTION not in type_names(saved) or template is None:
+            return False
+        wanted = self._splitter.freeze(template, functions=True)
+        return bool(
+            without_functions(encode_scalar(saved)) == without_functions(encode_scalar(wanted))
+        )
+
     def _tracked(self, saved: Tree, tracked: Tracked, path: str, depth: int) -> Plan:
         if saved is ABSENT:
             return constant(tracked)
@@ -66,9 +85,18 @@ class Matcher:
         for below, cause in state.faults:
             self._rebuilder.fault(path + below, TreeMismatch(cause))
         plan = self.match(saved, state.template, path, depth)
+        restore = (self._options.cast and state.load_cast) or state.load
 
         def load() -> Tracked:
-            state.load(plan())
+            values = plan()
+            try:
+                restore(values)
+            except TreevaultError:
+                raise
+            except Exception as error:
+                raise TreeMismatch.at(
+                    path, f"the object refused its saved state: {error!r}"
+                ) from error
             return tracked
 
         return load if self._in_place else plan
@@ -92,13 +120,32 @@ class Matcher:
         )
         return lambda: PerRank(plan(), template.if_resized)
 
-    def _as_saved(self, saved: Tree, template: AsSaved, path: str) -> Plan:
+    def _as_saved(self, saved: Tree, template: AsSaved, path: str, depth: int) -> Plan:
         if saved is ABSENT:
             return constant(template.otherwise)
-        framework = self._splitter.framework_for(type(template.beside))
-        if framework is None:
-            return self._rebuilder.rebuild(saved, path, convert=False)
-        return self._leaves.beside(saved, template.beside, framework)
+        if framework := self._splitter.framework_for(type(template.beside)):
+            return self._leaves.beside(saved, template.beside, framework)
+        if template.otherwise is not None and needs_functions(saved):
+            return self._with_functions(saved, template.otherwise, path, depth)
+        return self._rebuilder.rebuild(saved, path, convert=False)
+
+    def _with_functions(self, saved: Tree, current: Any, path: str, depth: int) -> Plan:
+        """As saved, with the functions that `current` has in the same places."""
+        codec = self._splitter.node_codec(current)
+        if not (codec and type(saved) is Node and saved.type == codec.name in BUILT_IN):
+            return self.match(saved, current, path, depth)
+        parts = codec.split(current)
+        wanted = self._splitter.node(codec, parts)
+        held = dict(zip(self._keys(wanted), parts.children, strict=True))
+        plans = [
+            self.match(child, AsSaved(otherwise=held.get(key)), path + entry(saved, i), depth + 1)
+            for i, (key, child) in enumerate(zip(self._keys(saved), saved.children, strict=True))
+        ]
+        keys = saved.keys and [self._rebuilder.value(key) for key in saved.keys]
+        new = Parts([], keys, saved.named, self._context(saved, wanted, codec, parts))
+        return lambda: self._rebuilder.build(
+            codec, new._replace(children=[plan() for plan in plans]), path
+        )
 
     def _whole(self, saved: Tree, template: Any, codec: NodeCodec, path: str) -> Plan:
         if saved is ABSENT:
@@ -135,26 +182,33 @@ class Matcher:
 
         def build() -> Any:
             new = parts._replace(children=[plan() for plan in plans], context=context)
-            same = all(a is b for a, b in zip(new.children, parts.children, strict=True))
+            same = context is parts.context and all(map(is_, new.children, parts.children))
             if self._in_place and codec.assign and not same:
                 codec.assign(template, new)
-            if self._in_place and (codec.assign or (same and context is parts.context)):
+            if self._in_place and (codec.assign or same):
                 return template
             return self._rebuilder.build(codec, new, path)
 
         return build
 
     def _context(self, saved: Node, wanted: Node, codec: NodeCodec, parts: Parts) -> Any:
-        """What was saved, unless it needs the template's functions."""
-        if saved.type != wanted.type or _without_functions(saved.context) == _without_functions(
-            wanted.context
-        ):
+        """What was saved, with the template's functions."""
+        if saved.type != wanted.type:
+            return parts.context
+        if without_functions(saved.context) == without_functions(wanted.context):
             return parts.context
         differs = TreeMismatch(f"saved {summary(saved)}, template {summary(wanted)}")
         if saved.keys is None and saved.children and saved.type not in BUILT_IN:
             raise differs  # Its context may be what says which child is which.
+        functions = None
+        if not codec.dump_context and without_numbers(saved.context) == without_numbers(
+            wanted.context
+        ):
+            freezer = Freezer()
+            freezer.freeze(parts.context, functions=True)
+            functions = iter(freezer.functions)
         try:
-            return self._rebuilder.context(codec, saved)
+            return self._rebuilder.context(codec, saved, functions)
         except UnknownType:
             if saved.type in BUILT_IN:
                 return parts.context
@@ -171,15 +225,3 @@ class Matcher:
             return self._splitter.freeze(self._rebuilder.thaw(key))
         except InvalidInput:
             return key
-
-
-def _without_functions(context: Json) -> Json:
-    if isinstance(context, list):
-        return [_without_functions(item) for item in context]
-    if isinstance(context, dict):
-        return (
-            FUNCTION
-            if context.get("$value") == FUNCTION
-            else {k: _without_functions(v) for k, v in context.items()}
-        )
-    return context

@@ -1,6 +1,6 @@
 """A stored tree as it was saved, with classes from the registry."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -70,16 +70,16 @@ class Rebuilder:
             name = "builtins.tuple" if isinstance(scalar, tuple) else scalar.type
             return Opaque(name, scalar, self._descriptions(type_names(scalar)))
 
-    def thaw(self, scalar: Scalar) -> Any:
-        return thaw(scalar, self._class_named)
+    def thaw(self, scalar: Scalar, functions: Iterator[Any] | None = None) -> Any:
+        return thaw(scalar, self._class_named, functions)
 
-    def context(self, codec: NodeCodec, node: Node) -> Any:
+    def context(self, codec: NodeCodec, node: Node, functions: Iterator[Any] | None = None) -> Any:
         try:
             if codec.load_context:
                 return codec.load_context(node.context, self.thaw)
-            return (
-                node.context if node.type in BUILT_IN else decode_context(node.context, self.thaw)
-            )
+            if node.type in BUILT_IN:
+                return node.context
+            return decode_context(node.context, lambda scalar: self.thaw(scalar, functions))
         except TreevaultError:
             raise
         except Exception as error:

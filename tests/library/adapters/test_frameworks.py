@@ -16,8 +16,10 @@ import treevault
 from tests.corpus import frameworks
 from tests.corpus.compare import differences
 from treevault.adapters.jax.arrays import downloads
+from treevault.codecs.constants import thaw
 from treevault_schemas.checkpoints import Commit
 from treevault_schemas.content import Content
+from treevault_schemas.scalars import Value
 
 MAKERS = {
     "numpy": lambda: np.array([1.5, -2], ml_dtypes.bfloat16),
@@ -118,3 +120,43 @@ def test_library_types_have_public_names_and_load_before_their_library_is_import
         subprocess.check_output([sys.executable, "-c", code, tmp_path / "local"], text=True)
         == "State\n"
     )
+
+
+def test_a_sharding_that_does_not_fit_is_refused_with_its_path(local):
+    local.save("run", {"w": jnp.ones(2), "step": jnp.ones(())})
+    sharding = jax.NamedSharding(jax.make_mesh((1,), ("x",)), jax.P("x"))
+    with pytest.raises(treevault.Unsupported, match=r"\['step'\] .*cannot be sharded"):
+        local.load("run", device=sharding)
+
+
+def test_a_sparse_tensor_that_would_not_load_is_refused(local):
+    unsorted = torch.sparse_csr_tensor([0, 2], [1, 0], [1.0, 2.0], check_invariants=False)
+    with pytest.raises(treevault.Unsupported, match=r"\['a'\] .*indexes"):
+        local.save("run", {"a": unsorted})
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        Value("builtins.set", Value("builtins.range", (0, 5, 1))),
+        Value("fractions.Fraction", ("1e5",)),
+        Value("numpy.generic", ("uint8", 5)),
+    ],
+)
+def test_a_stored_number_is_never_taken_for_an_amount_of_memory(value):
+    with pytest.raises(treevault.InvalidInput, match="does not make"):
+        thaw(value)
+
+
+def test_tensors_on_a_device_without_addresses_are_not_taken_for_tied(tmp_path):
+    # The lazy backend cannot be turned off again, so it gets a process of its own.
+    script = """if True:
+        import sys, torch, torch._lazy.ts_backend, treevault
+        torch._lazy.ts_backend.init()
+        vault = treevault.open(sys.argv[1])
+        vault.save("run", [torch.full((2,), n, device="lazy") for n in (1, 2)])
+        target = [torch.full((2,), 0, device="lazy") for _ in range(2)]
+        for loaded in (vault.load("run"), vault.load("run", into=target)):
+            assert [tensor.cpu().tolist() for tensor in loaded] == [[1, 1], [2, 2]]
+    """
+    subprocess.run([sys.executable, "-c", script, tmp_path], check=True)

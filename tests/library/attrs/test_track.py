@@ -1,4 +1,5 @@
 import random
+from collections import defaultdict
 from types import SimpleNamespace
 
 import numpy as np
@@ -111,3 +112,108 @@ def test_attributes_are_filled_replaced_or_created(local):
     assert (ema.tolist(), target.best.tolist(), target.new) == ([1, 1], [1], 5)
     with pytest.raises(treevault.Unsupported, match="no attribute 'typo'"):
         local.save("run", track(target, "typo"))
+
+
+def test_optimizer_state_keeps_its_dtype_unless_it_is_cast(local):
+    def make():
+        return torch.optim.NAdam([torch.nn.Parameter(torch.ones(2, dtype=torch.bfloat16))])
+
+    saved = make()
+    state = {"exp_avg": torch.rand(2), "mu_product": torch.tensor(0.1), "step": torch.tensor(1.0)}
+    saved.state[saved.param_groups[0]["params"][0]] = state | {"history": [torch.rand(2)]}
+    local.save("run", track(saved))
+    exact, cast = make(), make()
+    local.load("run", into=track(exact))
+    assert differences(saved.state_dict(), exact.state_dict()) == []
+    local.load("run", into=track(cast), cast=True)
+    assert cast.state_dict()["state"][0]["exp_avg"].dtype == torch.bfloat16
+
+
+def test_another_kind_of_optimizer_or_scheduler_is_a_mismatch(local):
+    job, other = Job(0), Job(0, torch.optim.SGD)
+    job.train(1)
+    local.save("run", [track(job.opt), track(job.schedule)])
+    cosine = torch.optim.lr_scheduler.CosineAnnealingLR(other.opt, 5)
+    with pytest.raises(treevault.TreeMismatch, match=r"(?s)\['momentum'\].*\[1\]\['T_max'\]"):
+        local.load("run", into=[track(other.opt), track(cosine)])
+    assert not other.opt.state and cosine.last_epoch == 0
+
+
+def test_an_optimizer_of_meta_parameters_is_refused(local):
+    job = Job(0)
+    local.save("run", job.state)
+    with torch.device("meta"):
+        empty = Job(0)
+    with pytest.raises(treevault.TreeMismatch, match="load the model first"):
+        local.load("run", into=empty.state)
+
+
+def test_a_partly_meta_model_keeps_its_real_parameters(local):
+    job, other = Job(0), Job(1)
+    local.save("run", track(job.model))
+    weight = other.model[0].weight
+    other.model[3].to("meta")
+    local.load("run", into=track(other.model))
+    assert other.model[0].weight is weight
+    assert differences(job.model.state_dict(), other.model.state_dict()) == []
+
+
+def test_a_symbolic_zero_cannot_make_an_optimizer_allocate_without_bound(local):
+    job = Job(0)
+    state = job.opt.state_dict() | {"state": {0: {"trace": treevault.Zero((2**50,), "float32")}}}
+    local.save("run", state)
+    with pytest.raises(treevault.TreeMismatch, match="trace"):
+        local.load("run", into=track(job.opt))
+
+
+def test_lazy_layers_and_observers_take_their_saved_shapes(local):
+    def make():
+        observer = torch.ao.quantization.PerChannelMinMaxObserver()
+        return torch.nn.Sequential(torch.nn.LazyLinear(2), observer)
+
+    used, fresh = make(), make()
+    used(torch.rand(3, 4))
+    local.save("run", track(used))
+    local.load("run", into=track(fresh))
+    assert differences(used.state_dict(), fresh.state_dict()) == []
+
+
+def test_tracked_objects_within_an_attribute_are_restored(local):
+    job, fresh = Job(0), Job(0)
+    job.train(2)
+    local.save("run", track(SimpleNamespace(all=[track(job.schedule)]), "all"))
+    local.load("run", into=track(SimpleNamespace(all=[track(fresh.schedule)]), "all"))
+    assert fresh.schedule.last_epoch == 2
+
+
+class Meter:
+    def __init__(self, **counts):
+        self.counts = defaultdict(lambda: 7, counts)
+
+    def state_dict(self):
+        return {"counts": self.counts}
+
+    def load_state_dict(self, state):
+        self.counts = state["counts"]
+
+
+def test_a_tracked_object_supplies_its_own_functions(local):
+    meter, holder = Meter(b=2), Meter(b=2)
+    local.save("run", [track(Meter(a=1)), track(Meter(a=1), "counts")])
+    local.load("run", into=[track(meter), track(holder, "counts")])
+    for counts in (meter.counts, holder.counts):
+        assert counts == {"a": 1} and counts["new"] == 7
+
+
+def test_an_object_that_refuses_its_state_is_named(local):
+    local.save("run", {"meter": {"other": 1}})
+    with pytest.raises(treevault.TreeMismatch, match=r"(?s)\['meter'\].*KeyError.*partly written"):
+        local.load("run", into={"meter": track(Meter())})
+
+
+def test_a_learning_rate_may_be_a_tensor(local):
+    weight = torch.nn.Parameter(torch.ones(1))
+    saved, fresh = (torch.optim.AdamW([weight], lr=torch.tensor(lr)) for lr in (0.5, 0.1))
+    local.save("run", track(saved))
+    local.load("run", into=track(fresh))
+    assert differences(saved.state_dict(), fresh.state_dict()) == []

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 import equinox as eqx
 import jax
@@ -10,7 +11,7 @@ import numpy as np
 import optax
 import pytest
 import torch
-from flax import nnx
+from flax import linen, nnx
 from flax.training.train_state import TrainState
 
 import treevault
@@ -217,3 +218,48 @@ def test_generators_are_set_where_they_are(local):
     ours, theirs = np.random.default_rng(2), torch.Generator().manual_seed(2)
     local.load("run", into=[ours, theirs])
     assert ours.random() == np.random.default_rng(1).random() and theirs.initial_seed() == 1
+
+
+def test_an_nnx_model_takes_its_saved_mode_and_plain_arrays_where_it_is(local):
+    saved, model = frameworks.Net(1), frameworks.Net(2)
+    saved.mean, model.mean = jnp.ones(2), jnp.zeros(2)
+    saved.eval()
+    local.save("run", saved)
+    assert local.load("run", like=model).norm.use_running_average
+    assert not model.norm.use_running_average
+    norm = model.norm
+    assert local.load("run", into=model) is model
+    assert model.norm is norm and norm.use_running_average and model.mean.tolist() == [1, 1]
+    assert jax.tree.structure(model) == jax.tree.structure(saved)
+
+
+def test_a_template_supplies_an_nnx_graph_and_a_linen_module(local):
+    local.save("run", [nnx.split(frameworks.Net(1)), frameworks.DENSE])
+    parts, dense = local.load("run", like=[nnx.split(frameworks.Net(2)), linen.Dense(5)])
+    assert differences(nnx.state(frameworks.Net(1)), nnx.state(nnx.merge(*parts))) == []
+    assert dense.features == 2
+
+
+def test_a_template_supplies_a_set_of_classes(local):
+    local.save("run", Frozen("wrap", {torch.nn.Linear}))
+    loaded = local.load("run", like=Frozen("", {torch.nn.Linear}))
+    assert loaded == Frozen("wrap", {torch.nn.Linear})
+
+
+def test_a_generic_dataclass_saves_however_it_was_made(local):
+    item = TypeVar("item")
+
+    @dataclass
+    class Box(Generic[item]):
+        value: item
+
+    local.save("run", Box[int](1))
+    assert local.load("run", like=Box[int](0)) == Box(1)
+
+
+def test_a_target_keeps_attributes_that_could_not_be_saved(local):
+    local.save("run", torch.ones(2))
+    weight = torch.nn.Parameter(torch.zeros(2))
+    weight.main_grad = gradient = torch.zeros(2)
+    local.load("run", into=weight)
+    assert weight.tolist() == [1, 1] and weight.main_grad is gradient

@@ -1,5 +1,7 @@
 """JAX."""
 
+from jax.tree_util import PyTreeDef
+
 from treevault.adapters.jax import pytree, values
 from treevault.adapters.jax.arrays import JaxArrays
 from treevault.adapters.jax.group import current_group
@@ -10,6 +12,7 @@ ADAPTER = Adapter(
     framework=JaxArrays(),
     specials=[values.KEY],
     classes=values.SCALAR_TYPES,
+    code=(PyTreeDef,),
     class_named=pytree.class_named,
     codec_for=pytree.codec_for,
     group=current_group,

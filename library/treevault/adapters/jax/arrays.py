@@ -31,7 +31,7 @@ class JaxArrays:
     def special(self, value: Any) -> NodeCodec | None:
         return KEY if is_key(value) else None
 
-    def form(self, value: Any) -> Form:
+    def form(self, value: Any, attributes: bool = True) -> Form:
         if is_key(value):
             raise Unsupported("a PRNG key is not a plain array")
         return Form(dtype_name(value.dtype), value.shape, "jax", weak_type=value.weak_type)
@@ -84,8 +84,15 @@ class JaxArrays:
                 f"JAX would narrow {form.dtype}; turn on jax_enable_x64, load with "
                 "framework='numpy', or pass like= with cast=True"
             )
-        if _is_unreduced(_destination(like, device)):
+        sharding = _destination(like, device)
+        if _is_unreduced(sharding):
             raise Unsupported("an unreduced array cannot be loaded into; reshard it first")
+        if isinstance(sharding, NamedSharding):
+            try:
+                sharding.check_compatible_aval(form.shape)
+                sharding.shard_shape(form.shape)
+            except ValueError:
+                raise Unsupported(f"{form} cannot be sharded as {sharding.spec}") from None
 
     def allocate(self, form: Form, like: Any, device: Any) -> Room:
         dtype, sharding = NUMERIC[form.dtype], _destination(like, device)

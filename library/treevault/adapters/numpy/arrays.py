@@ -21,7 +21,7 @@ class NumpyArrays:
     def special(self, value: Any) -> NodeCodec | None:
         return STRINGS if value.dtype.kind == "T" else None
 
-    def form(self, value: Any) -> Form:
+    def form(self, value: Any, attributes: bool = True) -> Form:
         if value.dtype.metadata:
             raise Unsupported("its dtype has metadata, which would be lost")
         if isinstance(value, np.generic):

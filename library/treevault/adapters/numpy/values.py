@@ -30,7 +30,7 @@ def _build_dtype(data: Any) -> Any:
 
 
 def _build_scalar(data: Any) -> Any:
-    return np.ndarray((), numpy_dtype(data[0]), bytearray(data[1]))[()]
+    return np.ndarray((), numpy_dtype(data[0]), bytearray(memoryview(data[1])))[()]
 
 
 def _split_masked(array: Any) -> Parts:
@@ -47,6 +47,8 @@ def _build_masked(parts: Parts) -> Any:
     items = parts.items()
     if items["mask"] is None:
         del items["mask"]
+    if not all(isinstance(item, np.ndarray | np.generic | bool | None) for item in items.values()):
+        raise TypeError("its parts are no arrays")
     return np.ma.MaskedArray(**items, shrink="mask" not in items)
 
 
@@ -54,6 +56,12 @@ def _split_strings(array: Any) -> Parts:
     if hasattr(array.dtype, "na_object") or not array.dtype.coerce:
         raise Unsupported(f"an array of {array.dtype} cannot be saved; save a list instead")
     return Parts(array.ravel().tolist(), context=list(array.shape))
+
+
+def _build_strings(parts: Parts) -> Any:
+    if not all(type(item) is str for item in parts.children):
+        raise TypeError("its items are no strings")
+    return np.array(parts.children, np.dtypes.StringDType()).reshape(parts.context)
 
 
 def _replace(template: Any, loaded: Any, in_place: bool) -> Any:
@@ -82,7 +90,7 @@ STRINGS = NodeCodec(
     "numpy.strings",
     Description("custom"),
     _split_strings,
-    lambda parts: np.array(parts.children, np.dtypes.StringDType()).reshape(parts.context),
+    _build_strings,
     adopt=_replace,
 )
 

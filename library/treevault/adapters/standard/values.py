@@ -5,7 +5,7 @@ from collections.abc import Callable
 from datetime import date, datetime, time, timedelta, timezone
 from decimal import Decimal
 from fractions import Fraction
-from operator import attrgetter
+from operator import attrgetter, index
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 from uuid import UUID
@@ -72,7 +72,13 @@ CODECS = [
     ValueCodec(timezone, "datetime.timezone", _timezone_arguments, lambda data: timezone(*data)),
     ValueCodec(ZoneInfo, "zoneinfo.ZoneInfo", _zone_key, ZoneInfo),
     ValueCodec(Decimal, "decimal.Decimal", str, Decimal),
-    _by_arguments(Fraction, "fractions.Fraction", "numerator", "denominator"),
+    # With one argument, Fraction would work out a stored "1e999999999".
+    ValueCodec(
+        Fraction,
+        "fractions.Fraction",
+        Fraction.as_integer_ratio,
+        lambda data: Fraction(data[0], index(data[1])),
+    ),
     ValueCodec(type(Path()), "pathlib.Path", Path.as_posix, Path),
     ValueCodec(PurePosixPath, "pathlib.PurePosixPath", str, PurePosixPath),
     ValueCodec(PureWindowsPath, "pathlib.PureWindowsPath", str, PureWindowsPath),

@@ -24,7 +24,7 @@ class TorchArrays:
     def special(self, value: Any) -> NodeCodec | None:
         return special.codec_of(value)
 
-    def form(self, value: Any) -> Form:
+    def form(self, value: Any, attributes: bool = True) -> Form:
         dtype = memory.NAMES.get(value.dtype)
         if dtype is None or value.layout is not torch.strided or value.is_nested:
             layout = "nested" if value.is_nested else value.layout
@@ -47,7 +47,7 @@ class TorchArrays:
             requires_grad=value.requires_grad,
             parameter=parameter,
             device=None if value.is_cpu or value.is_meta else str(value.device),
-            attributes=_dump_attributes(value.__dict__) if value.__dict__ else None,
+            attributes=_dump_attributes(value.__dict__) if value.__dict__ and attributes else None,
         )
 
     def is_abstract(self, value: Any) -> bool:
@@ -59,7 +59,7 @@ class TorchArrays:
         if not value.numel() or value.is_meta:
             return None
         return (
-            value.data_ptr(),
+            value.data_ptr() or id(value),  # On XLA and other lazy devices, every address is 0.
             value.shape,
             value.stride(),
             value.dtype,
@@ -157,7 +157,7 @@ def _dump_attributes(attributes: dict[str, Any]) -> str:
 
 def _load_attributes(text: str) -> dict[str, Any]:
     try:
-        return dict(thaw(decode_scalar(json.loads(text))))
+        return {**thaw(decode_scalar(json.loads(text)))}
     except InvalidInput:
         raise
     except (ValueError, TypeError, RecursionError):

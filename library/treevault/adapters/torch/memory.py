@@ -85,7 +85,9 @@ def _staging(like: torch.Tensor) -> torch.Tensor:
 
 def _downloads(tensor: torch.Tensor) -> Iterator[Buffer]:
     for piece in pieces(tuple(tensor.shape), BLOB_SIZE // tensor.element_size()):
-        yield bytes_of(raw_view(_staging(tensor[piece]).copy_(tensor[piece])))
+        # A lazy device, such as XLA, cannot copy into a CPU tensor that exists.
+        part = tensor[piece] if tensor.is_cuda else tensor[piece].cpu()
+        yield bytes_of(raw_view(_staging(part).copy_(part)))
 
 
 class Upload:

@@ -68,8 +68,19 @@ def _adopt(template: torch.Tensor, loaded: torch.Tensor, in_place: bool) -> torc
 def _split_sparse(tensor: Any) -> dict[str, Any]:
     indexes = [getattr(tensor, name)() for name in _INDEXES[tensor.layout]]
     if tensor.layout is torch.sparse_coo:
-        return {"indexes": indexes, "values": tensor._values(), "coalesced": tensor.is_coalesced()}
-    return {"indexes": indexes, "values": tensor.values()}
+        parts = {"indexes": indexes, "values": tensor._values(), "coalesced": tensor.is_coalesced()}
+    else:
+        parts = {"indexes": indexes, "values": tensor.values()}
+    # A load checks the indexes, so a save has to. On a GPU, a failed check would end the process.
+    blank = torch.empty(parts["values"].shape, dtype=tensor.dtype, device="cpu")
+    on_host: dict[str, Any] = {"indexes": [i.cpu() for i in indexes], "values": blank}
+    try:
+        _build_sparse(tensor.dtype, tensor.shape, tensor.layout, **parts | on_host)
+    except RuntimeError as error:
+        raise Unsupported(
+            f"torch finds the indexes of this sparse tensor invalid: {error}"
+        ) from None
+    return parts
 
 
 def _build_sparse(

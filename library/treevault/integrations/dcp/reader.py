@@ -105,7 +105,7 @@ class VaultReader(StorageReader):
 
     def _targets(self, item: ReadItem, goal: torch.Tensor) -> Iterator[Target]:
         tensors = framework_named("torch")
-        dtype, room = tensors.form(goal).dtype, tensors.overwrite(goal)
+        dtype, room = tensors.form(goal, attributes=False).dtype, tensors.overwrite(goal)
         selection = box(tuple(item.storage_offsets), tuple(item.lengths))
         for out, _ in room.parts:  # A dtype that differs is cast, as DCP's own readers do.
             yield target(self._stored(item), dtype, out, selection)

@@ -17,7 +17,7 @@ from treevault.transfer.copy import copy, copy_run
 from treevault.transfer.reader import Reader
 from treevault_schemas.checkpoints import Checkpoint, Collected, Retention, Run, Verified
 from treevault_schemas.errors import InvalidInput
-from treevault_schemas.refs import Ref, check_run, check_tag, parse_ref
+from treevault_schemas.refs import Ref, check_run, check_tag, is_url, parse_ref
 from treevault_schemas.store import Store, every_item
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ def open(
     ranks of a job wait for each other in a save.
     """
     store: Store
-    if os.fspath(location).lower().startswith(("http://", "https://")):
+    if is_url(os.fspath(location)):
         from treevault.client import Client
 
         if catalog is not None:
@@ -204,13 +204,13 @@ class Vault:
 
         export(self, str(self._ref(ref)), file, path)
 
-    def copy(self, destination: "Vault", refs: Iterable[str] = ()) -> list[Checkpoint]:
+    def copy(self, destination: "Vault", refs: Iterable[str] | None = None) -> list[Checkpoint]:
         """Copy these checkpoints, or all, with their labels. Only missing blobs are sent."""
         send = partial(
             copy, self.store, destination=destination.store, compress=destination.compress
         )
-        if wanted := self._refs(refs):
-            return [send(ref) for ref in wanted]
+        if refs is not None:
+            return [send(ref) for ref in self._refs(refs)]
         return [copied for run in self.runs() for copied in copy_run(self.store, run.name, send)]
 
     def close(self) -> None:

@@ -3,6 +3,7 @@
 import re
 from typing import NamedTuple
 
+import numpy as np
 from blake3 import blake3
 
 from treevault_schemas.errors import InvalidInput
@@ -56,6 +57,11 @@ def hash_of(data: Buffer) -> str:
     'af1349b9f5f9a1a6'
     """
     return blake3(data).hexdigest()
+
+
+def scratch(size: int) -> memoryview:
+    """Memory that costs nothing until it is written to."""
+    return np.empty(size, np.uint8).data
 
 
 def check_blob(hash: object, size: object) -> Blob:

@@ -8,7 +8,7 @@ from typing import Any, Generic, Literal, TypeVar
 from treevault_schemas.errors import InvalidInput, TooLarge
 from treevault_schemas.limits import MiB
 from treevault_schemas.refs import MAX_STEP, check_run, check_step, check_tag
-from treevault_schemas.scalars import encode_meta, is_text
+from treevault_schemas.scalars import Json, decode_meta, encode_meta, is_text
 
 T = TypeVar("T")
 
@@ -136,6 +136,35 @@ class Verified:
 class Collected:
     blobs: int
     nbytes: int
+
+
+def encode_checkpoint(checkpoint: Checkpoint) -> dict[str, Json]:
+    return {
+        "ref": checkpoint.ref,
+        "run": checkpoint.run,
+        "step": checkpoint.step,
+        "tags": list(checkpoint.tags),
+        "metrics": encode_meta(dict(checkpoint.metrics)),
+        "meta": encode_meta(dict(checkpoint.meta)),
+        "created": checkpoint.created.isoformat(),
+        "nbytes": checkpoint.nbytes,
+        "new_bytes": checkpoint.new_bytes,
+        "id": checkpoint.id,
+    }
+
+
+def decode_checkpoint(data: Json) -> Checkpoint:
+    return Checkpoint(
+        run=data["run"],
+        step=data["step"],
+        tags=tuple(data["tags"]),
+        metrics=decode_meta(data["metrics"]),
+        meta=decode_meta(data["meta"]),
+        created=datetime.fromisoformat(data["created"]),
+        nbytes=data["nbytes"],
+        new_bytes=data["new_bytes"],
+        id=data["id"],
+    )
 
 
 def _check_metric_name(name: str) -> None:

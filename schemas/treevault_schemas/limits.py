@@ -17,3 +17,5 @@ class Limits:
 
 
 DEFAULT_LIMITS = Limits()
+UNLIMITED = Limits(depth=2**62, nodes=2**62, checkpoint_bytes=2**80)
+"""For what is stored, which has passed the limits of whoever stored it."""

@@ -1,4 +1,4 @@
-"""Run names, tags, steps, and the refs made of them."""
+"""What users name: vaults, runs, tags and steps, and the refs made of them."""
 
 import re
 from typing import NamedTuple
@@ -37,6 +37,17 @@ def make_ref(run: str, at: str) -> Ref:
     if _NUMBER.fullmatch(_check_name(at, "step or tag")):
         return Ref(run, check_step(int(at)))
     return Ref(run, at)
+
+
+def check_ref(ref: Ref) -> Ref:
+    if isinstance(ref.at, str):
+        return make_ref(ref.run, ref.at)
+    return Ref(check_run(ref.run), check_step(ref.at))
+
+
+def is_url(location: str) -> bool:
+    """Whether a vault's location is a server."""
+    return location.lower().startswith(("http://", "https://"))
 
 
 def check_run(name: str) -> str:

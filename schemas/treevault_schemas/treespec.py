@@ -23,7 +23,7 @@ _OURS = {
     DEFAULT_DICT: "treevault.defaultdict",
 }
 _THEIRS = {ours: theirs for theirs, ours in _OURS.items()}
-_LEAF: dict[str, Json] = {"type": None, "context": None, "children_spec": []}
+LEAF_SPEC: dict[str, Json] = {"type": None, "context": None, "children_spec": []}
 
 
 def encode_treespec(tree: Tree, types: Types) -> Json:
@@ -35,10 +35,10 @@ def encode_treespec(tree: Tree, types: Types) -> Json:
 
     def encode(node: Node) -> Json:
         name, context, siblings = _encode_node(node, types)
-        children = [encode(child) if type(child) is Node else _LEAF for child in node.children]
+        children = [encode(child) if type(child) is Node else LEAF_SPEC for child in node.children]
         return {"type": name, "context": context, "children_spec": children, **siblings}
 
-    return [1, encode(tree) if type(tree) is Node else _LEAF]
+    return [1, encode(tree) if type(tree) is Node else LEAF_SPEC]
 
 
 def decode_treespec(
@@ -54,7 +54,7 @@ def decode_treespec(
     def decode(data: Json) -> Tree:
         nonlocal count
         try:
-            if data == _LEAF:
+            if data == LEAF_SPEC:
                 return next_leaf()
             if len(parents) >= limits.depth:
                 raise TooLarge(f"the tree nests deeper than {limits.depth} levels")

@@ -8,7 +8,7 @@ from typing import TypeVar
 import numpy as np
 from blake3 import blake3
 
-from treevault_schemas.blobs import Blob, Buffer, Chunk, Extent, check_blob, hash_of
+from treevault_schemas.blobs import Blob, Buffer, Chunk, Extent, check_blob, hash_of, scratch
 from treevault_schemas.errors import InvalidInput, TreevaultError
 from treevault_schemas.limits import MiB
 from treevault_storage import claims
@@ -71,12 +71,12 @@ class Blobs:
     def write(self, chunks: Sequence[Chunk], wanted: Iterable[Blob]) -> dict[Blob, int]:
         """Check all the chunks, and make the wanted ones durable. Returns their files' sizes."""
         sizes, left = {}, set(wanted)
-        piece = _scratch(min(_PIECE, max((chunk.blob.size for chunk in chunks), default=0)))
+        piece = scratch(min(_PIECE, max((chunk.blob.size for chunk in chunks), default=0)))
 
         def stored(chunk: Chunk) -> Iterator[Buffer]:
             sizes[chunk.blob] = chunk.blob.size
             if chunk.planes:
-                (plain,) = _checked(chunk, _scratch(chunk.blob.size))
+                (plain,) = _checked(chunk, scratch(chunk.blob.size))
                 packed = compress(plain, chunk.planes)
                 sizes[chunk.blob] = len(packed)
                 yield packed
@@ -108,7 +108,7 @@ class Blobs:
         into = into.cast("B")
         stored = self._backend.read_into(blob_key(blob.hash), blob.size, offset, into)
         if stored is not None:
-            plain = into if size == blob.size else _scratch(blob.size)
+            plain = into if size == blob.size else scratch(blob.size)
             if not decompress(stored, plain):
                 plain = memoryview(stored)  # Cut short or grown: the extent may still be whole.
             if len(plain) < offset + size:
@@ -119,7 +119,7 @@ class Blobs:
 
     def sound_size(self, blob: Blob) -> int | None:
         """The size of the blob's file, if that reads back right."""
-        sound = self.read_one(Extent.of(blob), _scratch(blob.size))
+        sound = self.read_one(Extent.of(blob), scratch(blob.size))
         return self._backend.size(blob_key(blob.hash)) if sound else None
 
     def _claim(self, upload: str, blobs: Sequence[Blob]) -> dict[str, Claim]:
@@ -161,7 +161,3 @@ def _mismatch(blob: Blob) -> InvalidInput:
         f"the bytes given for blob {blob.hash} have another hash or size: they were damaged "
         "on the way, or an array changed while it was being saved"
     )
-
-
-def _scratch(size: int) -> memoryview:
-    return np.empty(size, np.uint8).data

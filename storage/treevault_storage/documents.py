@@ -8,15 +8,13 @@ from treevault_schemas.blobs import hash_of
 from treevault_schemas.checkpoints import Checkpoint
 from treevault_schemas.content import Content, decode_content
 from treevault_schemas.errors import Damaged, InvalidInput
-from treevault_schemas.limits import Limits
+from treevault_schemas.limits import UNLIMITED
 from treevault_schemas.scalars import Json, decode_meta, encode_meta
 from treevault_storage.backends import Backend
 from treevault_storage.layout import manifest_key
 
 _SEAL = b'{"hash":"%s",\n'
 _SEAL_BYTES = len(_SEAL % bytes(64))
-_UNLIMITED = Limits(depth=2**62, nodes=2**62, checkpoint_bytes=2**80)
-"""What is stored has passed the limits of whoever stored it."""
 
 
 def dumps(data: Json) -> str:
@@ -87,6 +85,6 @@ def read_manifest(backend: Backend, id: str) -> Json:
 
 def read_content(backend: Backend, checkpoint: Checkpoint) -> Content:
     try:
-        return decode_content(read_manifest(backend, checkpoint.id)["content"], _UNLIMITED)
+        return decode_content(read_manifest(backend, checkpoint.id)["content"], UNLIMITED)
     except (Damaged, InvalidInput) as error:
         raise Damaged(f"the manifest of {checkpoint.ref} is damaged: {error}") from None

@@ -30,7 +30,13 @@ from treevault_schemas.errors import (
     StorageFull,
     Unavailable,
 )
-from treevault_schemas.refs import MAX_STEP, Ref, check_run, check_step, check_tag, make_ref
+from treevault_schemas.refs import (
+    MAX_STEP,
+    Ref,
+    check_ref,
+    check_run,
+    check_tag,
+)
 from treevault_schemas.store import Manifest
 from treevault_storage import checkpoints, gc, holds, retention
 from treevault_storage.backends import open_backend
@@ -103,7 +109,7 @@ class Repository:
 
     def lease(self, lease: str, ref: Ref) -> Manifest:
         holds.check_hold(lease)
-        ref = _checked(ref)
+        ref = check_ref(ref)
 
         def begin(tx: Transaction) -> Checkpoint:
             checkpoint = checkpoints.resolve(tx, ref)
@@ -134,7 +140,7 @@ class Repository:
                     self._housekeeping.sweep_soon()
 
     def checkpoint(self, ref: Ref) -> Checkpoint:
-        return self._catalog.read(partial(checkpoints.resolve, ref=_checked(ref)))
+        return self._catalog.read(partial(checkpoints.resolve, ref=check_ref(ref)))
 
     def manifest(self, ref: Ref) -> Manifest:
         return self._manifest(lambda: self.checkpoint(ref))
@@ -155,7 +161,7 @@ class Repository:
         )
 
     def tag(self, ref: Ref, tag: str) -> Checkpoint:
-        ref, tag = _checked(ref), check_tag(tag)
+        ref, tag = check_ref(ref), check_tag(tag)
 
         def move(tx: Transaction) -> Checkpoint:
             step = checkpoints.resolve(tx, ref).step
@@ -178,7 +184,7 @@ class Repository:
 
     def delete(self, ref: Ref, force: bool = False, *, id: str | None = None) -> None:
         """With an `id`, only that checkpoint: a retry must not take one saved there since."""
-        ref = _checked(ref)
+        ref = check_ref(ref)
 
         def remove(tx: Transaction) -> tuple[Checkpoint, list[str]]:
             found = checkpoints.resolve(tx, ref)
@@ -261,12 +267,6 @@ class Repository:
 
     def _freeing(self, function: Callable[[Transaction], T]) -> T:
         return with_reserve(self._backend, self._catalog, function)
-
-
-def _checked(ref: Ref) -> Ref:
-    if isinstance(ref.at, str):
-        return make_ref(ref.run, ref.at)
-    return Ref(check_run(ref.run), check_step(ref.at))
 
 
 def _limit(limit: int) -> int:

@@ -5,6 +5,7 @@ from heapq import nlargest, nsmallest
 from typing import NamedTuple
 
 from treevault_schemas.checkpoints import Checkpoint, Retention
+from treevault_schemas.errors import InvalidInput, did_you_mean
 from treevault_storage import checkpoints
 from treevault_storage.catalog import Transaction
 from treevault_storage.documents import decode_record
@@ -72,13 +73,13 @@ def apply(tx: Transaction, run: str, policy: Retention) -> bool:
 
 def preview(tx: Transaction, run: str, policy: Retention) -> list[Checkpoint]:
     found = _standings(tx, run, policy)
-    return [found[item] for item in expired(list(found), policy)]
+    return [found[item] for item in _expired_by_new(found, policy)]
 
 
 def change(tx: Transaction, run: str, policy: Retention) -> list[Checkpoint]:
     """Make it the run's policy. Returns the checkpoints that it removed."""
     found, before = _standings(tx, run, policy), checkpoints.policy_of(tx, run)
-    gone = [found.pop(item) for item in expired(list(found), policy)]
+    gone = [found.pop(item) for item in _expired_by_new(found, policy)]
     for checkpoint in gone:
         checkpoints.remove(tx, checkpoint.id)
     if any(getattr(before, n) != getattr(policy, n) for n in ("keep_every", "metric", "mode")):
@@ -91,6 +92,19 @@ def change(tx: Transaction, run: str, policy: Retention) -> list[Checkpoint]:
         )
     checkpoints.store_policy(tx, run, policy)
     checkpoints.mark_unmirrored(tx, RUNS, run)
+    return gone
+
+
+def _expired_by_new(found: dict[Standing, Checkpoint], policy: Retention) -> list[Standing]:
+    """A mistyped metric would rank nothing, and so remove the very checkpoints to be kept."""
+    gone = expired(list(found), policy)
+    known = sorted({name for checkpoint in found.values() for name in checkpoint.metrics})
+    if gone and policy.keep_best and policy.metric not in known:
+        raise InvalidInput(
+            f"no checkpoint of this run has the metric {policy.metric!r}, so keep_best would keep "
+            f"none of the {len(gone)} that this policy removes"
+            + did_you_mean(str(policy.metric), known)
+        )
     return gone
 
 

@@ -183,3 +183,16 @@ def test_import_loads_no_heavy_library():
     assert heavy.isdisjoint(
         subprocess.check_output([sys.executable, "-c", code], text=True).split()
     )
+
+
+def test_a_mistyped_metric_removes_nothing(vault):
+    for loss in (1, 3, 2):
+        vault.save("run", loss, metrics={"loss": loss})
+    with pytest.raises(treevault.InvalidInput, match="did you mean 'loss'"):
+        vault.set_retention("run", keep_best=1, metric="los")
+    assert len(vault.checkpoints("run")) == 3 and vault.retention("run").metric is None
+
+
+def test_an_empty_list_of_refs_copies_nothing(vault, local):
+    local.save("run", 1)
+    assert local.copy(vault, []) == vault.runs() == []

@@ -20,11 +20,11 @@ from treevault_app.cli.options import (
     Step,
     Subtree,
     Tags,
-    is_server,
     open_vault,
     parse_metrics,
 )
 from treevault_app.cli.output import Styled, print_json, print_table, report_saved, say, waiting
+from treevault_schemas.refs import is_url
 
 if TYPE_CHECKING:
     from treevault.analysis import LeafStats
@@ -46,7 +46,7 @@ def diff(
     """Show what differs between two checkpoints, and by how much."""
     from treevault.analysis import to_json
 
-    with open_vault(vault, catalog) as opened, waiting(_ON_SERVER, is_server(vault)):
+    with open_vault(vault, catalog) as opened, waiting(_ON_SERVER, is_url(vault)):
         found = opened.diff(a, b, path=path)
     if json:
         return print_json(to_json(found))
@@ -78,7 +78,7 @@ def stats(
     """Show each leaf's range, mean, histogram, NaNs and Infs."""
     from treevault.analysis import to_json
 
-    with open_vault(vault, catalog) as opened, waiting(_ON_SERVER, is_server(vault)):
+    with open_vault(vault, catalog) as opened, waiting(_ON_SERVER, is_url(vault)):
         leaves = opened.stats(ref, path=path)
     print_json(to_json(leaves)) if json else _print_stats(leaves)
 
@@ -96,7 +96,7 @@ def nonfinite(
     """Find the first step of a run at which a NaN or an Inf appears."""
     from treevault.analysis import to_json
 
-    with open_vault(vault, catalog) as opened, waiting(_ON_SERVER, is_server(vault)):
+    with open_vault(vault, catalog) as opened, waiting(_ON_SERVER, is_url(vault)):
         found = opened.first_nonfinite(run, strict=strict)
     if json:
         return print_json(to_json(found))
@@ -125,7 +125,7 @@ def average(
     Floating-point arrays are averaged. Everything else comes from the last REF.
     """
     metrics = parse_metrics(metric)
-    with open_vault(vault, catalog) as opened, waiting(_ON_SERVER, is_server(vault)):
+    with open_vault(vault, catalog) as opened, waiting(_ON_SERVER, is_url(vault)):
         saved = opened.average(
             refs, to, step=step, tags=tag or (), metrics=metrics, overwrite=overwrite, force=force
         )

@@ -26,6 +26,7 @@ def ls(
 ) -> None:
     """List the runs, or the checkpoints of one."""
     from treevault.client import wire
+    from treevault_schemas.checkpoints import encode_checkpoint
     from treevault_schemas.refs import Ref, check_run
 
     with open_vault(vault, catalog) as opened:
@@ -35,7 +36,7 @@ def ls(
         latest = opened.store.checkpoint(Ref(check_run(run)))
         checkpoints = opened.checkpoints(run)
     if json:
-        return print_json(list(map(wire.encode_checkpoint, checkpoints)))
+        return print_json(list(map(encode_checkpoint, checkpoints)))
     _print_checkpoints(checkpoints, latest)
 
 
@@ -50,7 +51,7 @@ def show(
 ) -> None:
     """Show a checkpoint's tree, with dtypes, shapes and sizes."""
     from treevault.analysis.outline import outline
-    from treevault.client.wire import encode_checkpoint
+    from treevault_schemas.checkpoints import encode_checkpoint
     from treevault_schemas.paths import locate
 
     with open_vault(vault, catalog) as opened:

@@ -6,9 +6,10 @@ from typing import Annotated
 import typer
 
 from treevault_app import display
-from treevault_app.cli.options import AsJson, Catalog, Location, is_server, open_vault
+from treevault_app.cli.options import AsJson, Catalog, Location, open_vault
 from treevault_app.cli.output import print_json, say, waiting
 from treevault_schemas.errors import Damaged, InvalidInput, RepositoryError
+from treevault_schemas.refs import is_url
 
 _PATHS_SHOWN = 20
 
@@ -101,7 +102,7 @@ def recover(*, vault: Location, catalog: Catalog = None, json: AsJson = False) -
     """
     import treevault
 
-    if is_server(vault):
+    if is_url(vault):
         raise InvalidInput(
             "recover works on the files: stop the server, and give its --data as --vault"
         )

@@ -97,14 +97,14 @@ def copy(
 
     Servers with different tokens take TREEVAULT_SOURCE_TOKEN and TREEVAULT_DESTINATION_TOKEN.
     """
-    from treevault.client.wire import encode_checkpoint
+    from treevault_schemas.checkpoints import encode_checkpoint
 
     tokens = [os.environ.get(f"TREEVAULT_{side}_TOKEN") for side in ("SOURCE", "DESTINATION")]
     with (
         open_vault(source, source_catalog, token=tokens[0]) as origin,
         open_vault(destination, destination_catalog, token=tokens[1], create=True) as target,
     ):
-        copied = origin.copy(target, refs or ())
+        copied = origin.copy(target, refs or None)
     if json:
         return print_json(list(map(encode_checkpoint, copied)))
     say(f"{destination} now has {display.counted(len(copied), 'checkpoint')} from {source}")

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from treevault_schemas.errors import InvalidInput
+from treevault_schemas.refs import is_url
 
 if TYPE_CHECKING:
     from treevault import Vault
@@ -49,10 +50,6 @@ Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the step i
 Force = Annotated[bool, typer.Option("--force", help="Do so even to a tagged checkpoint.")]
 
 
-def is_server(location: str) -> bool:
-    return location.lower().startswith(("http://", "https://"))
-
-
 def open_vault(
     location: str, catalog: str | None, *, create: bool = False, token: str | None = None
 ) -> "Vault":
@@ -60,7 +57,7 @@ def open_vault(
 
     if not location:
         raise InvalidInput("the vault's location is empty; give a directory or a URL")
-    catalog = None if is_server(location) else catalog
+    catalog = None if is_url(location) else catalog
     return treevault.open(location, token=token, catalog=catalog, create=create)
 
 

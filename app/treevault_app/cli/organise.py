@@ -38,7 +38,7 @@ def tag(
     json: AsJson = False,
 ) -> None:
     """Tag a checkpoint. A tag that the run has already moves."""
-    from treevault.client.wire import encode_checkpoint
+    from treevault_schemas.checkpoints import encode_checkpoint
 
     with open_vault(vault, catalog) as opened:
         tagged = opened.tag(ref, name)
@@ -70,7 +70,7 @@ def rm(
     json: AsJson = False,
 ) -> None:
     """Delete checkpoints."""
-    from treevault.client.wire import encode_checkpoint
+    from treevault_schemas.checkpoints import encode_checkpoint
 
     for ref in refs:
         if "@" not in ref:
@@ -108,7 +108,7 @@ def retention(
 
     A change applies at once. Rules that are not given stay as they are.
     """
-    from treevault.client.wire import encode_checkpoint
+    from treevault_schemas.checkpoints import encode_checkpoint
 
     rules: dict[str, Any] = {
         "keep_last": keep_last,

@@ -63,7 +63,7 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[str | Styled]])
 
 
 def report_saved(checkpoint: "Checkpoint", as_json: bool) -> None:
-    from treevault.client.wire import encode_checkpoint
+    from treevault_schemas.checkpoints import encode_checkpoint
 
     if as_json:
         return print_json(encode_checkpoint(checkpoint))

@@ -15,6 +15,7 @@ from treevault_app.server.allocator import share_one_arena
 from treevault_app.server.capacity import Capacity
 from treevault_app.server.gate import Gate
 from treevault_app.server.routes import (
+    analyses,
     blobs,
     checkpoints,
     docs,
@@ -25,7 +26,6 @@ from treevault_app.server.routes import (
     uploads,
 )
 from treevault_app.server.settings import Settings, read_settings
-from treevault_app.web import analysis_api
 from treevault_storage.repository import Repository
 
 
@@ -44,7 +44,7 @@ def create_app(settings: Settings | None = None) -> FastAPI:
     app.state.settings = settings or read_settings()
     app.add_middleware(Gate, settings=app.state.settings)
     # Routes are tried in order, and the client's are the busiest.
-    api = uploads, blobs, trees, checkpoints, runs, types, analysis_api, operations
+    api = uploads, blobs, trees, checkpoints, runs, types, analyses, operations
     for routes in (*api, docs, web):
         app.include_router(routes.router)
     return app

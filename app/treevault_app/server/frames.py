@@ -3,7 +3,6 @@
 import re
 from collections.abc import AsyncIterator
 
-import numpy as np
 import zstandard
 from pydantic import ValidationError
 
@@ -11,7 +10,7 @@ from treevault.client import wire
 from treevault_app.server.bodies import Body, parse_json
 from treevault_app.server.problems import invalid
 from treevault_schemas import api
-from treevault_schemas.blobs import BLOB_SIZE, Chunk, check_blob
+from treevault_schemas.blobs import BLOB_SIZE, Chunk, check_blob, scratch
 from treevault_schemas.checkpoints import Commit
 from treevault_schemas.content import Content, decode_content
 from treevault_schemas.errors import InvalidInput, TooLarge
@@ -22,11 +21,6 @@ BATCH_BYTES = 4 * BLOB_SIZE
 """What one request holds in memory before it is stored."""
 _BATCH_BLOBS = 1024
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
-
-
-def scratch(size: int) -> memoryview:
-    """Memory that costs nothing until it is written to."""
-    return np.empty(size, np.uint8).data
 
 
 async def batches(body: Body) -> AsyncIterator[list[Chunk]]:

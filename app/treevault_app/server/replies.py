@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 from treevault.client import wire
 from treevault_app.server.capacity import SMALL_BODY, Capacity
 from treevault_schemas.blobs import Buffer
-from treevault_schemas.checkpoints import Checkpoint
+from treevault_schemas.checkpoints import Checkpoint, encode_checkpoint
 from treevault_schemas.limits import MiB
 from treevault_schemas.refs import Ref
 from treevault_schemas.store import Manifest
@@ -28,7 +28,7 @@ class JsonReply(JSONResponse):
 
 def created(checkpoint: Checkpoint) -> Response:
     location = wire.checkpoint_path(Ref(checkpoint.run, checkpoint.step))
-    return JsonReply(wire.encode_checkpoint(checkpoint), 201, {"location": location})
+    return JsonReply(encode_checkpoint(checkpoint), 201, {"location": location})
 
 
 def manifest_reply(request: Request, manifest: Manifest) -> Response:

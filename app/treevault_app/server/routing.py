@@ -5,7 +5,6 @@ from typing import Annotated, Any, get_origin
 
 from fastapi import APIRouter, Depends, Header, Path, Query, Request, Response
 from fastapi.routing import APIRoute
-from treevault_storage.repository import Repository
 
 from treevault_app.server.bodies import media_type, parse_json
 from treevault_app.server.problems import PROBLEM_JSON, problem_of, wrong_media_type
@@ -14,6 +13,7 @@ from treevault_schemas.blobs import hash_of
 from treevault_schemas.errors import InvalidInput, did_you_mean
 from treevault_schemas.refs import Ref, make_ref
 from treevault_schemas.scalars import Json
+from treevault_storage.repository import Repository
 
 RunInPath = Annotated[str, Path(description="The run's name.", examples=["gpt2"])]
 HoldInPath = Annotated[

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import cast
 
 from treevault.analysis.outline import Row, outline
 from treevault.transfer.reader import Reader
@@ -33,26 +32,9 @@ def outline_of(store: Store, ref: Ref, id: str | None = None) -> tuple[Checkpoin
 def reader_of(store: Store, checkpoint: Checkpoint, rows: list[Row]) -> Iterator[Reader]:
     """A reader of the arrays in `rows`."""
     ref = Ref(checkpoint.run, checkpoint.step)
-    unleased = _Unleased(store, Manifest(checkpoint, Content(rows[0].item)))
     try:
-        with Reader(cast(Store, unleased), ref) as reader:
+        with Reader(store, Manifest(checkpoint, Content(rows[0].item))) as reader:
             yield reader
     except Damaged:
         outline_of(store, ref, checkpoint.id)  # The blobs of a deleted checkpoint are not damaged.
         raise
-
-
-class _Unleased:
-    """What a reader needs of a store, without the lease that would decode the manifest again."""
-
-    def __init__(self, store: Store, manifest: Manifest) -> None:
-        self.read, self._manifest = store.read, manifest
-
-    def lease(self, lease: str, ref: Ref) -> Manifest:
-        return self._manifest
-
-    def renew(self, hold: str) -> None:
-        pass
-
-    def release(self, hold: str) -> None:
-        pass

@@ -20,11 +20,10 @@ from treevault.analysis.statistics import leaf_stats
 from treevault.client import Client, wire
 from treevault.transfer.reader import Reader
 from treevault.transfer.writer import Writer
-from treevault_schemas.checkpoints import Checkpoint, Commit
+from treevault_schemas.checkpoints import Checkpoint, Commit, decode_checkpoint
 from treevault_schemas.errors import InvalidInput, TooLarge
 from treevault_schemas.paths import locate
 from treevault_schemas.refs import Ref, check_run
-from treevault_schemas.scalars import encode_meta
 from treevault_schemas.store import Store
 
 MAX_AVERAGED = 1000
@@ -78,18 +77,11 @@ def average(
     if isinstance(store, Client):
         body = {
             "refs": [str(ref) for ref in refs],
-            "step": commit.step,
-            "metrics": encode_meta(dict(commit.metrics)),
-            "meta": encode_meta(commit.meta),
-            "tags": commit.tags,
-            "overwrite": commit.overwrite,
-            "force": commit.force,
+            **wire.encode_labels(commit),
             "compress": compress,
         }
         route = wire.run_path(commit.run, "average")
-        return wire.decode_checkpoint(
-            store.ask("POST", route, body, key=upload or uuid.uuid4().hex)
-        )
+        return decode_checkpoint(store.ask("POST", route, body, key=upload or uuid.uuid4().hex))
     with ExitStack() as exits:
         readers, leaves = [], 0
         for ref in refs:

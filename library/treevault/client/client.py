@@ -18,10 +18,11 @@ from treevault_schemas.checkpoints import (
     Retention,
     Run,
     Verified,
+    decode_checkpoint,
 )
 from treevault_schemas.content import Content
 from treevault_schemas.errors import NotFound
-from treevault_schemas.refs import Ref, check_run, check_tag, make_ref
+from treevault_schemas.refs import Ref, check_ref, check_run, check_tag
 from treevault_schemas.scalars import Json
 from treevault_schemas.store import Manifest
 
@@ -67,10 +68,10 @@ class Client:
         body = [wire.commit_frame(commit, content), *wire.blob_frames(chunks)]
         wait = (len(content.leaves) + len(content.blobs)) / 1000
         request = Request("POST", f"/v1/uploads/{upload}/commit", body, _FRAMES, wait)
-        return wire.decode_checkpoint(self._session.call(request))
+        return decode_checkpoint(self._session.call(request))
 
     def lease(self, lease: str, ref: Ref) -> Manifest:
-        target = _query(f"/v1/leases/{lease}", ref=_checked(ref))
+        target = _query(f"/v1/leases/{lease}", ref=check_ref(ref))
         return wire.decode_manifest(self._call("PUT", target))
 
     def read(self, reads: Sequence[tuple[Extent, memoryview]]) -> list[Extent]:
@@ -87,10 +88,10 @@ class Client:
         self._hold(Request("DELETE", f"/v1/holds/{hold}"))
 
     def checkpoint(self, ref: Ref) -> Checkpoint:
-        return wire.decode_checkpoint(self._get(wire.checkpoint_path(_checked(ref), "info")))
+        return decode_checkpoint(self._get(wire.checkpoint_path(check_ref(ref), "info")))
 
     def manifest(self, ref: Ref) -> Manifest:
-        return wire.decode_manifest(self._get(wire.checkpoint_path(_checked(ref), "manifest")))
+        return wire.decode_manifest(self._get(wire.checkpoint_path(check_ref(ref), "manifest")))
 
     def runs(self, after: str | None = None, limit: int = 1000) -> Page[Run]:
         page = self._get(_query("/v1/runs", after=after, limit=limit))
@@ -101,11 +102,11 @@ class Client:
     ) -> Page[Checkpoint]:
         path = wire.run_path(check_run(run), "checkpoints")
         page = self._get(_query(path, after=after, limit=limit))
-        return Page([wire.decode_checkpoint(item) for item in page["items"]], page["next"])
+        return Page([decode_checkpoint(item) for item in page["items"]], page["next"])
 
     def tag(self, ref: Ref, tag: str) -> Checkpoint:
-        path = wire.run_path(_checked(ref).run, "tags", check_tag(tag))
-        return wire.decode_checkpoint(self._call("PUT", path, {"at": ref.at}))
+        path = wire.run_path(check_ref(ref).run, "tags", check_tag(tag))
+        return decode_checkpoint(self._call("PUT", path, {"at": ref.at}))
 
     def untag(self, run: str, tag: str) -> None:
         self._remove(Request("DELETE", wire.run_path(check_run(run), "tags", check_tag(tag))))
@@ -122,7 +123,7 @@ class Client:
     def set_retention(self, run: str, policy: Retention, dry_run: bool = False) -> list[Checkpoint]:
         target = _query(wire.run_path(check_run(run), "retention"), dry_run=bool(dry_run))
         reply = self._call("PUT", target, asdict(policy))
-        return [wire.decode_checkpoint(item) for item in reply["removed"]]
+        return [decode_checkpoint(item) for item in reply["removed"]]
 
     def verify(self, full: bool = True) -> Verified:
         return wire.decode_verified(self.ask("POST", "/v1/verify", full=bool(full)))
@@ -207,7 +208,3 @@ def _request(method: str, target: str, data: Json) -> Request:
 def _query(path: str, /, **parameters: object) -> str:
     given = {name: str(value) for name, value in parameters.items() if value is not None}
     return f"{path}?{urlencode(given, errors='surrogatepass')}"
-
-
-def _checked(ref: Ref) -> Ref:
-    return make_ref(ref.run, str(ref.at))

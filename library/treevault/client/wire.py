@@ -9,11 +9,18 @@ from urllib.parse import quote
 import zstandard
 
 from treevault_schemas.blobs import Blob, Buffer, Chunk, Extent
-from treevault_schemas.checkpoints import Checkpoint, Commit, Damage, Run, Verified
+from treevault_schemas.checkpoints import (
+    Commit,
+    Damage,
+    Run,
+    Verified,
+    decode_checkpoint,
+    encode_checkpoint,
+)
 from treevault_schemas.content import Content, decode_content, encode_content
-from treevault_schemas.limits import Limits
+from treevault_schemas.limits import UNLIMITED
 from treevault_schemas.refs import Ref
-from treevault_schemas.scalars import Json, decode_meta, encode_meta
+from treevault_schemas.scalars import Json, encode_meta
 from treevault_schemas.store import Manifest
 
 API_HEADER = "treevault-api"
@@ -27,9 +34,6 @@ INTACT, DAMAGED = b"\x00", b"\x01"
 """Before each extent that is read. Zeros stand in for a damaged one."""
 MAX_ITEMS = 4096
 """Blobs asked about, or extents read, in one request."""
-
-# What a repository holds has passed that repository's limits, which may be above the defaults.
-_STORED = Limits(depth=2**31, nodes=2**63, checkpoint_bytes=2**127)
 
 
 def dumps(data: Json) -> bytes:
@@ -56,17 +60,19 @@ def blob_frames(chunks: Sequence[Chunk]) -> list[Buffer]:
     return frames
 
 
-def commit_frame(commit: Commit, content: Content) -> bytes:
-    document = {
-        "run": commit.run,
+def encode_labels(commit: Commit) -> dict[str, Json]:
+    return {
         "step": commit.step,
         "metrics": encode_meta(dict(commit.metrics)),
         "meta": encode_meta(commit.meta),
         "tags": commit.tags,
         "overwrite": commit.overwrite,
         "force": commit.force,
-        "content": encode_content(content),
     }
+
+
+def commit_frame(commit: Commit, content: Content) -> bytes:
+    document = {"run": commit.run, **encode_labels(commit), "content": encode_content(content)}
     packed = zstandard.compress(dumps(document), 1)
     return COMMIT_HEAD.pack(len(packed)) + packed
 
@@ -79,35 +85,6 @@ def decode_blobs(data: Json) -> list[Blob]:
     return [Blob(*row) for row in data["blobs"]]
 
 
-def encode_checkpoint(checkpoint: Checkpoint) -> dict[str, Json]:
-    return {
-        "ref": checkpoint.ref,
-        "run": checkpoint.run,
-        "step": checkpoint.step,
-        "tags": list(checkpoint.tags),
-        "metrics": encode_meta(dict(checkpoint.metrics)),
-        "meta": encode_meta(dict(checkpoint.meta)),
-        "created": checkpoint.created.isoformat(),
-        "nbytes": checkpoint.nbytes,
-        "new_bytes": checkpoint.new_bytes,
-        "id": checkpoint.id,
-    }
-
-
-def decode_checkpoint(data: Json) -> Checkpoint:
-    return Checkpoint(
-        run=data["run"],
-        step=data["step"],
-        tags=tuple(data["tags"]),
-        metrics=decode_meta(data["metrics"]),
-        meta=decode_meta(data["meta"]),
-        created=datetime.fromisoformat(data["created"]),
-        nbytes=data["nbytes"],
-        new_bytes=data["new_bytes"],
-        id=data["id"],
-    )
-
-
 def encode_manifest(manifest: Manifest) -> dict[str, Json]:
     return {
         "checkpoint": encode_checkpoint(manifest.checkpoint),
@@ -116,7 +93,8 @@ def encode_manifest(manifest: Manifest) -> dict[str, Json]:
 
 
 def decode_manifest(data: Json) -> Manifest:
-    return Manifest(decode_checkpoint(data["checkpoint"]), decode_content(data["content"], _STORED))
+    content = decode_content(data["content"], UNLIMITED)
+    return Manifest(decode_checkpoint(data["checkpoint"]), content)
 
 
 def encode_run(run: Run) -> dict[str, Json]:

@@ -17,6 +17,7 @@ from treevault_schemas.arrays import Form
 from treevault_schemas.blobs import SMALL_LEAF
 from treevault_schemas.errors import InvalidInput, TooLarge
 from treevault_schemas.scalars import SCALAR_FORMS, Json, decode_scalar, show
+from treevault_schemas.treespec import LEAF_SPEC
 
 _CONSTANTS = {0xC0: None, 0xC2: False, 0xC3: True}
 _NUMBERS = {0xCA + at: struct.Struct(f">{code}") for at, code in enumerate("fdBHIQbhiq")}
@@ -25,7 +26,6 @@ _STRINGS = {0xD9: 1, 0xDA: 2, 0xDB: 4}
 _LISTS = {0xDC: 2, 0xDD: 4}
 _MAPS = {0xDE: 2, 0xDF: 4}
 """Each table gives the width of the length that follows the code."""
-_LEAF_SPEC: Json = {"type": None, "context": None, "children_spec": []}
 
 
 class ExtType(InvalidInput):
@@ -193,9 +193,9 @@ class _Parser:
             if type(leaf) is bytes:
                 self.bytes_left -= len(leaf)
             return leaf
-        if place is _PLAIN and data == _LEAF_SPEC and list(data) == list(_LEAF_SPEC):
+        if place is _PLAIN and data == LEAF_SPEC and list(data) == list(LEAF_SPEC):
             self.values_left, self.bytes_left = before
-            return _LEAF_SPEC
+            return LEAF_SPEC
         return data
 
 

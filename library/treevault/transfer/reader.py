@@ -14,13 +14,13 @@ from treevault.transfer.plan import Step, Target, steps
 from treevault.transfer.sources import bytes_of
 from treevault.transfer.threads import renewing, settle, workers
 from treevault_schemas.arrays import Array, Sharded
-from treevault_schemas.blobs import BLOB_SIZE, Blob, Extent
+from treevault_schemas.blobs import BLOB_SIZE, Blob, Extent, scratch
 from treevault_schemas.dtypes import NDArray, numpy_dtype
 from treevault_schemas.errors import Damaged, TreevaultError
 from treevault_schemas.limits import MiB
 from treevault_schemas.paths import leaves_with_paths
 from treevault_schemas.refs import Ref
-from treevault_schemas.store import Store
+from treevault_schemas.store import Manifest, Store
 
 _BATCH_BYTES = 16 * MiB
 _BATCH_BLOBS = 256
@@ -29,16 +29,14 @@ _BATCH_BLOBS = 256
 class Reader:
     """Use it in a `with` block, from one thread at a time. Damage raises, naming the leaves."""
 
-    def __init__(self, store: Store, ref: Ref) -> None:
+    def __init__(self, store: Store, what: Ref | Manifest) -> None:
+        """A manifest that is at hand is read without a lease, which would decode it again."""
         self.store = store
         self.progress: Callable[[int], None] | None = None
-        self._lease = uuid.uuid4().hex
-        manifest = store.lease(self._lease, ref)
-        self.checkpoint, self.content = manifest.checkpoint, manifest.content
         self._last_pack: tuple[Blob, memoryview] | None = None
         self._exits = ExitStack()
-        self._exits.enter_context(renewing(store, self._lease))
-        self._exits.callback(self._release)
+        manifest = what if isinstance(what, Manifest) else self._lease(what)
+        self.checkpoint, self.content = manifest.checkpoint, manifest.content
 
     def __enter__(self) -> Self:
         return self
@@ -110,7 +108,7 @@ class Reader:
 
     def _stream_blobs(self, array: Array, blobs: tuple[Blob, ...]) -> Iterator[memoryview]:
         def read(blob: Blob) -> memoryview:
-            buffer = _scratch(blob.size)
+            buffer = scratch(blob.size)
             if self._read([Step(array, Extent.of(blob), buffer)]):
                 raise self.damage([array])
             return buffer
@@ -131,7 +129,7 @@ class Reader:
         if not batch:
             return []
         reads = [
-            (extent, to if isinstance(to, memoryview) else _scratch(extent.size))
+            (extent, to if isinstance(to, memoryview) else scratch(extent.size))
             for _, extent, to in batch
         ]
         bad = set(self.store.read(reads))
@@ -149,7 +147,7 @@ class Reader:
         for at in range(0, len(blobs), 8):
             held = dict([self._last_pack] if self._last_pack else [])
             reads = [
-                (Extent.of(blob), _scratch(blob.size))
+                (Extent.of(blob), scratch(blob.size))
                 for blob in blobs[at : at + 8]
                 if blob not in held
             ]
@@ -178,10 +176,13 @@ class Reader:
         ]
         return Damaged.at_each(f"{self.checkpoint.ref} is damaged", faults)
 
-    def _release(self) -> None:
-        with suppress(TreevaultError):  # It expires anyway, and what was read is good.
-            self.store.release(self._lease)
+    def _lease(self, ref: Ref) -> Manifest:
+        def release() -> None:
+            with suppress(TreevaultError):  # It expires anyway, and what was read is good.
+                self.store.release(lease)
 
-
-def _scratch(size: int) -> memoryview:
-    return np.empty(size, np.uint8).data
+        lease = uuid.uuid4().hex
+        manifest = self.store.lease(lease, ref)
+        self._exits.enter_context(renewing(self.store, lease))
+        self._exits.callback(release)
+        return manifest

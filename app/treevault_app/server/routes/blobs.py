@@ -7,11 +7,10 @@ from fastapi import Query, Request, Response
 
 from treevault.client import wire
 from treevault_app.server import openapi
-from treevault_app.server.frames import scratch
 from treevault_app.server.replies import Streamed, manifest_reply
 from treevault_app.server.routing import HoldInPath, Repo, api_router
 from treevault_schemas import api
-from treevault_schemas.blobs import BLOB_SIZE, Blob, Buffer, Extent, hash_of
+from treevault_schemas.blobs import BLOB_SIZE, Blob, Buffer, Extent, hash_of, scratch
 from treevault_schemas.errors import InvalidInput
 from treevault_schemas.refs import parse_ref
 from treevault_schemas.store import Store

@@ -4,10 +4,10 @@ from typing import Annotated
 
 from fastapi import Query, Request, Response
 
-from treevault.client import wire
 from treevault_app.server.replies import JsonReply, manifest_reply
 from treevault_app.server.routing import After, Limit, RefInPath, Repo, RunInPath, api_router
 from treevault_schemas import api
+from treevault_schemas.checkpoints import encode_checkpoint
 from treevault_schemas.refs import check_run
 from treevault_schemas.treespec import encode_treespec
 
@@ -20,13 +20,13 @@ def list_checkpoints(
 ) -> Response:
     """By step. A run without checkpoints has an empty page."""
     page = repository.checkpoints(check_run(run), after, limit)
-    return JsonReply({"items": list(map(wire.encode_checkpoint, page.items)), "next": page.next})
+    return JsonReply({"items": list(map(encode_checkpoint, page.items)), "next": page.next})
 
 
 @router.get("/v1/runs/{run}/checkpoints/{at}/info", response_model=api.Checkpoint)
 def get_info(repository: Repo, ref: RefInPath) -> Response:
     """Its step, tags, metrics, meta and size."""
-    return JsonReply(wire.encode_checkpoint(repository.checkpoint(ref)))
+    return JsonReply(encode_checkpoint(repository.checkpoint(ref)))
 
 
 @router.get("/v1/runs/{run}/checkpoints/{at}/treespec", response_model=api.Treespec)

@@ -9,7 +9,7 @@ from treevault.client import wire
 from treevault_app.server.replies import JsonReply
 from treevault_app.server.routing import After, Limit, Repo, RunInPath, api_router
 from treevault_schemas import api
-from treevault_schemas.checkpoints import Retention
+from treevault_schemas.checkpoints import Retention, encode_checkpoint
 from treevault_schemas.refs import check_run, check_tag, make_ref
 
 router = api_router("runs")
@@ -28,7 +28,7 @@ def list_runs(repository: Repo, after: After = None, limit: Limit = 1000) -> Res
 def put_tag(repository: Repo, run: RunInPath, tag: TagInPath, target: api.Tag) -> Response:
     """Point the tag at a checkpoint, moving it if it exists."""
     tagged = repository.tag(make_ref(run, str(target.at)), check_tag(tag))
-    return JsonReply(wire.encode_checkpoint(tagged))
+    return JsonReply(encode_checkpoint(tagged))
 
 
 @router.delete("/v1/runs/{run}/tags/{tag}", status_code=204)
@@ -52,4 +52,4 @@ def put_retention(
 ) -> Response:
     """Replace the policy. It applies now and after each commit."""
     removed = repository.set_retention(check_run(run), Retention(**dict(policy)), dry_run)
-    return JsonReply({"removed": list(map(wire.encode_checkpoint, removed)), "dry_run": dry_run})
+    return JsonReply({"removed": list(map(encode_checkpoint, removed)), "dry_run": dry_run})

@@ -9,14 +9,13 @@ import uuid
 from collections.abc import Callable
 
 from treevault import adapters
-from treevault.client.wire import decode_checkpoint, encode_checkpoint
 from treevault.codecs.flatten import Flat, Live
 from treevault.codecs.kinds import Shards
 from treevault.saving.capture import Captured, content_of, write_array
 from treevault.sharding.group import Group
 from treevault.sharding.merge import merge
 from treevault.transfer.writer import Writer
-from treevault_schemas.checkpoints import Checkpoint, Commit
+from treevault_schemas.checkpoints import Checkpoint, Commit, decode_checkpoint, encode_checkpoint
 from treevault_schemas.content import decode_content, encode_content
 from treevault_schemas.errors import BY_CODE, TreeMismatch, TreevaultError
 from treevault_schemas.scalars import Json

@@ -75,4 +75,5 @@ class MyFloat(float):
 
 
 class Plain:
-    pass
+    def __repr__(self):
+        return "Plain()"

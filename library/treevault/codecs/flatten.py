@@ -95,6 +95,7 @@ class _Flattener(Splitter):
         self._parents: list[Node] = []
         self._open: set[int] = set()
         self._tied: dict[tuple[Hashable, bool], list[Live]] = {}
+        self._forms: dict[Form, Form] = {}  # Many arrays have the same, and one copy will do.
         self._per_rank = False
 
     def visit(self, value: Any, known: bool = False) -> Tree:
@@ -158,6 +159,7 @@ class _Flattener(Splitter):
 
     def _array(self, value: Any, framework: Framework) -> Live:
         form = framework.form(value)
+        form = self._forms.setdefault(form, form)
         if framework.is_abstract(value):
             raise Unsupported(f"this {type(value).__name__} has no values to save")
         if self._per_rank and framework.spans_processes(value):

@@ -17,13 +17,15 @@ from treevault_schemas.arrays import Array, Form
 from treevault_schemas.blobs import BLOB_SIZE
 from treevault_schemas.dtypes import NDArray, numpy_dtype
 from treevault_schemas.errors import TreeMismatch
-from treevault_schemas.limits import MiB
+from treevault_schemas.limits import KiB, MiB
 
 Values: TypeAlias = Array | NDArray
 """A stored array, or one item that stands for all, such as a zero."""
 
 _STAGED_BYTES = 96 * MiB
 """So much host memory may wait to move to a device."""
+_ROOM_BYTES = 16 * KiB
+"""What each array counts for besides, since the views of very many small ones add up."""
 
 
 @dataclass(eq=False, slots=True)
@@ -123,7 +125,7 @@ def _targets(
                 yield target(values, slot.form.dtype, out, selection)
             else:
                 _spread(values, out, slot.form, selection)
-        staged += room.staged
+        staged += room.staged + _ROOM_BYTES
         if staged >= _STAGED_BYTES:
             return
 

@@ -1,6 +1,6 @@
 """The bytes of a flattened tree's arrays, and the content that they become in a writer."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import TypeAlias
 
 from treevault.codecs.flatten import Flat, Live
@@ -22,12 +22,33 @@ def capture(live: Live) -> Captured:
     return live.framework.capture(live.value)
 
 
-def capture_all(flat: Flat) -> dict[Live, Captured]:
-    """Nothing is copied or stored yet. An array that turns out unfit is added to the faults."""
-    captured, causes = {}, {}
+class _Captures(Mapping[Live, Captured]):
+    """Most arrays are captured only when their turn comes: a view of one takes a kilobyte."""
+
+    def __init__(self, arrays: list[Live]) -> None:
+        self._arrays = arrays
+        self.early: dict[Live, Captured] = {}
+
+    def __getitem__(self, live: Live) -> Captured:
+        return self.early.get(live) or capture(live)
+
+    def __iter__(self) -> Iterator[Live]:
+        return iter(self._arrays)
+
+    def __len__(self) -> int:
+        return len(self._arrays)
+
+
+def capture_all(flat: Flat) -> Mapping[Live, Captured]:
+    """Nothing is copied or stored yet. An array that turns out unfit is added to the faults.
+
+    Capturing one that spans processes may be collective, so that is done now, in this thread.
+    """
+    captured, causes = _Captures(flat.arrays), {}
     for live in flat.arrays:
         try:
-            captured[live] = capture(live)
+            if live.framework and live.framework.spans_processes(live.value):
+                captured.early[live] = capture(live)
         except InvalidInput as error:
             causes[live] = str(error)
     if causes:

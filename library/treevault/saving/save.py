@@ -1,5 +1,6 @@
 """One save: what the caller's thread has to do, and the rest, which may run in another."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +17,7 @@ from treevault_schemas.store import Store
 @dataclass
 class Prepared:
     flat: Flat
-    captured: dict[Live, Captured]
+    captured: Mapping[Live, Captured]
     group: Group | None
     """The processes that have to take part, if it is more than this one."""
 

@@ -1,5 +1,6 @@
 """A copy of a tree's bytes, in memory that is kept from one asynchronous save to the next."""
 
+from collections.abc import Mapping
 from concurrent.futures import Future
 
 import numpy as np
@@ -23,8 +24,9 @@ class Snapshots:
         self._memory: NDArray = np.empty(0, np.uint8)
         self._used = 0
 
-    def take(self, captured: dict[Live, Captured]) -> dict[Live, Captured]:
+    def take(self, lazy: Mapping[Live, Captured]) -> dict[Live, Captured]:
         """The same bytes, safe from later changes. This overwrites the snapshot before it."""
+        captured = dict(lazy)
         sizes = [size for live, held in captured.items() for size in _sizes(live.form, held)]
         total = sum(size for size in sizes if size >= SMALL_LEAF)
         if not total <= self._memory.size <= 4 * total + SMALL_LEAF:

@@ -6,7 +6,7 @@ the bytes, and commits. Whatever fails on one rank is raised on all, so none is 
 
 import json
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from treevault import adapters
 from treevault.codecs.flatten import Flat, Live
@@ -46,7 +46,7 @@ def save_together(
     store: Store,
     group: Group,
     flat: Flat,
-    captured: dict[Live, Captured],
+    captured: Mapping[Live, Captured],
     commit: Commit,
     compress: bool,
 ) -> Checkpoint:

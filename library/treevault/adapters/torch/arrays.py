@@ -109,6 +109,7 @@ class TorchArrays:
             tensor = torch.empty(form.shape, dtype=dtype, device=device)
         else:
             tensor = torch.empty_permuted(form.shape, form.order, dtype=dtype, device=device)
+        memory.prefer_huge_pages(tensor)
         return _room(tensor, None, lambda: _flagged(tensor, form))
 
     def is_writable(self, value: Any) -> bool:

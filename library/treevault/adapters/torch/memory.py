@@ -1,5 +1,8 @@
 """A dense tensor's bytes: in place on the CPU, and through pinned buffers from and to a device."""
 
+import ctypes
+import mmap
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,6 +22,8 @@ DTYPES: dict[str, torch.dtype] = {
     if isinstance(getattr(torch, name, None), torch.dtype) and name[-4:] not in ("int2", "int4")
 }
 NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_HUGE_PAGE = 2 << 20
+_LIBC = ctypes.CDLL(None)
 _RAW_ITEMS = {1: "|u1", 2: "<u2", 4: "<u4", 8: "<u8", 16: "|V16"}
 
 
@@ -64,6 +69,15 @@ def check_memory(tensor: torch.Tensor) -> None:
         raise Unsupported(
             "this tensor has no memory: it was freed, or belongs to a transform such as vmap"
         )
+
+
+def prefer_huge_pages(tensor: torch.Tensor) -> None:
+    """For a new tensor, as NumPy does for its arrays: faulting in small pages takes longer than
+    reading and hashing what goes in them."""
+    if sys.platform == "linux" and tensor.nbytes >= _HUGE_PAGE and tensor.is_cpu:
+        skipped = -tensor.data_ptr() % mmap.PAGESIZE
+        start, size = tensor.data_ptr() + skipped, tensor.nbytes - skipped
+        _LIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
 
 
 def is_addressable(tensor: torch.Tensor) -> bool:

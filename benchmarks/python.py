@@ -1,5 +1,6 @@
 """The pytree functions, and the time that an import takes."""
 
+import os
 import subprocess
 import sys
 import timeit
@@ -52,7 +53,9 @@ def imports(report: Report, folder: Path, rounds: int) -> None:
         code = (
             f"import time; t = time.perf_counter(); import {module}; print(time.perf_counter() - t)"
         )
-        return float(subprocess.check_output([sys.executable, "-c", code]))
+        # Both run from cached bytecode, as installed packages do.
+        environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+        return float(subprocess.check_output([sys.executable, "-c", code], env=environment))
 
     figures = interleaved(
         {module: partial(trial, module) for module in ("treevault", "numpy")}, 3 * rounds

@@ -13,7 +13,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_stat
 from tests.storage.places import LONG, Place, contents, hashes_of, large, new_id, read, save
 from tests.storage.services import MEMORY
 from treevault_schemas.checkpoints import Retention
-from treevault_schemas.errors import Conflict, NotFound
+from treevault_schemas.errors import Conflict, InvalidInput, NotFound
 from treevault_schemas.refs import Ref
 from treevault_storage.recover import recover
 
@@ -22,6 +22,8 @@ TREES = st.builds(
     lambda a, b: {"a": large(a), "b": b"%d" % b}, st.integers(0, 2), st.integers(0, 1)
 )
 LOSSES = st.sampled_from([{}, {"loss": math.nan}, {"loss": 1.0}, {"loss": 2.0}, {"loss": math.inf}])
+NO_LOSS = float("nan")
+"""Ranks as NaN does, and is told from it by identity."""
 COUNTS = st.none() | st.integers(1, 3)
 POLICIES = st.builds(
     Retention, COUNTS, COUNTS, COUNTS, st.just("loss"), st.sampled_from(["min", "max"])
@@ -63,7 +65,7 @@ class Machine(RuleBasedStateMachine):
     def save_next(self, run, tree, metrics, inline):
         step = max(self.saved[run], default=-1) + 1
         assert save(self.repository, run, tree, metrics=metrics, inline=inline).step == step
-        self.saved[run][step] = Saved(tree, metrics.get("loss", math.nan))
+        self.saved[run][step] = Saved(tree, metrics.get("loss", NO_LOSS))
         self.retain(run)
 
     @rule(
@@ -83,7 +85,7 @@ class Machine(RuleBasedStateMachine):
             save(self.repository, run, tree, step, tags=tuple(tags), **options)
             if overwrite or not old:
                 self.saved[run].pop(step, None)
-                self.saved[run][step] = Saved(tree, metrics.get("loss", math.nan))
+                self.saved[run][step] = Saved(tree, metrics.get("loss", NO_LOSS))
             self.tags[run].update(dict.fromkeys(tags, step))
             self.retain(run)
 
@@ -110,8 +112,15 @@ class Machine(RuleBasedStateMachine):
 
     @rule(run=RUNS, policy=POLICIES)
     def set_retention(self, run, policy):
+        before = self.policies[run], self.saved[run]
+        unranked = policy.keep_best and all(s.loss is NO_LOSS for s in self.saved[run].values())
         self.policies[run] = policy
-        assert [c.step for c in self.repository.set_retention(run, policy)] == self.retain(run)
+        if (gone := self.retain(run)) and unranked:
+            self.policies[run], self.saved[run] = before
+            with pytest.raises(InvalidInput, match="has the metric"):
+                self.repository.set_retention(run, policy)
+        else:
+            assert [c.step for c in self.repository.set_retention(run, policy)] == gone
 
     @rule(run=RUNS)
     def lease(self, run):

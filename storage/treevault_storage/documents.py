@@ -30,7 +30,8 @@ def seal(**members: str) -> bytes:
     >>> seal(name='"gpt2"')[70:]
     b'568",\n"name":"gpt2"}\n'
     """
-    body = (",\n".join(f'"{name}":{value}' for name, value in members.items()) + "}\n").encode()
+    parts = [part for name, value in members.items() for part in (",\n", f'"{name}":', value)]
+    body = "".join([*parts[1:], "}\n"]).encode()
     return _SEAL % hash_of(body).encode() + body
 
 

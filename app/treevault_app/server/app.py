@@ -11,7 +11,7 @@ from starlette.exceptions import HTTPException
 
 from treevault_app import web
 from treevault_app.server import openapi
-from treevault_app.server.allocator import share_one_arena
+from treevault_app.server.allocator import collect_less_often, share_one_arena
 from treevault_app.server.capacity import Capacity
 from treevault_app.server.gate import Gate
 from treevault_app.server.routes import (
@@ -53,6 +53,7 @@ def create_app(settings: Settings | None = None) -> FastAPI:
 @asynccontextmanager
 async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
     share_one_arena()
+    collect_less_often()
     settings: Settings = app.state.settings
     app.state.capacity = Capacity(settings)
     with closing(Repository(settings.data, settings.catalog)) as app.state.repository:

@@ -33,7 +33,9 @@ class Slot:
     values: Values
     form: Form
     """Of the result."""
-    room: Callable[[], Room]
+    room: Callable[[Any], Room]
+    """Makes room, given `like`. Slots of one form share it, since a closure for each adds up."""
+    like: Any
     result: Any = None
 
     def __call__(self) -> Any:
@@ -46,7 +48,8 @@ class Slots:
         self._slots: list[Slot] = []
         self._tied: dict[Hashable, Slot] = {}
         self._overwritten: dict[Hashable, tuple[Slot, str]] = {}
-        self._checked: set[Form] = set()
+        self._allocators: dict[Form, Callable[[Any], Room]] = {}
+        self._forms: dict[Form, Form] = {}
 
     @property
     def nbytes(self) -> int:
@@ -59,24 +62,25 @@ class Slots:
     def new(self, values: Values, form: Form, like: Any = None) -> Callable[[], Any]:
         """An array of this form in memory of its own, or shared with those that it is tied to."""
         if form.framework == "bytes":
-            return self._add(values, form, partial(_bytes_room, form))
+            return self._add(values, form, _bytes_room, form)
         framework = framework_named(form.framework)
-        if like is not None or form not in self._checked:
+        if like is not None or form not in self._allocators:
             framework.check(form, like, self._device)
-            self._checked.add(form)
-        room = partial(framework.allocate, form, like, self._device)
+        room = self._allocators.setdefault(
+            form, partial(framework.allocate, form, device=self._device)
+        )
         # JAX programs share arrays freely, since none can change. Elsewhere that would be a tie.
         if type(values) is not Array or (values.form.framework == "jax" != form.framework):
-            return self._add(values, form, room)
+            return self._add(values, form, room, like)
         origin = (
             values if values.form.memory is None else (values.form.memory, values.fingerprint())
         )
         # Only flags may differ between arrays that share memory.
         layout = form._replace(requires_grad=False, parameter=False, attributes=None, memory=None)
-        key = (origin, layout, None if like is None else framework.placement(like))
+        key = (origin, self._shared(layout), None if like is None else framework.placement(like))
         twin = self._tied.get(key)
         if twin is None:
-            twin = self._tied[key] = self._add(values, form, room)
+            twin = self._tied[key] = self._add(values, form, room, like)
         return twin if twin.form == form else lambda: framework.alias(twin.result, form)
 
     def overwrite(
@@ -87,7 +91,7 @@ class Slots:
         identity = framework.identity(existing) or object()
         if identity not in self._overwritten:
             self._overwritten[identity] = (
-                self._add(values, form, partial(framework.overwrite, existing)),
+                self._add(values, form, framework.overwrite, existing),
                 path,
             )
         elif not _equal(self._overwritten[identity][0].values, values):
@@ -95,7 +99,8 @@ class Slots:
                 f"it is tied to {self._overwritten[identity][1]} in the target, "
                 "but their saved values differ"
             )
-        return lambda: existing
+        slot = self._overwritten[identity][0]
+        return slot if slot.like is existing else lambda: existing
 
     def read(self, reader: Reader) -> None:
         waiting = iter(self._slots)
@@ -107,9 +112,12 @@ class Slots:
             for slot, finish in rooms:
                 slot.result = finish()
 
-    def _add(self, values: Values, form: Form, room: Callable[[], Room]) -> Slot:
-        self._slots.append(Slot(values, form, room))
+    def _add(self, values: Values, form: Form, room: Callable[[Any], Room], like: Any) -> Slot:
+        self._slots.append(Slot(values, self._shared(form), room, like))
         return self._slots[-1]
+
+    def _shared(self, form: Form) -> Form:
+        return self._forms.setdefault(form, form)
 
 
 def _targets(
@@ -118,7 +126,7 @@ def _targets(
     """Makes room for one slot after the other, until enough memory is waiting for a device."""
     staged = 0
     for slot in slots:
-        room, values = slot.room(), slot.values
+        room, values = slot.room(slot.like), slot.values
         rooms.append((slot, room.finish))
         for out, selection in room.parts:
             if isinstance(values, Array):

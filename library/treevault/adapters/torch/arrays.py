@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Hashable
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -58,8 +59,7 @@ class TorchArrays:
             return dtensor.identity(value)
         if not value.numel() or value.is_meta:
             return None
-        return (
-            value.data_ptr() or id(value),  # On XLA and other lazy devices, every address is 0.
+        view = (
             value.shape,
             value.stride(),
             value.dtype,
@@ -67,6 +67,8 @@ class TorchArrays:
             value.is_conj(),
             value.is_neg(),
         )
+        # On XLA and other lazy devices, every address is 0.
+        return value.data_ptr() or id(value), _interned(view)
 
     def capture(self, value: Any) -> Source | Shards:
         return (
@@ -128,6 +130,12 @@ class TorchArrays:
 
     def alias(self, value: Any, form: Form) -> Any:
         return _flagged(value.detach(), form)
+
+
+@lru_cache(maxsize=256)
+def _interned(view: Hashable) -> Hashable:
+    """One copy for the many tensors of a tree that have the same."""
+    return view
 
 
 def _room(tensor: torch.Tensor, selection: Selection | None, finish: Any) -> Room:

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from treevault_schemas.arrays import Array, Form
+from treevault_schemas.arrays import Form
 from treevault_schemas.checkpoints import Checkpoint
 from treevault_schemas.content import Content
-from treevault_schemas.nodes import Node, zero_form
+from treevault_schemas.nodes import Node, form_of
 from treevault_schemas.paths import walk
 from treevault_schemas.scalars import Json, Scalar, show
 from treevault_schemas.treespec import encode_treespec
@@ -21,9 +21,9 @@ class Inspection:
     def leaves(self) -> dict[str, Form | Scalar]:
         """By path: each scalar, and the form (dtype, shape, nbytes) of each array or Zero."""
         return {
-            path: item.form if type(item) is Array else zero_form(item) or item
+            path: form_of(item) or item
             for path, item in walk(self.content.tree)
-            if type(item) is not Node or zero_form(item)
+            if type(item) is not Node or form_of(item)
         }
 
     @property

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
-from treevault_schemas.arrays import Form, decode_form, encode_form
+from treevault_schemas.arrays import Array, Form, decode_form, encode_form
 from treevault_schemas.scalars import Json, Scalar
 
 LIST = "builtins.list"
@@ -72,3 +72,8 @@ def zero_node(form: Form) -> Node:
 def zero_form(tree: Tree) -> Form | None:
     """The dtype and shape of a symbolic zero, or None for anything else."""
     return decode_form(tree.context) if type(tree) is Node and tree.type == ZERO else None
+
+
+def form_of(tree: Tree) -> Form | None:
+    """The form of an array or a Zero, or None for anything else."""
+    return tree.form if type(tree) is Array else zero_form(tree)

@@ -126,7 +126,8 @@ def _tree_lines(shown: list["Row"]) -> Iterator[list[str | Styled]]:
 
 
 def _encode_row(row: "Row") -> dict[str, Any]:
-    from treevault.analysis.places import form_of, is_container, type_of
+    from treevault.analysis.places import is_container, type_of
+    from treevault_schemas.nodes import form_of
     from treevault_schemas.scalars import encode_scalar
 
     data: dict[str, Any] = {"path": row.path}

@@ -13,7 +13,7 @@ from fastapi.responses import HTMLResponse
 
 from treevault.analysis import LeafStats
 from treevault.analysis.outline import Row, children
-from treevault.analysis.places import form_of, is_container
+from treevault.analysis.places import is_container
 from treevault.analysis.statistics import leaf_stats
 from treevault_app.server.routing import Repo
 from treevault_app.web import charts
@@ -25,7 +25,7 @@ from treevault_app.web.snippets import load_snippet
 from treevault_app.web.values import window
 from treevault_schemas.arrays import Array
 from treevault_schemas.errors import InvalidInput, PathNotFound
-from treevault_schemas.nodes import Node
+from treevault_schemas.nodes import Node, form_of
 from treevault_schemas.refs import make_ref
 from treevault_schemas.scalars import show
 

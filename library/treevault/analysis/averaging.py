@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from treevault.analysis.batches import Part, batch_size, batches, cut, grouped, is_inexact, read
-from treevault.analysis.places import ABSENT, align, form_of, label
+from treevault.analysis.places import ABSENT, align, label
 from treevault.progress import progress
 from treevault.transfer.boxes import box
 from treevault.transfer.reader import Reader
@@ -16,7 +16,7 @@ from treevault_schemas.arrays import Array, Shard, Sharded
 from treevault_schemas.content import Content
 from treevault_schemas.dtypes import NDArray, numpy_dtype
 from treevault_schemas.errors import TreeMismatch
-from treevault_schemas.nodes import Node, Tree
+from treevault_schemas.nodes import Node, Tree, form_of
 
 _COMPONENTS = {"complex32": np.dtype(np.float16)}
 

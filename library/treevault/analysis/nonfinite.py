@@ -10,7 +10,7 @@ from functools import partial
 from typing import NamedTuple
 
 from treevault.analysis.batches import grouped, is_inexact
-from treevault.analysis.places import form_of, values_with_paths
+from treevault.analysis.places import values_with_paths
 from treevault.analysis.results import Nonfinite
 from treevault.analysis.statistics import leaf_stats, scalar_figures, survey
 from treevault.progress import progress
@@ -19,7 +19,7 @@ from treevault_schemas.arrays import Array
 from treevault_schemas.blobs import hash_of
 from treevault_schemas.checkpoints import Checkpoint
 from treevault_schemas.errors import NotFound
-from treevault_schemas.nodes import Tree
+from treevault_schemas.nodes import Tree, form_of
 from treevault_schemas.refs import Ref
 from treevault_schemas.store import Store, every_item
 

@@ -3,8 +3,8 @@
 from collections.abc import Container, Iterator, Sequence
 from typing import Final
 
-from treevault_schemas.arrays import Array, Form
-from treevault_schemas.nodes import ZERO, Node, Tree, zero_form
+from treevault_schemas.arrays import Array
+from treevault_schemas.nodes import ZERO, Node, Tree, form_of
 from treevault_schemas.paths import entry, walk
 from treevault_schemas.scalars import Member, Value, show
 
@@ -17,11 +17,6 @@ _SHOWN = 120
 def is_container(item: Tree) -> bool:
     """A Zero is a node, but to the analyses it is the array that it stands for."""
     return type(item) is Node and item.type != ZERO
-
-
-def form_of(item: Tree) -> Form | None:
-    """The form of an array or a Zero."""
-    return item.form if type(item) is Array else zero_form(item)
 
 
 def values_with_paths(tree: Tree, path: str = "") -> list[tuple[str, Tree]]:
@@ -39,6 +34,7 @@ def type_of(item: Tree) -> str:
 def label(item: Tree) -> str:
     """A few words for what is at a place.
 
+    >>> from treevault_schemas.arrays import Form
     >>> label(Array(Form("float32", (0, 3)), ())), label(0.1), label(Node("builtins.list", []))
     ('float32[0, 3]', '0.1', 'builtins.list')
     """

@@ -18,13 +18,13 @@ from treevault.analysis.batches import (
     numbers,
     read,
 )
-from treevault.analysis.places import form_of, type_of
+from treevault.analysis.places import type_of
 from treevault.analysis.results import LeafStats
 from treevault.progress import progress
 from treevault.transfer.reader import Reader
 from treevault_schemas.arrays import Array
 from treevault_schemas.dtypes import NDArray, numpy_dtype
-from treevault_schemas.nodes import Tree
+from treevault_schemas.nodes import Tree, form_of
 
 BINS = 32
 

@@ -11,7 +11,7 @@ from treevault_schemas.arrays import Array, Form
 from treevault_schemas.blobs import BLOB_SIZE, SMALL_LEAF, Buffer, Extent
 from treevault_schemas.errors import InvalidInput, TooLarge
 from treevault_schemas.limits import GiB, MiB
-from treevault_schemas.nodes import Tree, zero_form
+from treevault_schemas.nodes import Tree, form_of
 from treevault_schemas.paths import select
 
 _BATCH_BYTES = 8 * MiB
@@ -81,7 +81,7 @@ class View:
         return self._reader.stream(*self._slices.get(array, (array, None)))
 
     def _slice(self, tree: Tree, text: str) -> Array:
-        form = tree.form if type(tree) is Array else zero_form(tree)
+        form = form_of(tree)
         try:
             if form is None:
                 raise InvalidInput("this is no array, so it has no slices; give an array's path")

@@ -15,7 +15,7 @@ from treevault_schemas.arrays import Array, Form
 from treevault_schemas.descriptions import BUILT_IN
 from treevault_schemas.dtypes import NUMERIC, NDArray, numpy_dtype
 from treevault_schemas.errors import TreeMismatch
-from treevault_schemas.nodes import Node, Tree, zero_form
+from treevault_schemas.nodes import Node, Tree, form_of, zero_form
 from treevault_schemas.scalars import show
 
 ABSENT: Final[Tree] = object()
@@ -23,7 +23,7 @@ _NUMBERS = (bool, int, float, complex)
 
 
 def summary(tree: Tree) -> str:
-    if form := tree.form if type(tree) is Array else zero_form(tree):
+    if form := form_of(tree):
         return str(form)
     if type(tree) is Node:
         bare = tree.context in (None, "null") or tree.type in BUILT_IN
@@ -69,7 +69,7 @@ class LeafMatcher:
 
     def beside(self, saved: Tree, like: Any, framework: Framework) -> Plan:
         """The saved shape and dtype, placed as `like` is."""
-        form = saved.form if type(saved) is Array else zero_form(saved)
+        form = form_of(saved)
         assert form is not None
         place = framework.form(like, attributes=False)
         order = place.order if place.shape == form.shape else None
@@ -101,7 +101,7 @@ class LeafMatcher:
         misfit = f"saved {summary(saved)}, template {wanted}"
         if type(saved) in _NUMBERS and not wanted.shape and wanted.dtype in NUMERIC:
             return self._number(saved, wanted, misfit)
-        form = saved.form if type(saved) is Array else zero_form(saved)
+        form = form_of(saved)
         if form is None or form.shape != wanted.shape:
             raise TreeMismatch(misfit)
         if form.dtype != wanted.dtype:

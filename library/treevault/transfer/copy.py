@@ -10,7 +10,7 @@ from treevault.progress import progress
 from treevault.transfer.reader import Reader
 from treevault.transfer.threads import renewing, settle, workers
 from treevault.transfer.writer import planes_for
-from treevault_schemas.blobs import Blob, Chunk, Extent
+from treevault_schemas.blobs import Blob, Chunk, Extent, scratch
 from treevault_schemas.checkpoints import Checkpoint, Commit
 from treevault_schemas.errors import NotFound, TreevaultError
 from treevault_schemas.refs import Ref
@@ -67,7 +67,7 @@ def _send_missing(reader: Reader, destination: Store, upload: str, compress: boo
     }
 
     def send(batch: list[Blob], advance: Callable[[int], None]) -> None:
-        reads = [(Extent.of(blob), memoryview(bytearray(blob.size))) for blob in batch]
+        reads = [(Extent.of(blob), scratch(blob.size)) for blob in batch]
         if bad := {extent.blob for extent in reader.store.read(reads)}:
             raise reader.damage(
                 [a for a in reader.content.arrays if any(e.blob in bad for e in a.extents())]

@@ -11,7 +11,7 @@ from treevault.codecs.kinds import StateTemplate
 from treevault.codecs.markers import AsSaved
 from treevault_schemas.arrays import Array, Form
 from treevault_schemas.errors import PathNotFound, TreeMismatch
-from treevault_schemas.nodes import Node, Tree, leaves, zero_form
+from treevault_schemas.nodes import Node, Tree, form_of, leaves
 from treevault_schemas.paths import select
 
 _ELEMENTWISE = {
@@ -126,7 +126,7 @@ def _optimizer(optimizer: torch.optim.Optimizer, saved: Tree) -> StateTemplate:
             parameter, held = parameters[index], current["state"].get(index, {})
             slots = template["state"][index] = {}
             for key, leaf in _items(entries).items():
-                form = leaf.form if type(leaf) is Array else zero_form(leaf)
+                form = form_of(leaf)
                 slots[key] = _slot(form, held.get(key), parameter.detach())
                 if form and not _fits(key, form, type(leaf) is not Array, parameter, optimizer):
                     cause = (

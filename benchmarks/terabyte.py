@@ -10,10 +10,10 @@ from pathlib import Path
 
 from benchmarks.measure import Report, fresh, seconds
 from benchmarks.memory import peak_growth
-from treevault.sharding.merge import merge
+from treevault.saving.merge import merge
 from treevault_schemas.arrays import Array, Form, Shard, Sharded
-from treevault_schemas.blobs import Blob, hash_of
 from treevault_schemas.checkpoints import Commit
+from treevault_schemas.chunks import Blob, hash_of
 from treevault_schemas.content import Content, decode_content, encode_content
 from treevault_schemas.limits import TiB
 from treevault_schemas.nodes import DICT, Node

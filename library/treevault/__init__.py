@@ -12,12 +12,12 @@ from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from treevault.codecs.markers import PerRank
-from treevault.opaque import Opaque
-from treevault.partition import PartitionSpec
-from treevault.registry import register, register_module
+from treevault.objects.markers import PerRank
+from treevault.objects.opaque import Opaque
+from treevault.objects.partition import PartitionSpec
+from treevault.objects.registry import register, register_module
+from treevault.objects.zero import Zero
 from treevault.vault import Vault, open, recover
-from treevault.zero import Zero
 from treevault_schemas.checkpoints import Checkpoint
 from treevault_schemas.errors import (
     Conflict,

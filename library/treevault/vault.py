@@ -6,14 +6,14 @@ from concurrent.futures import Future
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
 
-from treevault.collector import collector_paused
-from treevault.inspection import Inspection
-from treevault.restore.load import load
-from treevault.restore.options import Options
+from treevault.loading.inspection import Inspection
+from treevault.loading.load import load
+from treevault.loading.options import Options
 from treevault.saving.background import Background
 from treevault.saving.labels import Labels, commit_for
 from treevault.saving.save import prepare, save
 from treevault.transfer.copy import copy, copy_run
+from treevault.transfer.cycle_collector import collector_paused
 from treevault.transfer.reader import Reader
 from treevault_schemas.checkpoints import Checkpoint, Collected, Retention, Run, Verified
 from treevault_schemas.errors import InvalidInput
@@ -194,13 +194,13 @@ class Vault:
         return average(self.store, self._refs(refs), commit, compress=self.compress)
 
     def import_file(self, file: Location, run: str, **labels: Unpack[Labels]) -> Checkpoint:
-        from treevault.files import import_file
+        from treevault.exchange import import_file
 
         return import_file(self, file, self._run(run), **labels)
 
     def export(self, ref: str, file: Location, *, path: str = "") -> None:
         """Write a file in the format that its suffix names."""
-        from treevault.files import export
+        from treevault.exchange import export
 
         export(self, str(self._ref(ref)), file, path)
 

@@ -5,13 +5,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, StrictStr
 
-from treevault_schemas.blobs import BLOB_SIZE
+from treevault_schemas.chunks import CHUNK_SIZE
 from treevault_schemas.descriptions import Kind
 
 Hash = Annotated[StrictStr, Field(pattern="^[0-9a-f]{64}$", description="BLAKE3, in hex.")]
 ExtentHash = Annotated[StrictStr, Field(pattern="^([0-9a-f]{32}){1,2}$")]
-Size = Annotated[StrictInt, Field(ge=1, le=BLOB_SIZE)]
-Offset = Annotated[StrictInt, Field(ge=0, lt=BLOB_SIZE)]
+Size = Annotated[StrictInt, Field(ge=1, le=CHUNK_SIZE)]
+Offset = Annotated[StrictInt, Field(ge=0, lt=CHUNK_SIZE)]
 Count = Annotated[StrictInt, Field(ge=1)]
 Next = Annotated[str | None, Field(description="The next page's `after`; null on the last page.")]
 _PAIR = Field(min_length=2, max_length=2)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-from treevault_schemas.blobs import Blob, Extent
+from treevault_schemas.chunks import Blob, Extent
 from treevault_schemas.dtypes import numpy_dtype
 from treevault_schemas.errors import InvalidInput
 from treevault_schemas.scalars import Json, is_text

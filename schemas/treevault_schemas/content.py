@@ -20,8 +20,8 @@ from treevault_schemas.arrays import (
     decode_shape,
     encode_form,
 )
-from treevault_schemas.blobs import (
-    BLOB_SIZE,
+from treevault_schemas.chunks import (
+    CHUNK_SIZE,
     LEAF_HASH_LENGTH,
     SMALL_LEAF,
     Blob,
@@ -224,8 +224,8 @@ class _Rows:
             raise InvalidInput(
                 f"its dtype and shape need {nbytes} bytes, but its blobs hold {held}"
             )
-        if any(blob.size != BLOB_SIZE for blob in blobs[:-1]):
-            raise InvalidInput(f"every blob of a leaf but the last has {BLOB_SIZE} bytes")
+        if any(blob.size != CHUNK_SIZE for blob in blobs[:-1]):
+            raise InvalidInput(f"every blob of a leaf but the last has {CHUNK_SIZE} bytes")
         return blobs
 
     def _sharded(self, form: Form, data: Json) -> Sharded:

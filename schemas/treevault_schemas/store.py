@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
-from treevault_schemas.blobs import Blob, Chunk, Extent
 from treevault_schemas.checkpoints import (
     Checkpoint,
     Collected,
@@ -14,6 +13,7 @@ from treevault_schemas.checkpoints import (
     Run,
     Verified,
 )
+from treevault_schemas.chunks import Blob, Chunk, Extent
 from treevault_schemas.content import Content
 from treevault_schemas.refs import Ref
 

@@ -8,7 +8,7 @@ from typing import TypeVar
 import numpy as np
 from blake3 import blake3
 
-from treevault_schemas.blobs import Blob, Buffer, Chunk, Extent, check_blob, hash_of, scratch
+from treevault_schemas.chunks import Blob, Buffer, Chunk, Extent, check_blob, hash_of, scratch
 from treevault_schemas.errors import InvalidInput, TreevaultError
 from treevault_schemas.limits import MiB
 from treevault_storage import claims

@@ -7,7 +7,7 @@ synced, and only then present.
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from treevault_schemas.blobs import Blob
+from treevault_schemas.chunks import Blob
 from treevault_storage import holds
 from treevault_storage.catalog import SECOND, Transaction, now
 

@@ -10,8 +10,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from treevault_schemas.blobs import Blob, Chunk, hash_of
 from treevault_schemas.checkpoints import Checkpoint, Commit
+from treevault_schemas.chunks import Blob, Chunk, hash_of
 from treevault_schemas.content import Content, encode_content
 from treevault_schemas.errors import Conflict, Damaged, MissingBlobs, TreevaultError, Unavailable
 from treevault_schemas.refs import MAX_STEP

@@ -9,7 +9,7 @@ import struct
 import numpy as np
 import zstandard
 
-from treevault_schemas.blobs import Buffer
+from treevault_schemas.chunks import Buffer
 
 MAGIC = b"TVZ1"
 MAX_PLANES = 16

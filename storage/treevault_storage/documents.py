@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterable
 from datetime import datetime
 
-from treevault_schemas.blobs import hash_of
 from treevault_schemas.checkpoints import Checkpoint
+from treevault_schemas.chunks import hash_of
 from treevault_schemas.content import Content, decode_content
 from treevault_schemas.errors import Damaged, InvalidInput
 from treevault_schemas.limits import UNLIMITED

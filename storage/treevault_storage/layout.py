@@ -2,7 +2,7 @@
 
 import re
 
-from treevault_schemas.blobs import hash_of
+from treevault_schemas.chunks import hash_of
 from treevault_storage.backends import Backend
 
 FORMAT = 1

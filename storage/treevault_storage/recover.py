@@ -4,8 +4,8 @@ import os
 import uuid
 from dataclasses import dataclass
 
-from treevault_schemas.blobs import hash_of
 from treevault_schemas.checkpoints import Retention
+from treevault_schemas.chunks import hash_of
 from treevault_schemas.errors import Damaged, RepositoryError
 from treevault_schemas.scalars import Json
 from treevault_storage import checkpoints

@@ -9,7 +9,6 @@ from functools import partial
 from pathlib import Path
 from typing import Self, TypeVar
 
-from treevault_schemas.blobs import Blob, Chunk, Extent, check_blob
 from treevault_schemas.checkpoints import (
     Checkpoint,
     Collected,
@@ -19,6 +18,7 @@ from treevault_schemas.checkpoints import (
     Run,
     Verified,
 )
+from treevault_schemas.chunks import Blob, Chunk, Extent, check_blob
 from treevault_schemas.content import Content
 from treevault_schemas.descriptions import Description, decode_types, encode_description
 from treevault_schemas.errors import (

@@ -6,8 +6,8 @@ from contextlib import suppress
 from functools import partial
 
 from treevault_schemas.arrays import Array
-from treevault_schemas.blobs import Blob, Extent
 from treevault_schemas.checkpoints import Checkpoint, Damage, Verified
+from treevault_schemas.chunks import Blob, Extent
 from treevault_schemas.content import Content
 from treevault_schemas.errors import Damaged, TreevaultError
 from treevault_schemas.paths import leaves_with_paths

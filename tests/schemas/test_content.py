@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests import corpus
-from treevault.codecs.flatten import flatten
-from treevault_schemas.blobs import BLOB_SIZE
+from treevault.objects.flatten import flatten
+from treevault_schemas.chunks import CHUNK_SIZE
 from treevault_schemas.content import decode_content, encode_content
 from treevault_schemas.errors import InvalidInput
 from treevault_schemas.scalars import decode_scalar, encode_scalar
@@ -77,8 +77,8 @@ def test_a_manifest_that_fits_its_blobs_is_written_as_it_was_read():
         (manifest([10], [0, 0, -1, HASH[:32]]), "outside a blob"),
         (manifest([10], [0, 1, 0, HASH[:32]]), "gives its blob"),
         (manifest([10], [0, 0, 0, ""]), "its hash"),
-        (manifest([BLOB_SIZE], [0, [0]]), "its blobs hold 100"),
-        (manifest([BLOB_SIZE], [0, [0, 0]], BLOB_SIZE // 2), "but the last"),
+        (manifest([CHUNK_SIZE], [0, [0]]), "its blobs hold 100"),
+        (manifest([CHUNK_SIZE], [0, [0, 0]], CHUNK_SIZE // 2), "but the last"),
         (manifest([10], {"$tie": 0}), "earlier leaf"),
         (
             manifest([10], [0, {"mesh": [], "spec": [], "shards": [[[0], [5], 0, 0, HASH[:32]]]}]),

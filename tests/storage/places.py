@@ -10,8 +10,9 @@ import uuid
 from pathlib import Path
 
 from treevault_schemas.arrays import Array, Form
-from treevault_schemas.blobs import (
-    BLOB_SIZE,
+from treevault_schemas.checkpoints import Commit
+from treevault_schemas.chunks import (
+    CHUNK_SIZE,
     LEAF_HASH_LENGTH,
     SMALL_LEAF,
     Blob,
@@ -19,7 +20,6 @@ from treevault_schemas.blobs import (
     Extent,
     hash_of,
 )
-from treevault_schemas.checkpoints import Commit
 from treevault_schemas.content import Content
 from treevault_schemas.errors import Damaged
 from treevault_schemas.nodes import DICT, Node
@@ -111,7 +111,8 @@ def cut(tree, planes=0):
             offset += len(data)
         else:
             own = [
-                chunk_of(data[at : at + BLOB_SIZE], planes) for at in range(0, len(data), BLOB_SIZE)
+                chunk_of(data[at : at + CHUNK_SIZE], planes)
+                for at in range(0, len(data), CHUNK_SIZE)
             ]
             chunks += own
             place = tuple(chunk.blob for chunk in own)

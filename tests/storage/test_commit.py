@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.storage.places import chunk_of, cut, key_of, large, load, new_id, save, send, steps
-from treevault_schemas.blobs import BLOB_SIZE, Blob, Chunk
 from treevault_schemas.checkpoints import Commit
+from treevault_schemas.chunks import CHUNK_SIZE, Blob, Chunk
 from treevault_schemas.content import Content, encode_content
 from treevault_schemas.errors import Conflict, InvalidInput, MissingBlobs, NotFound
 from treevault_schemas.nodes import LIST, Node
@@ -19,14 +19,14 @@ B = {"w": large(2), "b": b"bias"}
 
 
 def test_a_checkpoint_comes_back_after_reopening(place):
-    tree = {"w": large(0, BLOB_SIZE + 5), "a": b"small", "b": b"leaves"}
+    tree = {"w": large(0, CHUNK_SIZE + 5), "a": b"small", "b": b"leaves"}
     meta = {"git": "3f2a", 7: [b"\0", None], "nul": "\0\ud800"}
     saved = save(place.open(), "gpt2", tree, 5, metrics={"loss": -math.inf}, meta=meta, tags=("x",))
     place.close()
     repository = place.open()
     assert repository.checkpoint(Ref("gpt2")) == saved
     assert (saved.meta, saved.metrics, saved.tags) == (meta, {"loss": -math.inf}, ("x",))
-    assert saved.nbytes == saved.new_bytes == BLOB_SIZE + 16
+    assert saved.nbytes == saved.new_bytes == CHUNK_SIZE + 16
     assert load(repository, "gpt2@x") == tree
 
 

@@ -10,14 +10,14 @@ from treevault.client import wire
 from treevault_app.server.bodies import Body, parse_json
 from treevault_app.server.problems import invalid
 from treevault_schemas import api
-from treevault_schemas.blobs import BLOB_SIZE, Chunk, check_blob, scratch
 from treevault_schemas.checkpoints import Commit
+from treevault_schemas.chunks import CHUNK_SIZE, Chunk, check_blob, scratch
 from treevault_schemas.content import Content, decode_content
 from treevault_schemas.errors import InvalidInput, TooLarge
 from treevault_schemas.limits import Limits
 from treevault_schemas.scalars import decode_meta
 
-BATCH_BYTES = 4 * BLOB_SIZE
+BATCH_BYTES = 4 * CHUNK_SIZE
 """What one request holds in memory before it is stored."""
 _BATCH_BLOBS = 1024
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from treevault_schemas.arrays import Array
-from treevault_schemas.blobs import Blob, Buffer, Chunk, Extent, scratch
+from treevault_schemas.chunks import Blob, Buffer, Chunk, Extent, scratch
 from treevault_schemas.content import Content
 from treevault_schemas.errors import InvalidInput, MissingBlobs
 from treevault_schemas.paths import leaves_with_paths

@@ -12,8 +12,8 @@ from starlette.types import Receive, Scope, Send
 
 from treevault.client import wire
 from treevault_app.server.capacity import SMALL_BODY, Capacity
-from treevault_schemas.blobs import Buffer
 from treevault_schemas.checkpoints import Checkpoint, encode_checkpoint
+from treevault_schemas.chunks import Buffer
 from treevault_schemas.limits import MiB
 from treevault_schemas.refs import Ref
 from treevault_schemas.store import Manifest

@@ -9,7 +9,7 @@ from fastapi.routing import APIRoute
 from treevault_app.server.bodies import media_type, parse_json
 from treevault_app.server.problems import PROBLEM_JSON, problem_of, wrong_media_type
 from treevault_app.server.replies import JsonReply
-from treevault_schemas.blobs import hash_of
+from treevault_schemas.chunks import hash_of
 from treevault_schemas.errors import InvalidInput, did_you_mean
 from treevault_schemas.refs import Ref, make_ref
 from treevault_schemas.scalars import Json

@@ -3,7 +3,7 @@
 import equinox.nn  # noqa: F401
 
 from treevault.adapters.libraries import stable_names
-from treevault.codecs.kinds import Adapter
+from treevault.objects.codecs import Adapter
 
 name_of, class_named = stable_names(["equinox.nn", "equinox"])
 ADAPTER = Adapter(name_of=name_of, class_named=class_named)

@@ -12,7 +12,7 @@ from flax.typing import HashableMapping
 
 from treevault.adapters.jax import pytree
 from treevault.adapters.libraries import stable_names
-from treevault.codecs.kinds import Adapter, NodeCodec, Parts
+from treevault.objects.codecs import Adapter, NodeCodec, Parts
 from treevault_schemas.descriptions import Description
 
 

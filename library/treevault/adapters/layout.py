@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from treevault.partition import PartitionSpec
+from treevault.objects.partition import PartitionSpec
 from treevault_schemas.arrays import Shape, Sharded
 
 

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 import jax
 
-from treevault.registry import describes_itself
+from treevault.objects.registry import describes_itself
 
 
 def stable_names(

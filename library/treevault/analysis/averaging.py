@@ -7,8 +7,8 @@ import numpy as np
 
 from treevault.analysis.batches import Part, batch_size, batches, cut, grouped, is_inexact, read
 from treevault.analysis.places import ABSENT, align, label
-from treevault.progress import progress
 from treevault.transfer.boxes import box
+from treevault.transfer.progress import progress
 from treevault.transfer.reader import Reader
 from treevault.transfer.sources import Source, bytes_of
 from treevault.transfer.writer import Writer

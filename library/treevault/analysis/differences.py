@@ -6,7 +6,7 @@ from treevault.analysis.batches import grouped, is_numeric
 from treevault.analysis.distances import Distance, array_distances, scalar_distance
 from treevault.analysis.places import ABSENT, align, is_container, label, type_of
 from treevault.analysis.results import Change, ChangeKind, Diff
-from treevault.progress import progress
+from treevault.transfer.progress import progress
 from treevault.transfer.reader import Reader
 from treevault_schemas.arrays import Array, Form
 from treevault_schemas.nodes import Tree, form_of

@@ -13,11 +13,11 @@ from treevault.analysis.batches import grouped, is_inexact
 from treevault.analysis.places import values_with_paths
 from treevault.analysis.results import Nonfinite
 from treevault.analysis.statistics import leaf_stats, scalar_figures, survey
-from treevault.progress import progress
+from treevault.transfer.progress import progress
 from treevault.transfer.reader import Reader
 from treevault_schemas.arrays import Array
-from treevault_schemas.blobs import hash_of
 from treevault_schemas.checkpoints import Checkpoint
+from treevault_schemas.chunks import hash_of
 from treevault_schemas.errors import NotFound
 from treevault_schemas.nodes import Tree, form_of
 from treevault_schemas.refs import Ref

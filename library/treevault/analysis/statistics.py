@@ -20,7 +20,7 @@ from treevault.analysis.batches import (
 )
 from treevault.analysis.places import type_of
 from treevault.analysis.results import LeafStats
-from treevault.progress import progress
+from treevault.transfer.progress import progress
 from treevault.transfer.reader import Reader
 from treevault_schemas.arrays import Array
 from treevault_schemas.dtypes import NDArray, numpy_dtype

@@ -13,7 +13,7 @@ import numpy as np
 from treevault.attrs.scope import Attribute, ByAttribute, check_write, label, open_scope
 from treevault.attrs.scope import jax_getattr as jax_getattr
 from treevault.attrs.scope import jax_setattr as jax_setattr
-from treevault.zero import Zero
+from treevault.objects.zero import Zero
 from treevault_schemas.errors import InvalidInput, TreeMismatch
 
 Triple: TypeAlias = tuple[Any, str, Any]

@@ -9,7 +9,6 @@ from urllib.parse import urlencode
 
 from treevault.client import wire
 from treevault.client.session import Request, Session, read_json
-from treevault_schemas.blobs import Blob, Chunk, Extent
 from treevault_schemas.checkpoints import (
     Checkpoint,
     Collected,
@@ -20,6 +19,7 @@ from treevault_schemas.checkpoints import (
     Verified,
     decode_checkpoint,
 )
+from treevault_schemas.chunks import Blob, Chunk, Extent
 from treevault_schemas.content import Content
 from treevault_schemas.errors import NotFound
 from treevault_schemas.refs import Ref, check_ref, check_run, check_tag

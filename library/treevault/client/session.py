@@ -13,7 +13,7 @@ import zstandard
 
 from treevault.client import wire
 from treevault.client.address import Address
-from treevault_schemas.blobs import Buffer
+from treevault_schemas.chunks import Buffer
 from treevault_schemas.errors import BY_CODE, InvalidInput, TreevaultError, Unavailable
 from treevault_schemas.limits import KiB
 from treevault_schemas.scalars import Json

@@ -8,7 +8,6 @@ from urllib.parse import quote
 
 import zstandard
 
-from treevault_schemas.blobs import Blob, Buffer, Chunk, Extent
 from treevault_schemas.checkpoints import (
     Commit,
     Damage,
@@ -17,6 +16,7 @@ from treevault_schemas.checkpoints import (
     decode_checkpoint,
     encode_checkpoint,
 )
+from treevault_schemas.chunks import Blob, Buffer, Chunk, Extent
 from treevault_schemas.content import Content, decode_content, encode_content
 from treevault_schemas.limits import UNLIMITED
 from treevault_schemas.refs import Ref

@@ -11,7 +11,7 @@ from treevault.formats.parsed import too_deep
 from treevault.formats.view import View, gather
 from treevault.transfer.reader import Reader
 from treevault.transfer.writer import Writer
-from treevault_schemas.blobs import Buffer
+from treevault_schemas.chunks import Buffer
 from treevault_schemas.content import Content
 from treevault_schemas.descriptions import Types
 from treevault_schemas.limits import KiB

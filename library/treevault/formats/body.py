@@ -11,12 +11,12 @@ from typing import IO
 from treevault.transfer.sources import Source
 from treevault.transfer.writer import Writer
 from treevault_schemas.arrays import Array, Form
-from treevault_schemas.blobs import BLOB_SIZE, SMALL_LEAF, Buffer, Extent
+from treevault_schemas.chunks import CHUNK_SIZE, SMALL_LEAF, Buffer, Extent
 from treevault_schemas.errors import InvalidInput, StorageFull
 
 
 def take(body: IO[bytes], size: int) -> bytes:
-    if size > BLOB_SIZE:  # A declared size allocates nothing until its bytes arrive.
+    if size > CHUNK_SIZE:  # A declared size allocates nothing until its bytes arrive.
         return b"".join(pieces(body, size))
     data = body.read(size)
     if len(data) < size:
@@ -26,8 +26,8 @@ def take(body: IO[bytes], size: int) -> bytes:
 
 def pieces(body: IO[bytes], size: int) -> Iterator[bytes]:
     """The next `size` bytes, a blob at a time."""
-    for start in range(0, size, BLOB_SIZE):
-        yield take(body, min(BLOB_SIZE, size - start))
+    for start in range(0, size, CHUNK_SIZE):
+        yield take(body, min(CHUNK_SIZE, size - start))
 
 
 def check_end(body: io.BufferedReader) -> None:
@@ -65,9 +65,9 @@ def uncounted_bytes_leaf(writer: Writer, buffers: Iterable[Buffer]) -> bytes | A
     for buffer in buffers:
         held += buffer
         # A blob's worth stays behind, so that the last part is never taken for a small leaf.
-        while len(held) >= BLOB_SIZE + SMALL_LEAF:
-            parts.append(writer.array(bytes_form(BLOB_SIZE), Source([held[:BLOB_SIZE]])))
-            del held[:BLOB_SIZE]
+        while len(held) >= CHUNK_SIZE + SMALL_LEAF:
+            parts.append(writer.array(bytes_form(CHUNK_SIZE), Source([held[:CHUNK_SIZE]])))
+            del held[:CHUNK_SIZE]
     if not parts:
         return bytes_leaf(writer, len(held), [held])
     parts.append(writer.array(bytes_form(len(held)), Source([held])))

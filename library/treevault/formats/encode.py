@@ -10,7 +10,7 @@ from treevault.formats.parsed import is_portable
 from treevault.formats.ties import name_ties
 from treevault.formats.view import View
 from treevault_schemas.arrays import Array, Form
-from treevault_schemas.blobs import Buffer
+from treevault_schemas.chunks import Buffer
 from treevault_schemas.descriptions import Types, describe, encode_types
 from treevault_schemas.nodes import DICT, LIST, ZERO, Node, Tree, descendants, leaves
 from treevault_schemas.scalars import Json, Scalar, encode_scalar, is_text

@@ -15,7 +15,7 @@ from treevault.formats.parsed import parse_json
 from treevault.formats.view import View
 from treevault.transfer.writer import Writer
 from treevault_schemas.arrays import Array, Form, encode_form
-from treevault_schemas.blobs import BLOB_SIZE, Buffer
+from treevault_schemas.chunks import CHUNK_SIZE, Buffer
 from treevault_schemas.content import Content
 from treevault_schemas.descriptions import Types
 from treevault_schemas.errors import InvalidInput, TooLarge
@@ -43,7 +43,7 @@ def pack(data: Json, array: Callable[[Array], Json] | None = None) -> bytes:
 
 def _text(body: io.BufferedReader, limit: int) -> str:
     data = bytearray()
-    while piece := body.read(BLOB_SIZE):
+    while piece := body.read(CHUNK_SIZE):
         data += piece
         if len(data) > limit:
             raise TooLarge(f"JSON is limited to {limit} bytes; send a larger tree as msgpack")

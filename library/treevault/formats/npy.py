@@ -11,7 +11,7 @@ from numpy.lib import format as npy
 from treevault.formats.body import pieces, spooling, take
 from treevault.transfer.sources import Source, source_of
 from treevault_schemas.arrays import Form, decode_form
-from treevault_schemas.blobs import BLOB_SIZE
+from treevault_schemas.chunks import CHUNK_SIZE
 from treevault_schemas.dtypes import DType, NDArray, dtype_name, numpy_dtype
 from treevault_schemas.errors import InvalidInput
 
@@ -40,7 +40,7 @@ def read_npy(member: IO[bytes], size: int, scratch: Path) -> tuple[Form, Source]
 
 
 def _hold(member: IO[bytes], size: int, scratch: Path) -> NDArray:
-    if size <= 4 * BLOB_SIZE:
+    if size <= 4 * CHUNK_SIZE:
         return np.frombuffer(take(member, size), np.uint8)
     with spooling(scratch) as spool:
         spool.writelines(pieces(member, size))

@@ -25,7 +25,7 @@ from treevault.formats.npy import npy_header, read_npy, stored_as
 from treevault.formats.view import View
 from treevault.transfer.writer import Writer
 from treevault_schemas.arrays import Form
-from treevault_schemas.blobs import BLOB_SIZE, Buffer
+from treevault_schemas.chunks import CHUNK_SIZE, Buffer
 from treevault_schemas.content import Content
 from treevault_schemas.descriptions import Types
 from treevault_schemas.errors import InvalidInput, TooLarge
@@ -43,7 +43,7 @@ _DIRECTORY_ROW = 80
 def read(body: io.BufferedReader, writer: Writer, known_types: Types, scratch: Path) -> Content:
     limit = writer.limits.checkpoint_bytes
     with spooling(scratch) as spool:
-        while piece := body.read(BLOB_SIZE):
+        while piece := body.read(CHUNK_SIZE):
             if not spool.tell():
                 _check_start(piece)
             if spool.tell() + len(piece) > limit:

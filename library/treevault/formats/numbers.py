@@ -9,7 +9,7 @@ import numpy as np
 
 from treevault.formats.parsed import Fault
 from treevault_schemas.arrays import Form, Shape
-from treevault_schemas.blobs import Buffer
+from treevault_schemas.chunks import Buffer
 from treevault_schemas.dtypes import NUMERIC, DType, NDArray, is_floating
 from treevault_schemas.errors import InvalidInput
 from treevault_schemas.scalars import Json, show

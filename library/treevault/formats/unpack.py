@@ -14,7 +14,7 @@ from treevault.formats.decode import NODE_KEYS, decode_array
 from treevault.formats.parsed import MAX_NESTING, check_plain, most_values, too_deep, too_many
 from treevault.transfer.writer import Writer
 from treevault_schemas.arrays import Form
-from treevault_schemas.blobs import SMALL_LEAF
+from treevault_schemas.chunks import SMALL_LEAF
 from treevault_schemas.errors import InvalidInput, TooLarge
 from treevault_schemas.scalars import SCALAR_FORMS, Json, decode_scalar, show
 from treevault_schemas.treespec import LEAF_SPEC

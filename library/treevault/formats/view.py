@@ -8,7 +8,7 @@ from treevault.transfer.boxes import Selection, parse_slice
 from treevault.transfer.plan import Target
 from treevault.transfer.reader import Reader
 from treevault_schemas.arrays import Array, Form
-from treevault_schemas.blobs import BLOB_SIZE, SMALL_LEAF, Buffer, Extent
+from treevault_schemas.chunks import CHUNK_SIZE, SMALL_LEAF, Buffer, Extent
 from treevault_schemas.errors import InvalidInput, TooLarge
 from treevault_schemas.limits import GiB, MiB
 from treevault_schemas.nodes import Tree, form_of
@@ -76,8 +76,8 @@ class View:
     def _stream(self, array: Array) -> Iterator[Buffer]:
         if array in self._zeros:
             size = array.form.nbytes
-            zeros = memoryview(bytes(min(size, BLOB_SIZE)))
-            return (zeros[: size - start] for start in range(0, size, BLOB_SIZE))
+            zeros = memoryview(bytes(min(size, CHUNK_SIZE)))
+            return (zeros[: size - start] for start in range(0, size, CHUNK_SIZE))
         return self._reader.stream(*self._slices.get(array, (array, None)))
 
     def _slice(self, tree: Tree, text: str) -> Array:

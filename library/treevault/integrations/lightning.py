@@ -20,8 +20,8 @@ from lightning.fabric.plugins import CheckpointIO, TorchCheckpointIO
 
 from treevault.integrations.destination import Destination
 from treevault.vault import Location, Vault
-from treevault_schemas.blobs import hash_of
 from treevault_schemas.checkpoints import Checkpoint
+from treevault_schemas.chunks import hash_of
 from treevault_schemas.errors import Conflict, InvalidInput, NotFound
 from treevault_schemas.refs import parse_ref
 

@@ -8,9 +8,9 @@ import traceback
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 
-from treevault.collector import collector_paused
 from treevault.saving.save import Prepared
 from treevault.saving.snapshot import Snapshots
+from treevault.transfer.cycle_collector import collector_paused
 from treevault.transfer.threads import workers
 from treevault_schemas.checkpoints import Checkpoint
 

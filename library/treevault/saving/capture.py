@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import TypeAlias
 
-from treevault.codecs.flatten import Flat, Live
-from treevault.codecs.kinds import Shards
+from treevault.objects.codecs import Shards
+from treevault.objects.flatten import Flat, Live
 from treevault.transfer.sources import Source
 from treevault.transfer.writer import Writer
 from treevault_schemas.arrays import Array

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from treevault.codecs.flatten import Flat, Live, flatten
-from treevault.progress import progress
+from treevault.objects.flatten import Flat, Live, flatten
+from treevault.ranks.group import Group
 from treevault.saving.capture import Captured, capture_all, content_of, write_array
-from treevault.sharding.collective import group_for, save_together
-from treevault.sharding.group import Group
+from treevault.saving.collective import group_for, save_together
+from treevault.transfer.progress import progress
 from treevault.transfer.writer import Writer
 from treevault_schemas.checkpoints import Checkpoint, Commit
 from treevault_schemas.store import Store

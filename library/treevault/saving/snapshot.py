@@ -5,13 +5,13 @@ from concurrent.futures import Future
 
 import numpy as np
 
-from treevault.codecs.flatten import Live
-from treevault.codecs.kinds import Shards
+from treevault.objects.codecs import Shards
+from treevault.objects.flatten import Live
 from treevault.saving.capture import Captured
 from treevault.transfer.sources import Source
 from treevault.transfer.threads import cores, settle, workers
 from treevault_schemas.arrays import Form
-from treevault_schemas.blobs import SMALL_LEAF
+from treevault_schemas.chunks import SMALL_LEAF
 from treevault_schemas.dtypes import NDArray
 
 _Copies = list[tuple[NDArray, NDArray]]

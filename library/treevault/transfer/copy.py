@@ -6,12 +6,12 @@ from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 
-from treevault.progress import progress
+from treevault.transfer.progress import progress
 from treevault.transfer.reader import Reader
 from treevault.transfer.threads import renewing, settle, workers
 from treevault.transfer.writer import planes_for
-from treevault_schemas.blobs import Blob, Chunk, Extent, scratch
 from treevault_schemas.checkpoints import Checkpoint, Commit
+from treevault_schemas.chunks import Blob, Chunk, Extent, scratch
 from treevault_schemas.errors import NotFound, TreevaultError
 from treevault_schemas.refs import Ref
 from treevault_schemas.store import Store, every_item

@@ -20,7 +20,7 @@ from treevault.transfer.boxes import (
 )
 from treevault.transfer.sources import as_raw, bytes_of
 from treevault_schemas.arrays import Array, Shape, Shard, Sharded
-from treevault_schemas.blobs import BLOB_SIZE, Extent
+from treevault_schemas.chunks import CHUNK_SIZE, Extent
 from treevault_schemas.dtypes import DType, NDArray, numpy_dtype
 
 
@@ -62,7 +62,7 @@ def steps(target: Target) -> Iterator[Step]:
             yield Step(array, data, flat)
         else:
             for number, blob in enumerate(data):
-                yield Step(array, Extent.of(blob), flat[number * BLOB_SIZE :][: blob.size])
+                yield Step(array, Extent.of(blob), flat[number * CHUNK_SIZE :][: blob.size])
     elif array.form.nbytes:
         yield from _selected(
             array, out, whole(array.form.shape) if selection is None else selection
@@ -77,7 +77,7 @@ def _selected(array: Array, out: NDArray | Sink, selection: Selection) -> Iterat
             as_raw(out), (slice(None, None, 1 if axis.step > 0 else -1) for axis in selection)
         )
         selection = tuple(axis if axis.step > 0 else axis[::-1] for axis in selection)
-        if BLOB_SIZE % raw.itemsize:  # An item may span two blobs, so count in bytes.
+        if CHUNK_SIZE % raw.itemsize:  # An item may span two blobs, so count in bytes.
             tail, raw = (raw.itemsize,), np.dtype(np.uint8)
             out = out[..., None].view(raw)
     for shard in array.shards:
@@ -95,7 +95,7 @@ def _from_shard(
     if isinstance(out, np.ndarray) and end - first == math.prod(shape_of(taken)):
         part = view(out, placed)
         flat = bytes_of(part) if part.flags.c_contiguous else None
-    per_blob = BLOB_SIZE // raw.itemsize
+    per_blob = CHUNK_SIZE // raw.itemsize
     for number in range(first // per_blob, (end - 1) // per_blob + 1):
         extent = shard.data if isinstance(shard.data, Extent) else Extent.of(shard.data[number])
         low, high = number * per_blob, number * per_blob + extent.size // raw.itemsize

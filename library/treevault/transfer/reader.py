@@ -14,7 +14,7 @@ from treevault.transfer.plan import Step, Target, steps
 from treevault.transfer.sources import bytes_of
 from treevault.transfer.threads import renewing, settle, workers
 from treevault_schemas.arrays import Array, Sharded
-from treevault_schemas.blobs import BLOB_SIZE, Blob, Extent, scratch
+from treevault_schemas.chunks import CHUNK_SIZE, Blob, Extent, scratch
 from treevault_schemas.dtypes import NDArray, numpy_dtype
 from treevault_schemas.errors import Damaged, TreevaultError
 from treevault_schemas.limits import MiB
@@ -70,7 +70,7 @@ class Reader:
                     # Scratch memory weighs more, so that little of it is in use at a time.
                     weight += step.extent.size * (1 if isinstance(step.to, memoryview) else 4)
                     if (
-                        weight >= min(_BATCH_BYTES, BLOB_SIZE * (1 + len(futures) // 4))
+                        weight >= min(_BATCH_BYTES, CHUNK_SIZE * (1 + len(futures) // 4))
                         or len(batch) == _BATCH_BLOBS
                     ):
                         futures.append(workers().submit(self._read, batch))
@@ -98,7 +98,7 @@ class Reader:
             return
         selection = whole(array.form.shape) if selection is None else selection
         # A piece of a sharded array may need a blob of every shard, so take more at a time.
-        size = BLOB_SIZE * (8 if isinstance(array.data, Sharded) else 2)
+        size = CHUNK_SIZE * (8 if isinstance(array.data, Sharded) else 2)
         if array.form.nbytes <= size and selection == whole(array.form.shape):
             yield bytes_of(self.array(array))
             return

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from treevault.transfer.boxes import pieces, view
-from treevault_schemas.blobs import BLOB_SIZE, Buffer
+from treevault_schemas.chunks import CHUNK_SIZE, Buffer
 from treevault_schemas.dtypes import NDArray
 
 
@@ -45,7 +45,7 @@ def as_raw(array: NDArray) -> NDArray:
 
 def _copies(array: NDArray) -> Iterator[Buffer]:
     if array.nbytes:
-        for piece in pieces(array.shape, BLOB_SIZE // array.itemsize):
+        for piece in pieces(array.shape, CHUNK_SIZE // array.itemsize):
             copy = view(as_raw(array), piece).copy(order="C")
             if is_big_endian(array):
                 copy.view(array.dtype).byteswap(inplace=True)

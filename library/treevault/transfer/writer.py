@@ -12,8 +12,9 @@ from typing import Self
 from treevault.transfer.sources import Source
 from treevault.transfer.threads import renewing, settle, workers
 from treevault_schemas.arrays import Array, Form, Shape, Shard, Sharded
-from treevault_schemas.blobs import (
-    BLOB_SIZE,
+from treevault_schemas.checkpoints import Checkpoint, Commit
+from treevault_schemas.chunks import (
+    CHUNK_SIZE,
     LEAF_HASH_LENGTH,
     SMALL_LEAF,
     Blob,
@@ -22,7 +23,6 @@ from treevault_schemas.blobs import (
     Extent,
     hash_of,
 )
-from treevault_schemas.checkpoints import Checkpoint, Commit
 from treevault_schemas.content import Content
 from treevault_schemas.dtypes import numpy_dtype
 from treevault_schemas.errors import InvalidInput, TooLarge, TreevaultError
@@ -167,7 +167,7 @@ class Writer:
         self._batch_bytes += len(data)
         self._batch_copied += 0 if borrowed else len(data)
         # Batches start small, so that the disk has work from the first moment.
-        size = min(_BATCH_BYTES, BLOB_SIZE * (1 + len(self._running)))
+        size = min(_BATCH_BYTES, CHUNK_SIZE * (1 + len(self._running)))
         if self._batch_bytes >= size or self._batch_copied >= self._memory // 4:
             self._submit()
         return cut
@@ -243,10 +243,10 @@ def _recut(buffers: Iterable[Buffer]) -> Iterator[Buffer]:
     for buffer in buffers:
         view = memoryview(buffer)
         while view:
-            part, view = view[: BLOB_SIZE - held], view[BLOB_SIZE - held :]
+            part, view = view[: CHUNK_SIZE - held], view[CHUNK_SIZE - held :]
             parts.append(part)
             held += len(part)
-            if held == BLOB_SIZE:
+            if held == CHUNK_SIZE:
                 yield parts[0] if len(parts) == 1 else b"".join(parts)
                 parts, held = [], 0
     if parts:

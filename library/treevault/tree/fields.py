@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import Any
 
-from treevault.codecs.constants import decode_context
-from treevault.codecs.records import attributes_of, record_codec
-from treevault.registry import NodeFunctions
+from treevault.objects.records import attributes_of, record_codec
+from treevault.objects.registry import NodeFunctions
+from treevault.objects.values import decode_context
 from treevault.tree.keys import GetAttrKey
 from treevault_schemas.errors import InvalidInput, TreeMismatch
 from treevault_schemas.scalars import Json

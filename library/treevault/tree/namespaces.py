@@ -15,12 +15,12 @@ from typing import Any, TypeAlias
 import optree
 from optree import _C
 
-from treevault import registry
-from treevault.partition import PartitionSpec
-from treevault.registry import NodeFunctions, Registration
+from treevault.objects import registry
+from treevault.objects.partition import PartitionSpec
+from treevault.objects.registry import NodeFunctions, Registration
+from treevault.objects.zero import Zero
 from treevault.tree.fields import field_by_field
 from treevault.tree.keys import from_torch
-from treevault.zero import Zero
 from treevault_schemas.nodes import ZERO
 
 FIXED = frozenset({tuple, list, dict, OrderedDict, defaultdict, deque, NoneType, Zero})

@@ -5,10 +5,10 @@ import inspect
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
-from treevault import registry
-from treevault.codecs.constants import decode_context, encode_context, freeze
-from treevault.codecs.records import attributes_of
-from treevault.registry import NodeFunctions, Registration
+from treevault.objects import registry
+from treevault.objects.records import attributes_of
+from treevault.objects.registry import NodeFunctions, Registration
+from treevault.objects.values import decode_context, encode_context, freeze
 from treevault.tree import namespaces
 from treevault.tree.fields import through_init, with_attributes
 from treevault_schemas.descriptions import check_type_name

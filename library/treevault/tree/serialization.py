@@ -8,12 +8,12 @@ from typing import Any
 
 from optree import is_structseq_class
 
-from treevault.codecs.constants import decode_context, freeze, thaw
-from treevault.codecs.flatten import Splitter
-from treevault.codecs.kinds import Codec, NodeCodec, Parts
-from treevault.codecs.lookup import codec_for, codec_named, name_of
-from treevault.codecs.records import custom_codec
-from treevault.registry import NodeFunctions
+from treevault.objects.codecs import Codec, NodeCodec, Parts
+from treevault.objects.flatten import Splitter
+from treevault.objects.lookup import codec_for, codec_named, name_of
+from treevault.objects.records import custom_codec
+from treevault.objects.registry import NodeFunctions
+from treevault.objects.values import decode_context, freeze, thaw
 from treevault.tree import namespaces
 from treevault.tree.flatten import checked
 from treevault.tree.keys import GetAttrKey, KeyEntry, MappingKey

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from functools import reduce
 from typing import Any, Literal
 
-from treevault.adapters import framework_named
+from treevault.objects.adapters import framework_named
+from treevault.objects.zero import Zero
 from treevault.tree.flatten import PyTree, tree_flatten
 from treevault.tree.keys import keystr
 from treevault.tree.paths import key_paths
-from treevault.zero import Zero
 from treevault_schemas.arrays import Form
 from treevault_schemas.dtypes import numpy_dtype
 from treevault_schemas.errors import InvalidInput, TreeMismatch

@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from itertools import islice
 from pathlib import Path
 
-from treevault_schemas.blobs import Buffer
+from treevault_schemas.chunks import Buffer
 from treevault_schemas.errors import Forbidden, RepositoryError, StorageFull
 from treevault_schemas.store import HOLD_SECONDS
 

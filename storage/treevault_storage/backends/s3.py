@@ -16,7 +16,7 @@ import obstore
 from obstore.exceptions import BaseError
 from obstore.store import S3Store
 
-from treevault_schemas.blobs import Buffer
+from treevault_schemas.chunks import Buffer
 from treevault_schemas.errors import (
     Forbidden,
     InvalidInput,

@@ -141,7 +141,7 @@ def test_errors_hold_no_escapes_either(cli, filled):
 
 
 def test_long_work_shows_a_bar_on_a_terminal_only(cli, filled):
-    at_once = "import treevault.progress; treevault.progress.DELAY_SECONDS = 0"
+    at_once = "import treevault.transfer.progress; treevault.transfer.progress.DELAY_SECONDS = 0"
     assert "Reading gpt2@30" in on_a_terminal("stats", "gpt2", before=at_once)
     assert "Verifying" in on_a_terminal("verify")
     assert cli("verify").err == ""

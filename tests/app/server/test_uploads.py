@@ -7,7 +7,7 @@ import zstandard
 
 from tests.app.server.probes import MiB, noise, problem
 from treevault.client import wire
-from treevault_schemas.blobs import Blob, Chunk, hash_of
+from treevault_schemas.chunks import Blob, Chunk, hash_of
 
 FRAMES = {"content-type": wire.FRAMES}
 LEAF = {"type": None, "context": None, "children_spec": []}

@@ -16,7 +16,7 @@ import treevault
 from tests.corpus import frameworks
 from tests.corpus.compare import differences
 from treevault.adapters.jax.arrays import downloads
-from treevault.codecs.constants import thaw
+from treevault.objects.values import thaw
 from treevault_schemas.checkpoints import Commit
 from treevault_schemas.content import Content
 from treevault_schemas.scalars import Value

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from treevault.attrs import jax_getattr, jax_setattr, jvp, linearize, vjp
-from treevault.zero import Zero
+from treevault.objects.zero import Zero
 from treevault_schemas.errors import InvalidInput, TreeMismatch, Unsupported
 
 

@@ -15,7 +15,7 @@ from tests.app.server.probes import MiB, flip_a_bit, noise
 from tests.app.server.proxy import Proxy
 from tests.servers import Server
 from treevault.client import Client
-from treevault_schemas.blobs import Extent
+from treevault_schemas.chunks import Extent
 from treevault_schemas.errors import (
     Damaged,
     InvalidInput,

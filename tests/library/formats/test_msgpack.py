@@ -7,7 +7,7 @@ import pytest
 from tests.library.formats.shelf import mapping
 from tests.library.formats.trees import noise
 from treevault.formats import msgpack as ours
-from treevault_schemas.blobs import BLOB_SIZE
+from treevault_schemas.chunks import CHUNK_SIZE
 from treevault_schemas.errors import InvalidInput, TooLarge
 from treevault_schemas.limits import Limits
 
@@ -29,7 +29,9 @@ def test_a_maps_keys_keep_their_types(shelf):
     )
 
 
-@pytest.mark.parametrize("size", [10, 70_000, BLOB_SIZE + 4, 2 * BLOB_SIZE, 2 * BLOB_SIZE + 70_000])
+@pytest.mark.parametrize(
+    "size", [10, 70_000, CHUNK_SIZE + 4, 2 * CHUNK_SIZE, 2 * CHUNK_SIZE + 70_000]
+)
 def test_a_list_of_bins_is_the_array_that_one_bin_is(shelf, monkeypatch, size):
     ref = shelf.save(mapping(w=noise("int16", (size // 2,))))
     monkeypatch.setattr(ours, "BIN_LIMIT", 8)

@@ -11,7 +11,7 @@ from torch.utils import _pytree as theirs
 
 from tests.library.tree.trees import Color, Labelled, Point, Record, enum_keys, plain_keys, trees
 from treevault import tree as ours
-from treevault.zero import Zero
+from treevault.objects.zero import Zero
 from treevault_schemas.errors import InvalidInput, UnknownType, Unsupported
 from treevault_schemas.treespec import encode_treespec
 

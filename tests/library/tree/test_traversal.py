@@ -13,7 +13,7 @@ from torch.utils import _pytree as theirs
 
 from tests.library.tree.trees import Labelled, Point, Record, trees
 from treevault import tree as ours
-from treevault.partition import PartitionSpec
+from treevault.objects.partition import PartitionSpec
 from treevault_schemas.errors import TreeMismatch
 
 predicates = st.sampled_from([None, lambda node: isinstance(node, tuple | Record)])

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
+from treevault.objects.zero import Zero
 from treevault.tree import instantiate_zeros, tree_add, tree_flatten, tree_map, zeros_like
-from treevault.zero import Zero
 from treevault_schemas.errors import TreeMismatch, Unsupported
 
 ONES = {

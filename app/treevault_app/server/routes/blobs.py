@@ -10,7 +10,7 @@ from treevault_app.server import openapi
 from treevault_app.server.replies import Streamed, manifest_reply
 from treevault_app.server.routing import HoldInPath, Repo, api_router
 from treevault_schemas import api
-from treevault_schemas.blobs import BLOB_SIZE, Blob, Buffer, Extent, hash_of, scratch
+from treevault_schemas.chunks import CHUNK_SIZE, Blob, Buffer, Extent, hash_of, scratch
 from treevault_schemas.errors import InvalidInput
 from treevault_schemas.refs import parse_ref
 from treevault_schemas.store import Store
@@ -49,7 +49,7 @@ async def read_blobs(request: Request, asked: api.Extents) -> Response:
             yield _read(state.repository, group)
 
     # One group is on its way out while the next is read.
-    return Streamed(produce, state.capacity.blobs.take(min(total, 2 * BLOB_SIZE)), wire.FRAMES)
+    return Streamed(produce, state.capacity.blobs.take(min(total, 2 * CHUNK_SIZE)), wire.FRAMES)
 
 
 @router.post("/v1/holds/{hold}/renew", status_code=204)
@@ -73,7 +73,7 @@ def _groups(extents: list[Extent]) -> Iterator[list[Extent]]:
     group: list[Extent] = []
     size = 0
     for extent in extents:
-        if size + extent.size > BLOB_SIZE:
+        if size + extent.size > CHUNK_SIZE:
             yield group
             group, size = [], 0
         group.append(extent)

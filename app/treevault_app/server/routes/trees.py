@@ -18,8 +18,8 @@ from treevault_app.server.negotiation import FormatName, body_format, reply_form
 from treevault_app.server.replies import Streamed, created
 from treevault_app.server.routing import KeyedUpload, RefInPath, Repo, RunInPath, api_router
 from treevault_schemas import api
-from treevault_schemas.blobs import Buffer
 from treevault_schemas.checkpoints import Checkpoint, Commit
+from treevault_schemas.chunks import Buffer
 from treevault_schemas.errors import InvalidInput
 from treevault_schemas.limits import Limits, MiB
 from treevault_schemas.scalars import decode_meta

@@ -12,8 +12,8 @@ from treevault_app.server.problems import wrong_media_type
 from treevault_app.server.replies import JsonReply, created
 from treevault_app.server.routing import HoldInPath, Repo, api_router
 from treevault_schemas import api
-from treevault_schemas.blobs import Blob, Chunk
 from treevault_schemas.checkpoints import Checkpoint
+from treevault_schemas.chunks import Blob, Chunk
 from treevault_schemas.limits import Limits
 from treevault_storage.repository import Repository
 

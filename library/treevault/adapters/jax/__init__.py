@@ -5,7 +5,7 @@ from jax.tree_util import PyTreeDef
 from treevault.adapters.jax import pytree, values
 from treevault.adapters.jax.arrays import JaxArrays
 from treevault.adapters.jax.group import current_group
-from treevault.codecs.kinds import Adapter
+from treevault.objects.codecs import Adapter
 
 ADAPTER = Adapter(
     codecs=values.CODECS,

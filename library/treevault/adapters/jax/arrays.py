@@ -10,12 +10,12 @@ from jax.sharding import NamedSharding
 
 from treevault.adapters.jax.values import KEY, is_key, sharding_of
 from treevault.adapters.layout import layout_of
-from treevault.codecs.kinds import NodeCodec, Room, Shards
-from treevault.partition import PartitionSpec
+from treevault.objects.codecs import NodeCodec, Room, Shards
+from treevault.objects.partition import PartitionSpec
 from treevault.transfer.boxes import Selection, pieces, shape_of
 from treevault.transfer.sources import Source, bytes_of, source_of
 from treevault_schemas.arrays import Form, Shape, Sharded
-from treevault_schemas.blobs import BLOB_SIZE, Buffer
+from treevault_schemas.chunks import CHUNK_SIZE, Buffer
 from treevault_schemas.dtypes import NUMERIC, DType, NDArray, dtype_name
 from treevault_schemas.errors import Unsupported
 
@@ -170,5 +170,5 @@ def _source(array: Any) -> Source:
 
 def downloads(array: Any) -> Iterator[Buffer]:
     # JAX keeps the host copy of an array for as long as the array lives, so copy slices.
-    for piece in pieces(array.shape, 8 * BLOB_SIZE // array.dtype.itemsize):
+    for piece in pieces(array.shape, 8 * CHUNK_SIZE // array.dtype.itemsize):
         yield bytes_of(np.asarray(array[piece], order="C"))

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 from jax._src.distributed import global_state
 
-from treevault.sharding.group import Group, absent_rank
+from treevault.ranks.group import Group, absent_rank
 
 _saves = itertools.count()
 

@@ -7,9 +7,9 @@ import jax
 # JAX has no public way to list its registry, or to rebuild one node from its auxiliary data.
 from jax._src.tree_util import _registry
 
-from treevault.codecs.kinds import NodeCodec, Parts
-from treevault.codecs.records import keyed_parts
-from treevault.registry import default_name
+from treevault.objects.codecs import NodeCodec, Parts
+from treevault.objects.records import keyed_parts
+from treevault.objects.registry import default_name
 from treevault_schemas.descriptions import Description
 
 

@@ -9,9 +9,9 @@ from jax.interpreters import ad
 
 from treevault.adapters.standard.containers import zero_codec
 from treevault.adapters.standard.values import partition_spec_codec
-from treevault.codecs.kinds import Codec, NodeCodec, Parts
-from treevault.partition import PartitionSpec
-from treevault.zero import Zero
+from treevault.objects.codecs import Codec, NodeCodec, Parts
+from treevault.objects.partition import PartitionSpec
+from treevault.objects.zero import Zero
 from treevault_schemas.descriptions import Description
 from treevault_schemas.dtypes import NUMERIC
 from treevault_schemas.errors import Unsupported

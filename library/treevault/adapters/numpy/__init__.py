@@ -4,7 +4,7 @@ import numpy as np
 
 from treevault.adapters.numpy import generators, values
 from treevault.adapters.numpy.arrays import NumpyArrays
-from treevault.codecs.kinds import Adapter
+from treevault.objects.codecs import Adapter
 
 ADAPTER = Adapter(
     codecs=[*values.CODECS, *generators.CODECS],

@@ -7,7 +7,7 @@ import numpy as np
 
 from treevault.adapters.layout import dense_order, inverse
 from treevault.adapters.numpy.values import SCALAR_TYPES, STRINGS
-from treevault.codecs.kinds import NodeCodec, Room
+from treevault.objects.codecs import NodeCodec, Room
 from treevault.transfer.sources import Source, is_big_endian, source_of
 from treevault_schemas.arrays import Form
 from treevault_schemas.dtypes import RAW, NDArray, dtype_name, numpy_dtype

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from treevault.codecs.kinds import Codec, NodeCodec, Parts, ValueCodec
+from treevault.objects.codecs import Codec, NodeCodec, Parts, ValueCodec
 from treevault_schemas.descriptions import Description
 from treevault_schemas.dtypes import NUMERIC, dtype_name, numpy_dtype
 from treevault_schemas.errors import Unsupported

@@ -3,8 +3,8 @@
 import random
 
 from treevault.adapters.standard import containers, values
-from treevault.codecs.constants import NATIVE
-from treevault.codecs.kinds import Adapter
+from treevault.objects.codecs import Adapter
+from treevault.objects.values import NATIVE
 
 ADAPTER = Adapter(
     codecs=[*containers.CODECS, *values.CODECS],

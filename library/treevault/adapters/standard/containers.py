@@ -8,10 +8,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from treevault.codecs.constants import CLASS, Freezer, freeze
-from treevault.codecs.kinds import NodeCodec, Parts, Thaw
-from treevault.codecs.records import refuse_attributes
-from treevault.zero import Zero
+from treevault.objects.codecs import NodeCodec, Parts, Thaw
+from treevault.objects.records import refuse_attributes
+from treevault.objects.values import CLASS, Freezer, freeze
+from treevault.objects.zero import Zero
 from treevault_schemas.arrays import Form, decode_form, encode_form
 from treevault_schemas.descriptions import BUILT_IN, Description
 from treevault_schemas.errors import InvalidInput

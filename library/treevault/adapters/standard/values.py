@@ -11,8 +11,8 @@ from typing import Any
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
-from treevault.codecs.kinds import ValueCodec
-from treevault.partition import PartitionSpec
+from treevault.objects.codecs import ValueCodec
+from treevault.objects.partition import PartitionSpec
 from treevault_schemas.errors import Unsupported
 
 

@@ -3,7 +3,7 @@
 from treevault.adapters.torch import pytree, special, state, values
 from treevault.adapters.torch.arrays import TorchArrays
 from treevault.adapters.torch.group import current_group
-from treevault.codecs.kinds import Adapter
+from treevault.objects.codecs import Adapter
 
 ADAPTER = Adapter(
     codecs=values.CODECS,

@@ -9,8 +9,8 @@ import torch
 
 from treevault.adapters.layout import dense_order
 from treevault.adapters.torch import dtensor, memory, special
-from treevault.codecs.constants import freeze, thaw
-from treevault.codecs.kinds import NodeCodec, Room, Shards
+from treevault.objects.codecs import NodeCodec, Room, Shards
+from treevault.objects.values import freeze, thaw
 from treevault.transfer.boxes import Selection
 from treevault.transfer.sources import Source
 from treevault_schemas.arrays import Form

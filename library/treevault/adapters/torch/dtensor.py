@@ -8,8 +8,8 @@ import torch
 
 from treevault.adapters.layout import layout_of
 from treevault.adapters.torch import memory
-from treevault.codecs.kinds import Shards
-from treevault.partition import PartitionSpec
+from treevault.objects.codecs import Shards
+from treevault.objects.partition import PartitionSpec
 from treevault.transfer.boxes import Selection, box, shape_of
 from treevault_schemas.arrays import Sharded
 from treevault_schemas.errors import Unsupported

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from treevault.adapters.torch.memory import raw_view
-from treevault.sharding.group import Group, absent_rank
+from treevault.ranks.group import Group, absent_rank
 
 _groups: WeakKeyDictionary[Any, dict[float, Any]] = WeakKeyDictionary()
 

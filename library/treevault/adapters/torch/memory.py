@@ -11,7 +11,7 @@ import torch
 
 from treevault.transfer.boxes import Slices, pieces
 from treevault.transfer.sources import Source, bytes_of, source_of
-from treevault_schemas.blobs import BLOB_SIZE, Buffer
+from treevault_schemas.chunks import CHUNK_SIZE, Buffer
 from treevault_schemas.dtypes import NUMERIC, RAW, NDArray
 from treevault_schemas.errors import Unsupported
 
@@ -98,7 +98,7 @@ def _staging(like: torch.Tensor) -> torch.Tensor:
 
 
 def _downloads(tensor: torch.Tensor) -> Iterator[Buffer]:
-    for piece in pieces(tuple(tensor.shape), BLOB_SIZE // tensor.element_size()):
+    for piece in pieces(tuple(tensor.shape), CHUNK_SIZE // tensor.element_size()):
         # A lazy device, such as XLA, cannot copy into a CPU tensor that exists.
         part = tensor[piece] if tensor.is_cuda else tensor[piece].cpu()
         yield bytes_of(raw_view(_staging(part).copy_(part)))

@@ -2,9 +2,9 @@
 
 from torch.utils import _pytree
 
-from treevault.codecs.kinds import NodeCodec
-from treevault.codecs.records import custom_codec
-from treevault.registry import NodeFunctions, default_name
+from treevault.objects.codecs import NodeCodec
+from treevault.objects.records import custom_codec
+from treevault.objects.registry import NodeFunctions, default_name
 
 
 def name_of(cls: type) -> str | None:

@@ -7,8 +7,8 @@ import torch
 
 from treevault.adapters.layout import dense_order
 from treevault.adapters.torch.dtensor import is_dtensor_class
-from treevault.codecs.kinds import NodeCodec, Parts
-from treevault.codecs.records import refuse_attributes
+from treevault.objects.codecs import NodeCodec, Parts
+from treevault.objects.records import refuse_attributes
 from treevault_schemas.descriptions import Description
 from treevault_schemas.errors import Unsupported
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from treevault.codecs.kinds import StateTemplate
-from treevault.codecs.markers import AsSaved
+from treevault.objects.codecs import StateTemplate
+from treevault.objects.markers import AsSaved
 from treevault_schemas.arrays import Array, Form
 from treevault_schemas.errors import PathNotFound, TreeMismatch
 from treevault_schemas.nodes import Node, Tree, form_of, leaves

@@ -6,7 +6,7 @@ import torch
 from torch.torch_version import TorchVersion
 
 from treevault.adapters.standard.containers import generator_codec
-from treevault.codecs.kinds import Codec, ValueCodec
+from treevault.objects.codecs import Codec, ValueCodec
 
 
 def _constants(cls: type) -> ValueCodec:

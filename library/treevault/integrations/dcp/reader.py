@@ -19,10 +19,10 @@ from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPla
 from torch.distributed.checkpoint.storage import StorageReader
 from torch.futures import Future
 
-from treevault.adapters import framework_named
 from treevault.adapters.torch.memory import DTYPES
-from treevault.restore.load import load_subtrees
-from treevault.restore.slots import target
+from treevault.loading.load import load_subtrees
+from treevault.loading.slots import target
+from treevault.objects.adapters import framework_named
 from treevault.transfer.boxes import box
 from treevault.transfer.plan import Target
 from treevault.transfer.reader import Reader

@@ -12,9 +12,9 @@ from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteIte
 from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
 from torch.futures import Future
 
-from treevault.adapters import framework_named
 from treevault.adapters.torch import dtensor, memory
-from treevault.codecs.flatten import flatten
+from treevault.objects.adapters import framework_named
+from treevault.objects.flatten import flatten
 from treevault.saving.capture import capture_all, content_of, write_array
 from treevault.saving.labels import Labels, commit_for
 from treevault.transfer.writer import Writer

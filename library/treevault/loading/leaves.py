@@ -1,0 +1,141 @@
+"""One stored leaf against one leaf of a template."""
+
+from typing import Any, Final
+
+import numpy as np
+
+from treevault.loading.rebuild import Plan, Rebuilder, constant
+from treevault.loading.slots import Values
+from treevault.objects.codecs import Framework
+from treevault.objects.lookup import codec_for
+from treevault.objects.opaque import Opaque
+from treevault.objects.values import NATIVE, is_function
+from treevault.objects.zero import Zero
+from treevault_schemas.arrays import Array, Form
+from treevault_schemas.descriptions import BUILT_IN
+from treevault_schemas.dtypes import NUMERIC, NDArray, numpy_dtype
+from treevault_schemas.errors import TreeMismatch
+from treevault_schemas.nodes import Node, Tree, form_of, zero_form
+from treevault_schemas.scalars import show
+
+ABSENT: Final[Tree] = object()
+_NUMBERS = (bool, int, float, complex)
+
+
+def summary(tree: Tree) -> str:
+    if form := form_of(tree):
+        return str(form)
+    if type(tree) is Node:
+        bare = tree.context in (None, "null") or tree.type in BUILT_IN
+        return tree.type if bare else f"{tree.type} {tree.context!s:.200}"
+    return f"{show(tree):.80}"
+
+
+class LeafMatcher:
+    """Each method raises an InvalidInput for a misfit."""
+
+    def __init__(self, rebuilder: Rebuilder, in_place: bool) -> None:
+        self._rebuilder, self._options, self._in_place = rebuilder, rebuilder.options, in_place
+        self._slots = rebuilder.slots
+
+    def array(self, saved: Tree, template: Any, framework: Framework, path: str) -> Plan:
+        if saved is ABSENT and self._options.missing == "keep":
+            if framework.is_abstract(template):
+                raise TreeMismatch(
+                    'only in the template, which has no values to keep; pass missing="zeros"'
+                )
+            return constant(template)
+        overwrite = self._in_place and framework.is_writable(template)
+        form = framework.form(template, attributes=not overwrite)
+        values = self._values(saved, form)
+        if overwrite:
+            return self._slots.overwrite(values, form, template, framework, path)
+        if isinstance(values, Array) and values.form.framework == form.framework:
+            form = form._replace(weak_type=values.form.weak_type)
+        converted = self._rebuilder.converted(form)
+        return self._slots.new(values, converted, template if converted is form else None)
+
+    def zero(self, saved: Tree, template: Zero, path: str) -> Plan:
+        """A Zero gives a shape and a dtype, but no framework."""
+        if saved is ABSENT and self._options.missing == "keep":
+            return constant(template)
+        form = Form(template.dtype, template.shape)
+        values = self._values(saved, form)
+        if zero_form(saved):
+            return constant(template)
+        if isinstance(values, Array):
+            form = values.form._replace(dtype=form.dtype)
+        return self._slots.new(values, self._rebuilder.converted(form))
+
+    def beside(self, saved: Tree, like: Any, framework: Framework) -> Plan:
+        """The saved shape and dtype, placed as `like` is."""
+        form = form_of(saved)
+        assert form is not None
+        place = framework.form(like, attributes=False)
+        order = place.order if place.shape == form.shape else None
+        form = Form(form.dtype, form.shape, place.framework, order, device=place.device)
+        return self._slots.new(self._values(saved, form), form, like)
+
+    def scalar(self, saved: Tree, template: Any, path: str) -> Plan:
+        if saved is ABSENT:
+            return constant(template)
+        cls = type(template)
+        if type(saved) is Array:
+            fits = (
+                cls is bytes
+                if saved.form.framework == "bytes"
+                else cls in _NUMBERS and not saved.form.shape
+            )
+        else:
+            fits = type(saved) is not Node and (
+                cls in NATIVE or isinstance(template, type) or codec_for(cls) is not None
+            )
+        if not fits and cls is not Opaque:
+            raise TreeMismatch(f"saved {summary(saved)}, template {_shown(template)}")
+        return self._rebuilder.rebuild(saved, path)
+
+    def _values(self, saved: Tree, wanted: Form) -> Values:
+        dtype = numpy_dtype(wanted.dtype)
+        if saved is ABSENT:
+            return np.zeros((), dtype)
+        misfit = f"saved {summary(saved)}, template {wanted}"
+        if type(saved) in _NUMBERS and not wanted.shape and wanted.dtype in NUMERIC:
+            return self._number(saved, wanted, misfit)
+        form = form_of(saved)
+        if form is None or form.shape != wanted.shape:
+            raise TreeMismatch(misfit)
+        if form.dtype != wanted.dtype:
+            if not _can_cast(form.dtype, wanted.dtype):
+                raise TreeMismatch(misfit)
+            if not self._options.cast:
+                raise TreeMismatch(f"{misfit}; pass cast=True to convert it")
+        return saved if type(saved) is Array else np.zeros((), dtype)
+
+    def _number(self, saved: Any, wanted: Form, misfit: str) -> NDArray:
+        try:
+            with np.errstate(all="ignore"):
+                item = np.array(saved, NUMERIC[wanted.dtype])
+        except (OverflowError, TypeError, ValueError):
+            raise TreeMismatch(misfit) from None
+        if item.item() != saved and saved == saved and not self._options.cast:
+            raise TreeMismatch(f"{misfit}; pass cast=True to round it")
+        return item
+
+
+def _shown(template: Any) -> str:
+    if type(template) in NATIVE:
+        return f"{template!r:.80}"
+    if is_function(template):
+        return "a function"
+    hint = "; pass treevault.attrs.track(it)" if hasattr(template, "load_state_dict") else ""
+    return type(template).__name__ + hint
+
+
+def _can_cast(stored: str, wanted: str) -> bool:
+    if (
+        stored not in NUMERIC
+        or wanted not in NUMERIC
+        or ("complex" in stored and "complex" not in wanted)
+    ):
+        return False
+    return bool(np.can_cast(NUMERIC[stored], NUMERIC[wanted], "unsafe"))

@@ -1,0 +1,54 @@
+"""One load, from a leased checkpoint to the tree that the caller gets."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from treevault.loading.match import Matcher
+from treevault.loading.options import Options
+from treevault.loading.rebuild import Plan, Rebuilder
+from treevault.transfer.progress import progress
+from treevault.transfer.reader import Reader
+from treevault_schemas.errors import TreeMismatch, TreevaultError
+from treevault_schemas.nodes import Tree
+from treevault_schemas.paths import locate
+
+
+def load(reader: Reader, path: str, template: Any, in_place: bool, options: Options) -> Any:
+    """`template` is None if there is none."""
+    path, saved = locate(reader.content.tree, path)
+    rebuilder = Rebuilder(reader.content.types, options, template)
+    if template is None:
+        return _run(reader, rebuilder, rebuilder.rebuild(saved, path))
+    plan = Matcher(rebuilder, in_place).match(saved, template, path)
+    if any(type(error) is TreeMismatch for _, error in rebuilder.faults):
+        headline = f"{reader.checkpoint.ref} does not fit the template"
+        raise TreeMismatch.at_each(headline, _causes(rebuilder))
+    return _run(reader, rebuilder, plan, in_place)
+
+
+def load_subtrees(reader: Reader, subtrees: Sequence[tuple[str, Tree]]) -> list[Any]:
+    """Several (path, subtree) as they were saved."""
+    rebuilder = Rebuilder(reader.content.types, Options())
+    plans = [rebuilder.rebuild(tree, path) for path, tree in subtrees]
+    return list(_run(reader, rebuilder, lambda: [plan() for plan in plans]))
+
+
+def _causes(rebuilder: Rebuilder) -> list[tuple[str, str]]:
+    return [(path, str(error)) for path, error in rebuilder.faults]
+
+
+def _run(reader: Reader, rebuilder: Rebuilder, plan: Plan, in_place: bool = False) -> Any:
+    ref = reader.checkpoint.ref
+    if rebuilder.faults:
+        raise type(rebuilder.faults[0][1]).at_each(f"{ref} cannot be loaded", _causes(rebuilder))
+    touched = rebuilder.slots.overwrites
+    try:
+        with progress(f"loading {ref}", rebuilder.slots.nbytes) as reader.progress:
+            rebuilder.slots.read(reader)
+        touched = in_place
+        return plan()
+    except TreevaultError as error:
+        if not touched:
+            raise
+        message = f"{error}\nThe target is partly written: load into it again before using it."
+        raise type(error)(message, path=error.path) from error

@@ -1,0 +1,139 @@
+"""A stored tree as it was saved, with classes from the registry."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, TypeAlias
+
+from treevault.loading.options import Options
+from treevault.loading.slots import Slots
+from treevault.objects.codecs import NodeCodec, Parts
+from treevault.objects.flatten import classes_in
+from treevault.objects.lookup import class_named, codec_named
+from treevault.objects.opaque import Opaque
+from treevault.objects.records import check_fields
+from treevault.objects.values import decode_context, thaw
+from treevault_schemas.arrays import Array, Form
+from treevault_schemas.descriptions import BUILT_IN, Types, describe, type_names
+from treevault_schemas.errors import InvalidInput, TreevaultError, UnknownType
+from treevault_schemas.nodes import Node, Tree
+from treevault_schemas.paths import entry
+from treevault_schemas.scalars import Member, Scalar, Value
+
+Plan: TypeAlias = Callable[[], Any]
+"""Builds a subtree, once its arrays have been read."""
+
+
+def constant(value: Any) -> Plan:
+    return lambda: value
+
+
+class Rebuilder:
+    """Plans a load. It reads and changes nothing, and collects every fault that it meets."""
+
+    def __init__(self, types: Types, options: Options, template: Any = None) -> None:
+        self.types, self.options = types, options
+        self.slots = Slots(options.device)
+        self.faults: list[tuple[str, InvalidInput]] = []
+        self._template = template
+        self._codecs: dict[str, NodeCodec] = {}
+
+    def rebuild(self, saved: Tree, path: str, convert: bool = True) -> Plan:
+        """`convert` is whether `framework=` applies to the arrays below."""
+        try:
+            if type(saved) is Array:
+                return self.slots.new(saved, self.converted(saved.form) if convert else saved.form)
+            if type(saved) is Node:
+                return self._node(saved, path, convert)
+            return constant(self.value(saved))
+        except InvalidInput as error:
+            return self.fault(path, error)
+
+    def fault(self, path: str, error: InvalidInput) -> Plan:
+        self.faults.append((path, error))
+        return constant(None)
+
+    def converted(self, form: Form) -> Form:
+        wanted = self.options.framework
+        if wanted is None or form.framework in (wanted, "bytes"):
+            return form
+        return Form(form.dtype, form.shape, wanted, form.order)
+
+    def value(self, scalar: Scalar) -> Any:
+        if not isinstance(scalar, Member | Value | tuple):
+            return scalar
+        try:
+            return self.thaw(scalar)
+        except UnknownType:
+            if self.options.unknown != "opaque":
+                raise
+            name = "builtins.tuple" if isinstance(scalar, tuple) else scalar.type
+            return Opaque(name, scalar, self._descriptions(type_names(scalar)))
+
+    def thaw(self, scalar: Scalar, functions: Iterator[Any] | None = None) -> Any:
+        return thaw(scalar, self._class_named, functions)
+
+    def context(self, codec: NodeCodec, node: Node, functions: Iterator[Any] | None = None) -> Any:
+        try:
+            if codec.load_context:
+                return codec.load_context(node.context, self.thaw)
+            if node.type in BUILT_IN:
+                return node.context
+            return decode_context(node.context, lambda scalar: self.thaw(scalar, functions))
+        except TreevaultError:
+            raise
+        except Exception as error:
+            raise InvalidInput(f"the stored context does not fit {node.type}: {error!r}") from error
+
+    def build(self, codec: NodeCodec, parts: Parts, path: str) -> Any:
+        try:
+            return codec.build(parts)
+        except Exception as error:
+            raise InvalidInput.at(
+                path, f"the stored data does not make a {codec.name}: {error}"
+            ) from error
+
+    def _node(self, node: Node, path: str, convert: bool) -> Plan:
+        try:
+            codec = self._codec(node.type)
+            parts = Parts(
+                [],
+                node.keys and [self.value(key) for key in node.keys],
+                node.named,
+                self.context(codec, node),
+            )
+        except InvalidInput as error:
+            plans = self._children(node, path, convert)
+            if not (isinstance(error, UnknownType) and self.options.unknown == "opaque"):
+                raise
+            types = self._descriptions({node.type} | type_names(tuple(node.keys or ())))
+            return lambda: Opaque(
+                node.type, replace(node, children=[plan() for plan in plans]), types
+            )
+        plans = self._children(node, path, convert and codec.adopt is None)
+        return lambda: self.build(codec, parts._replace(children=[plan() for plan in plans]), path)
+
+    def _children(self, node: Node, path: str, convert: bool) -> list[Plan]:
+        return [
+            self.rebuild(child, path + entry(node, i), convert)
+            for i, child in enumerate(node.children)
+        ]
+
+    def _codec(self, name: str) -> NodeCodec:
+        if name not in self._codecs:
+            codec = codec_named(name, self._class_named)
+            if not isinstance(codec, NodeCodec):
+                raise InvalidInput(f"{name} was saved as a node, and is now a value")
+            check_fields(codec, describe(name, self.types))
+            self._codecs[name] = codec
+        return self._codecs[name]
+
+    def _class_named(self, name: str) -> type:
+        return self._template_classes.get(name) or class_named(name)
+
+    @cached_property
+    def _template_classes(self) -> dict[str, type]:
+        return classes_in(self._template)
+
+    def _descriptions(self, names: set[str]) -> Types:
+        return {name: self.types[name] for name in names if name in self.types}

@@ -1,0 +1,188 @@
+"""The arrays of one load. Each is asked for while the tree is checked, and read only afterwards."""
+
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from treevault.objects.adapters import framework_named
+from treevault.objects.codecs import Framework, Room
+from treevault.transfer.boxes import Selection, Slices, pieces, shape_of, view
+from treevault.transfer.plan import Sink, Target
+from treevault.transfer.reader import Reader
+from treevault.transfer.sources import as_raw
+from treevault_schemas.arrays import Array, Form
+from treevault_schemas.chunks import CHUNK_SIZE
+from treevault_schemas.dtypes import NDArray, numpy_dtype
+from treevault_schemas.errors import TreeMismatch
+from treevault_schemas.limits import KiB, MiB
+
+Values: TypeAlias = Array | NDArray
+"""A stored array, or one item that stands for all, such as a zero."""
+
+_STAGED_BYTES = 96 * MiB
+"""So much host memory may wait to move to a device."""
+_ROOM_BYTES = 16 * KiB
+"""What each array counts for besides, since the views of very many small ones add up."""
+
+
+@dataclass(eq=False, slots=True)
+class Slot:
+    values: Values
+    form: Form
+    """Of the result."""
+    room: Callable[[Any], Room]
+    """Makes room, given `like`. Slots of one form share it, since a closure for each adds up."""
+    like: Any
+    result: Any = None
+
+    def __call__(self) -> Any:
+        return self.result
+
+
+class Slots:
+    def __init__(self, device: Any) -> None:
+        self._device = device
+        self._slots: list[Slot] = []
+        self._tied: dict[Hashable, Slot] = {}
+        self._overwritten: dict[Hashable, tuple[Slot, str]] = {}
+        self._allocators: dict[Form, Callable[[Any], Room]] = {}
+        self._forms: dict[Form, Form] = {}
+
+    @property
+    def nbytes(self) -> int:
+        return sum(slot.form.nbytes for slot in self._slots if type(slot.values) is Array)
+
+    @property
+    def overwrites(self) -> bool:
+        return bool(self._overwritten)
+
+    def new(self, values: Values, form: Form, like: Any = None) -> Callable[[], Any]:
+        """An array of this form in memory of its own, or shared with those that it is tied to."""
+        if form.framework == "bytes":
+            return self._add(values, form, _bytes_room, form)
+        framework = framework_named(form.framework)
+        if like is not None or form not in self._allocators:
+            framework.check(form, like, self._device)
+        room = self._allocators.setdefault(
+            form, partial(framework.allocate, form, device=self._device)
+        )
+        # JAX programs share arrays freely, since none can change. Elsewhere that would be a tie.
+        if type(values) is not Array or (values.form.framework == "jax" != form.framework):
+            return self._add(values, form, room, like)
+        origin = (
+            values if values.form.memory is None else (values.form.memory, values.fingerprint())
+        )
+        # Only flags may differ between arrays that share memory.
+        layout = form._replace(requires_grad=False, parameter=False, attributes=None, memory=None)
+        key = (origin, self._shared(layout), None if like is None else framework.placement(like))
+        twin = self._tied.get(key)
+        if twin is None:
+            twin = self._tied[key] = self._add(values, form, room, like)
+        return twin if twin.form == form else lambda: framework.alias(twin.result, form)
+
+    def overwrite(
+        self, values: Values, form: Form, existing: Any, framework: Framework, path: str
+    ) -> Callable[[], Any]:
+        """Fill an array that exists."""
+        framework.check(form, existing, None)
+        identity = framework.identity(existing) or object()
+        if identity not in self._overwritten:
+            self._overwritten[identity] = (
+                self._add(values, form, framework.overwrite, existing),
+                path,
+            )
+        elif not _equal(self._overwritten[identity][0].values, values):
+            raise TreeMismatch(
+                f"it is tied to {self._overwritten[identity][1]} in the target, "
+                "but their saved values differ"
+            )
+        slot = self._overwritten[identity][0]
+        return slot if slot.like is existing else lambda: existing
+
+    def read(self, reader: Reader) -> None:
+        waiting = iter(self._slots)
+        while True:
+            rooms: list[tuple[Slot, Callable[[], Any]]] = []
+            reader.fill(_targets(waiting, rooms))
+            if not rooms:
+                return
+            for slot, finish in rooms:
+                slot.result = finish()
+
+    def _add(self, values: Values, form: Form, room: Callable[[Any], Room], like: Any) -> Slot:
+        self._slots.append(Slot(values, self._shared(form), room, like))
+        return self._slots[-1]
+
+    def _shared(self, form: Form) -> Form:
+        return self._forms.setdefault(form, form)
+
+
+def _targets(
+    slots: Iterator[Slot], rooms: list[tuple[Slot, Callable[[], Any]]]
+) -> Iterator[Target]:
+    """Makes room for one slot after the other, until enough memory is waiting for a device."""
+    staged = 0
+    for slot in slots:
+        room, values = slot.room(slot.like), slot.values
+        rooms.append((slot, room.finish))
+        for out, selection in room.parts:
+            if isinstance(values, Array):
+                yield target(values, slot.form.dtype, out, selection)
+            else:
+                _spread(values, out, slot.form, selection)
+        staged += room.staged + _ROOM_BYTES
+        if staged >= _STAGED_BYTES:
+            return
+
+
+def target(array: Array, dtype: str, out: NDArray | Sink, selection: Selection | None) -> Target:
+    """For memory of this dtype, which need not be the stored one."""
+    stored = array.form.dtype
+    return Target(array, out if stored == dtype else _Cast(out, stored, dtype), selection)
+
+
+def _assign(out: NDArray | Sink, index: Slices, values: NDArray) -> None:
+    if isinstance(out, np.ndarray):
+        view(as_raw(out), index)[...] = as_raw(values)
+    else:
+        out[index] = values
+
+
+def _spread(item: NDArray, out: NDArray | Sink, form: Form, selection: Selection | None) -> None:
+    if item.itemsize:
+        for piece in pieces(
+            form.shape if selection is None else shape_of(selection), CHUNK_SIZE // item.itemsize
+        ):
+            _assign(out, piece, item)
+
+
+@dataclass(frozen=True)
+class _Cast:
+    """A Sink that converts each piece, so that a cast needs no second copy of the array."""
+
+    out: NDArray | Sink
+    stored: str
+    wanted: str
+
+    def __setitem__(self, index: Slices, values: NDArray) -> None:
+        with np.errstate(all="ignore"):
+            converted = values.view(numpy_dtype(self.stored)).astype(numpy_dtype(self.wanted))
+        _assign(self.out, index, converted)
+
+
+def _bytes_room(form: Form) -> Room:
+    array = np.empty(form.shape, np.uint8)
+    return Room(((array, None),), array.tobytes, array.nbytes)
+
+
+def _equal(first: Values, second: Values) -> bool:
+    if isinstance(first, Array) and isinstance(second, Array):
+        return first is second or first.same_bytes(second)
+    return (
+        not isinstance(first, Array)
+        and not isinstance(second, Array)
+        and first.tobytes() == second.tobytes()
+    )

@@ -1,0 +1,160 @@
+"""The three ways in which a class is saved: as a node, as a value, or as an array."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+from treevault.ranks.group import Group
+from treevault.transfer.boxes import Selection
+from treevault.transfer.plan import Sink
+from treevault.transfer.sources import Source
+from treevault_schemas.arrays import Form, Shape, Sharded
+from treevault_schemas.descriptions import Description
+from treevault_schemas.dtypes import NDArray
+from treevault_schemas.nodes import Tree
+from treevault_schemas.scalars import Json, Scalar
+
+Thaw: TypeAlias = Callable[[Scalar], Any]
+
+
+class Parts(NamedTuple):
+    """One level of a container, still as Python objects. The fields are those of a Node."""
+
+    children: list[Any]
+    keys: Sequence[Any] | None = None
+    named: bool = False
+    context: Any = None
+
+    @classmethod
+    def of(cls, items: Mapping[Any, Any], named: bool = False, context: Any = None) -> "Parts":
+        return cls(list(items.values()), list(items), named, context)
+
+    def items(self) -> dict[Any, Any]:
+        return dict(zip(self.keys or (), self.children, strict=True))
+
+
+@dataclass(frozen=True)
+class NodeCodec:
+    cls: type
+    name: str
+    description: Description
+    split: Callable[[Any], Parts]
+    """Raises Unsupported for an instance that could not be built again."""
+    build: Callable[[Parts], Any]
+    assign: Callable[[Any, Parts], object] | None = None
+    """Gives a mutable instance these children, under the keys that it has."""
+    dump_context: Callable[[Any], Json] | None = None
+    load_context: Callable[[Json, Thaw], Any] | None = None
+    """This pair replaces `encode_context` and `decode_context`."""
+    adopt: Callable[[Any, Any, bool], Any] | None = None
+    """Set for a node that users think of as one value, such as a sparse tensor or a generator. Its
+    children load as they were saved, and a template must have the same context. Called with the
+    template, the loaded value and whether to work in place; returns the result."""
+
+
+@dataclass(frozen=True)
+class ValueCodec:
+    cls: type
+    name: str
+    to_data: Callable[[Any], Any]
+    """Anything that `freeze` takes."""
+    from_data: Callable[[Any], Any]
+    description: Description = Description("value")  # noqa: RUF009
+
+
+Codec: TypeAlias = NodeCodec | ValueCodec
+
+
+class Shards(NamedTuple):
+    """This process's share of a sharded array: (start, shape, source) for each shard."""
+
+    layout: Sharded
+    held: Sequence[tuple[Shape, Shape, Source]]
+
+
+class Room(NamedTuple):
+    """Memory for an array that is about to be read."""
+
+    parts: Sequence[tuple[NDArray | Sink, Selection | None]]
+    """Where each selection goes; None selects all."""
+    finish: Callable[[], Any]
+    """Called once they are filled. Returns the array."""
+    staged: int = 0
+    """How many bytes `finish` frees."""
+
+
+class Framework(Protocol):
+    """The arrays of NumPy, torch or JAX."""
+
+    def owns(self, cls: type) -> bool: ...
+
+    def special(self, value: Any) -> NodeCodec | None:
+        """The codec of an instance that is more than a dense array."""
+
+    def form(self, value: Any, attributes: bool = True) -> Form:
+        """Also of an abstract array. Raises Unsupported.
+
+        An array that is only written into keeps its `attributes`, so they may be anything."""
+
+    def is_abstract(self, value: Any) -> bool:
+        """Whether it has a shape and a dtype but no values."""
+
+    def identity(self, value: Any) -> Hashable | None:
+        """Equal for tied arrays; None for one that is tied to nothing."""
+
+    def capture(self, value: Any) -> Source | Shards: ...
+
+    def spans_processes(self, value: Any) -> bool: ...
+
+    def placement(self, like: Any) -> Hashable:
+        """How a template's array is spread over devices, beyond what its form says."""
+
+    def check(self, form: Form, like: Any, device: Any) -> None:
+        """Raise Unsupported if `allocate` could not give exactly that."""
+
+    def allocate(self, form: Form, like: Any, device: Any) -> Room:
+        """A new array, placed as `like` is unless that is None."""
+
+    def is_writable(self, value: Any) -> bool:
+        """Whether `overwrite` takes it. Others are replaced in their parents."""
+
+    def overwrite(self, value: Any) -> Room: ...
+
+    def alias(self, value: Any, form: Form) -> Any:
+        """The same memory with other flags."""
+
+
+class StateTemplate(NamedTuple):
+    """How a saved `state_dict` goes back into one object."""
+
+    template: Any
+    load: Callable[[Any], object]
+    faults: Sequence[tuple[str, str]] = ()
+    """(path below the object, cause) for each misfit that the template cannot show."""
+    load_cast: Callable[[Any], object] | None = None
+    """Takes the place of `load` under `cast=True`."""
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """What one library adds. Each function returns None for what it does not know."""
+
+    codecs: Sequence[Codec] = ()
+    framework: Framework | None = None
+    specials: Sequence[NodeCodec] = ()
+    """Those that `Framework.special` gives."""
+    classes: Mapping[str, type] = field(default_factory=dict)
+    """Classes that can stand in a tree themselves, such as scalar types."""
+    code: tuple[type, ...] = ()
+    """Classes whose instances belong to the program, as functions do, and leave stand-ins."""
+    name_of: Callable[[type], str | None] = lambda cls: None
+    class_named: Callable[[str], type | None] = lambda name: None
+    codec_for: Callable[[type, str], Codec | None] = lambda cls, name: None
+    """Asked last, with the name that the class goes by."""
+    state_template: Callable[[Any, Tree], StateTemplate | None] = lambda obj, saved: None
+    global_rng: Mapping[str, tuple[Callable[[], Any], Callable[[Any], object]]] = field(
+        default_factory=dict
+    )
+    """How to get and to set the state of each global generator."""
+    group: Callable[[float], Group | None] = lambda timeout: None
+    """The processes of its distributed runtime, if there are several."""

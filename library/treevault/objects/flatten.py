@@ -1,0 +1,198 @@
+"""A Python tree as class-free nodes around its live arrays, or a refusal that names every fault."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from treevault.objects.codecs import Framework, NodeCodec, Parts
+from treevault.objects.lookup import framework_for
+from treevault.objects.markers import PerRank, Tracked
+from treevault.objects.opaque import Opaque
+from treevault.objects.values import NATIVE, Freezer, encode_context
+from treevault_schemas.arrays import Form
+from treevault_schemas.chunks import SMALL_LEAF
+from treevault_schemas.descriptions import BUILT_IN, Description, check_keys
+from treevault_schemas.errors import InvalidInput, TooLarge, Unsupported
+from treevault_schemas.limits import DEFAULT_LIMITS, Limits
+from treevault_schemas.nodes import LIST, Node, Tree
+from treevault_schemas.paths import path_below
+from treevault_schemas.scalars import Json
+
+
+@dataclass(eq=False, slots=True)
+class Live:
+    """An array of the user's. Tied leaves are one and the same `Live`."""
+
+    form: Form
+    value: Any
+    framework: Framework | None
+    """None for bytes."""
+    per_rank: bool = False
+
+
+@dataclass
+class Flat:
+    tree: Tree = None
+    types: dict[str, Description] = field(default_factory=dict)
+    arrays: list[Live] = field(default_factory=list)
+    per_rank: list[str] = field(default_factory=list)
+    """The paths of the lists that hold one item, this process's, and are to hold one for each."""
+    faults: list[tuple[str, str]] = field(default_factory=list)
+    tracked: bool = False
+    """Whether any of it was read from a tracked object."""
+
+    def refuse_faults(self) -> None:
+        if self.faults:
+            raise Unsupported.at_each("nothing was saved: the tree cannot be stored", self.faults)
+
+
+class Splitter(Freezer):
+    """Tells what one object is, for a save and for a template alike."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._frameworks: dict[type, Framework | None] = {}
+        self._contexts = Freezer()  # A type that only a context names is not described.
+        self._contexts.classes = self.classes
+
+    def framework_for(self, cls: type) -> Framework | None:
+        if cls not in self._frameworks:
+            self._frameworks[cls] = framework_for(cls)
+        return self._frameworks[cls]
+
+    def node_codec(self, value: Any) -> NodeCodec | None:
+        framework = self.framework_for(type(value))
+        codec = framework.special(value) if framework else self.codec_for(type(value))
+        return codec if isinstance(codec, NodeCodec) else None
+
+    def node(self, codec: NodeCodec, parts: Parts) -> Node:
+        """The class-free node, with the Python objects still as its children."""
+        self.describe(codec.name, codec.description)
+        keys = parts.keys
+        if keys is not None and not all(type(key) is str for key in keys):
+            if parts.named:
+                raise Unsupported("the names of its attributes must be strings")
+            keys = [self.freeze(key) for key in keys]
+            check_keys(keys)
+        elif keys is not None and codec.description.kind == "custom":
+            check_keys(keys)
+        return Node(codec.name, parts.children, keys, parts.named, self._context(codec, parts))
+
+    def _context(self, codec: NodeCodec, parts: Parts) -> Json:
+        if codec.dump_context:
+            return codec.dump_context(parts.context)
+        if codec.name in BUILT_IN or codec.description.kind != "custom":
+            return parts.context
+        return encode_context(parts.context, self._contexts)
+
+
+class _Flattener(Splitter):
+    def __init__(self, limits: Limits) -> None:
+        super().__init__()
+        self.flat = Flat(types=self.types)
+        self._limits = limits
+        self._count = 1
+        self._parents: list[Node] = []
+        self._open: set[int] = set()
+        self._tied: dict[tuple[Hashable, bool], list[Live]] = {}
+        self._forms: dict[Form, Form] = {}  # Many arrays have the same, and one copy will do.
+        self._per_rank = False
+
+    def visit(self, value: Any, known: bool = False) -> Tree:
+        """`known` is whether a node above can be given its functions by a template."""
+        cls = type(value)
+        if cls in NATIVE:
+            if cls is bytes and len(value) >= SMALL_LEAF:
+                return self._keep(Live(Form("uint8", (len(value),), "bytes"), value, None))
+            return value
+        try:
+            while type(value) is Tracked:
+                value, self.flat.tracked = value.read(), True
+            cls = type(value)
+            codec = self.node_codec(value) if cls not in (PerRank, Opaque) else None
+            if codec is None and (framework := self.framework_for(cls)):
+                return self._array(value, framework)
+            node = self._node(value, codec)
+            if node is None:
+                return self.freeze(value, functions=known)
+            self._count += len(node.children)
+            if id(value) in self._open:
+                raise Unsupported(f"this {cls.__name__} holds itself; a tree has no cycles")
+            if len(self._parents) >= self._limits.depth:
+                raise TooLarge(f"the tree nests deeper than {self._limits.depth} levels")
+            if self._count > self._limits.nodes:
+                raise TooLarge(f"the tree has more than {self._limits.nodes} nodes and leaves")
+        except TooLarge as error:
+            raise TooLarge.at(path_below(self._parents), str(error)) from None
+        except InvalidInput as error:
+            self.flat.faults.append((path_below(self._parents), str(error)))
+            return None
+        return self._descend(value, node, known or node.type not in BUILT_IN)
+
+    def _node(self, value: Any, codec: NodeCodec | None) -> Node | None:
+        if codec is not None:
+            return self.node(codec, codec.split(value))
+        if type(value) is PerRank:
+            if self._per_rank:
+                raise Unsupported("a PerRank cannot be inside another")
+            return Node(LIST, [value.tree])
+        if type(value) is Opaque and isinstance(value.stored, Node):
+            for name, description in value.descriptions.items():
+                self.describe(name, description)
+            return replace(value.stored)
+        return None
+
+    def _descend(self, value: Any, node: Node, known: bool) -> Node:
+        children, node.children = node.children, []
+        outer = self._per_rank
+        if type(value) is PerRank:
+            self.flat.per_rank.append(path_below(self._parents))
+            self._per_rank = True
+        self._open.add(id(value))
+        self._parents.append(node)
+        for child in children:
+            node.children.append(self.visit(child, known))
+        self._parents.pop()
+        self._open.remove(id(value))
+        self._per_rank = outer
+        return node
+
+    def _array(self, value: Any, framework: Framework) -> Live:
+        form = framework.form(value)
+        form = self._forms.setdefault(form, form)
+        if framework.is_abstract(value):
+            raise Unsupported(f"this {type(value).__name__} has no values to save")
+        if self._per_rank and framework.spans_processes(value):
+            raise Unsupported("an array that is sharded over processes cannot be per-rank")
+        identity = framework.identity(value)
+        if identity is None:
+            return self._keep(Live(form, value, framework))
+        twins = self._tied.setdefault((identity, self._per_rank), [])
+        for twin in twins:
+            if twin.form._replace(memory=None) == form:
+                return twin
+        if twins:
+            if twins[0].form.memory is None:
+                twins[0].form = twins[0].form._replace(memory=len(self.flat.arrays))
+            form = form._replace(memory=twins[0].form.memory)
+        twins.append(self._keep(Live(form, value, framework)))
+        return twins[-1]
+
+    def _keep(self, live: Live) -> Live:
+        live.per_rank = self._per_rank
+        self.flat.arrays.append(live)
+        return live
+
+
+def flatten(tree: Any, limits: Limits = DEFAULT_LIMITS) -> Flat:
+    """Only a passed limit raises. Other faults are collected in the result."""
+    flattener = _Flattener(limits)
+    flattener.flat.tree = flattener.visit(tree)
+    return flattener.flat
+
+
+def classes_in(template: Any) -> dict[str, type]:
+    """The classes of a template's nodes, keys and values, by type name."""
+    flattener = _Flattener(DEFAULT_LIMITS)
+    flattener.visit(template)
+    return flattener.classes

@@ -1,1 +1,0 @@
-"""Saves that many processes make together."""

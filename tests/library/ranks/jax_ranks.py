@@ -1,0 +1,65 @@
+"""What each process does in the tests of jax.distributed."""
+
+import os
+
+import jax
+import numpy as np
+
+import treevault
+from tests.library.ranks.ranks import play
+
+WHOLE = np.arange(64 * 8, dtype=np.float32).reshape(64, 8)
+
+
+def sharding(shape, *spec):
+    return jax.NamedSharding(
+        jax.sharding.Mesh(np.reshape(jax.devices(), shape), ("x", "y")), jax.P(*spec)
+    )
+
+
+def spread(*layout):
+    return jax.make_array_from_callback(WHOLE.shape, sharding(*layout), WHOLE.__getitem__)
+
+
+def save(location):
+    tree = {
+        "w": spread((2, 2), "x", "y"),
+        "all": spread((2, 2)),
+        "rank": treevault.PerRank(jax.process_index()),
+    }
+    return treevault.open(location).save_async("run", tree).result().ref
+
+
+def load(location):
+    wanted = sharding((4, 1), None, "x")
+    like = jax.ShapeDtypeStruct(WHOLE.shape, "float32", sharding=wanted)
+    tree = treevault.open(location).load(
+        "run", like={"w": like, "all": like, "rank": treevault.PerRank(0)}
+    )
+    shards = [*tree["w"].addressable_shards, *tree["all"].addressable_shards]
+    return [
+        tree["w"].sharding == wanted,
+        [np.array_equal(s.data, WHOLE[s.index]) for s in shards],
+        tree["rank"].tree,
+    ]
+
+
+def disagree(location):
+    treevault.open(location).save("failed", {"w": spread((2, 2), "x"), "n": jax.process_index()})
+
+
+def stay_away(location):
+    if jax.process_index() == 0:
+        treevault.open(location, rank_timeout=2).save("failed", spread((2, 2), "x"))
+
+
+if __name__ == "__main__":
+    address = f"127.0.0.1:{os.environ['MASTER_PORT']}"
+    jax.distributed.initialize(
+        address,
+        2,
+        int(os.environ["RANK"]),
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=address,
+    )
+    play(globals())

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
 
 from treevault.loading.inspection import Inspection
 from treevault.loading.load import load
-from treevault.loading.options import Options
+from treevault.loading.options import LoadOptions, Options
 from treevault.saving.background import Background
 from treevault.saving.labels import Labels, commit_for
 from treevault.saving.save import prepare, save
 from treevault.transfer.copy import copy, copy_run
 from treevault.transfer.cycle_collector import collector_paused
-from treevault.transfer.reader import Reader
+from treevault.transfer.files import Files, GivenFiles, list_files
 from treevault_schemas.checkpoints import Checkpoint, Collected, Retention, Run, Verified
 from treevault_schemas.errors import InvalidInput
 from treevault_schemas.refs import Ref, check_run, check_tag, is_url, parse_ref
@@ -77,19 +77,28 @@ class Vault:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def save(self, run: str, tree: Any, **labels: Unpack[Labels]) -> Checkpoint:
+    def save(
+        self, run: str, tree: Any, *, files: GivenFiles | None = None, **labels: Unpack[Labels]
+    ) -> Checkpoint:
         """Returns once the checkpoint is durable."""
         commit = commit_for(run, **labels)
         self._background.finish()
         with collector_paused():
-            return save(self.store, prepare(tree, self._rank_timeout), commit, self.compress)
+            return save(
+                self.store,
+                prepare(tree, list_files(files), self._rank_timeout),
+                commit,
+                self.compress,
+            )
 
-    def save_async(self, run: str, tree: Any, **labels: Unpack[Labels]) -> Future[Checkpoint]:
+    def save_async(
+        self, run: str, tree: Any, *, files: GivenFiles | None = None, **labels: Unpack[Labels]
+    ) -> Future[Checkpoint]:
         """Returns once the tree is copied, having first waited for the save before it."""
         commit = commit_for(run, **labels)
         return self._background.start(
             run,
-            partial(prepare, tree, self._rank_timeout),
+            partial(prepare, tree, list_files(files), self._rank_timeout),
             partial(save, self.store, commit=commit, compress=self.compress),
         )
 
@@ -100,25 +109,18 @@ class Vault:
         path: str = "",
         like: Any = None,
         into: Any = None,
-        framework: Literal["numpy", "torch", "jax"] | None = None,
-        device: Any = None,
-        missing: Literal["error", "keep", "zeros"] = "error",
-        extra: Literal["error", "ignore"] = "error",
-        cast: bool = False,
-        unknown: Literal["error", "opaque"] = "error",
+        **options: Unpack[LoadOptions],
     ) -> Any:
         """The tree that was saved, or its subtree at `path`.
 
         `like` gives classes, functions, dtypes and shardings for a new tree. `into` is filled where
         it is, and returned. `missing`, `extra` and `cast` say how either may differ from the save.
         """
-        options = Options(framework, device, missing, extra, cast, unknown)
-        if like is not None and into is not None:
-            raise InvalidInput("pass like= or into=, not both")
-        in_place = into is not None
-        parsed = self._ref(ref)
-        with collector_paused(), Reader(self.store, parsed) as reader:
-            return load(reader, path or "", into if in_place else like, in_place, options)
+        return load(self.store, self._ref(ref), path, like, into, Options(**options))
+
+    def files(self, ref: str) -> Files:
+        """The files beside the checkpoint's tree: a mapping from names to bytes."""
+        return Files(self.store, self._ref(ref))
 
     def runs(self) -> list[Run]:
         self._background.wait()

@@ -7,6 +7,7 @@ A row is a scalar, `{"$tie": <leaf number>}`, or a list that starts with an inde
 
 import json
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -31,6 +32,7 @@ from treevault_schemas.chunks import (
 )
 from treevault_schemas.descriptions import Types, check_scalar, decode_types, encode_types
 from treevault_schemas.errors import InvalidInput, TooLarge
+from treevault_schemas.files import check_file_names, file_form
 from treevault_schemas.limits import DEFAULT_LIMITS, Limits
 from treevault_schemas.nodes import Tree, leaves
 from treevault_schemas.scalars import Json, decode_scalar, encode_scalar, is_text
@@ -46,6 +48,8 @@ class Content:
 
     tree: Tree
     types: Types = field(default_factory=dict)
+    files: Mapping[str, Array] = field(default_factory=dict)
+    """The files beside the tree, each as an array of bytes."""
 
     @cached_property
     def leaves(self) -> list[Tree]:
@@ -60,7 +64,7 @@ class Content:
     def blobs(self) -> list[Blob]:
         """Each once, in the order of first use."""
         found: dict[Blob, None] = {}
-        for array in self.arrays:
+        for array in [*self.arrays, *self.files.values()]:
             if type(array.data) is Extent:
                 found[array.data.blob] = None
             else:
@@ -79,6 +83,7 @@ class Content:
             [row[0], leaf.fingerprint()] if type(row) is list else row
             for row, leaf in zip(data["leaves"], self.leaves, strict=True)
         ]
+        rows += [[name, array.fingerprint()] for name, array in self.files.items()]
         return hash_of(json.dumps([data["treespec"], data["types"], data["forms"], rows]).encode())
 
 
@@ -118,13 +123,14 @@ def encode_content(content: Content) -> dict[str, Json]:
         ]
 
     rows = [row(number, leaf) for number, leaf in enumerate(content.leaves)]
+    files = {n: [a.form.nbytes, *place(a.shards[0].data)] for n, a in content.files.items()}
     return {
         "treespec": encode_treespec(content.tree, content.types),
         "types": encode_types(content.types),
         "blobs": [list(blob) for blob in blobs],
         "forms": [encode_form(form) for form in forms],
         "leaves": rows,
-    }
+    } | ({"files": files} if files else {})
 
 
 def decode_content(
@@ -155,7 +161,12 @@ def decode_content(
     )
     if len({blob.hash for blob in reader.blobs}) < len(blobs):
         raise InvalidInput("a manifest lists a blob twice")
-    content = Content(decode_treespec(spec, types, reader.next, limits), types)
+    check_file_names(data.get("files", {}))
+    files = {
+        name: Array(file_form(row[0]), reader._bytes(row[1:], row[0]))
+        for name, row in data.get("files", {}).items()
+    }
+    content = Content(decode_treespec(spec, types, reader.next, limits), types, files)
     if len(reader.read) < len(rows):
         raise InvalidInput(f"the treespec has {len(reader.read)} leaves, but {len(rows)} are given")
     if content.nbytes > limits.checkpoint_bytes:

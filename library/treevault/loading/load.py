@@ -6,14 +6,25 @@ from typing import Any
 from treevault.loading.match import Matcher
 from treevault.loading.options import Options
 from treevault.loading.rebuild import Plan, Rebuilder
+from treevault.transfer.cycle_collector import collector_paused
 from treevault.transfer.progress import progress
 from treevault.transfer.reader import Reader
-from treevault_schemas.errors import TreeMismatch, TreevaultError
+from treevault_schemas.errors import InvalidInput, TreeMismatch, TreevaultError
 from treevault_schemas.nodes import Tree
 from treevault_schemas.paths import locate
+from treevault_schemas.refs import Ref
+from treevault_schemas.store import Store
 
 
-def load(reader: Reader, path: str, template: Any, in_place: bool, options: Options) -> Any:
+def load(store: Store, ref: Ref, path: str, like: Any, into: Any, options: Options) -> Any:
+    if like is not None and into is not None:
+        raise InvalidInput("pass like= or into=, not both")
+    in_place = into is not None
+    with collector_paused(), Reader(store, ref) as reader:
+        return load_from(reader, path or "", into if in_place else like, in_place, options)
+
+
+def load_from(reader: Reader, path: str, template: Any, in_place: bool, options: Options) -> Any:
     """`template` is None if there is none."""
     path, saved = locate(reader.content.tree, path)
     rebuilder = Rebuilder(reader.content.types, options, template)

@@ -1,7 +1,7 @@
 """How a load may differ from what was saved."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 from treevault_schemas.errors import InvalidInput
 
@@ -11,6 +11,17 @@ _CHOICES = {
     "extra": ("error", "ignore"),
     "unknown": ("error", "opaque"),
 }
+
+
+class LoadOptions(TypedDict, total=False):
+    """The keyword arguments of `load` and `follow`."""
+
+    framework: Literal["numpy", "torch", "jax"] | None
+    device: Any
+    missing: Literal["error", "keep", "zeros"]
+    extra: Literal["error", "ignore"]
+    cast: bool
+    unknown: Literal["error", "opaque"]
 
 
 @dataclass(frozen=True)

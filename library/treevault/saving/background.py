@@ -11,6 +11,7 @@ from concurrent.futures import Future, wait
 from treevault.saving.save import Prepared
 from treevault.saving.snapshot import Snapshots
 from treevault.transfer.cycle_collector import collector_paused
+from treevault.transfer.files import read_now
 from treevault.transfer.threads import workers
 from treevault_schemas.checkpoints import Checkpoint
 
@@ -50,6 +51,7 @@ class Background:
             with collector_paused():
                 prepared = prepare()
                 prepared.captured = self._snapshots.take(prepared.captured)
+                prepared.files = read_now(prepared.files)
             self._last = self._launch(run, lambda: save(prepared))
             return self._last
 

@@ -1,21 +1,19 @@
 """Who may ask for what: the Host and Origin checks, and the two tokens."""
 
-import re
 from base64 import b64decode
+from dataclasses import replace
 from hashlib import sha256
 from hmac import compare_digest
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 from starlette.datastructures import Headers
+from starlette.requests import Request
 
+from treevault_app.server.roles import Caller
 from treevault_app.server.settings import Settings, is_loopback
 from treevault_schemas.errors import Forbidden, Unauthorized
 
-_READS = re.compile(
-    r"(GET|HEAD) .*|POST /v1/blobs/read|(PUT /v1/leases|DELETE /v1/holds)/\w+"
-    r"|POST /v1/holds/\w+/renew",
-    re.DOTALL,
-)
+COOKIE = "treevault"
 
 
 class Access:
@@ -28,25 +26,28 @@ class Access:
             for token in (settings.token, settings.read_token)
         )
 
-    def admit(self, method: str, path: str, headers: Headers) -> bool:
-        """Refuse the request, or say whether its sender may also write."""
-        self._check_site(headers)
-        if self._open or path == "/healthz":
-            return self._open
-        # Digests, so that the time taken does not even tell a token's length.
-        given = sha256(_token(headers.get("authorization", ""))).digest()
-        if self._write and compare_digest(given, self._write):
-            return True
-        if not (self._read and compare_digest(given, self._read)):
-            raise Unauthorized(
-                "the token is absent or wrong: set TREEVAULT_TOKEN, send it as 'Authorization: "
-                "Bearer <token>', or give it to a browser as the password"
-            )
-        if not _READS.fullmatch(f"{method} {path}"):
-            raise Forbidden("this token is read-only")
-        return False
+    async def identify(self, request: Request) -> Caller:
+        if self._open:
+            return Caller("owner", "service")
+        given = _token(request.headers.get("authorization", ""))
+        session = request.cookies.get(COOKIE, "")
+        if session and not given:
+            return replace(await self.holder(unquote(session).encode()), signed_in=True)
+        return await self.holder(given)
 
-    def _check_site(self, headers: Headers) -> None:
+    async def holder(self, token: bytes) -> Caller:
+        # Digests, so that the time taken does not even tell a token's length.
+        given = sha256(token).digest()
+        if self._write and compare_digest(given, self._write):
+            return Caller("TREEVAULT_TOKEN", "service")
+        if self._read and compare_digest(given, self._read):
+            return Caller("TREEVAULT_READ_TOKEN", "read")
+        raise Unauthorized(
+            "the token is absent or wrong: set TREEVAULT_TOKEN, or send it as "
+            "'Authorization: Bearer <token>'"
+        )
+
+    def check_site(self, headers: Headers) -> None:
         """A browser sends a page's requests wherever the page says, with any password it knows."""
         host, origin = headers.get("host", "").lower(), headers.get("origin")
         name = _name(f"//{host}")

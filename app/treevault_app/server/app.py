@@ -5,12 +5,14 @@ from contextlib import asynccontextmanager, closing
 from importlib.metadata import version
 from typing import NoReturn
 
-from fastapi import FastAPI, Request
+from fastapi import Depends, FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from treevault_app import web
 from treevault_app.server import openapi
+from treevault_app.server.access import Access
+from treevault_app.server.admission import admit
 from treevault_app.server.allocator import collect_less_often, share_one_arena
 from treevault_app.server.capacity import Capacity
 from treevault_app.server.gate import Gate
@@ -28,6 +30,20 @@ from treevault_app.server.routes import (
 from treevault_app.server.settings import Settings, read_settings
 from treevault_storage.repository import Repository
 
+# Routes are tried in order, and the client's are the busiest.
+ROUTERS = (
+    uploads.router,
+    blobs.router,
+    trees.router,
+    checkpoints.router,
+    runs.router,
+    types.router,
+    analyses.router,
+    operations.router,
+    docs.router,
+    web.router,
+)
+
 
 def create_app(settings: Settings | None = None) -> FastAPI:
     app = openapi.Api(
@@ -38,15 +54,16 @@ def create_app(settings: Settings | None = None) -> FastAPI:
         docs_url=None,
         redoc_url=None,
         redirect_slashes=False,
+        openapi_url=None,
         lifespan=_lifespan,
+        dependencies=[Depends(admit)],
         exception_handlers={HTTPException: _pass_on, RequestValidationError: _pass_on},
     )
     app.state.settings = settings or read_settings()
     app.add_middleware(Gate, settings=app.state.settings)
-    # Routes are tried in order, and the client's are the busiest.
-    api = uploads, blobs, trees, checkpoints, runs, types, analyses, operations
-    for routes in (*api, docs, web):
-        app.include_router(routes.router)
+    app.state.access = Access(app.state.settings)
+    for router in ROUTERS:
+        app.include_router(router)
     return app
 
 

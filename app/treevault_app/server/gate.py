@@ -15,6 +15,7 @@ from treevault_app.server import metrics
 from treevault_app.server.access import Access
 from treevault_app.server.logs import log
 from treevault_app.server.problems import INTERNAL, Problem, problem_of
+from treevault_app.server.roles import STRANGER
 from treevault_app.server.settings import Settings
 from treevault_schemas.errors import InvalidInput, TooLarge
 from treevault_schemas.limits import KiB, MiB
@@ -45,11 +46,17 @@ class Exchange:
             None if "transfer-encoding" in headers else int(headers.get("content-length", 0))
         )
         """Of the request's body, unless it is chunked."""
-        self.may_write = False
+        self.caller = STRANGER
+        self.admitted = False
+        self.prefix = self.project = ""
         self.status = self.received = self.sent = 0
         self._limit, self._advice = 2 * MiB, ""
         self._receive, self._send = receive, send
         self._stall, self._waited, self._complete = stall, 0.0, False
+
+    @property
+    def may_write(self) -> bool:
+        return self.caller.may("save")
 
     def allow(self, limit: int, advice: str = "") -> None:
         """Take a body of up to `limit` bytes, where the default suits only small JSON."""
@@ -102,7 +109,7 @@ class Gate:
         began, headers = time.perf_counter(), Headers(scope=scope)
         exchange = scope["state"]["exchange"] = Exchange(headers, receive, send, self._stall)
         try:
-            exchange.may_write = self._access.admit(scope["method"], scope["path"], headers)
+            self._access.check_site(headers)
             _check_url(scope)
             await self._app(scope, exchange.receive, exchange.send)
         except Exception as error:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, get_origin
 from fastapi import APIRouter, Depends, Header, Path, Query, Request, Response
 from fastapi.routing import APIRoute
 
+from treevault_app.server.admission import admit, repository_of
 from treevault_app.server.bodies import media_type, parse_json
 from treevault_app.server.problems import PROBLEM_JSON, problem_of, wrong_media_type
 from treevault_app.server.replies import JsonReply
@@ -30,11 +31,6 @@ Limit = Annotated[int, Query(ge=1, le=10_000, description="Items on a page.")]
 _PROBLEM = {"content": {PROBLEM_JSON: {"schema": {"$ref": "#/components/schemas/Problem"}}}}
 
 
-async def _repository(request: Request) -> Repository:
-    repository: Repository = request.app.state.repository
-    return repository
-
-
 async def _ref(
     run: RunInPath,
     at: Annotated[str, Path(description="A step, a tag, `latest` or `best`.", examples=["latest"])],
@@ -53,7 +49,7 @@ async def _upload(
 
 
 KeyedUpload = Annotated[str | None, Depends(_upload)]
-Repo = Annotated[Repository, Depends(_repository)]
+Repo = Annotated[Repository, Depends(repository_of)]
 RefInPath = Annotated[Ref, Depends(_ref)]
 
 
@@ -82,6 +78,7 @@ class _StrictRoute(APIRoute):
         }
 
         async def handle_strictly(request: Request) -> Response:
+            await admit(request)  # FastAPI would read the body before it asks.
             if request.scope["query_string"]:
                 _check_query(request, repeatable)
             if self.body_field is None:

@@ -63,7 +63,7 @@ def test_every_route_but_the_health_check_needs_the_token(locked):
     paths = httpx.get(f"{locked.url}/openapi.json", headers=bearer(READ)).json()["paths"]
     routes = [(method, path) for path in paths for method in paths[path] if path != "/healthz"]
     with httpx.Client(base_url=locked.url) as http:
-        for method, path in [*routes, ("get", "/"), ("get", "/docs"), ("get", "/openapi.json")]:
+        for method, path in [*routes, ("get", "/docs"), ("get", "/openapi.json")]:
             problem(http.request(method, path), 401, "unauthorized")
         for wrong in (
             "Bearer",

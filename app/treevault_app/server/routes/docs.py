@@ -3,8 +3,12 @@
 from importlib.resources import files
 from typing import Literal
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Request, Response
 from fastapi.responses import FileResponse, HTMLResponse
+
+from treevault_app.server.admission import base_path
+from treevault_app.server.replies import JsonReply
+from treevault_app.server.roles import needs
 
 router = APIRouter(include_in_schema=False)
 
@@ -23,16 +27,25 @@ _PAGE = """<!doctype html>
 _START = 'SwaggerUIBundle({url: "openapi.json", dom_id: "#api", validatorUrl: null});\n'
 
 
+@router.get("/openapi.json")
+@needs("read")
+def document(request: Request) -> Response:
+    return JsonReply({**request.app.openapi(), "servers": [{"url": base_path(request) or "/"}]})
+
+
 @router.get("/docs")
+@needs("read")
 async def page() -> Response:
     return HTMLResponse(_PAGE)
 
 
 @router.get("/docs/start.js")
+@needs("read")
 async def start() -> Response:
     return Response(_START, media_type="text/javascript")
 
 
 @router.get("/docs/{name}")
+@needs("read")
 def asset(name: Literal["swagger-ui.css", "swagger-ui-bundle.js"]) -> Response:
     return FileResponse(str(files("fastapi_offline") / "static" / name))

@@ -9,6 +9,7 @@ from fastapi.responses import PlainTextResponse
 from treevault_app.server.logs import log
 from treevault_app.server.metrics import exposition
 from treevault_app.server.replies import JsonReply
+from treevault_app.server.roles import needs
 from treevault_app.server.routing import Repo, api_router
 from treevault_schemas import api
 from treevault_schemas.errors import TreevaultError, Unavailable
@@ -17,6 +18,7 @@ router = api_router("operations")
 
 
 @router.post("/v1/verify", response_model=api.Verified)
+@needs("write")
 async def verify(
     request: Request,
     repository: Repo,
@@ -28,12 +30,14 @@ async def verify(
 
 
 @router.post("/v1/gc", response_model=api.Collected)
+@needs("write")
 async def gc(request: Request, repository: Repo) -> Response:
     """Free every blob that no checkpoint, upload or lease needs."""
     return JsonReply(asdict(await request.app.state.capacity.long(repository.gc)))
 
 
 @router.get("/healthz", response_model=api.Health, openapi_extra={"security": []})
+@needs("anyone")
 async def health(request: Request, repository: Repo) -> Response:
     """200 while the repository can be reached, else 503. It needs no token."""
     try:
@@ -46,6 +50,7 @@ async def health(request: Request, repository: Repo) -> Response:
 
 
 @router.get("/metrics", response_class=PlainTextResponse)
+@needs("read")
 def metrics() -> Response:
     """Counters and histograms in Prometheus's text format."""
     return Response(exposition(), media_type="text/plain; version=0.0.4; charset=utf-8")

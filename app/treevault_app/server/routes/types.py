@@ -6,6 +6,7 @@ from fastapi import Path, Response
 
 from treevault_app.server.problems import Problem
 from treevault_app.server.replies import JsonReply
+from treevault_app.server.roles import needs
 from treevault_app.server.routing import After, Limit, Repo, api_router
 from treevault_schemas import api
 from treevault_schemas.descriptions import (
@@ -23,6 +24,7 @@ NameInPath = Annotated[str, Path(description="The type name.", examples=["demo.S
 
 
 @router.get("/v1/types", response_model=api.Descriptions)
+@needs("read")
 def list_types(repository: Repo, after: After = None, limit: Limit = 1000) -> Response:
     """By name, the built-in ones included."""
     types = {**repository.types(), **BUILT_IN}
@@ -35,6 +37,7 @@ def list_types(repository: Repo, after: After = None, limit: Limit = 1000) -> Re
 
 
 @router.get("/v1/types/{name:path}", response_model=api.Description)
+@needs("read")
 def get_type(repository: Repo, name: NameInPath) -> Response:
     """One description."""
     try:
@@ -44,6 +47,7 @@ def get_type(repository: Repo, name: NameInPath) -> Response:
 
 
 @router.put("/v1/types/{name:path}", response_model=api.Description)
+@needs("write")
 def put_type(repository: Repo, name: NameInPath, given: api.Description) -> Response:
     """Describe a type, or replace its description. Saved checkpoints keep their own."""
     description = decode_description(dict(given))

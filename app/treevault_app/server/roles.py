@@ -1,0 +1,47 @@
+"""The roles, the caller who has one, and how a route declares the one that it needs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar, get_args
+
+Endpoint = TypeVar("Endpoint", bound=Callable[..., Any])
+
+Role = Literal["anyone", "read", "save", "write", "admin", "service"]
+"""Each has the rights of those before it. `service` administers the root and every project."""
+ROLES: tuple[Role, ...] = get_args(Role)
+
+
+@dataclass(frozen=True)
+class Caller:
+    """Who sent a request. `name` is the `actor` of its events, and `project` is "" for the root.
+
+    >>> ci = Caller("ci", "save", "vision")
+    >>> ci.may("read"), ci.may("write")
+    (True, False)
+    """
+
+    name: str
+    role: Role
+    project: str = ""
+    signed_in: bool = False
+    """The request came with a browser's session, which signing out would end."""
+
+    def may(self, role: Role) -> bool:
+        return ROLES.index(self.role) >= ROLES.index(role)
+
+
+STRANGER = Caller("", "anyone")
+
+
+def needs(role: Role) -> Callable[[Endpoint], Endpoint]:
+    """Declare the lowest role that may use a route. It goes below the router's decorator."""
+
+    def declare(endpoint: Endpoint) -> Endpoint:
+        vars(endpoint)["role"] = role
+        return endpoint
+
+    return declare
+
+
+def declared_role(endpoint: Callable[..., Any]) -> Role | None:
+    return vars(endpoint).get("role")

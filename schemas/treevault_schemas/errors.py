@@ -25,7 +25,7 @@ class TreevaultError(Exception):
 
     @classmethod
     def at(cls, path: str, cause: str) -> Self:
-        """The error for one place.
+        """Make the error for one place in the tree.
 
         >>> print(InvalidInput.at("['w']", "300 does not fit int8"))
         ['w']: 300 does not fit int8
@@ -34,7 +34,7 @@ class TreevaultError(Exception):
 
     @classmethod
     def at_each(cls, headline: str, faults: Sequence[tuple[str, str]]) -> Self:
-        """One error for several (path, cause) pairs.
+        """Make one error for several (path, cause) pairs.
 
         >>> print(TreeMismatch.at_each("gpt2@1 does not fit", [("['ema']", "not saved")]))
         gpt2@1 does not fit in 1 place:

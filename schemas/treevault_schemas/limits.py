@@ -9,13 +9,13 @@ KiB, MiB, GiB, TiB = 1 << 10, 1 << 20, 1 << 30, 1 << 40
 class Limits:
     depth: int = 64
     nodes: int = 2_000_000
-    """Nodes and leaves together."""
+    """Nodes and leaves count together."""
     json_bytes: int = 64 * MiB
     manifest_bytes: int = GiB
     checkpoint_bytes: int = 4 * TiB
-    """Also the limit on a streamed binary body."""
+    """This also limits a streamed binary body."""
 
 
 DEFAULT_LIMITS = Limits()
 UNLIMITED = Limits(depth=2**62, nodes=2**62, checkpoint_bytes=2**80)
-"""For what is stored, which has passed the limits of whoever stored it."""
+"""What is stored is read without limits, since it has passed those of whoever stored it."""

@@ -28,7 +28,7 @@ class Member:
 
 @dataclass(frozen=True, slots=True, repr=False)
 class Value:
-    """Any other value without arrays in it: a type name, and the data that rebuilds it."""
+    """A value of a class, without arrays in it: a type name, and the data that rebuilds it."""
 
     type: str
     data: "Scalar"
@@ -52,7 +52,7 @@ _MAX_NESTING = 200
 
 
 def show(value: Scalar) -> str:
-    """`repr`, also for integers too long to print in decimal."""
+    """Print a value as `repr` does, with integers too long for decimal in hex."""
     if type(value) is int and value.bit_length() > 4096:
         return hex(value)
     if type(value) is tuple:
@@ -61,7 +61,7 @@ def show(value: Scalar) -> str:
 
 
 def is_text(value: str) -> bool:
-    """Whether UTF-8 can hold it, which is so unless it has lone surrogates."""
+    """Whether UTF-8 can hold the string, which is so unless it has lone surrogates."""
     if not value.isascii():
         try:
             value.encode()
@@ -79,7 +79,7 @@ def is_strict_json(data: Json, _depth: int = 0) -> bool:
 
 
 def encode_scalar(value: Scalar) -> Json:
-    """Data that both strict JSON and msgpack hold exactly.
+    """Turn a scalar into data that both strict JSON and msgpack hold exactly.
 
     >>> encode_scalar((1.5, float("inf"), b"hi", 2**64))
     [1.5, {'$float': 'inf'}, {'$bytes': 'aGk='}, {'$int': '0x10000000000000000'}]

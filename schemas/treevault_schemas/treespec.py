@@ -15,6 +15,7 @@ from treevault_schemas.limits import DEFAULT_LIMITS, Limits
 from treevault_schemas.nodes import DEFAULT_DICT, DEQUE, DICT, LIST, ORDERED_DICT, TUPLE, Node, Tree
 from treevault_schemas.paths import path_below
 from treevault_schemas.scalars import Json, Member, Scalar, decode_scalar, encode_scalar
+from treevault_schemas.strict_json import parse_json
 
 NAMEDTUPLE = "collections.namedtuple"
 _OURS = {
@@ -211,9 +212,8 @@ def decode_torch_key(data: Json) -> Scalar:
 
 
 def _loads(context: Json) -> Json:
-    try:
-        return json.loads(context)
-    except (ValueError, TypeError, RecursionError):
-        raise InvalidInput(
-            f"the context {context!r:.80} should be a string that holds JSON"
-        ) from None
+    if context == "null":  # Every list and tuple has this one.
+        return None
+    if type(context) is not str:
+        raise InvalidInput(f"the context {context!r:.80} should be a string that holds JSON")
+    return parse_json(context, "the context", nan=True)

@@ -16,7 +16,7 @@ from treevault_schemas.limits import KiB
 T = TypeVar("T")
 
 SMALL_BODY = 256 * KiB
-"""No more than a connection's buffers hold anyway, so it never waits behind large transfers."""
+"""A connection's buffers hold this much anyway, so such a body never waits behind large ones."""
 _LONG_JOBS = 4
 
 
@@ -30,7 +30,7 @@ class Budget:
 
     @asynccontextmanager
     async def take(self, amount: int = 1) -> AsyncIterator[None]:
-        """An amount above the total gets all of it."""
+        """Borrow `amount` for the block. An amount above the total gets all of it."""
         if amount <= self._free_up_to:
             yield
             return

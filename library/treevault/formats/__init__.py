@@ -47,7 +47,7 @@ class Format:
     def write(
         self, reader: Reader, path: str = "", slice: str | None = None, flat: bool = False
     ) -> Iterator[Buffer]:
-        """The checkpoint, its subtree at `path`, or a slice of the array there.
+        """Write out the checkpoint, its subtree at `path`, or a slice of the array there.
 
         A refusal is raised by this call. Only damage and outages come out of the iterator.
         """

@@ -25,7 +25,7 @@ def take(body: IO[bytes], size: int) -> bytes:
 
 
 def pieces(body: IO[bytes], size: int) -> Iterator[bytes]:
-    """The next `size` bytes, a blob at a time."""
+    """Read the next `size` bytes, a chunk at a time."""
     for start in range(0, size, CHUNK_SIZE):
         yield take(body, min(CHUNK_SIZE, size - start))
 
@@ -37,7 +37,7 @@ def check_end(body: io.BufferedReader) -> None:
 
 @contextmanager
 def spooling(scratch: Path) -> Iterator[IO[bytes]]:
-    """A file without a name, which is gone however the process ends."""
+    """Open a file without a name, which is gone however the process ends."""
     try:
         with tempfile.TemporaryFile(dir=scratch) as spool:
             yield spool
@@ -52,14 +52,14 @@ def bytes_form(size: int) -> Form:
 
 
 def bytes_leaf(writer: Writer, size: int, buffers: Iterable[Buffer]) -> bytes | Array:
-    """Bytes as a checkpoint holds them: in the manifest if they are few, else as an array."""
+    """Store bytes as a checkpoint holds them: in the manifest if they are few, else as an array."""
     if size < SMALL_LEAF:
         return b"".join(buffers)
     return writer.array(bytes_form(size), Source(buffers))
 
 
 def uncounted_bytes_leaf(writer: Writer, buffers: Iterable[Buffer]) -> bytes | Array:
-    """The same for bytes whose number is not known until they end."""
+    """Store bytes whose number is not known until they end, as `bytes_leaf` would."""
     parts: list[Array] = []
     held = bytearray()
     for buffer in buffers:

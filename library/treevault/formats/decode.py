@@ -10,9 +10,8 @@ from treevault.formats.descriptions import used_types
 from treevault.formats.numbers import from_numbers, unnest
 from treevault.formats.parsed import (
     MAX_NESTING,
-    Fault,
     check_plain,
-    parse_json,
+    parse_within,
     read_form,
     too_deep,
     too_many,
@@ -33,6 +32,7 @@ from treevault_schemas.errors import InvalidInput
 from treevault_schemas.nodes import DICT, LIST, ZERO, Node, Tree, descendants, zero_node
 from treevault_schemas.paths import entry
 from treevault_schemas.scalars import SCALAR_FORMS, Json, Scalar, decode_scalar
+from treevault_schemas.strict_json import Fault
 from treevault_schemas.treespec import decode_treespec
 
 _HOLDERS = ("children", "items", "fields")
@@ -42,7 +42,10 @@ NODE_KEYS = ("$type", *_HOLDERS, "attributes", "context", "context_json")
 def decode_document(
     data: Json, writer: Writer, known_types: Types, entries: Mapping[str, Array] | None = None
 ) -> Content:
-    """Takes `data` apart as it goes. `entries` are the arrays of a file that `$entry` may name."""
+    """Check a parsed document and turn it into a tree, taking `data` apart on the way.
+
+    `entries` are the arrays of a file, which `$entry` may name.
+    """
     own: Types = {}
     if type(data) is dict and "$types" in data:
         check_plain(data["$types"], strict=True)
@@ -64,7 +67,7 @@ def decode_document(
 
 
 def decode_array(data: dict[str, Json], writer: Writer) -> Array | bytes:
-    """An `$array` form. A parser that streams has left an Array where long bytes were."""
+    """Store an `$array` form. A parser that streams has left an Array where long bytes were."""
     given = data.pop("$array")
     if type(given) is str:
         try:
@@ -77,7 +80,7 @@ def decode_array(data: dict[str, Json], writer: Writer) -> Array | bytes:
         if size != form.nbytes:
             raise InvalidInput(f"{form} needs {form.nbytes} bytes, but {size} were given")
     else:
-        form, given = _spelled(data, given)
+        form, given = _from_nested_numbers(data, given)
     if type(given) is Array:
         given.form = form
         return given
@@ -86,7 +89,7 @@ def decode_array(data: dict[str, Json], writer: Writer) -> Array | bytes:
     return writer.array(form, Source([given]))
 
 
-def _spelled(flags: dict[str, Json], numbers: Json) -> tuple[Form, memoryview]:
+def _from_nested_numbers(flags: dict[str, Json], numbers: Json) -> tuple[Form, memoryview]:
     shape, items = unnest(numbers)
     form = read_form({"shape": list(shape)} | flags)
     # Lists cannot show the axes that follow an empty one, and need not show those before it.
@@ -133,7 +136,7 @@ class _Decoder:
         if set(data) != {"$treespec", "leaves"} or type(data["leaves"]) is not list:
             raise InvalidInput('the flat form is {"$treespec": […], "leaves": […]}')
         spec, given = data["$treespec"], data["leaves"]
-        spec = parse_json(spec, self.limits) if type(spec) is str else spec
+        spec = parse_within(spec, self.limits) if type(spec) is str else spec
         check_plain(spec, strict=True, depth=2 * self.limits.depth + MAX_NESTING + 4)
         left = given[::-1]
 
@@ -196,7 +199,7 @@ class _Decoder:
         if "context_json" in data:
             if "context" in data or type(data["context_json"]) is not str:
                 raise InvalidInput("context_json is a string of JSON, in place of context")
-            node.context = parse_json(data["context_json"], self.limits)
+            node.context = parse_within(data["context_json"], self.limits)
         _settle_context(node)
         if "children" in data:
             if type(data["children"]) is not list:

@@ -6,7 +6,7 @@ from treevault_schemas.scalars import Member, Value
 
 
 def used_types(tree: Tree, types: Types) -> dict[str, Description]:
-    """The descriptions of its nodes, keys and scalars. What only a context names has none."""
+    """Find the descriptions that nodes, keys and scalars name. Contexts are not looked into."""
     names: set[str] = set()
     for item in descendants(tree):
         if type(item) is Node:

@@ -17,15 +17,15 @@ from treevault_schemas.scalars import Json, Scalar, encode_scalar, is_text
 from treevault_schemas.treespec import encode_treespec
 
 Pack = Callable[[Json, Callable[[Array], Json]], bytes]
-"""Serializes data, calling the function for what is to stand in the place of each Array."""
+"""A Pack serializes data, calling the function for what is to stand in the place of each Array."""
 Spell = Callable[[Iterable[Buffer]], Iterable[Buffer]]
-"""From the bytes of an array to all that stands for it in the document."""
+"""A Spell turns the bytes of an array into the text that stands for it in the document."""
 
 
 def encode_document(
     tree: Tree, types: Types, flat: bool = False, scalar: Callable[[Scalar], Json] = encode_scalar
 ) -> Json:
-    """Plain data, but for each Array, which stands once as it is.
+    """Turn a tree into plain data. Each Array stays as it is, and its repeats become ties.
 
     >>> encode_document(Node("builtins.tuple", [0.9, None]), {})
     {'$type': 'builtins.tuple', 'children': [0.9, None]}

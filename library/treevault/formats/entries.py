@@ -12,7 +12,7 @@ from typing import NamedTuple
 from treevault.formats.decode import decode_document
 from treevault.formats.encode import encode_document
 from treevault.formats.json import pack
-from treevault.formats.parsed import check_plain, parse_json, read_form, too_many
+from treevault.formats.parsed import check_plain, parse_within, read_form, too_many
 from treevault.formats.ties import PATH_LIMIT
 from treevault.formats.view import View
 from treevault.transfer.sources import Source
@@ -40,7 +40,7 @@ class Entry(NamedTuple):
 def list_entries(
     view: View, flat: bool, clean: Callable[[str], str], claims: Callable[[str], Iterable[str]]
 ) -> list[Entry]:
-    """One for each array and Zero, named by its keys joined with dots.
+    """List an entry for each array and Zero, named by its keys joined with dots.
 
     `clean` makes a name fit for the format. Two names clash if their `claims` meet; the root's own
     keys are served first, and a later name gets `~2`, `~3`, ….
@@ -122,7 +122,7 @@ def check_index(size: int, what: str) -> None:
 
 
 class Assembly:
-    """Takes a file's arrays in any order, and checks them against its structure if it has one."""
+    """A tree being put together from a file's arrays, checked against its structure, if any."""
 
     def __init__(
         self,
@@ -177,13 +177,13 @@ class Assembly:
 
 
 def at_name(name: str, error: InvalidInput) -> InvalidInput:
-    """The error again, at the path that the entry has in a file without structure."""
+    """Repeat the error at the path that the entry has in a file without structure."""
     return type(error).at(f"[{name!r}]", str(error))
 
 
 def _decode_structure(text: str, writer: Writer, names: list[str]) -> Mapping[str, Json]:
     try:
-        structure = parse_json(text, writer.limits)
+        structure = parse_within(text, writer.limits)
         if not (
             type(structure) is dict
             and structure.keys() == {"tree", "entries"}

@@ -11,21 +11,22 @@ from treevault.formats.body import bytes_form
 from treevault.formats.decode import decode_document
 from treevault.formats.encode import Spell, encode_document, serialize
 from treevault.formats.numbers import is_small, to_numbers
-from treevault.formats.parsed import parse_json
+from treevault.formats.parsed import parse_within
 from treevault.formats.view import View
 from treevault.transfer.writer import Writer
 from treevault_schemas.arrays import Array, Form, encode_form
 from treevault_schemas.chunks import CHUNK_SIZE, Buffer
 from treevault_schemas.content import Content
 from treevault_schemas.descriptions import Types
-from treevault_schemas.errors import InvalidInput, TooLarge
+from treevault_schemas.errors import TooLarge
 from treevault_schemas.scalars import Json
+from treevault_schemas.strict_json import decode_text
 
 _NUMBERS = json.JSONEncoder(separators=(",", ":"), check_circular=False)
 
 
 def read(body: io.BufferedReader, writer: Writer, known_types: Types, scratch: Path) -> Content:
-    data = parse_json(_text(body, writer.limits.json_bytes), writer.limits, tree=True)
+    data = parse_within(_text(body, writer.limits.json_bytes), writer.limits, tree=True)
     return decode_document(data, writer, known_types)
 
 
@@ -34,7 +35,7 @@ def write(view: View, flat: bool) -> Iterator[Buffer]:
 
 
 def pack(data: Json, array: Callable[[Array], Json] | None = None) -> bytes:
-    """Strict, compact UTF-8."""
+    """Write strict, compact JSON in UTF-8. `array` gives what stands for each Array."""
     text = json.dumps(
         data, default=array, allow_nan=False, ensure_ascii=False, separators=(",", ":")
     )
@@ -47,12 +48,7 @@ def _text(body: io.BufferedReader, limit: int) -> str:
         data += piece
         if len(data) > limit:
             raise TooLarge(f"JSON is limited to {limit} bytes; send a larger tree as msgpack")
-    try:
-        return data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        raise InvalidInput(
-            f"the JSON is not {error.encoding} text at byte {error.start}; save it as UTF-8"
-        ) from None
+    return decode_text(data)
 
 
 def _speller(form: Form) -> Spell:

@@ -16,11 +16,11 @@ from treevault_schemas.dtypes import DType, NDArray, dtype_name, numpy_dtype
 from treevault_schemas.errors import InvalidInput
 
 _MAX_HEADER = 10_000
-"""NumPy's own default."""
+"""`numpy.load` refuses a longer header."""
 
 
 def read_npy(member: IO[bytes], size: int, scratch: Path) -> tuple[Form, Source]:
-    """The array in a member of `size` bytes. Use up the source before closing the member."""
+    """Read the array in a member of `size` bytes. Use up the source before closing the member."""
     magic = member.read(8)
     if magic not in (npy.magic(1, 0), npy.magic(2, 0), npy.magic(3, 0)):
         raise InvalidInput("it is no .npy array")

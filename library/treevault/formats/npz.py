@@ -32,10 +32,10 @@ from treevault_schemas.errors import InvalidInput, TooLarge
 from treevault_schemas.limits import MiB
 
 STRUCTURE = "__treevault__"
-"""A uint8 array of JSON, which `numpy.load` and `numpy.savez` carry along like any other."""
+"""The member with the structure: JSON in a uint8 array, which NumPy carries along."""
 
-_FREE_BYTES, _MAX_RATIO = 256 * MiB, 100
-"""A body may unpack to the first, plus the second times its own size."""
+_UNPACKED_BYTES, _MAX_RATIO = 256 * MiB, 100
+"""A body may unpack to `_UNPACKED_BYTES`, plus `_MAX_RATIO` times its own size."""
 _DIRECTORY_ROW = 80
 """What the zip directory takes for a member, beside its name."""
 
@@ -50,7 +50,7 @@ def read(body: io.BufferedReader, writer: Writer, known_types: Types, scratch: P
                 raise TooLarge(f"the body passes the limit of {limit} bytes")
             spool.write(piece)
         spool.flush()
-        most = _FREE_BYTES + _MAX_RATIO * spool.tell()
+        most = _UNPACKED_BYTES + _MAX_RATIO * spool.tell()
         return read_file(spool.fileno(), writer, known_types, scratch, most)
 
 
@@ -90,7 +90,7 @@ def write(view: View, flat: bool) -> Iterator[Buffer]:
 
 
 def _clean(name: str) -> str:
-    """A name that zip can hold, and that stays inside the folder of whoever unzips it."""
+    """Make a name that zip can hold, and that stays inside the folder of whoever unzips it."""
     risky = name[:1] == "/" or name[1:2] == ":" or ".." in name.split("/")
     return quote(name, safe="") if risky or "\0" in name or "\\" in name else name
 
@@ -126,7 +126,7 @@ def _zip(members: Iterable[tuple[str, Form, Iterable[Buffer]]]) -> Iterator[Buff
 
 
 class _Bounded(io.BufferedReader):
-    """`ZipFile` reads the directory in one call."""
+    """A file that refuses one huge read, which is how `ZipFile` takes in the directory."""
 
     def read(self, size: int | None = -1, /) -> bytes:
         check_index(size or 0, "the zip directory")
@@ -161,7 +161,7 @@ def _zip_errors(name: str | None = None) -> Iterator[None]:
 def _members(
     archive: zipfile.ZipFile, file: io.BufferedReader, most: int | None, limit: int
 ) -> dict[str, zipfile.ZipInfo]:
-    """Each by its array's name, once the directory has proved sound."""
+    """Check the zip's directory, and return its members by their arrays' names."""
     infos = archive.infolist()
     size = file.seek(-22 - len(archive.comment), io.SEEK_END) + 22 + len(archive.comment)
     if file.read(4) != b"PK\x05\x06":

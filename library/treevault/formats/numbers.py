@@ -7,12 +7,12 @@ from itertools import chain
 import ml_dtypes
 import numpy as np
 
-from treevault.formats.parsed import Fault
 from treevault_schemas.arrays import Form, Shape
 from treevault_schemas.chunks import Buffer
 from treevault_schemas.dtypes import NUMERIC, DType, NDArray, is_floating
 from treevault_schemas.errors import InvalidInput
 from treevault_schemas.scalars import Json, show
+from treevault_schemas.strict_json import Fault
 
 MAX_NUMBERS = 1024
 """A JSON reply spells out arrays of up to this many elements."""
@@ -110,7 +110,7 @@ def _floats(given: NDArray, name: str) -> NDArray:
 
 @cache
 def _rounds_to_largest(name: str) -> float:
-    """Past this, the narrowest dtypes, which have no infinity, would saturate without a sign."""
+    """The highest number that rounds to a finite one. Narrow dtypes silently saturate past it."""
     info = ml_dtypes.finfo(NUMERIC[name])  # type: ignore[no-untyped-call]
     return float(info.max) + 2.0 ** (math.frexp(float(info.max))[1] - int(info.nmant) - 2)
 

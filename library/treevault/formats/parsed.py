@@ -1,36 +1,18 @@
 """What a parser hands over: plain Python data, of a bounded amount, with its faults in place."""
 
-import json
 import math
-import re
-from dataclasses import dataclass
-from typing import NoReturn
 
 from treevault_schemas.arrays import Form, decode_form
 from treevault_schemas.errors import InvalidInput, TooLarge
 from treevault_schemas.limits import Limits, MiB
 from treevault_schemas.scalars import Json, is_text
+from treevault_schemas.strict_json import Fault, parse_with_faults
 
 MAX_NESTING = 198
-"""Of a context or a scalar, within its node or leaf."""
+"""How deep a context or a scalar may nest within its node or leaf."""
 
 _SCAN = MiB
-_SLIPS = {
-    r"//|/\*|#": "JSON has no comments",
-    r"```": "this is a Markdown fence",
-    r",?\s*[\]}]": "a value is missing, or there is a trailing comma",
-    "['\u2018\u201c]": "strings take plain double quotes",
-    r"True|False|None|nan|-?inf": "JSON spells these true, false, null, NaN and Infinity",
-}
-"""What people type, by the text at which the parser stops."""
 _forms: dict[str, Form] = {}
-
-
-@dataclass(frozen=True, slots=True)
-class Fault:
-    """Stands where the text was wrong, so that whoever meets it can name the path."""
-
-    cause: str
 
 
 def most_values(limits: Limits) -> int:
@@ -78,7 +60,7 @@ def _check_other(item: object, strict: bool) -> None:
 
 
 def read_form(flags: dict[str, Json]) -> Form:
-    """`decode_form`, done once for the many arrays that share a form. Sizes may read `2.0`.
+    """Decode a form, once for the many arrays that share it. A size may be written `2.0`.
 
     >>> print(read_form({"dtype": "int8", "shape": [2.0, 3]}))
     int8[2, 3]
@@ -107,11 +89,10 @@ def is_portable(data: Json) -> bool:
     return type(data) is not int or -(2**63) <= data < 2**64
 
 
-def parse_json(text: str, limits: Limits, *, tree: bool = False) -> Json:
-    """Count, then parse. `tree` says that the text is a document, whose plain values are nodes.
+def parse_within(text: str, limits: Limits, *, tree: bool = False) -> Json:
+    """Parse JSON once a count has shown it to be within the limits, leaving Faults in place.
 
-    >>> parse_json('[1e999, {"a": 1, "a": 2}]', Limits())
-    [Fault(cause='1e999 overflows float64'), Fault(cause="the key 'a' occurs twice")]
+    `tree` says that the text is a document, whose plain values are nodes.
     """
     commas, containers, empty = _count(text)
     plain = tree and '"$' not in text and '"\\u0024' not in text
@@ -122,31 +103,7 @@ def parse_json(text: str, limits: Limits, *, tree: bool = False) -> Json:
             f"the JSON has too many values for the limit of {limits.nodes} nodes and leaves; "
             "msgpack needs fewer"
         )
-    try:
-        return json.loads(text, object_pairs_hook=_object, parse_float=_float)
-    except json.JSONDecodeError as error:
-        _refuse(error)
-    except ValueError:
-        raise InvalidInput(
-            'an integer has too many digits for JSON; write it as {"$int": "0x…"}'
-        ) from None
-
-
-def _refuse(error: json.JSONDecodeError) -> NoReturn:
-    cause = error.msg.removesuffix(" at").removesuffix(" starting").lower()
-    if not error.doc.strip():
-        raise InvalidInput("there is no JSON: the text is empty") from None
-    if cause == "extra data":
-        cause = "trailing bytes after the end of the tree"
-    elif error.pos >= len(error.doc) or cause == "unterminated string":
-        cause = f"the text is truncated ({cause})"
-    for pattern, slip in _SLIPS.items():
-        if re.compile(pattern).match(error.doc, error.pos) and not cause.startswith("trailing"):
-            cause += f" ({slip})"
-    near = error.doc[max(0, error.pos - 30) : error.pos + 20]
-    raise InvalidInput(
-        f"malformed JSON at line {error.lineno}, column {error.colno}: {cause}, near {near!r}"
-    ) from None
+    return parse_with_faults(text)
 
 
 def _count(text: str) -> tuple[int, int, int]:
@@ -169,16 +126,3 @@ def _count(text: str) -> tuple[int, int, int]:
             in_array = not ends
         in_array = in_array and quotes % 2 == 0
     return commas, containers, empty
-
-
-def _object(pairs: list[tuple[str, Json]]) -> Json:
-    data = dict(pairs)
-    if len(data) == len(pairs):
-        return data
-    twice = next(key for key, _ in pairs if data.pop(key, Fault) is Fault)
-    return Fault(f"the key {twice!r:.200} occurs twice")
-
-
-def _float(text: str) -> float | Fault:
-    value = float(text)
-    return value if value - value == 0 else Fault(f"{text:.40} overflows float64")

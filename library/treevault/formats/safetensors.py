@@ -18,7 +18,7 @@ from treevault.formats.entries import (
     list_entries,
 )
 from treevault.formats.json import pack
-from treevault.formats.parsed import check_plain, parse_json, read_form, too_many
+from treevault.formats.parsed import check_plain, parse_within, read_form, too_many
 from treevault.formats.view import View
 from treevault.transfer.sources import Source
 from treevault.transfer.writer import Writer
@@ -73,7 +73,7 @@ def read(body: io.BufferedReader, writer: Writer, known_types: Types, scratch: P
 def read_apart(
     body: io.BufferedReader, writer: Writer, known_types: Types, defaults: dict[str, str]
 ) -> tuple[Content, dict[str, str]]:
-    """The tree and, unless the file carries a structure, its metadata on top of `defaults`."""
+    """Read the tree and, unless the file has a structure, its metadata on top of `defaults`."""
     header = _header(body, writer.limits)
     metadata = defaults | _checked_metadata(header.pop(METADATA, None))
     structure = metadata.pop(STRUCTURE, None)
@@ -168,7 +168,7 @@ def _header(body: io.BufferedReader, limits: Limits) -> dict[str, Json]:
             raise InvalidInput(f"its length reads as {size}, past the limit of {MAX_INDEX_BYTES}")
         if size > limits.manifest_bytes:
             raise TooLarge(f"it has {size} bytes, past the limit of {limits.manifest_bytes}")
-        header = parse_json(take(body, size).decode(), limits)
+        header = parse_within(take(body, size).decode(), limits)
         if type(header) is not dict:
             check_plain(header, strict=True)
             raise InvalidInput("it is no JSON object")
@@ -188,7 +188,7 @@ def _checked_metadata(data: Json) -> dict[str, str]:
 
 
 def _tensors(header: dict[str, Json], framework: str, limits: Limits) -> list[_Tensor]:
-    """In the order of their bytes, which they must cover exactly once."""
+    """List the tensors in the order of their bytes, which they must cover exactly once."""
     tensors = []
     for name, data in header.items():
         try:

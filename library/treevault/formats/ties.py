@@ -20,7 +20,7 @@ class Tie:
 
 
 def name_ties(tree: Tree) -> dict[Array, str | int]:
-    """Each tied array's first path or, where that would not do, its number."""
+    """Name each tied array by its first path or, if that is long or ambiguous, by its number."""
     uses = Counter(leaf for leaf in leaves(tree) if type(leaf) is Array)
     if len(uses) == uses.total():
         return {}
@@ -35,7 +35,7 @@ def name_ties(tree: Tree) -> dict[Array, str | int]:
 
 
 def resolve_ties(tree: Tree, wanted: set[str | int]) -> Tree:
-    """The tree with an array in the place of each Tie. `wanted` is all that they name."""
+    """Put an array in the place of each Tie. `wanted` holds all that the ties name."""
     found: dict[str | int, Tree] = {}
     ties: dict[str | int, str] = {}
     for number, (path, leaf) in enumerate(_leaves_with_paths(tree)):

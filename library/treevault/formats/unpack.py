@@ -29,7 +29,7 @@ _MAPS = {0xDE: 2, 0xDF: 4}
 
 
 class ExtType(InvalidInput):
-    """No document has one, while flax writes every array as one."""
+    """The body has an ext type. No document has one, while flax writes every array as one."""
 
 
 class _Place(Enum):
@@ -44,11 +44,11 @@ _FORM_KEYS = {*NODE_KEYS, *Form._fields, *SCALAR_FORMS, *_PLACES}
 _FORM_KEYS |= {"$tie", "$entry", "$tree", "leaves", "name", "data"}
 """A value under one of these may be no node or leaf: the `$` key that tells can come after it."""
 _UNSURE_KEYS = _FORM_KEYS - {"$tree", "leaves", "children"}
-"""Nor need what lies within it be."""
+"""What lies within a value under one of these may be no node or leaf either."""
 
 
 def unpack(body: io.BufferedReader, writer: Writer) -> Json:
-    """The document, with an Array in the place of each `$array` form and each long bin."""
+    """Parse the document, with an Array in the place of each `$array` form and each long bin."""
     if not body.peek(1):
         raise InvalidInput("there is no msgpack: the data is empty")
     parser = _Parser(body, writer)
@@ -137,7 +137,7 @@ class _Parser:
             raise too_deep(self.limits)
 
     def _count(self, nodes: int) -> None:
-        """Only what is sure to be a node or a leaf, so that no tree within the limit is refused."""
+        """Count only sure nodes and leaves, so that no tree within the limit is refused."""
         if not self.unsure:
             self.nodes_left -= nodes
             if self.nodes_left < 0:

@@ -21,7 +21,7 @@ _FREE_ZEROS, _ZEROS_PER_BYTE = 16 * GiB, 16
 
 
 class View:
-    """`tree` is the subtree at `path`, or the one array that a slice of it makes."""
+    """What a reply holds. `tree` is the subtree at `path`, or the array that its slice makes."""
 
     def __init__(self, reader: Reader, path: str, slice: str | None) -> None:
         self.path, self.types, self._reader = path, reader.content.types, reader
@@ -102,7 +102,7 @@ def _small_size(array: Array) -> int:
 
 
 def gather(buffers: Iterable[Buffer]) -> Iterator[Buffer]:
-    """The same bytes, with runs of short buffers joined. Long ones are not copied.
+    """Join runs of short buffers. Long ones are not copied.
 
     >>> list(gather([b"[1", b",2", b"]"]))
     [b'[1,2]']

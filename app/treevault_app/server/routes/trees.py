@@ -12,7 +12,7 @@ from treevault.formats import Format
 from treevault.transfer.reader import Reader
 from treevault.transfer.writer import Writer
 from treevault_app.server import openapi
-from treevault_app.server.bodies import Body, parse_json
+from treevault_app.server.bodies import Body
 from treevault_app.server.capacity import SMALL_BODY, Capacity
 from treevault_app.server.negotiation import FormatName, body_format, reply_format
 from treevault_app.server.replies import Streamed, created
@@ -23,6 +23,7 @@ from treevault_schemas.chunks import Buffer
 from treevault_schemas.errors import InvalidInput
 from treevault_schemas.limits import Limits, MiB
 from treevault_schemas.scalars import decode_meta
+from treevault_schemas.strict_json import parse_json
 from treevault_storage.repository import Repository
 
 router = api_router("checkpoints")

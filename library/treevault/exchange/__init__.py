@@ -1,6 +1,16 @@
-"""Checkpoints from and to files, on the user's side. The server never imports this package."""
+"""Other tools' files and folders, in and out."""
 
-from treevault.exchange.exporting import export
-from treevault.exchange.importing import import_file
+from typing import Any
 
-__all__ = ["export", "import_file"]
+
+def import_file(vault: Any, file: Any, run: str, **labels: Any) -> Any:
+    from treevault.exchange import importing
+
+    return importing.import_file(vault.store, file, run, vault.compress, **labels)
+
+
+def export(vault: Any, ref: str, file: Any, path: str) -> None:
+    from treevault.exchange import exporting
+    from treevault_schemas.refs import parse_ref
+
+    exporting.export(vault.store, parse_ref(ref), file, path=path)

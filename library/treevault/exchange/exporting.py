@@ -5,13 +5,16 @@ import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import Any, BinaryIO, Unpack
 
-from treevault.exchange.faults import file_errors, require
+from treevault.exchange.errors import file_errors, require
+from treevault.exchange.options import ExportOptions
 from treevault.exchange.suffixes import format_of, is_torch
 from treevault.exchange.torch import write_torch
 from treevault.formats import Format, safetensors
 from treevault.formats.view import View
+from treevault.loading.load import load
+from treevault.loading.options import Options
 from treevault.transfer.progress import progress
 from treevault.transfer.reader import Reader
 from treevault.tree import instantiate_zeros
@@ -20,22 +23,22 @@ from treevault_schemas.content import Content
 from treevault_schemas.errors import UnknownType
 from treevault_schemas.nodes import DICT, Node
 from treevault_schemas.paths import select
-from treevault_schemas.refs import parse_ref
-
-if TYPE_CHECKING:
-    from treevault.vault import Vault
+from treevault_schemas.refs import Ref
+from treevault_schemas.store import Store
 
 
-def export(vault: "Vault", ref: str, file: str | os.PathLike[str], path: str = "") -> None:
+def export(
+    store: Store, ref: Ref, file: str | os.PathLike[str], **options: Unpack[ExportOptions]
+) -> None:
     """Write the format that the suffix names. The file appears whole, or is left as it was."""
-    file = Path(file).expanduser()
+    file, path = Path(file).expanduser(), options.get("path", "")
     if is_torch(file):
-        tree = _for_torch(vault, ref, path)
+        tree = _for_torch(store, ref, path)
         with _replacing(file) as out:
             write_torch(tree, out)
         return
     format = format_of(file)
-    with Reader(vault.store, parse_ref(ref)) as reader:
+    with Reader(store, ref) as reader:
         buffers = _buffers(reader, format, path)
         size = None if format.name == "json" else Content(select(reader.content.tree, path)).nbytes
         with _replacing(file) as out, progress(f"export {file.name}", size) as advance:
@@ -44,7 +47,7 @@ def export(vault: "Vault", ref: str, file: str | os.PathLike[str], path: str = "
 
 
 def _buffers(reader: Reader, format: Format, path: str) -> Iterator[Buffer]:
-    """An imported safetensors file gets its metadata back."""
+    """Stream the file. An imported safetensors file gets its metadata back."""
     root, kept = reader.content.tree, reader.checkpoint.meta.get(safetensors.METADATA)
     if (
         format.name == "safetensors"
@@ -61,10 +64,10 @@ def _buffers(reader: Reader, format: Format, path: str) -> Iterator[Buffer]:
     return format.write(reader, path)
 
 
-def _for_torch(vault: "Vault", ref: str, path: str) -> Any:
+def _for_torch(store: Store, ref: Ref, path: str) -> Any:
     require("torch", "torch", "writing a torch file")
     try:
-        tree = vault.load(ref, path=path, framework="torch", device="cpu")
+        tree = load(store, ref, path, None, None, Options(framework="torch", device="cpu"))
     except UnknownType as error:
         raise UnknownType(
             f"{error}\n  A torch file holds classes; export a path without them, or another format",
@@ -74,7 +77,7 @@ def _for_torch(vault: "Vault", ref: str, path: str) -> Any:
 
 
 def _fill_zeros(tree: Any) -> Any:
-    """A dict is changed in place, since rebuilding a state dict would lose its `_metadata`."""
+    """Replace each Zero. Dicts change in place, so that a state dict keeps its `_metadata`."""
     if type(tree) in (list, tuple):
         return type(tree)(map(_fill_zeros, tree))
     if not isinstance(tree, dict):

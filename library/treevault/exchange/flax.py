@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from treevault.exchange.faults import read_by, require
+from treevault.exchange.errors import read_by, require
 
 
 def read_flax(file: Path) -> Any:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path, PureWindowsPath
 from typing import Any, TypeAlias
 
-from treevault.exchange.faults import read_by
+from treevault.exchange.errors import read_by
 from treevault.formats.safetensors import read_apart
 from treevault.transfer.writer import Writer
 from treevault_schemas.content import Content
@@ -25,7 +25,7 @@ _WEIGHTS = (
     "pytorch_model.bin.index.json",
     "flax_model.msgpack",
 )
-"""In the order in which they are preferred."""
+"""The names that weights may have, the preferred ones first."""
 
 
 def weights_in(folder: Path) -> Path:
@@ -43,7 +43,7 @@ def weights_in(folder: Path) -> Path:
 
 
 def read_index(file: Path) -> Shards:
-    """Empty if the file is no index."""
+    """List the shards that an index names, or none if the file is no index."""
     if not file.name.endswith(_INDEXES):
         return {}
     with read_by("json", file):
@@ -69,7 +69,7 @@ def read_index(file: Path) -> Shards:
 
 
 def read_shards(shards: Shards, read: Callable[[Path], Any]) -> dict[str, Any]:
-    """The shards as one dict. Each must hold exactly what the index says."""
+    """Join the shards into one dict. Each must hold exactly what the index says."""
     joined: dict[str, Any] = {}
     for file, names in shards.items():
         part = read(file)

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from treevault.exchange.faults import read_by, require
+from treevault.exchange.errors import read_by, require
 from treevault_schemas.errors import Unsupported
 
 _TREE, _STEP, _JSON = "_METADATA", "_CHECKPOINT_METADATA", "metadata"

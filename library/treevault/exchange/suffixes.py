@@ -14,7 +14,7 @@ def is_torch(file: Path) -> bool:
 
 
 def format_of(file: Path) -> Format:
-    """For a file that is not torch's."""
+    """Find the format of a file that is not torch's."""
     if (format := _FORMATS.get(file.suffix.lower())) is None:
         raise InvalidInput(
             f"cannot tell the format of {file}: its name should end in one of "

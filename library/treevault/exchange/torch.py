@@ -6,7 +6,7 @@ import zipfile
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from treevault.exchange.faults import read_by, require
+from treevault.exchange.errors import read_by, require
 from treevault_schemas.errors import Unsupported
 
 

@@ -22,7 +22,7 @@ def require(module: str, package: str, what: str) -> None:
 
 @contextmanager
 def read_by(library: str, file: Path) -> Iterator[None]:
-    """A library that meets a bad file may raise anything at all."""
+    """Report whatever a library raises on a bad file as an InvalidInput."""
     try:
         yield
     except (TreevaultError, MemoryError):

@@ -1,5 +1,6 @@
 """Fixtures for every folder: a real server process, and a vault on a directory and on a URL."""
 
+import gc
 import os
 
 import pytest
@@ -7,6 +8,7 @@ from hypothesis import HealthCheck, settings
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # The cores are shared out by pytest-xdist.
 
 settings.register_profile(
     "seeded",
@@ -22,7 +24,20 @@ def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail if any test is skipped")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keep the cycle collector from walking the frameworks' million objects again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def pytest_sessionfinish(session):
+    if hasattr(session.config, "workerinput"):
+        return
     reporter = session.config.pluginmanager.get_plugin("terminalreporter")
     if session.config.getoption("no_skips") and reporter.stats.get("skipped"):
         reporter.write_line("\nTests were skipped, which --no-skips forbids.", red=True)
@@ -35,6 +50,7 @@ def server(tmp_path):
 
     with Server(tmp_path / "served") as running:
         yield running
+        running.kill()  # A graceful end takes longer than most tests.
 
 
 @pytest.fixture(params=["directory", "url"])

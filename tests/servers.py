@@ -9,28 +9,44 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import deque
 from contextlib import suppress
 from pathlib import Path
 
+from tests.forks import SERVER
+
+_reservations = deque(maxlen=128)
+
 
 def free_port():
-    """One below the range that outgoing connections use, so that it stays free over a restart."""
+    """Pick a port below the range of outgoing connections, so that it stays free over a restart.
+
+    Holding the UDP port of the same number keeps other test processes from picking it too.
+    """
     while True:
         port = random.SystemRandom().randrange(15000, 32000)
+        reservation = socket.socket(type=socket.SOCK_DGRAM)
         with socket.socket() as probe, suppress(OSError):
+            reservation.bind(("127.0.0.1", port))
             probe.bind(("127.0.0.1", port))
+            if len(_reservations) == _reservations.maxlen:
+                _reservations.popleft().close()
+            _reservations.append(reservation)
             return port
+        reservation.close()
 
 
 class Server:
     """`with Server(directory, token="secret") as server`: the keywords are the server's settings.
 
     `environment` adds other variables, and `wrapper` is a command to run the server under.
+    With either, with several workers or with `fresh=True` it is a new interpreter, else a fork.
     """
 
-    def __init__(self, data, *, environment=None, wrapper=(), **settings):
+    def __init__(self, data, *, environment=None, wrapper=(), fresh=False, **settings):
         self.data, self.port = data, settings.pop("port", None) or free_port()
         self.settings, self._environment, self._wrapper = settings, environment or {}, wrapper
+        self._fresh = fresh or environment or wrapper or "workers" in settings
         self.url = f"http{'s' * ('ssl_certfile' in settings)}://127.0.0.1:{self.port}"
         self._directory = tempfile.TemporaryDirectory(prefix="treevault-server-")
         self._log = Path(self._directory.name, "log")
@@ -74,14 +90,15 @@ class Server:
         }
         with self._log.open("ab") as log:
             earlier = log.tell()
-            self._process = subprocess.Popen(
-                [*self._wrapper, sys.executable, "-m", "treevault_app.server"],
-                env=environment,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                process_group=0,
-            )
+            program = "-m", "treevault_app.server"
+            options = {"env": environment, "stdout": log, "stderr": log}
+            if self._fresh:
+                command = [*self._wrapper, sys.executable, *program]
+                self._process = subprocess.Popen(
+                    command, stdin=subprocess.DEVNULL, process_group=0, **options
+                )
+            else:
+                self._process = SERVER.start(*program, **options)
         try:
             self._wait_until_ready(earlier)
         except BaseException:

@@ -2,13 +2,13 @@
 
 import os
 import re
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
 import treevault
+from tests.forks import JAX, NUMPY, TORCH
 from tests.servers import Server
 
 ROOT = Path(__file__).parents[1]
@@ -31,11 +31,11 @@ def program(page, address):
 def test_the_examples_run(page, tmp_path):
     with Server(tmp_path / "served") as server:
         (folder := tmp_path / "user").mkdir()
-        (folder / "page.py").write_text(program(page, server.url.removeprefix("http://")))
+        code = program(page, server.url.removeprefix("http://"))
+        (folder / "page.py").write_text(code)
+        python = TORCH if "import torch" in code else JAX if "import jax" in code else NUMPY
         path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-        subprocess.run(
-            [sys.executable, "page.py"], cwd=folder, env=os.environ | {"PATH": path}, check=True
-        )
+        python.run("page.py", cwd=folder, env=os.environ | {"PATH": path})
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -8,16 +8,17 @@ import os
 import pwd
 import secrets
 import shutil
-import socket
 import subprocess
 import tempfile
 import time
 import uuid
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import httpx
 import pytest
+
+from tests.servers import free_port
 
 MEMORY = (
     "/dev/shm"
@@ -29,12 +30,6 @@ MEMORY = (
 
 def _program(name):
     return shutil.which(name) or pytest.skip(f"`{name}` is not on PATH (conda-forge has it)")
-
-
-def _free_ports(count):
-    with ExitStack() as stack:
-        taken = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [listener.getsockname()[1] for listener in taken]
 
 
 class _Service:
@@ -76,7 +71,7 @@ class Postgres(_Service):
     def __init__(self):
         self._postgres = Path(_program("postgres")).resolve()
         self.password = secrets.token_hex(8)
-        (self.port,) = _free_ports(1)
+        self.port = free_port()
         self._as_user = {}
         if os.geteuid() == 0:  # PostgreSQL refuses to run as root.
             nobody = pwd.getpwnam("nobody")
@@ -141,7 +136,7 @@ class Seaweed(_Service):
             for part in ("s3", "master", "volume", "filer")
             for kind in ("", ".grpc")
         ]
-        self._ports = dict(zip(names, _free_ports(len(names)), strict=True))
+        self._ports = {name: free_port() for name in names}
         self.port = self._ports["s3.port"]
         # With keys and an endpoint given, obstore looks nowhere else for credentials.
         self.environment = {

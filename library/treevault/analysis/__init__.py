@@ -1,19 +1,14 @@
-"""Questions about checkpoints, answered in bounded memory and without torch or JAX.
+"""Diffs, statistics, NaN searches and averages, in bounded memory and without torch or JAX."""
 
-With a server as the store, the server does the work, and only the answer travels.
-"""
+from typing import Any
 
-from treevault.analysis.questions import average, diff, first_nonfinite, stats
+from treevault.analysis.local import LocalAnalyses
 from treevault.analysis.results import Change, Diff, LeafStats, Nonfinite, to_json
 
-__all__ = [
-    "Change",
-    "Diff",
-    "LeafStats",
-    "Nonfinite",
-    "average",
-    "diff",
-    "first_nonfinite",
-    "stats",
-    "to_json",
-]
+__all__ = ["Change", "Diff", "LeafStats", "LocalAnalyses", "Nonfinite", "to_json"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in ("diff", "stats", "first_nonfinite", "average"):
+        raise AttributeError(name)
+    return lambda store, *args, **options: getattr(LocalAnalyses(store), name)(*args, **options)

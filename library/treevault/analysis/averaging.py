@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from treevault.adapters.composites import INTEGERS_WITH_SCALES, VALUES_WITH_PATTERN
 from treevault.analysis.batches import Part, batch_size, batches, cut, grouped, is_inexact, read
 from treevault.analysis.places import ABSENT, align, label
 from treevault.transfer.boxes import box
@@ -15,23 +16,26 @@ from treevault.transfer.writer import Writer
 from treevault_schemas.arrays import Array, Shard, Sharded
 from treevault_schemas.content import Content
 from treevault_schemas.dtypes import NDArray, numpy_dtype
-from treevault_schemas.errors import TreeMismatch
+from treevault_schemas.errors import InvalidInput, TreeMismatch
 from treevault_schemas.nodes import Node, Tree, form_of
+
+MAX_AVERAGED = 1000
 
 _COMPONENTS = {"complex32": np.dtype(np.float16)}
 
-# In these nodes, floats mean nothing without the integers or the mask beside them.
-_INTEGERS_WITH_SCALES = frozenset({"torch.quantized"})
-_VALUES_WITH_PATTERN = frozenset({"torch.sparse", "numpy.MaskedArray"})
-
 _Terms = Sequence[Tree]
-"""What each checkpoint has at one path."""
+"""The terms of a mean are what each checkpoint has at one path."""
+
+
+def check_count(count: int) -> None:
+    if not 1 <= count <= MAX_AVERAGED:
+        raise InvalidInput(f"an average is of 1 to {MAX_AVERAGED} checkpoints, not {count}")
 
 
 def averaged(readers: Sequence[Reader], writer: Writer) -> Content:
-    """The last checkpoint's tree, with the mean in place of each floating-point array."""
+    """Write the mean of each floating-point array, and put it into the last checkpoint's tree."""
     last = readers[-1].content
-    places = list(align([reader.content.tree for reader in readers], whole=_INTEGERS_WITH_SCALES))
+    places = list(align([reader.content.tree for reader in readers], whole=INTEGERS_WITH_SCALES))
     refs = [reader.checkpoint.ref for reader in readers]
     faults = [(path, cause) for path, terms in places if (cause := _mismatch(refs, terms))]
     if faults:
@@ -39,9 +43,9 @@ def averaged(readers: Sequence[Reader], writer: Writer) -> Content:
     # Leaves that are tied in every checkpoint have one key, and so stay tied.
     wanted = {_key(terms): terms for _, terms in places if _is_averaged(terms[-1]) and _vary(terms)}
     means: dict[tuple[int, ...], Array] = {}
-    total = sum(_model(terms).form.nbytes for terms in wanted.values())
+    total = sum(_last_array(terms).form.nbytes for terms in wanted.values())
     with progress(f"Averaging {len(readers)} checkpoints", total) as advance:
-        for group in grouped(list(wanted.values()), lambda t: _model(t).form.dtype).values():
+        for group in grouped(list(wanted.values()), lambda t: _last_array(t).form.dtype).values():
             for terms, array in _write(readers, group, writer, advance):
                 means[_key(terms)] = array
     # `align` has the last tree's places in the order in which `rebuild` meets them.
@@ -49,7 +53,7 @@ def averaged(readers: Sequence[Reader], writer: Writer) -> Content:
 
     def rebuild() -> Tree:
         item: Tree = next(results)
-        if type(item) is not Node or item.type in _INTEGERS_WITH_SCALES:
+        if type(item) is not Node or item.type in INTEGERS_WITH_SCALES:
             return item
         return replace(item, children=[rebuild() for _ in item.children])
 
@@ -67,7 +71,7 @@ def _is_averaged(item: Tree) -> bool:
 
 
 def _mismatch(refs: Sequence[str], terms: _Terms) -> str | None:
-    if type(terms[-1]) is Node and terms[-1].type in _VALUES_WITH_PATTERN:
+    if type(terms[-1]) is Node and terms[-1].type in VALUES_WITH_PATTERN:
         return None if _same_pattern(terms) else "its values sit at other indexes or masks"
     if not any(map(_is_averaged, terms)):
         return None
@@ -88,15 +92,15 @@ def _same_pattern(nodes: _Terms) -> bool:
 
 
 def _vary(terms: _Terms) -> bool:
-    """False where the last one is the mean: all are Zeros, or all have the same hashes."""
+    """Terms do not vary if all are Zeros or all have one hash. The last one is then the mean."""
     arrays = [item for item in terms if type(item) is Array]
     if not arrays or not arrays[0].form.nbytes:
         return False
     return len(arrays) < len(terms) or not all(map(arrays[-1].same_bytes, arrays))
 
 
-def _model(terms: _Terms) -> Array:
-    """The array whose form and shards the mean takes."""
+def _last_array(terms: _Terms) -> Array:
+    """Choose the array whose form and shards the mean takes."""
     return next(item for item in reversed(terms) if type(item) is Array)
 
 
@@ -106,7 +110,7 @@ def _write(
     writer: Writer,
     advance: Callable[[int], None],
 ) -> Iterator[tuple[_Terms, Array]]:
-    dtype = _model(group[0]).form.dtype
+    dtype = _last_array(group[0]).form.dtype
     limit, itemsize = batch_size(dtype), numpy_dtype(dtype).itemsize
 
     def mean(sides: Sequence[Sequence[Tree]], batch: Sequence[Part]) -> memoryview:
@@ -121,25 +125,25 @@ def _write(
 
     small = []
     for terms in group:
-        model = _model(terms)
-        if isinstance(model.data, Sharded):
-            shards = ((s.start, s.shape, source(terms, s)) for s in model.shards)
-            yield terms, writer.sharded(model.form, model.data, shards)
-        elif model.form.nbytes > limit * itemsize:
-            yield terms, writer.array(model.form, source(terms, model.shards[0]))
+        last = _last_array(terms)
+        if isinstance(last.data, Sharded):
+            shards = ((s.start, s.shape, source(terms, s)) for s in last.shards)
+            yield terms, writer.sharded(last.form, last.data, shards)
+        elif last.form.nbytes > limit * itemsize:
+            yield terms, writer.array(last.form, source(terms, last.shards[0]))
         else:
             small.append(terms)
-    models, sides = [_model(terms) for terms in small], list(zip(*small, strict=True))
-    for batch in batches(models, limit):
+    lasts, sides = [_last_array(terms) for terms in small], list(zip(*small, strict=True))
+    for batch in batches(lasts, limit):
         data = mean(sides, batch)
         for leaf, _, size in batch:
             own, data = data[: size * itemsize], data[size * itemsize :]
-            yield small[leaf], writer.array(models[leaf].form, Source([own]))
+            yield small[leaf], writer.array(lasts[leaf].form, Source([own]))
 
 
 @np.errstate(all="ignore")
 def _mean(terms: Iterator[NDArray], count: int, dtype: str) -> NDArray:
-    """The mean in the stored dtype, holding one term at a time. Complex parts are means apart."""
+    """Average in the stored dtype, one term at a time. Real and imaginary parts go separately."""
     stored = numpy_dtype(dtype)
     real = np.finfo(stored).dtype if stored.kind == "c" else _COMPONENTS.get(dtype, stored)
     terms = (term.view(real) for term in terms)

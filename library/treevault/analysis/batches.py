@@ -29,14 +29,14 @@ _BATCH_PARTS = 8192
 
 class Part(NamedTuple):
     leaf: int
-    """An index into the arrays that were batched."""
+    """The part's array has this index among those that were batched."""
     selection: Selection | None
     size: int
 
 
 @dataclass(frozen=True)
 class Segments:
-    """How a flat array divides among leaves. No segment is empty, and a leaf may have several."""
+    """Segments divide a flat array among leaves. None is empty, and a leaf may have several."""
 
     leaves: NDArray
     sizes: NDArray
@@ -51,7 +51,7 @@ class Segments:
         return starts
 
     def reduce(self, function: np.ufunc, values: NDArray) -> NDArray:
-        """One result for each segment."""
+        """Reduce each segment of `values` to one result."""
         return function.reduceat(values, self.starts)
 
     def count(self, mask: NDArray) -> NDArray:
@@ -60,15 +60,15 @@ class Segments:
         return np.add.reduceat(mask, self.starts, dtype=np.int64)
 
     def spread(self, values: NDArray) -> NDArray:
-        """One value for each segment, made to broadcast against the flat array."""
+        """Make one value for each segment broadcast against the flat array."""
         return values if len(values) == 1 else np.repeat(values, self.sizes)
 
     def pick(self, values: NDArray) -> NDArray:
-        """One value for each leaf, made to broadcast against the flat array."""
+        """Make one value for each leaf broadcast against the flat array."""
         return self.spread(values[self.leaves])
 
     def where(self, mask: NDArray) -> "Segments":
-        """The segments of `flat[mask]`."""
+        """Return the segments of `flat[mask]`."""
         sizes = self.count(mask)
         return Segments(self.leaves[sizes > 0], sizes[sizes > 0])
 
@@ -78,7 +78,7 @@ def is_numeric(form: Form) -> bool:
 
 
 def is_inexact(form: Form) -> bool:
-    """Whether it is floating-point, real or complex."""
+    """Real and complex floating-point dtypes are inexact."""
     return is_floating(form.dtype) or form.dtype.startswith("complex")
 
 
@@ -90,12 +90,12 @@ def grouped(items: Sequence[T], key: Callable[[T], K]) -> dict[K, list[T]]:
 
 
 def batch_size(*dtypes: str) -> int:
-    """In elements. Narrow dtypes get no more than float32, since all are widened to float64."""
+    """Count a batch's elements. Narrow dtypes get no more than float32, as all become float64."""
     return max(1, _BATCH_BYTES // max(4, *(numpy_dtype(dtype).itemsize for dtype in dtypes)))
 
 
 def batches(arrays: Sequence[Array], limit: int) -> Iterator[list[Part]]:
-    """Every element once, at most `limit` in a batch. No part spans two shards."""
+    """Cover every element once, with at most `limit` in a batch. No part spans two shards."""
     batch: list[Part] = []
     held = 0
     for leaf, array in enumerate(arrays):
@@ -110,7 +110,7 @@ def batches(arrays: Sequence[Array], limit: int) -> Iterator[list[Part]]:
 
 
 def cut(leaf: int, selection: Selection, limit: int) -> Iterator[Part]:
-    """A box as parts of at most `limit` elements, in C order.
+    """Cut a box into parts of at most `limit` elements, in C order.
 
     >>> [part.selection for part in cut(0, (range(3), range(4)), limit=8)]
     [(range(0, 2), range(0, 4)), (range(2, 3), range(0, 4))]
@@ -137,7 +137,7 @@ def _parts(leaf: int, array: Array, limit: int) -> Iterator[Part]:
 
 
 def read(reader: Reader, leaves: Sequence[Tree], batch: Sequence[Part], dtype: str) -> NDArray:
-    """The stored values of the parts, one after the other. A leaf that is a Zero gives zeros."""
+    """Read the parts' values into one flat array. A leaf that is a Zero gives zeros."""
     flat = np.zeros(sum(part.size for part in batch), numpy_dtype(dtype))
 
     def targets() -> Iterator[Target]:
@@ -153,7 +153,7 @@ def read(reader: Reader, leaves: Sequence[Tree], batch: Sequence[Part], dtype: s
 
 
 def numbers(stored: NDArray, dtype: str) -> NDArray:
-    """The same values in a dtype with which NumPy computes well."""
+    """Convert stored values to a dtype with which NumPy computes well."""
     if dtype == "complex32":
         return stored.view(np.float16).astype(np.float32).view(np.complex64)
     if is_floating(dtype) and stored.itemsize < 4:
@@ -164,7 +164,7 @@ def numbers(stored: NDArray, dtype: str) -> NDArray:
 
 
 def exponents(peaks: NDArray) -> NDArray:
-    """For each peak, the n for which dividing by 2**n brings it near 1.
+    """For each peak, find the n for which dividing by 2**n brings it near 1.
 
     That division is exact, and keeps sums and squares clear of overflow and underflow.
     """

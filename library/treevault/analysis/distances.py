@@ -20,7 +20,7 @@ from treevault_schemas.nodes import Tree
 
 
 class Distance(NamedTuple):
-    """The fields of a Change from `elements` to `norm`."""
+    """These are the fields of a Change from `elements` to `norm`, in its order."""
 
     elements: int | None = None
     max_abs: float | None = None
@@ -30,8 +30,8 @@ class Distance(NamedTuple):
 
 
 class _Norms:
-    """Euclidean norms of many leaves, as sums of squares beside a power of two, since neither the
-    squares nor the norm itself need fit a float."""
+    """The Euclidean norms of many leaves are kept as sums of squares beside a power of two, since
+    neither the squares nor the norm itself need fit a float."""
 
     def __init__(self, count: int) -> None:
         self.squares = np.zeros(count)
@@ -66,7 +66,7 @@ def array_distances(
     numeric: bool,
     advance: Callable[[int], None],
 ) -> list[Distance]:
-    """For pairs of arrays of one shape, of which one may be a Zero. `advance` hears of bytes."""
+    """Measure pairs of arrays of one shape. One may be a Zero. `advance` is told of bytes read."""
     sides = list(zip(*pairs, strict=True))
     elements = np.zeros(len(pairs), np.int64)
     largest: NDArray | None = None
@@ -104,7 +104,7 @@ def _integer_gaps(a: NDArray, b: NDArray) -> tuple[NDArray, NDArray, NDArray | i
 def _float_gaps(
     segments: Segments, a: NDArray, b: NDArray
 ) -> tuple[NDArray, NDArray, NDArray | int]:
-    """`|b - a|` and `|a|`, each divided by 2**shift, and the shift of each segment."""
+    """Return `|b - a|` and `|a|`, each divided by 2**shift, and the shift of each segment."""
     wide = np.result_type(a, b, np.float64)
     a = a.astype(wide, copy=False)
     gaps, sizes = abs(b - a), abs(a)
@@ -122,7 +122,7 @@ def _float_gaps(
 
 
 def scalar_distance(a: Any, b: Any) -> Distance:
-    """For two scalars. It has no figures unless both are numbers.
+    """Measure two scalars. The result has no figures unless both are numbers.
 
     >>> scalar_distance(2**70, 2**70 + 1).max_abs, scalar_distance(0.5, 0.25).relative
     (1, 0.5)
@@ -144,7 +144,7 @@ def scalar_distance(a: Any, b: Any) -> Distance:
 
 
 def ratio(top: float, bottom: float) -> float:
-    """Division that gives infinity where Python would raise, and 0 for 0 / 0."""
+    """Divide, with infinity where Python would raise, and 0 for 0 / 0."""
     try:
         return top / bottom
     except (OverflowError, ZeroDivisionError):

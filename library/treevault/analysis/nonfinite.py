@@ -30,7 +30,7 @@ class _Count(NamedTuple):
     nan: int = 0
     inf: int = 0
     mask: bool = False
-    """Whether it holds zeros and -inf, and nothing else."""
+    """A mask holds zeros and -inf, and nothing else."""
 
 
 _Seen = dict[str, _Count]
@@ -40,7 +40,7 @@ def search(store: Store, run: str, strict: bool) -> Nonfinite | None:
     store.checkpoint(Ref(run))  # A mistyped run is an error, not a run without NaNs.
     checkpoints = every_item(partial(store.checkpoints, run))
     seen: _Seen = {}
-    meant: dict[str, int] = {}
+    excused: dict[str, int] = {}
     previous = None
     with progress(f"Searching {run}", sum(each.nbytes for each in checkpoints)) as advance:
         for number, checkpoint in enumerate(checkpoints):
@@ -48,14 +48,14 @@ def search(store: Store, run: str, strict: bool) -> Nonfinite | None:
             with suppress(NotFound), Reader(store, Ref(run, checkpoint.step)) as reader:
                 found = _nonfinite_leaves(reader, seen)
                 if previous is None and not strict:
-                    meant = _meant(store, found, checkpoints[number + 1 :])
+                    excused = _excused(store, found, checkpoints[number + 1 :])
                 new = [
-                    (path, leaf) for path, leaf, n in found if n.nan or n.inf > meant.get(path, 0)
+                    (path, leaf) for path, leaf, n in found if n.nan or n.inf > excused.get(path, 0)
                 ]
                 if new:
                     leaves = tuple(leaf_stats(reader, new))
                     return Nonfinite(checkpoint.ref, checkpoint.step, previous, leaves)
-                meant = {path: count.inf for path, _, count in found}
+                excused = {path: count.inf for path, _, count in found}
                 previous = checkpoint.step
             advance(checkpoint.nbytes)
     return None
@@ -84,10 +84,10 @@ def _nonfinite_leaves(reader: Reader, seen: _Seen) -> list[tuple[str, Tree, _Cou
     return leaves
 
 
-def _meant(
+def _excused(
     store: Store, found: list[tuple[str, Tree, _Count]], later: list[Checkpoint]
 ) -> dict[str, int]:
-    """The infinities of a run's first checkpoint that are there on purpose: a single number such
+    """Count the infinities that a run's first checkpoint has on purpose: in a single number such
     as `best_loss`, a mask, or an array that the next checkpoint has unchanged."""
     following: dict[str, Tree] = {}
     if found and later:

@@ -11,23 +11,23 @@ from treevault_schemas.paths import entry
 @dataclass(slots=True)
 class Row:
     number: int
-    """Its place in the outline: the root is 0, and a node's descendants follow it."""
+    """The root is row 0, and a node's descendants follow it."""
     path: str
     entry: str
-    """The last part of the path."""
+    """The entry is the last part of the path."""
     depth: int
     item: Tree
     tied_to: "Row | None" = None
-    """The first row with the same array."""
+    """A tied array points at the first row that has it."""
     end: int = 0
-    """The number after that of its last descendant."""
+    """The row's descendants have the numbers below this one."""
     leaves: int = 0
     nbytes: int = 0
     """A tied array counts at its first row only."""
 
 
 def outline(tree: Tree, path: str = "") -> list[Row]:
-    """Every node and leaf, parents first.
+    """List every node and leaf, parents first.
 
     >>> [(row.path, row.leaves) for row in outline(Node("builtins.list", [1, 2]))]
     [('', 2), ('[0]', 1), ('[1]', 1)]

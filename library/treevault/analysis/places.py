@@ -9,7 +9,7 @@ from treevault_schemas.paths import entry, walk
 from treevault_schemas.scalars import Member, Value, show
 
 ABSENT: Final = object()
-"""Stands for a tree that lacks a path. None would be a leaf."""
+"""This stands for a path that a tree lacks, since None would be a leaf."""
 
 _SHOWN = 120
 
@@ -20,19 +20,19 @@ def is_container(item: Tree) -> bool:
 
 
 def values_with_paths(tree: Tree, path: str = "") -> list[tuple[str, Tree]]:
-    """The leaves and the Zeros."""
+    """List the leaves and the Zeros."""
     return [(place, item) for place, item in walk(tree, path) if not is_container(item)]
 
 
 def type_of(item: Tree) -> str:
-    """The dtype of an array or a Zero, and the type name of anything else."""
+    """Name the dtype of an array or a Zero, and the type of anything else."""
     if form := form_of(item):
         return "bytes" if form.framework == "bytes" else form.dtype
     return item.type if type(item) in (Node, Member, Value) else type(item).__name__
 
 
 def label(item: Tree) -> str:
-    """A few words for what is at a place.
+    """Say in a few words what is at a place.
 
     >>> from treevault_schemas.arrays import Form
     >>> label(Array(Form("float32", (0, 3)), ())), label(0.1), label(Node("builtins.list", []))
@@ -48,7 +48,7 @@ def label(item: Tree) -> str:
 def align(
     trees: Sequence[Tree], path: str = "", whole: Container[str] = ()
 ) -> Iterator[tuple[str, Sequence[Tree]]]:
-    """Every path of any tree with what each has there, parents first, in the last tree's order.
+    """Yield every path with what each tree has there, parents first, in the last tree's order.
 
     Nodes of the types in `whole` are not looked into.
 

@@ -7,7 +7,7 @@ from treevault_schemas.scalars import Json, decode_scalar, encode_scalar
 
 
 class _AsJson:
-    """Tells pydantic, and so OpenAPI, how `to_json` writes a number."""
+    """This tells pydantic, and so OpenAPI, how `to_json` writes a number."""
 
     def __get_pydantic_json_schema__(self, *_: object) -> Json:
         forms = [
@@ -18,7 +18,7 @@ class _AsJson:
 
 
 Number: TypeAlias = Annotated[float, _AsJson()]
-"""An int where the values are integers, so that it is exact."""
+"""A figure of integer values is an int, so that it is exact."""
 
 ChangeKind: TypeAlias = Literal["added", "removed", "reshaped", "retyped", "changed"]
 
@@ -32,7 +32,7 @@ class LeafStats:
 
     path: str
     dtype: str
-    """For a scalar, the name of its type."""
+    """A scalar has the name of its type here."""
     shape: tuple[int, ...]
     nan: int = 0
     inf: int = 0
@@ -41,7 +41,7 @@ class LeafStats:
     mean: Number | None = None
     std: Number | None = None
     histogram: tuple[int, ...] = ()
-    """Counts in bins of one width from `min` to `max`. One bin, if those are equal."""
+    """The bins have one width and go from `min` to `max`. If those are equal there is one bin."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,20 +51,20 @@ class Change:
     path: str
     kind: ChangeKind
     before: str | None
-    """What was there, for people to read: `float32[2, 3]`, `0.001` or `builtins.list`."""
+    """Each side is described for people: `float32[2, 3]`, `0.001` or `builtins.list`."""
     after: str | None
     elements: int | None = None
-    """How many elements of an array differ."""
+    """This many elements of an array differ."""
     max_abs: Number | None = None
-    """The largest `|after - before|`."""
+    """This is the largest `|after - before|`."""
     relative: Number | None = None
-    """`‖after - before‖ / ‖before‖`, in the Euclidean norm."""
+    """This is `distance / norm`."""
     distance: Number | None = None
-    """`‖after - before‖`."""
+    """This is the Euclidean norm of `after - before`."""
     norm: Number | None = None
-    """`‖before‖`."""
+    """This is the Euclidean norm of `before`."""
     shape: tuple[int, ...] | None = None
-    """Of the array that is there afterwards."""
+    """The array has this shape afterwards."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,7 +75,7 @@ class Diff:
     b: str
     changes: tuple[Change, ...]
     unchanged: int
-    """The number of leaves that are the same in both."""
+    """This many leaves are the same in both."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,12 +85,12 @@ class Nonfinite:
     ref: str
     step: int
     previous_step: int | None
-    """The step before it, which has none."""
+    """The checkpoint before it has this step, and holds none."""
     leaves: tuple[LeafStats, ...]
 
 
 def to_json(result: Any) -> Json:
-    """A result as data for `json.dumps`, with the `$` forms for numbers that JSON lacks.
+    """Turn a result into data for `json.dumps`, with the `$` forms for numbers that JSON lacks.
 
     >>> to_json(Change("['lr']", "changed", "0.0", "0.1", relative=float("inf")))["relative"]
     {'$float': 'inf'}

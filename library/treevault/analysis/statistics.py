@@ -32,7 +32,7 @@ Advance = Callable[[int], None]
 
 
 class Survey(NamedTuple):
-    """What the first pass finds, with one entry for each array."""
+    """The first pass finds these, each with one entry for each array."""
 
     nan: NDArray
     inf: NDArray
@@ -43,7 +43,7 @@ class Survey(NamedTuple):
 
 
 def leaf_stats(reader: Reader, places: Sequence[tuple[str, Tree]]) -> list[LeafStats]:
-    """The statistics of these leaves and Zeros. Tied arrays are read once."""
+    """Describe the values of these leaves and Zeros. Tied arrays are read once."""
     arrays = [leaf for _, leaf in places if type(leaf) is Array and is_numeric(leaf.form)]
     arrays = list(dict.fromkeys(arrays))
     figures: dict[Array, tuple[Any, ...]] = {}
@@ -66,7 +66,7 @@ def leaf_stats(reader: Reader, places: Sequence[tuple[str, Tree]]) -> list[LeafS
 
 
 def scalar_figures(value: Tree) -> tuple[Any, ...]:
-    """The fields of a LeafStats from `nan` on."""
+    """Return a scalar's fields of a LeafStats, from `nan` on."""
     if isinstance(value, int):
         mean = float(value) if abs(value) <= sys.float_info.max else None
         return 0, 0, int(value), int(value), mean, 0.0, (1,)
@@ -108,20 +108,20 @@ def _figures(reader: Reader, arrays: Sequence[Array], advance: Advance) -> list[
     if not exact:
         scale = np.ldexp(low.dtype.type(1), -exponents(np.maximum(abs(low), abs(high))))
 
-    def tame(values: NDArray, pick: Callable[[NDArray], NDArray]) -> NDArray:
-        """Floats of a size that is safe to square. `pick` lines up a figure of each array."""
+    def scaled(values: NDArray, pick: Callable[[NDArray], NDArray]) -> NDArray:
+        """Scale to floats that are safe to square. `pick` lines up a figure of each array."""
         if exact:  # Subtracting first keeps the digits of integers beyond 2**53.
             return (values.astype(np.uint64) - pick(low.astype(np.uint64))).astype(np.float64)
         return (values * pick(scale)).astype(np.float64, copy=False)
 
-    first = tame(low, lambda each: each)
-    width = np.where(high > low, tame(high, lambda each: each) - first, 1)
+    first = scaled(low, lambda each: each)
+    width = np.where(high > low, scaled(high, lambda each: each) - first, 1)
     mean, squares = np.zeros((2, len(arrays)))
     histogram = np.zeros((len(arrays), BINS), np.int64)
     moments = []
     for segments, values in _values(reader, arrays, advance):
         kept, values = _finite(segments, values)
-        values = tame(values, kept.pick)
+        values = scaled(values, kept.pick)
         sums = kept.reduce(np.add, values)
         work = values - kept.spread(sums / kept.sizes)
         np.add.at(squares, kept.leaves, kept.reduce(np.add, np.square(work, out=work)))
@@ -161,7 +161,7 @@ def _values(
 
 @np.errstate(over="ignore")
 def _finite(segments: Segments, values: NDArray) -> tuple[Segments, NDArray]:
-    """The finite values, as real numbers."""
+    """Keep the finite values, as real numbers."""
     if values.dtype.kind in "fc" and not (finite := np.isfinite(values)).all():
         segments, values = segments.where(finite), values[finite]
     if values.dtype.kind == "c":

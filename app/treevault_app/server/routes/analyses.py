@@ -8,8 +8,9 @@ from fastapi import Query, Request, Response
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, StrictStr
 
 from treevault import analysis
+from treevault.analysis import LocalAnalyses
+from treevault.analysis.averaging import MAX_AVERAGED
 from treevault.analysis.distances import ratio
-from treevault.analysis.questions import MAX_AVERAGED
 from treevault_app.server.replies import JsonReply, created
 from treevault_app.server.routing import KeyedUpload, RefInPath, Repo, RunInPath, api_router
 from treevault_schemas import api
@@ -44,13 +45,13 @@ async def diff(
     request: Request, repository: Repo, a: RefInQuery, b: RefInQuery, path: Subtree = ""
 ) -> Response:
     """What differs from one checkpoint to another. Leaves with equal hashes are not read."""
-    return await _answer(request, analysis.diff, repository, parse_ref(a), parse_ref(b), path)
+    return await _answer(request, LocalAnalyses(repository).diff, parse_ref(a), parse_ref(b), path)
 
 
 @router.get("/v1/runs/{run}/checkpoints/{at}/stats", response_model=list[analysis.LeafStats])
 async def stats(request: Request, repository: Repo, ref: RefInPath, path: Subtree = "") -> Response:
     """The range, mean, standard deviation, histogram, and NaN and Inf counts of each leaf."""
-    return await _answer(request, analysis.stats, repository, ref, path)
+    return await _answer(request, LocalAnalyses(repository).stats, ref, path)
 
 
 @router.get("/v1/runs/{run}/nonfinite", response_model=analysis.Nonfinite | None)
@@ -61,7 +62,7 @@ async def first_nonfinite(
     strict: Annotated[bool, Query(description="Count masks and placeholders too.")] = False,
 ) -> Response:
     """The first step of the run at which a NaN or an Inf appears, or null."""
-    return await _answer(request, analysis.first_nonfinite, repository, run, strict)
+    return await _answer(request, LocalAnalyses(repository).first_nonfinite, run, strict)
 
 
 @router.post("/v1/runs/{run}/average", status_code=201, response_model=api.Checkpoint)
@@ -74,13 +75,13 @@ async def average(
     meta = decode_meta(body.meta)
     commit = Commit(run, body.step, metrics, meta, tuple(body.tags), body.overwrite, body.force)
     refs = [parse_ref(ref) for ref in body.refs]
-    work = partial(analysis.average, compress=body.compress, upload=upload)
-    return created(await request.app.state.capacity.long(work, repository, refs, commit))
+    work = partial(LocalAnalyses(repository).average, refs, commit, body.compress, upload)
+    return created(await request.app.state.capacity.long(work))
 
 
-async def _answer(request: Request, question: Callable[..., object], *args: object) -> Response:
+async def _answer(request: Request, analyse: Callable[..., object], *args: object) -> Response:
     # The JSON of 100,000 leaves takes long enough to stall the event loop.
     reply: Response = await request.app.state.capacity.long(
-        lambda: JsonReply(analysis.to_json(question(*args)))
+        lambda: JsonReply(analysis.to_json(analyse(*args)))
     )
     return reply

@@ -1,0 +1,66 @@
+"""The four analyses, worked out in this process from a store's bytes."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from treevault.analysis.averaging import averaged, check_count
+from treevault.analysis.differences import compare
+from treevault.analysis.nonfinite import search
+from treevault.analysis.places import values_with_paths
+from treevault.analysis.results import Diff, LeafStats, Nonfinite
+from treevault.analysis.statistics import leaf_stats
+from treevault.transfer.reader import Reader
+from treevault.transfer.writer import Writer
+from treevault_schemas.checkpoints import Checkpoint, Commit
+from treevault_schemas.errors import TooLarge
+from treevault_schemas.paths import locate
+from treevault_schemas.refs import Ref
+from treevault_schemas.store import Store
+
+_MAX_AVERAGED_LEAVES = 5_000_000
+"""The limit counts the leaves of all the checkpoints, whose trees are in memory together."""
+
+
+@dataclass(frozen=True)
+class LocalAnalyses:
+    store: Store
+
+    def diff(self, a: Ref, b: Ref, path: str = "") -> Diff:
+        """Find what differs from `a` to `b`, in the whole tree or below `path`."""
+        with Reader(self.store, a) as before, Reader(self.store, b) as after:
+            return compare(before, after, path)
+
+    def stats(self, ref: Ref, path: str = "") -> list[LeafStats]:
+        """Describe the values of each leaf and Zero, in the whole tree or below `path`."""
+        with Reader(self.store, ref) as reader:
+            place, tree = locate(reader.content.tree, path)
+            return leaf_stats(reader, values_with_paths(tree, place))
+
+    def first_nonfinite(self, run: str, strict: bool = False) -> Nonfinite | None:
+        """Find the lowest step that holds a NaN or an Inf.
+
+        Unless `strict`, masks and placeholders such as `best_loss=inf` that the run's first
+        checkpoint already has do not count.
+        """
+        return search(self.store, run, strict)
+
+    def average(
+        self, refs: Sequence[Ref], commit: Commit, compress: bool = False, upload: str | None = None
+    ) -> Checkpoint:
+        """Save the mean of the floating-point arrays of `refs`. All else comes from the last one.
+
+        A call that is repeated with one `upload` id makes one checkpoint.
+        """
+        check_count(len(refs))
+        with ExitStack() as exits:
+            readers, leaves = [], 0
+            for ref in refs:
+                readers.append(exits.enter_context(Reader(self.store, ref)))
+                leaves += len(readers[-1].content.leaves)
+                if leaves > _MAX_AVERAGED_LEAVES:
+                    raise TooLarge(
+                        f"these checkpoints have over {_MAX_AVERAGED_LEAVES} leaves together"
+                    )
+            writer = exits.enter_context(Writer(self.store, upload, compress=compress))
+            return writer.commit(commit, averaged(readers, writer))

@@ -1,0 +1,41 @@
+"""The four analyses, asked of a server, so that only the answer travels."""
+
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from treevault.analysis.averaging import check_count
+from treevault.analysis.results import (
+    Diff,
+    LeafStats,
+    Nonfinite,
+    decode_diff,
+    decode_nonfinite,
+    decode_stats,
+)
+from treevault.client import Client, wire
+from treevault_schemas.checkpoints import Checkpoint, Commit, decode_checkpoint
+from treevault_schemas.refs import Ref, check_run
+
+
+@dataclass(frozen=True)
+class RemoteAnalyses:
+    """Each method has the server call the method of `LocalAnalyses` that has its name."""
+
+    client: Client
+
+    def diff(self, a: Ref, b: Ref, path: str = "") -> Diff:
+        return decode_diff(self.client.ask("GET", "/v1/diff", a=str(a), b=str(b), path=path))
+
+    def stats(self, ref: Ref, path: str = "") -> list[LeafStats]:
+        return decode_stats(self.client.ask("GET", wire.checkpoint_path(ref, "stats"), path=path))
+
+    def first_nonfinite(self, run: str, strict: bool = False) -> Nonfinite | None:
+        route = wire.run_path(check_run(run), "nonfinite")
+        return decode_nonfinite(self.client.ask("GET", route, strict=bool(strict)))
+
+    def average(self, refs: Sequence[Ref], commit: Commit, compress: bool = False) -> Checkpoint:
+        check_count(len(refs))
+        body = {"refs": list(map(str, refs)), **wire.encode_labels(commit), "compress": compress}
+        route = wire.run_path(commit.run, "average")
+        return decode_checkpoint(self.client.ask("POST", route, body, key=uuid.uuid4().hex))

@@ -96,6 +96,6 @@ def _run(arguments: Sequence[str]) -> Any:
 
 
 def _fail(message: str, exit_code: int) -> int:
-    """One line, and one more for each place if the error names several."""
+    """Print one line, and one more for each place if the error names several."""
     print("treevault:", "\n  ".join(map(printable, message.split("\n  "))), file=sys.stderr)
     return exit_code

@@ -16,7 +16,7 @@ JSON_HELP = "Print JSON, for scripts."
 
 
 def _inherit(context: typer.Context, parameter: typer.CallbackParam, value: Any) -> Any:
-    """These options may also stand before the command's name."""
+    """Take an option that was not given from before the command's name."""
     return context.find_root().params[str(parameter.name)] if value in (None, False) else value
 
 

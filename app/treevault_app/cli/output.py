@@ -10,7 +10,7 @@ from treevault_app import display
 if TYPE_CHECKING:
     from treevault_schemas.checkpoints import Checkpoint
 
-_ALIGNED = 100
+_WIDEST_COLUMN = 100
 """A cell wider than this pushes its own row out, not the whole column."""
 
 
@@ -28,7 +28,7 @@ def say(text: str, style: str = "") -> None:
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str | Styled]]) -> None:
-    """Columns whose heading starts with `>` are flush right.
+    """Print aligned columns. Those whose heading starts with `>` are flush right.
 
     Unlike rich's tables, this never cuts or wraps a path, and takes 100,000 rows in its stride.
     """
@@ -44,7 +44,7 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[str | Styled]])
     ]
     right = [text.startswith(">") for text in headings] or [False] * len(table[0])
     widths = [
-        min(_ALIGNED, max(cell_len(cell.text) for cell in column))
+        min(_WIDEST_COLUMN, max(cell_len(cell.text) for cell in column))
         for column in zip(*table, strict=True)
     ]
     console = Console(soft_wrap=True)
@@ -73,7 +73,7 @@ def report_saved(checkpoint: "Checkpoint", as_json: bool) -> None:
 
 @contextmanager
 def waiting(label: str, shown: bool = True) -> Iterator[None]:
-    """A moving bar on a terminal, for work that does not tell how far it is."""
+    """Show a moving bar on a terminal, for work that does not tell how far it is."""
     from rich import progress
     from rich.console import Console
 

@@ -78,5 +78,5 @@ async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
 
 
 async def _pass_on(request: Request, error: Exception) -> NoReturn:
-    """In place of FastAPI's own error replies: the gate writes them all."""
+    """Keep FastAPI from writing an error reply, since the gate writes them all."""
     raise error

@@ -1,4 +1,7 @@
-"""What an ASGI app cannot see or end: a request that never comes, and a reply that is not read."""
+"""What an ASGI app cannot see or end: a request that never comes, and a reply that is not read.
+
+uvicorn has no public hook for a connection, so this file alone leans on its protocol class.
+"""
 
 import asyncio
 
@@ -10,7 +13,7 @@ _MAX_HEAD_BYTES = 512 * KiB
 
 
 class WatchedConnection(HttpToolsProtocol):
-    """Dropped once it has stood still, by the peer's fault, for a whole keep-alive period."""
+    """A connection that is dropped once the peer has kept it still for a keep-alive period."""
 
     _head_bytes: int | None = None
     _drains = 0

@@ -21,9 +21,9 @@ from treevault_schemas.errors import InvalidInput, TooLarge
 from treevault_schemas.limits import KiB, MiB
 
 _REQUEST_ID = re.compile(r"[A-Za-z0-9._-]{1,64}")
-_PROGRESS = 16 * KiB
+_PROGRESS_BYTES = 16 * KiB
 """A body that brings less than this has stalled, so that a trickle cannot hold a turn for ever."""
-_HEADERS = [
+_REPLY_HEADERS = [
     (API_HEADER.encode(), b"1"),
     (
         b"content-security-policy",
@@ -45,7 +45,7 @@ class Exchange:
         self.size = (
             None if "transfer-encoding" in headers else int(headers.get("content-length", 0))
         )
-        """Of the request's body, unless it is chunked."""
+        """The bytes of the request's body, or None if it is chunked."""
         self.caller = STRANGER
         self.admitted = False
         self.prefix = self.project = ""
@@ -77,7 +77,7 @@ class Exchange:
         before = self.received
         self.received += len(message.get("body", b""))
         self._complete = not message.get("more_body")
-        moved = self.received // _PROGRESS > before // _PROGRESS
+        moved = self.received // _PROGRESS_BYTES > before // _PROGRESS_BYTES
         self._waited = 0 if moved else self._waited + time.monotonic() - began
         self._check_size()
         return message
@@ -87,7 +87,7 @@ class Exchange:
             self.status = message["status"]
             message["headers"] = [
                 *message.get("headers", ()),
-                *_HEADERS,
+                *_REPLY_HEADERS,
                 (b"x-request-id", self.id.encode()),
             ]
         self.sent += len(message.get("body", b""))
@@ -123,7 +123,7 @@ class Gate:
 
 
 def _check_url(scope: Scope) -> None:
-    """Decoding would quietly turn these into other names."""
+    """Refuse a URL that decoding would quietly turn into another name."""
     path, query = scope["raw_path"], scope["query_string"]
     try:
         query.decode("ascii")

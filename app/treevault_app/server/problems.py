@@ -71,7 +71,7 @@ def problem_of(error: BaseException) -> Problem:
 
 
 def invalid(faults: Sequence[Mapping[str, Any]]) -> InvalidInput:
-    """pydantic's findings in one message."""
+    """Put pydantic's findings into one message."""
     lines = [f"{'.'.join(map(str, fault['loc'])):.200}: {fault['msg']}" for fault in faults[:10]]
     return InvalidInput("; ".join(lines))
 

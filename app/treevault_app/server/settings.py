@@ -83,7 +83,7 @@ class Settings(BaseSettings):
 
 
 def read_settings(**given: Any) -> Settings:
-    """Those that are given and not None, then the variables, then the defaults."""
+    """Take each setting from `given` unless it is None, else from its variable or its default."""
     given = {name: str(value) for name, value in given.items() if value is not None}
     try:
         return Settings(**given)

@@ -37,7 +37,7 @@ class Address:
         self._idle: dict[int, list[HTTPConnection]] = {}
 
     def take(self, timeout: float) -> HTTPConnection:
-        """A connection that nobody else uses. Close it, or give it back with `keep`."""
+        """Return a connection that nobody else uses. Close it, or give it back with `keep`."""
         try:
             connection = self._kept().pop()
         except IndexError:

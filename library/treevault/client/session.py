@@ -51,7 +51,7 @@ def read_json(reply: HTTPResponse) -> Json:
 
 
 class Session:
-    """Safe from any thread, and after a fork. It starts no threads."""
+    """Sends requests. It is safe from any thread and after a fork, and starts no threads."""
 
     def __init__(self, urls: str, token: str | None, timeout: float) -> None:
         if token and not (token.isascii() and token.isprintable()):
@@ -67,7 +67,7 @@ class Session:
         self.timeout = timeout
 
     def call(self, request: Request) -> Json:
-        """The JSON reply to a request that is safe to repeat."""
+        """Send a request that is safe to repeat, and return its JSON reply."""
         return self.retry(lambda _: self.send(request, read_json))
 
     def retry(self, attempt: Callable[[bool], T], patience: float | None = None) -> T:
@@ -94,7 +94,7 @@ class Session:
                 time.sleep(min(left, pause * random.SystemRandom().uniform(0.75, 1.25)))
 
     def send(self, request: Request, read: Callable[[HTTPResponse], T]) -> T:
-        """One try, for use within `retry`. `read` takes all of a successful reply."""
+        """Make one try, from within `retry`. `read` takes all of a successful reply."""
         index = self._current
         address, connection = self._addresses[index], None
         try:

@@ -39,7 +39,7 @@ async def gc(request: Request, repository: Repo) -> Response:
 @router.get("/healthz", response_model=api.Health, openapi_extra={"security": []})
 @needs("anyone")
 async def health(request: Request, repository: Repo) -> Response:
-    """200 while the repository can be reached, else 503. It needs no token."""
+    """Answer 200 while the repository can be reached, else 503. It needs no token."""
     try:
         await request.app.state.capacity.probe(repository.ping)
     except TreevaultError as error:
@@ -52,5 +52,5 @@ async def health(request: Request, repository: Repo) -> Response:
 @router.get("/metrics", response_class=PlainTextResponse)
 @needs("read")
 def metrics() -> Response:
-    """Counters and histograms in Prometheus's text format."""
+    """Get the counters and histograms in Prometheus's text format."""
     return Response(exposition(), media_type="text/plain; version=0.0.4; charset=utf-8")

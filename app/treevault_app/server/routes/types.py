@@ -26,7 +26,7 @@ NameInPath = Annotated[str, Path(description="The type name.", examples=["demo.S
 @router.get("/v1/types", response_model=api.Descriptions)
 @needs("read")
 def list_types(repository: Repo, after: After = None, limit: Limit = 1000) -> Response:
-    """By name, the built-in ones included."""
+    """List the descriptions by name, the built-in ones included."""
     types = {**repository.types(), **BUILT_IN}
     names = sorted(name for name in types if name > (after or ""))
     items = [
@@ -39,7 +39,7 @@ def list_types(repository: Repo, after: After = None, limit: Limit = 1000) -> Re
 @router.get("/v1/types/{name:path}", response_model=api.Description)
 @needs("read")
 def get_type(repository: Repo, name: NameInPath) -> Response:
-    """One description."""
+    """Get the description of one type."""
     try:
         return JsonReply(encode_description(describe(name, repository.types())))
     except UnknownType as error:

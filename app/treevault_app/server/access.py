@@ -28,6 +28,11 @@ class Access:
 
     async def identify(self, request: Request) -> Caller:
         if self._open:
+            if not await request.state.peer.is_owner():
+                raise Forbidden(
+                    "this server has no token, so only the account that runs it may use it; to "
+                    "let others in, start it with TREEVAULT_TOKEN set, and give them that token"
+                )
             return Caller("owner", "service")
         given = _token(request.headers.get("authorization", ""))
         session = request.cookies.get(COOKIE, "")

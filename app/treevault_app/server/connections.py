@@ -1,4 +1,4 @@
-"""What an ASGI app cannot see or end: a request that never comes, and a reply that is not read.
+"""What an ASGI app cannot see: the true peer, a request that never comes, a reply left unread.
 
 uvicorn has no public hook for a connection, so this file alone leans on its protocol class.
 """
@@ -7,6 +7,7 @@ import asyncio
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from treevault_app.server.peers import Peer
 from treevault_schemas.limits import KiB
 
 _MAX_HEAD_BYTES = 512 * KiB
@@ -21,6 +22,10 @@ class WatchedConnection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        ends = [transport.get_extra_info(name) for name in ("peername", "sockname")]
+        if all(ends):  # A peer that has hung up already has no name.
+            # Each request's `state` starts as a copy of this.
+            self.app_state = {**self.app_state, "peer": Peer(ends[0][:2], ends[1][:2])}
         self._watch()
 
     def connection_lost(self, exc: Exception | None) -> None:

@@ -10,6 +10,7 @@ from urllib.parse import unquote_to_bytes
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from treevault.client.session import API_VERSION
 from treevault.client.wire import API_HEADER
 from treevault_app.server import metrics
 from treevault_app.server.access import Access
@@ -24,7 +25,7 @@ _REQUEST_ID = re.compile(r"[A-Za-z0-9._-]{1,64}")
 _PROGRESS_BYTES = 16 * KiB
 """A body that brings less than this has stalled, so that a trickle cannot hold a turn for ever."""
 _REPLY_HEADERS = [
-    (API_HEADER.encode(), b"1"),
+    (API_HEADER.encode(), API_VERSION.encode()),
     (
         b"content-security-policy",
         b"default-src 'self'; img-src 'self' data:; object-src 'none'; base-uri 'none'; "
@@ -110,6 +111,7 @@ class Gate:
         exchange = scope["state"]["exchange"] = Exchange(headers, receive, send, self._stall)
         try:
             self._access.check_site(headers)
+            _check_version(headers)
             _check_url(scope)
             await self._app(scope, exchange.receive, exchange.send)
         except Exception as error:
@@ -120,6 +122,18 @@ class Gate:
             _record(scope, exchange, time.perf_counter() - began, problem, error)
         else:
             _record(scope, exchange, time.perf_counter() - began)
+
+
+def _check_version(headers: Headers) -> None:
+    """Refuse a Python client of another version, which would misread what it is sent."""
+    # The client of version 1 did not state it. It alone asked for just zstd, and named no agent.
+    first = headers.get("accept-encoding") == "zstd" and not headers.get("user-agent")
+    version = headers.get(API_HEADER, "1" if first else API_VERSION)
+    if version != API_VERSION:
+        raise InvalidInput(
+            f"this server speaks version {API_VERSION} of treevault's protocol, and the client "
+            f"version {version:.20}; upgrade treevault where the number is lower"
+        )
 
 
 def _check_url(scope: Scope) -> None:

@@ -20,6 +20,9 @@ from treevault_schemas.scalars import Json
 
 T = TypeVar("T")
 
+API_VERSION = "2"
+"""Of the protocol between this client and the server. Both send it as `wire.API_HEADER`."""
+
 _WORTH_A_RETRY = frozenset({408, 429, 502, 503, 504})
 _FIRST_CONTACT_SECONDS = 3.0
 """An address that has never answered is more likely mistyped than restarting."""
@@ -46,7 +49,8 @@ class _Failed(Exception):
 def read_json(reply: HTTPResponse) -> Json:
     data = reply.read()
     if reply.getheader("content-encoding") == "zstd":
-        data = zstandard.decompress(data)
+        # As a stream, since the frames of a proxy that compresses do not state their size.
+        data = zstandard.ZstdDecompressor().stream_reader(data, read_across_frames=True).read()
     return json.loads(data) if data else None
 
 
@@ -61,13 +65,15 @@ class Session:
         self._addresses = [Address(url.strip()) for url in urls.split(",")]
         self._current = 0
         self._answered = False
-        self._headers = {"Accept-Encoding": "zstd"}
+        self._same_version: set[Address] = set()
+        self._headers = {"Accept-Encoding": "identity", wire.API_HEADER: API_VERSION}
         if token:
             self._headers["Authorization"] = f"Bearer {token}"
         self.timeout = timeout
 
     def call(self, request: Request) -> Json:
         """Send a request that is safe to repeat, and return its JSON reply."""
+        request = request._replace(headers={**request.headers, "Accept-Encoding": "zstd"})
         return self.retry(lambda _: self.send(request, read_json))
 
     def retry(self, attempt: Callable[[bool], T], patience: float | None = None) -> T:
@@ -96,19 +102,15 @@ class Session:
     def send(self, request: Request, read: Callable[[HTTPResponse], T]) -> T:
         """Make one try, from within `retry`. `read` takes all of a successful reply."""
         index = self._current
-        address, connection = self._addresses[index], None
+        address = self._addresses[index]
         try:
-            connection = address.take(self.timeout + request.wait)
-            self._write(connection, address.prefix, request)
-            with connection.getresponse() as reply:
-                self._check(reply, address.url)
-                result = read(reply)
-            address.keep(connection)
-            connection = None
-            return result
+            # A server of another version could carry out a change, and mean another thing by it.
+            if request.method != "GET" and address not in self._same_version:
+                self._exchange(address, Request("GET", "/v1/version"), read_json)
+            return self._exchange(address, request, read)
         except ssl.SSLCertVerificationError as error:
             raise Unavailable(
-                f"{address.url} has a certificate that fails: {error.verify_message}; "
+                f"{address} has a certificate that fails: {error.verify_message}; "
                 "SSL_CERT_FILE names the authorities to trust"
             ) from None
         except (OSError, HTTPException, _Failed) as error:
@@ -116,19 +118,29 @@ class Session:
             if isinstance(error, _Failed):
                 raise
             address.close()
-            raise _Failed(f"no answer from {address.url}: {error}") from None
-        finally:
-            if connection is not None:
-                connection.close()
+            raise _Failed(f"no answer from {address}: {error}") from None
 
     def close(self) -> None:
         for address in self._addresses:
             address.close()
 
-    def _write(self, connection: HTTPConnection, prefix: str, request: Request) -> None:
-        size = sum(map(len, request.body))
-        connection.putrequest(request.method, prefix + request.target, skip_accept_encoding=True)
-        for name, value in {**self._headers, **request.headers}.items():
+    def _exchange(self, address: Address, request: Request, read: Callable[[HTTPResponse], T]) -> T:
+        connection = address.take(self.timeout + request.wait)
+        try:
+            self._write(connection, address, request)
+            with connection.getresponse() as reply:
+                self._check(reply, address, request)
+                result = read(reply)
+        except BaseException:
+            connection.close()
+            raise
+        address.keep(connection)
+        return result
+
+    def _write(self, connection: HTTPConnection, address: Address, request: Request) -> None:
+        size, target = sum(map(len, request.body)), address.prefix + request.target
+        connection.putrequest(request.method, target, skip_accept_encoding=True)
+        for name, value in {**self._headers, **address.headers, **request.headers}.items():
             connection.putheader(name, value)
         if request.method != "GET":
             connection.putheader("Content-Length", str(size))
@@ -140,15 +152,30 @@ class Session:
                 while view:  # Not `sendall`, whose timeout would also end a slow but live link.
                     view = view[connection.sock.send(view) :]
 
-    def _check(self, reply: HTTPResponse, url: str) -> None:
-        ours = reply.getheader(wire.API_HEADER) is not None
+    def _check(self, reply: HTTPResponse, address: Address, request: Request) -> None:
+        version = reply.getheader(wire.API_HEADER)
+        ours = version is not None
         self._answered |= ours or reply.status in _WORTH_A_RETRY
+        if version == API_VERSION:
+            self._same_version.add(address)
+        elif ours:
+            raise TreevaultError(
+                f"{address} speaks version {version:.20} of treevault's protocol, and this client "
+                f"version {API_VERSION}; upgrade treevault where the number is lower"
+            )
+        encoding = reply.getheader("content-encoding", "identity")
+        if ours and encoding not in ("identity", request.headers.get("Accept-Encoding")):
+            # Otherwise its bytes would fail their hashes, and sound checkpoints look damaged.
+            raise TreevaultError(
+                f"a proxy before {address} compressed a reply as {encoding!r:.40}, "
+                "which the client did not ask for; have it honour Accept-Encoding"
+            )
         if ours and reply.status < 300:
             return
         problem: dict[str, Any] = {}
         if ours and reply.getheader("content-type") == "application/problem+json":
             problem = read_json(reply)
-        detail = problem.get("detail") or f"{url} answered {reply.status} {reply.reason:.80}"
+        detail = problem.get("detail") or f"{address} answered {reply.status} {reply.reason:.80}"
         if reply.status in _WORTH_A_RETRY:
             after = reply.getheader("retry-after", "")
             raise _Failed(detail, float(after) if after.isdecimal() else 0)

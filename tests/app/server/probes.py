@@ -2,6 +2,7 @@
 
 import os
 import socket
+import subprocess
 import time
 from http.client import HTTPResponse
 from pathlib import Path
@@ -67,3 +68,17 @@ def reply_on(connection):
     reply = HTTPResponse(connection)
     reply.begin()
     return reply
+
+
+def certify(folder, name):
+    """The settings of a server with a new certificate for `name`, such as `IP:127.0.0.1`."""
+    certificate, key = folder / "certificate.pem", folder / "key.pem"
+    make = f"openssl req -x509 -newkey ed25519 -nodes -subj /CN=test -addext subjectAltName={name}"
+    subprocess.run(
+        [*make.split(), "-out", certificate, "-keyout", key], check=True, capture_output=True
+    )
+    return {"ssl_certfile": certificate, "ssl_keyfile": key}
+
+
+def bearer(token):
+    return {"authorization": f"Bearer {token}"}

@@ -1,12 +1,11 @@
 import stat
-import subprocess
 
 import httpx
 import numpy as np
 import pytest
 
 import treevault
-from tests.app.server.probes import MiB, eventually, noise, problem
+from tests.app.server.probes import MiB, bearer, certify, eventually, noise, problem
 from tests.servers import Server, free_port
 from treevault.client import Client, wire
 from treevault_app.server.healthcheck import is_healthy
@@ -23,10 +22,6 @@ def locked(tmp_path_factory):
     settings = {"token": WRITE, "read_token": READ, "allowed_hosts": "vault.example"}
     with Server(tmp_path_factory.mktemp("locked") / "data", **settings) as server:
         yield server
-
-
-def bearer(token):
-    return {"authorization": f"Bearer {token}"}
 
 
 @pytest.mark.parametrize(
@@ -61,7 +56,12 @@ def test_own_pages_tunnels_and_links_are_let_in(shared, http):
 
 def test_every_route_but_the_health_check_needs_the_token(locked):
     paths = httpx.get(f"{locked.url}/openapi.json", headers=bearer(READ)).json()["paths"]
-    routes = [(method, path) for path in paths for method in paths[path] if path != "/healthz"]
+    routes = [
+        (method, path)
+        for path in paths
+        for method in paths[path]
+        if path not in ("/healthz", "/v1/version")
+    ]
     with httpx.Client(base_url=locked.url) as http:
         for method, path in [*routes, ("get", "/docs"), ("get", "/openapi.json")]:
             problem(http.request(method, path), 401, "unauthorized")
@@ -102,7 +102,7 @@ def test_a_reader_loads_but_cannot_end_an_upload(locked, run):
 
 def test_a_browser_signs_in_with_the_token_as_its_password(locked):
     url = f"{locked.url}/v1/gc"
-    assert 'Basic realm="treevault"' in httpx.get(url).headers.get_list("www-authenticate")
+    assert 'Basic realm="treevault"' in httpx.post(url).headers.get_list("www-authenticate")
     assert httpx.post(url, auth=("anyone", WRITE)).status_code == 200
     forged = httpx.post(url, auth=("", WRITE), headers={"origin": "https://evil.example"})
     problem(forged, 403, "forbidden")
@@ -165,12 +165,7 @@ def test_a_token_is_not_made_up_where_replicas_could_not_share_it(shared):
 
 
 def test_tls_needs_a_certificate_that_the_client_trusts(tmp_path, monkeypatch):
-    certificate, key = tmp_path / "certificate.pem", tmp_path / "key.pem"
-    make = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=test"
-    make += " -addext subjectAltName=IP:127.0.0.1"
-    subprocess.run(
-        [*make.split(), "-out", certificate, "-keyout", key], check=True, capture_output=True
-    )
+    certificate, key = certify(tmp_path, "IP:127.0.0.1").values()
     with pytest.raises(InvalidInput, match="a PEM certificate and its key"):
         serve(data=tmp_path / "data", port=free_port(), ssl_certfile=key)
     with Server(tmp_path / "data", ssl_certfile=certificate, ssl_keyfile=key) as server:

@@ -5,7 +5,9 @@ from typing import Annotated
 
 from fastapi import Query, Request, Response
 from fastapi.responses import PlainTextResponse
+from pydantic import BaseModel
 
+from treevault.client.session import API_VERSION
 from treevault_app.server.logs import log
 from treevault_app.server.metrics import exposition
 from treevault_app.server.replies import JsonReply
@@ -15,6 +17,10 @@ from treevault_schemas import api
 from treevault_schemas.errors import TreevaultError, Unavailable
 
 router = api_router("operations")
+
+
+class Version(BaseModel):
+    protocol: int
 
 
 @router.post("/v1/verify", response_model=api.Verified)
@@ -47,6 +53,13 @@ async def health(request: Request, repository: Repo) -> Response:
         log.error("the health check failed: %s", error)
         raise Unavailable("the repository cannot be reached; the server's log says why") from None
     return JsonReply({"status": "ok"})
+
+
+@router.get("/v1/version", response_model=Version, openapi_extra={"security": []})
+@needs("anyone")
+async def version() -> Response:
+    """Get the version of the Python client's protocol. It needs no token."""
+    return JsonReply({"protocol": int(API_VERSION)})
 
 
 @router.get("/metrics", response_class=PlainTextResponse)

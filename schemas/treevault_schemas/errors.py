@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
+from itertools import islice
 from typing import ClassVar, Self
 
 _PLACES_SHOWN = 200
@@ -146,5 +147,7 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     >>> did_you_mean("gtp2", ["gpt2", "bert"])
     "; did you mean 'gpt2'?"
     """
-    close = get_close_matches(word, list(known), n=1)
+    # Comparing takes quadratic time, so long words and long lists are cut short.
+    candidates = [text for text in islice(known, 2000) if len(text) <= 400]
+    close = get_close_matches(word[:200], candidates, n=1)
     return f"; did you mean {close[0]!r}?" if close else ""

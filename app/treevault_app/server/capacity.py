@@ -63,6 +63,7 @@ class Capacity:
         patience = settings.queue_seconds
         self.uploads = Budget("other uploads", settings.max_uploads, patience)
         self.downloads = Budget("other downloads", settings.max_downloads, patience)
+        self.heads = Budget("other HEAD requests", settings.max_downloads, patience)
         self.blobs = Budget("other blobs", settings.blob_memory, patience, SMALL_BODY)
         self.parsed = Budget("other large bodies", settings.parsed_memory, patience, SMALL_BODY)
         self._long = Budget("other long jobs", _LONG_JOBS, patience)

@@ -5,19 +5,22 @@ from typing import TYPE_CHECKING
 
 from starlette.requests import Request
 
-from treevault.formats import FORMATS, Format
+from treevault.formats import FORMATS, OUTPUTS, Format, Output
 from treevault_app.server.bodies import media_type
 from treevault_app.server.problems import Problem, wrong_media_type
 
 if TYPE_CHECKING:
-    FormatName = str
+    FormatName = OutputName = str
 else:
     FormatName = StrEnum("FormatName", list(FORMATS))
+    OutputName = StrEnum("OutputName", list(OUTPUTS))
 
 _BY_MEDIA_TYPE = {format.media_type: format for format in FORMATS.values()}
 _BY_MEDIA_TYPE |= dict.fromkeys(
     ("application/msgpack", "application/x-msgpack", "application/vnd.msgpack"), FORMATS["msgpack"]
 )
+# Clients accept application/octet-stream for anything, so raw is chosen only by its name.
+_ACCEPTED: dict[str, Output] = {**_BY_MEDIA_TYPE, OUTPUTS["npy"].media_type: OUTPUTS["npy"]}
 
 
 def body_format(request: Request, name: str | None) -> Format:
@@ -32,22 +35,23 @@ def body_format(request: Request, name: str | None) -> Format:
     return _BY_MEDIA_TYPE[given]
 
 
-def reply_format(accept: str, name: str | None) -> Format:
-    """
+def reply_format(accept: str, name: str | None) -> Output:
+    """Choose by the `format` parameter, or else by the Accept header.
+
     >>> reply_format("application/json;q=0.5, application/msgpack", None).name
     'msgpack'
     >>> reply_format("text/html, */*;q=0.8", None).name
     'json'
     """
     if name is not None:
-        return FORMATS[name]
-    best, best_weight = FORMATS["json"], 0.0
+        return OUTPUTS[name]
+    best, best_weight = OUTPUTS["json"], 0.0
     for item in accept.lower().replace(" ", "").split(","):
         wanted, *parameters = item.split(";")
         try:
             weight = next((float(p[2:]) for p in parameters if p.startswith("q=")), 1.0)
         except ValueError:
             continue
-        if wanted in _BY_MEDIA_TYPE and weight > best_weight:
-            best, best_weight = _BY_MEDIA_TYPE[wanted], weight
+        if wanted in _ACCEPTED and weight > best_weight:
+            best, best_weight = _ACCEPTED[wanted], weight
     return best

@@ -5,7 +5,7 @@ from typing import Any
 from fastapi import FastAPI
 
 from treevault.client import wire
-from treevault.formats import FORMATS
+from treevault.formats import FORMATS, LEAF_OUTPUTS
 from treevault_schemas import api
 
 DESCRIPTION = """\
@@ -14,6 +14,7 @@ back in any of them. Errors are RFC 9457 problem documents with a stable `code`.
 """
 TAGS = [
     {"name": "checkpoints", "description": "Save, load, look into and delete."},
+    {"name": "files", "description": "The files beside a tree, such as a config."},
     {"name": "runs", "description": "Lists, tags and retention."},
     {"name": "types", "description": "Descriptions of the classes that bodies name."},
     {"name": "analysis", "description": "Questions answered without loading a checkpoint."},
@@ -47,6 +48,8 @@ _EXAMPLES = {
 TREES = {format.media_type: BINARY for format in FORMATS.values()} | {
     "application/json": {"schema": _TREE, "examples": _EXAMPLES}
 }
+LEAVES = {output.media_type: BINARY for output in LEAF_OUTPUTS.values()}
+FILE = {"application/octet-stream": BINARY}
 
 _TREE_SCHEMAS: dict[str, Any] = {
     "Tree": {
@@ -92,6 +95,15 @@ _TREE_SCHEMAS: dict[str, Any] = {
         },
     },
 }
+
+
+def downloads(description: str, content: dict[str, Any]) -> dict[int | str, dict[str, Any]]:
+    """Describe the replies of a route that takes Range and If-None-Match."""
+    return {
+        200: {"description": description, "content": content},
+        206: {"description": "The bytes that `Range` asks for.", "content": content},
+        304: {"description": "It still has the ETag in `If-None-Match`."},
+    }
 
 
 class Api(FastAPI):

@@ -1,8 +1,8 @@
 """Replies: strict JSON, and bytes that a thread produces while they are sent."""
 
 import asyncio
-from collections.abc import Callable, Generator
-from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from collections.abc import Callable, Generator, Iterable
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, AsyncExitStack
 from typing import Any
 
 import zstandard
@@ -11,7 +11,9 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from treevault.client import wire
+from treevault.formats.layout import Layout
 from treevault_app.server.capacity import SMALL_BODY, Capacity
+from treevault_app.server.ranges import answer
 from treevault_schemas.checkpoints import Checkpoint, encode_checkpoint
 from treevault_schemas.chunks import Buffer
 from treevault_schemas.limits import MiB
@@ -41,7 +43,8 @@ def manifest_reply(request: Request, manifest: Manifest) -> Response:
 
 
 class Streamed(Response):
-    """What `produce` yields, while `turn` is held. It may add to the headers until it first yields.
+    """A reply of what `produce` yields while `turn` is held. It may set the status and the headers
+    until it first yields.
 
     An error within the first MiB still becomes a problem document; a later one leaves the reply
     unfinished, which breaks the connection.
@@ -62,13 +65,19 @@ class Streamed(Response):
         async with AsyncExitStack() as exits:
             await exits.enter_async_context(self._turn)
             piece = await capacity.transfer(self._next_piece)
-            if self._ended:
+            if self._ended and scope["method"] != "HEAD" and self.status_code != 304:
                 self.headers["content-length"] = str(len(piece))
-            else:
+            if not self._ended:
                 exits.push_async_callback(self._abandon, capacity)
                 gone = asyncio.create_task(_disconnect(receive))
                 exits.callback(gone.cancel)
-            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+            await send(
+                {
+                    "type": "http.response.start",
+                    "status": self.status_code,
+                    "headers": self.raw_headers,
+                }
+            )
             while not self._ended:
                 await send({"type": "http.response.body", "body": piece, "more_body": True})
                 if gone.done():
@@ -91,6 +100,27 @@ class Streamed(Response):
         else:
             self._ended = True
         return parts[0] if len(parts) == 1 else b"".join(parts)
+
+
+def download(
+    request: Request,
+    prepare: Callable[[Response], AbstractContextManager[Iterable[Buffer]]],
+    media_type: str = "application/octet-stream",
+) -> Response:
+    """Answer a GET or a HEAD. `prepare` sets the headers and gives the bytes, in a thread.
+
+    If they are a Layout, the request's conditions and range apply.
+    """
+
+    def produce(reply: Streamed) -> Generator[Buffer, None, None]:
+        with prepare(reply) as content:
+            buffers = answer(request, reply, content) if isinstance(content, Layout) else content
+            if request.method != "HEAD":
+                yield from buffers
+
+    capacity: Capacity = request.app.state.capacity
+    turns = capacity.heads if request.method == "HEAD" else capacity.downloads
+    return Streamed(produce, turns.take(), media_type)
 
 
 async def _disconnect(receive: Receive) -> None:

@@ -1,12 +1,14 @@
 """Bodies and files: each format reads a tree into a Writer, and writes one out of a Reader."""
 
 import io
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
-from treevault.formats import json, msgpack, npz, safetensors
+from treevault.formats import json, leaf, msgpack, npz, safetensors
+from treevault.formats.layout import Layout
 from treevault.formats.parsed import too_deep
 from treevault.formats.view import View, gather
 from treevault.transfer.reader import Reader
@@ -14,16 +16,42 @@ from treevault.transfer.writer import Writer
 from treevault_schemas.chunks import Buffer
 from treevault_schemas.content import Content
 from treevault_schemas.descriptions import Types
+from treevault_schemas.errors import InvalidInput
 from treevault_schemas.limits import KiB
 
 
 @dataclass(frozen=True, slots=True)
-class Format:
+class Output:
+    """A way to write a tree out."""
+
     name: str
     media_type: str
     suffix: str
+    _write: Callable[[View], Iterable[Buffer]]
+    _write_flat: Callable[[View], Iterable[Buffer]] | None = field(default=None, kw_only=True)
+
+    def prepare(self, view: View, flat: bool = False) -> Iterable[Buffer]:
+        """Give the bytes of a view: as a Layout, if the format's size is known beforehand.
+
+        A refusal is raised by this call. Only damage and outages come out of the iterator.
+        """
+        if (write := self._write_flat if flat else self._write) is None:
+            raise InvalidInput("flat=true is a form of json and msgpack only")
+        buffers = write(view)
+        return buffers if isinstance(buffers, Layout) else gather(buffers)
+
+    def write(
+        self, reader: Reader, path: str = "", slice: str | None = None, flat: bool = False
+    ) -> Iterator[Buffer]:
+        """Write out the checkpoint, its subtree at `path`, or a slice of the array there."""
+        return iter(self.prepare(View(reader, path, slice), flat))
+
+
+@dataclass(frozen=True, slots=True)
+class Format(Output):
+    """A way to write a tree out, and to read it in again."""
+
     _read: Callable[[io.BufferedReader, Writer, Types, Path], Content]
-    _write: Callable[[View, bool], Iterator[Buffer]]
 
     def read(
         self,
@@ -44,28 +72,38 @@ class Format:
         finally:
             body.detach()
 
-    def write(
-        self, reader: Reader, path: str = "", slice: str | None = None, flat: bool = False
-    ) -> Iterator[Buffer]:
-        """Write out the checkpoint, its subtree at `path`, or a slice of the array there.
-
-        A refusal is raised by this call. Only damage and outages come out of the iterator.
-        """
-        return gather(self._write(View(reader, path, slice), flat))
-
 
 FORMATS: dict[str, Format] = {
     format.name: format
     for format in (
-        Format("json", "application/json", ".json", json.read, json.write),
-        Format("msgpack", "application/msgpack", ".msgpack", msgpack.read, msgpack.write),
+        Format(
+            "json",
+            "application/json",
+            ".json",
+            json.write,
+            json.read,
+            _write_flat=partial(json.write, flat=True),
+        ),
+        Format(
+            "msgpack",
+            "application/msgpack",
+            ".msgpack",
+            msgpack.write,
+            msgpack.read,
+            _write_flat=partial(msgpack.write, flat=True),
+        ),
         Format(
             "safetensors",
             "application/x-safetensors",
             ".safetensors",
-            safetensors.read,
             safetensors.write,
+            safetensors.read,
         ),
-        Format("npz", "application/x-npz", ".npz", npz.read, npz.write),
+        Format("npz", "application/x-npz", ".npz", npz.write, npz.read),
     )
 }
+LEAF_OUTPUTS = {
+    "npy": Output("npy", "application/x-npy", ".npy", leaf.write_npy),
+    "raw": Output("raw", "application/octet-stream", ".bin", leaf.write_raw),
+}
+OUTPUTS: dict[str, Output] = {**FORMATS, **LEAF_OUTPUTS}

@@ -6,12 +6,12 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
+from typing import IO, Any, cast
 
 from treevault.transfer.sources import Source
 from treevault.transfer.writer import Writer
 from treevault_schemas.arrays import Array, Form
-from treevault_schemas.chunks import CHUNK_SIZE, SMALL_LEAF, Buffer, Extent
+from treevault_schemas.chunks import CHUNK_SIZE, SMALL_LEAF, Buffer
 from treevault_schemas.errors import InvalidInput, StorageFull
 
 
@@ -72,5 +72,5 @@ def uncounted_bytes_leaf(writer: Writer, buffers: Iterable[Buffer]) -> bytes | A
         return bytes_leaf(writer, len(held), [held])
     parts.append(writer.array(bytes_form(len(held)), Source([held])))
     writer.flush()
-    extents: list[Extent] = [extent for part in parts for extent in part.extents()]
-    return Array(bytes_form(sum(e.size for e in extents)), tuple(e.blob for e in extents))
+    chunks = tuple(chunk for part in parts for chunk in cast(tuple[Any, ...], part.data))
+    return Array(bytes_form(sum(part.form.nbytes for part in parts)), chunks)

@@ -38,15 +38,13 @@ class Entry(NamedTuple):
 
 
 def list_entries(
-    view: View, flat: bool, clean: Callable[[str], str], claims: Callable[[str], Iterable[str]]
+    view: View, clean: Callable[[str], str], claims: Callable[[str], Iterable[str]]
 ) -> list[Entry]:
     """List an entry for each array and Zero, named by its keys joined with dots.
 
     `clean` makes a name fit for the format. Two names clash if their `claims` meet; the root's own
     keys are served first, and a later name gets `~2`, `~3`, ….
     """
-    if flat:
-        raise InvalidInput("flat=true is a form of json and msgpack only")
     found: list[tuple[int, Entry]] = []
     letters = size = 0
     for rank, item in _walk(view, view.tree, None, view.path, 0):

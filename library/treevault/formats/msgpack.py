@@ -30,7 +30,7 @@ def read(body: io.BufferedReader, writer: Writer, known_types: Types, scratch: P
     return decode_document(unpack(body, writer), writer, known_types)
 
 
-def write(view: View, flat: bool) -> Iterator[Buffer]:
+def write(view: View, flat: bool = False) -> Iterator[Buffer]:
     return serialize(view, encode_document(view.tree, view.types, flat, _scalar), _pack, _speller)
 
 

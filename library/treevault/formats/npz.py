@@ -74,9 +74,9 @@ def read_file(
     return assembly.content(known_types)
 
 
-def write(view: View, flat: bool) -> Iterator[Buffer]:
+def write(view: View) -> Iterator[Buffer]:
     # `numpy.load` finds a member both with and without its suffix.
-    entries = list_entries(view, flat, _clean, lambda name: (name, f"{name}.npy"))
+    entries = list_entries(view, _clean, lambda name: (name, f"{name}.npy"))
     check_index(sum(_DIRECTORY_ROW + len(e.name.encode()) for e in entries), "the zip directory")
     members: Iterable[tuple[str, Form, Iterable[Buffer]]] = (
         (item.name, item.array.form, content)

@@ -1,8 +1,6 @@
 """safetensors, streamed both ways: a length, a JSON header, and then each tensor's bytes."""
 
 import io
-from collections.abc import Iterator
-from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,12 +16,13 @@ from treevault.formats.entries import (
     list_entries,
 )
 from treevault.formats.json import pack
+from treevault.formats.layout import Layout
 from treevault.formats.parsed import check_plain, parse_within, read_form, too_many
 from treevault.formats.view import View
+from treevault.transfer.reader import Reader
 from treevault.transfer.sources import Source
 from treevault.transfer.writer import Writer
 from treevault_schemas.arrays import Form, decode_shape
-from treevault_schemas.chunks import Buffer
 from treevault_schemas.content import Content
 from treevault_schemas.descriptions import Types
 from treevault_schemas.dtypes import numpy_dtype
@@ -95,8 +94,25 @@ def read_apart(
     return content, {}
 
 
-def write(view: View, flat: bool) -> Iterator[Buffer]:
-    entries = list_entries(view, flat, lambda name: name, lambda name: (name,))
+def write(view: View, _flat: bool = False) -> Layout:
+    """Lay out the tree, with a structure in the metadata unless the tensors alone give it again."""
+    entries, metadata = _entries(view), _metadata(view.tree)
+    if not _is_bare(view.tree, entries, metadata):
+        # Loaders such as transformers refuse metadata that names no format.
+        metadata = {"format": "pt"} | metadata
+        metadata[STRUCTURE] = encode_structure(view, entries).decode()
+    return _layout(view, entries, metadata)
+
+
+def tensors_layout(reader: Reader, tensors: Node, metadata: dict[str, str]) -> Layout:
+    """Lay out a flat dict of arrays for other tools: just its names, and just this metadata."""
+    view = View(reader, "", None)
+    view.tree = tensors
+    return _layout(view, _entries(view), metadata)
+
+
+def _entries(view: View) -> list[Entry]:
+    entries = list_entries(view, lambda name: name, lambda name: (name,))
     if faults := [
         (item.path, f"it has no dtype for {item.array.form}; use npz or msgpack")
         for item in entries
@@ -104,11 +120,10 @@ def write(view: View, flat: bool) -> Iterator[Buffer]:
         or (_CODES[item.array.form.dtype] == "F4" and not item.array.form.shape)
     ]:
         raise Unsupported.at_each("safetensors cannot hold the tree", faults)
-    metadata = _metadata(view.tree)
-    if not _is_bare(view.tree, entries, metadata):
-        # Loaders such as transformers refuse metadata that names no format.
-        metadata = {"format": "pt"} | metadata
-        metadata[STRUCTURE] = encode_structure(view, entries).decode()
+    return entries
+
+
+def _layout(view: View, entries: list[Entry], metadata: dict[str, str]) -> Layout:
     header: dict[str, Json] = {METADATA: metadata} if metadata else {}
     header |= dict.fromkeys(item.name for item in entries)
     # The widest items go first, so that every tensor is aligned for those who map the file.
@@ -124,8 +139,7 @@ def write(view: View, flat: bool) -> Iterator[Buffer]:
     text = pack(header)
     text += b" " * (-len(text) % 8)
     check_index(len(text), "the safetensors header")
-    contents = view.contents(item.array for item in entries)
-    return chain([len(text).to_bytes(8, "little"), text], chain.from_iterable(contents))
+    return Layout(view, len(text).to_bytes(8, "little") + text, [item.array for item in entries])
 
 
 def _framework(metadata: dict[str, str]) -> str:

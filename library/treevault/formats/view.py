@@ -4,11 +4,12 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from treevault.transfer.boxes import Selection, parse_slice
+from treevault.transfer.boxes import Selection, boxes_between, parse_slice, shape_of, whole
 from treevault.transfer.plan import Target
 from treevault.transfer.reader import Reader
-from treevault_schemas.arrays import Array, Form
-from treevault_schemas.chunks import CHUNK_SIZE, SMALL_LEAF, Buffer, Extent
+from treevault_schemas.arrays import Array, Form, Sharded
+from treevault_schemas.chunks import CHUNK_SIZE, SMALL_LEAF, Buffer
+from treevault_schemas.dtypes import numpy_dtype
 from treevault_schemas.errors import InvalidInput, TooLarge
 from treevault_schemas.limits import GiB, MiB
 from treevault_schemas.nodes import Tree, form_of
@@ -28,15 +29,15 @@ class View:
         self.tree: Tree = select(reader.content.tree, path)
         self._slices: dict[Array, tuple[Array, Selection]] = {}
         self._zeros: set[Array] = set()
-        self._zero_bytes = 0
+        self._zeros_size = 0
         self._most_zeros = _FREE_ZEROS + _ZEROS_PER_BYTE * reader.content.nbytes
         if slice is not None:
             self.tree = self._slice(self.tree, slice)
 
     def zeros(self, form: Form, path: str) -> Array:
         """An array that reads as the bytes of a Zero."""
-        self._zero_bytes += form.nbytes
-        if self._zero_bytes > self._most_zeros:
+        self._zeros_size += form.nbytes
+        if self._zeros_size > self._most_zeros:
             raise TooLarge.at(
                 path,
                 f"with this Zero of {form}, the zeros pass {self._most_zeros} "
@@ -47,14 +48,14 @@ class View:
         return array
 
     def contents(self, arrays: Iterable[Array]) -> Iterator[Iterable[Buffer]]:
-        """The verified bytes of each array in turn. Small ones are read many at a time."""
+        """Give the verified bytes of each array in turn. Small ones are read many at a time."""
         batch: list[Array] = []
         size = 0
         for array in arrays:
-            # An empty array needs no read, but it does need its turn.
-            if small := type(array.data) is Extent or not array.form.nbytes:
+            nbytes = array.form.nbytes
+            if small := nbytes < SMALL_LEAF and self._is_stored_whole(array):
                 batch.append(array)
-                size += _small_size(array)
+                size += nbytes
             if not small or size >= _BATCH_BYTES or len(batch) >= _BATCH_ARRAYS:
                 yield from self._read_small(batch, size)
                 batch, size = [], 0
@@ -62,11 +63,36 @@ class View:
                 yield self._stream(array)
         yield from self._read_small(batch, size)
 
+    def between(self, array: Array, start: int, stop: int) -> Iterator[Buffer]:
+        """Read the bytes of an array from `start` up to `stop`, which may split its items."""
+        if array in self._zeros:
+            yield from _zero_bytes(stop - start)
+            return
+        stored, selection = self._slices.get(array) or (array, whole(array.form.shape))
+        width = numpy_dtype(array.form.dtype).itemsize
+        first, end = start // width, -(-stop // width)
+        # Reads that begin where a chunk does need no chunk twice.
+        aligned = min(end, first + -first * width % CHUNK_SIZE // width)
+        shape, at = shape_of(selection), first * width
+        for box in (*boxes_between(shape, first, aligned), *boxes_between(shape, aligned, end)):
+            part = tuple(axis[b.start : b.stop] for axis, b in zip(selection, box, strict=True))
+            for buffer in self._reader.stream(stored, part):
+                yield buffer[max(0, start - at) : max(0, stop - at)]
+                at += len(buffer)
+
+    def fingerprint(self, array: Array) -> str:
+        """A text that differs whenever the bytes of the array differ."""
+        stored, selection = self._slices.get(array, (array, None))
+        return f"{stored.form} {selection} {'' if array in self._zeros else stored.fingerprint()}"
+
+    def _is_stored_whole(self, array: Array) -> bool:
+        return not (type(array.data) is Sharded or array in self._zeros or array in self._slices)
+
     def _read_small(self, batch: Sequence[Array], size: int) -> Iterator[Iterable[Buffer]]:
         memory = np.empty(size, np.uint8)
         targets, start = [], 0
         for array in batch:
-            end = start + _small_size(array)
+            end = start + array.form.nbytes
             targets.append((array, memory[start:end]))
             start = end
         if size:
@@ -75,9 +101,7 @@ class View:
 
     def _stream(self, array: Array) -> Iterator[Buffer]:
         if array in self._zeros:
-            size = array.form.nbytes
-            zeros = memoryview(bytes(min(size, CHUNK_SIZE)))
-            return (zeros[: size - start] for start in range(0, size, CHUNK_SIZE))
+            return _zero_bytes(array.form.nbytes)
         return self._reader.stream(*self._slices.get(array, (array, None)))
 
     def _slice(self, tree: Tree, text: str) -> Array:
@@ -97,8 +121,9 @@ class View:
         return array
 
 
-def _small_size(array: Array) -> int:
-    return array.data.size if isinstance(array.data, Extent) else 0
+def _zero_bytes(size: int) -> Iterator[Buffer]:
+    zeros = memoryview(bytes(min(size, CHUNK_SIZE)))
+    return (zeros[: size - start] for start in range(0, size, CHUNK_SIZE))
 
 
 def gather(buffers: Iterable[Buffer]) -> Iterator[Buffer]:

@@ -116,7 +116,7 @@ def test_a_zip_bomb_is_refused_by_its_directory(shelf, monkeypatch):
     assert not shelf.leaf(shelf.post("npz", body), "['a']").any()
     with pytest.raises(TooLarge, match="the limit is 1000000"):
         shelf.post("npz", body, limits=Limits(checkpoint_bytes=10**6))
-    monkeypatch.setattr(npz, "_FREE_BYTES", 10**6)
+    monkeypatch.setattr(npz, "_UNPACKED_BYTES", 10**6)
     with pytest.raises(TooLarge, match="zip bomb"):
         shelf.post("npz", body)
 

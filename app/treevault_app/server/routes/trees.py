@@ -1,21 +1,26 @@
 """A tree in a body, and a tree in a reply, in any format."""
 
 import math
-from collections.abc import Generator
-from contextlib import AsyncExitStack, closing
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import AsyncExitStack, closing, contextmanager
 from typing import Annotated, BinaryIO
 from urllib.parse import quote
 
 from fastapi import Query, Request, Response
 
-from treevault.formats import Format
-from treevault.transfer.reader import Reader
+from treevault.formats import LEAF_OUTPUTS, Format
+from treevault.formats.leaf import leaf_form
+from treevault.formats.view import View
 from treevault.transfer.writer import Writer
 from treevault_app.server import openapi
 from treevault_app.server.bodies import Body
 from treevault_app.server.capacity import SMALL_BODY, Capacity
-from treevault_app.server.negotiation import FormatName, body_format, reply_format
-from treevault_app.server.replies import Streamed, created
+from treevault_app.server.negotiation import FormatName, OutputName, body_format, reply_format
+from treevault_app.server.pinning import PinnedId, pinned_reader
+from treevault_app.server.ranges import attach
+from treevault_app.server.replies import created, download
+from treevault_app.server.roles import needs
 from treevault_app.server.routing import KeyedUpload, RefInPath, Repo, RunInPath, api_router
 from treevault_schemas import api
 from treevault_schemas.checkpoints import Checkpoint, Commit
@@ -37,6 +42,7 @@ _WRITER_MEMORY = 32 * MiB
     response_model=api.Checkpoint,
     openapi_extra={"requestBody": {"required": True, "content": openapi.TREES}},
 )
+@needs("save")
 async def save(
     request: Request,
     repository: Repo,
@@ -73,34 +79,46 @@ async def save(
         return created(await work(_save, repository, chosen, stream, commit, upload, limits))
 
 
+@router.head("/v1/runs/{run}/checkpoints/{at}", response_class=Response, name="load_headers")
 @router.get(
     "/v1/runs/{run}/checkpoints/{at}",
     response_class=Response,
-    responses={200: {"description": "The tree.", "content": openapi.TREES}},
+    responses=openapi.downloads("The tree.", openapi.TREES | openapi.LEAVES),
 )
+@needs("read")
 async def load(
     request: Request,
     repository: Repo,
     ref: RefInPath,
-    format: Annotated[FormatName | None, Query(description="Overrides Accept.")] = None,
+    format: Annotated[OutputName | None, Query(description="Overrides Accept.")] = None,
     path: Annotated[str, Query(description="A subtree, such as `['opt'][0].mu`.")] = "",
     slice: Annotated[str | None, Query(description="Of one array, such as `0:2,::4`.")] = None,
     flat: Annotated[bool, Query(description="As a treespec and a list of leaves.")] = False,
+    id: PinnedId = None,
 ) -> Response:
     """The tree, a subtree, or a slice of one array. Every byte is verified before it is sent."""
     chosen = reply_format(request.headers.get("accept", ""), format)
 
-    def produce(reply: Streamed) -> Generator[Buffer, None, None]:
-        with Reader(repository, ref) as reader:
-            found = reader.checkpoint
+    @contextmanager
+    def prepare(reply: Response) -> Iterator[Iterable[Buffer]]:
+        with pinned_reader(repository, ref, id, reply) as reader:
+            view = View(reader, path, slice)
             reply.headers["vary"] = "accept"
-            reply.headers["treevault-step"] = str(found.step)
             if chosen.name != "json":
-                name = quote(f"{found.run}-{found.step}{chosen.suffix}", safe="")
-                reply.headers["content-disposition"] = f"attachment; filename*=UTF-8''{name}"
-            yield from chosen.write(reader, path, slice, flat)
+                attach(reply, _file_stem(reader.checkpoint, path) + chosen.suffix)
+            if chosen.name in LEAF_OUTPUTS:
+                form = leaf_form(view)
+                reply.headers["treevault-dtype"] = quote(form.dtype)[:1000]
+                reply.headers["treevault-shape"] = ",".join(map(str, form.shape))
+            yield chosen.prepare(view, flat)
 
-    return Streamed(produce, request.app.state.capacity.downloads.take(), chosen.media_type)
+    return download(request, prepare, chosen.media_type)
+
+
+def _file_stem(checkpoint: Checkpoint, path: str) -> str:
+    """Name a download after its checkpoint and the words of its path: gpt2-100-opt.0.mu."""
+    words = ".".join(re.findall(r"[\w-]+", path))[-100:]
+    return f"{checkpoint.run}-{checkpoint.step}{'-' * bool(words)}{words}"
 
 
 def _save(

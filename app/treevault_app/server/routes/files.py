@@ -1,0 +1,66 @@
+"""The files beside a checkpoint's tree."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated
+
+from fastapi import Path, Request, Response
+from pydantic import BaseModel
+
+from treevault.formats.layout import Layout, file_layout
+from treevault_app.server import openapi
+from treevault_app.server.pinning import PinnedId, pinned_reader
+from treevault_app.server.ranges import attach
+from treevault_app.server.replies import JsonReply, download
+from treevault_app.server.roles import needs
+from treevault_app.server.routing import After, Limit, RefInPath, Repo, api_router
+from treevault_schemas.errors import PathNotFound, did_you_mean
+
+router = api_router("files")
+
+_FILES = "/v1/runs/{run}/checkpoints/{at}/files"
+_FILE = _FILES + "/{name:path}"
+NameInPath = Annotated[str, Path(description="It may hold slashes.", examples=["config.json"])]
+
+
+class File(BaseModel):
+    name: str
+    size: int
+
+
+class Files(BaseModel):
+    items: list[File]
+    next: str | None
+
+
+@router.get(_FILES, response_model=Files)
+@needs("read")
+def list_files(
+    repository: Repo, ref: RefInPath, after: After = None, limit: Limit = 1000
+) -> Response:
+    """The checkpoint's files, by name."""
+    files = repository.manifest(ref).content.files
+    names = sorted(name for name in files if name > (after or ""))
+    items = [{"name": name, "size": files[name].form.nbytes} for name in names[:limit]]
+    return JsonReply({"items": items, "next": names[limit - 1] if len(names) > limit else None})
+
+
+@router.head(_FILE, response_class=Response, name="get_file_headers")
+@router.get(_FILE, response_class=Response, responses=openapi.downloads("The file.", openapi.FILE))
+@needs("read")
+async def get_file(
+    request: Request, repository: Repo, ref: RefInPath, name: NameInPath, id: PinnedId = None
+) -> Response:
+    """One file, always as an attachment. Every byte is verified before it is sent."""
+
+    @contextmanager
+    def prepare(reply: Response) -> Iterator[Layout]:
+        with pinned_reader(repository, ref, id, reply) as reader:
+            files = reader.content.files
+            if name not in files:
+                hint = did_you_mean(name, files)
+                raise PathNotFound(f"{reader.checkpoint.ref} has no file {name!r:.200}{hint}")
+            attach(reply, name.rpartition("/")[2])
+            yield file_layout(reader, files[name])
+
+    return download(request, prepare)

@@ -11,7 +11,7 @@ from flax.ids import FlaxId
 from flax.typing import HashableMapping
 
 from treevault.adapters.jax import pytree
-from treevault.adapters.libraries import stable_names
+from treevault.adapters.stable_names import stable_names
 from treevault.objects.codecs import Adapter, NodeCodec, Parts
 from treevault_schemas.descriptions import Description
 
@@ -60,5 +60,5 @@ ADAPTER = Adapter(
     name_of=name_of,
     class_named=class_named,
     codec_for=_nnx_codec,
-    code=(FlaxId,),
+    function_classes=(FlaxId,),
 )

@@ -2,7 +2,7 @@
 
 import optax.contrib  # noqa: F401
 
-from treevault.adapters.libraries import stable_names
+from treevault.adapters.stable_names import stable_names
 from treevault.objects.codecs import Adapter
 
 name_of, class_named = stable_names(["optax.contrib", "optax"])

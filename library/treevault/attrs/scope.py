@@ -125,5 +125,5 @@ def label(obj: Any, name: str) -> str:
 
 
 def _is_compiling() -> bool:
-    """Under jit, scan or cond, even an operation on constants gives a tracer."""
+    """Whether JAX is tracing jit, scan or cond, where even constants give a tracer."""
     return isinstance(jax.lax.neg(0), jax.core.Tracer)

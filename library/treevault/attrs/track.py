@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from treevault.loading.functions import needs_functions
 from treevault.objects import adapters
 from treevault.objects.codecs import StateTemplate
 from treevault.objects.flatten import flatten
 from treevault.objects.markers import AsSaved, Tracked
+from treevault.objects.stand_ins import needs_functions
 from treevault_schemas.errors import InvalidInput, Unsupported
 from treevault_schemas.nodes import Node, Tree
 

@@ -19,7 +19,7 @@ class Inspection:
 
     @cached_property
     def leaves(self) -> dict[str, Form | Scalar]:
-        """By path: each scalar, and the form (dtype, shape, nbytes) of each array or Zero."""
+        """Maps each path to its scalar, or to the dtype, shape and nbytes of its array or Zero."""
         return {
             path: form_of(item) or item
             for path, item in walk(self.content.tree)

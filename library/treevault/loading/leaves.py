@@ -32,7 +32,7 @@ def summary(tree: Tree) -> str:
 
 
 class LeafMatcher:
-    """Each method raises an InvalidInput for a misfit."""
+    """Plans the leaves of a template. Each method raises an InvalidInput for a misfit."""
 
     def __init__(self, rebuilder: Rebuilder, in_place: bool) -> None:
         self._rebuilder, self._options, self._in_place = rebuilder, rebuilder.options, in_place
@@ -56,7 +56,7 @@ class LeafMatcher:
         return self._slots.new(values, converted, template if converted is form else None)
 
     def zero(self, saved: Tree, template: Zero, path: str) -> Plan:
-        """A Zero gives a shape and a dtype, but no framework."""
+        """Plan the array for a Zero in a template, which says its shape and dtype only."""
         if saved is ABSENT and self._options.missing == "keep":
             return constant(template)
         form = Form(template.dtype, template.shape)
@@ -68,7 +68,7 @@ class LeafMatcher:
         return self._slots.new(values, self._rebuilder.converted(form))
 
     def beside(self, saved: Tree, like: Any, framework: Framework) -> Plan:
-        """The saved shape and dtype, placed as `like` is."""
+        """Plan an array of the saved shape and dtype, on the devices that `like` is on."""
         form = form_of(saved)
         assert form is not None
         place = framework.form(like, attributes=False)

@@ -25,7 +25,7 @@ def load(store: Store, ref: Ref, path: str, like: Any, into: Any, options: Optio
 
 
 def load_from(reader: Reader, path: str, template: Any, in_place: bool, options: Options) -> Any:
-    """`template` is None if there is none."""
+    """Load the subtree at `path` of an open checkpoint; as it was saved, if `template` is None."""
     path, saved = locate(reader.content.tree, path)
     rebuilder = Rebuilder(reader.content.types, options, template)
     if template is None:
@@ -38,7 +38,7 @@ def load_from(reader: Reader, path: str, template: Any, in_place: bool, options:
 
 
 def load_subtrees(reader: Reader, subtrees: Sequence[tuple[str, Tree]]) -> list[Any]:
-    """Several (path, subtree) as they were saved."""
+    """Load several (path, subtree) pairs of an open checkpoint as they were saved, in one read."""
     rebuilder = Rebuilder(reader.content.types, Options())
     plans = [rebuilder.rebuild(tree, path) for path, tree in subtrees]
     return list(_run(reader, rebuilder, lambda: [plan() for plan in plans]))

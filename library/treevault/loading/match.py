@@ -3,12 +3,12 @@
 from operator import is_
 from typing import Any
 
-from treevault.loading.functions import needs_functions, without_functions, without_numbers
 from treevault.loading.leaves import ABSENT, LeafMatcher, summary
 from treevault.loading.rebuild import Plan, Rebuilder, constant
 from treevault.objects.codecs import NodeCodec, Parts
 from treevault.objects.flatten import Splitter
 from treevault.objects.markers import AsSaved, PerRank, Tracked
+from treevault.objects.stand_ins import needs_functions, without_functions, without_numbers
 from treevault.objects.values import Freezer, is_function
 from treevault.objects.zero import Zero
 from treevault.saving.collective import rank_and_size

@@ -39,7 +39,7 @@ class Rebuilder:
         self._codecs: dict[str, NodeCodec] = {}
 
     def rebuild(self, saved: Tree, path: str, convert: bool = True) -> Plan:
-        """`convert` is whether `framework=` applies to the arrays below."""
+        """Plan a subtree as it was saved. `convert` says whether `framework=` applies to it."""
         try:
             if type(saved) is Array:
                 return self.slots.new(saved, self.converted(saved.form) if convert else saved.form)

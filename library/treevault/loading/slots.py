@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from treevault.objects.adapters import framework_named
-from treevault.objects.codecs import Framework, Room
+from treevault.objects.codecs import Destination, Framework
 from treevault.transfer.boxes import Selection, Slices, pieces, shape_of, view
 from treevault.transfer.plan import Sink, Target
 from treevault.transfer.reader import Reader
@@ -24,17 +24,19 @@ Values: TypeAlias = Array | NDArray
 
 _STAGED_BYTES = 96 * MiB
 """So much host memory may wait to move to a device."""
-_ROOM_BYTES = 16 * KiB
+_OVERHEAD_BYTES = 16 * KiB
 """What each array counts for besides, since the views of very many small ones add up."""
 
 
 @dataclass(eq=False, slots=True)
 class Slot:
+    """One array that the load will fill. Calling it after the read returns the array."""
+
     values: Values
     form: Form
-    """Of the result."""
-    room: Callable[[Any], Room]
-    """Makes room, given `like`. Slots of one form share it, since a closure for each adds up."""
+    """The form of the resulting array, which need not be the stored one."""
+    prepare: Callable[[Any], Destination]
+    """Gives the memory, given `like`. Slots of one form share it, since closures add up."""
     like: Any
     result: Any = None
 
@@ -48,7 +50,7 @@ class Slots:
         self._slots: list[Slot] = []
         self._tied: dict[Hashable, Slot] = {}
         self._overwritten: dict[Hashable, tuple[Slot, str]] = {}
-        self._allocators: dict[Form, Callable[[Any], Room]] = {}
+        self._allocators: dict[Form, Callable[[Any], Destination]] = {}
         self._forms: dict[Form, Form] = {}
 
     @property
@@ -60,18 +62,18 @@ class Slots:
         return bool(self._overwritten)
 
     def new(self, values: Values, form: Form, like: Any = None) -> Callable[[], Any]:
-        """An array of this form in memory of its own, or shared with those that it is tied to."""
+        """Ask for a new array of this form. Arrays that were saved tied share their memory."""
         if form.framework == "bytes":
-            return self._add(values, form, _bytes_room, form)
+            return self._add(values, form, _bytes_destination, form)
         framework = framework_named(form.framework)
         if like is not None or form not in self._allocators:
             framework.check(form, like, self._device)
-        room = self._allocators.setdefault(
+        prepare = self._allocators.setdefault(
             form, partial(framework.allocate, form, device=self._device)
         )
         # JAX programs share arrays freely, since none can change. Elsewhere that would be a tie.
         if type(values) is not Array or (values.form.framework == "jax" != form.framework):
-            return self._add(values, form, room, like)
+            return self._add(values, form, prepare, like)
         origin = (
             values if values.form.memory is None else (values.form.memory, values.fingerprint())
         )
@@ -80,7 +82,7 @@ class Slots:
         key = (origin, self._shared(layout), None if like is None else framework.placement(like))
         twin = self._tied.get(key)
         if twin is None:
-            twin = self._tied[key] = self._add(values, form, room, like)
+            twin = self._tied[key] = self._add(values, form, prepare, like)
         return twin if twin.form == form else lambda: framework.alias(twin.result, form)
 
     def overwrite(
@@ -105,15 +107,17 @@ class Slots:
     def read(self, reader: Reader) -> None:
         waiting = iter(self._slots)
         while True:
-            rooms: list[tuple[Slot, Callable[[], Any]]] = []
-            reader.fill(_targets(waiting, rooms))
-            if not rooms:
+            unfinished: list[tuple[Slot, Callable[[], Any]]] = []
+            reader.fill(_targets(waiting, unfinished))
+            if not unfinished:
                 return
-            for slot, finish in rooms:
+            for slot, finish in unfinished:
                 slot.result = finish()
 
-    def _add(self, values: Values, form: Form, room: Callable[[Any], Room], like: Any) -> Slot:
-        self._slots.append(Slot(values, self._shared(form), room, like))
+    def _add(
+        self, values: Values, form: Form, prepare: Callable[[Any], Destination], like: Any
+    ) -> Slot:
+        self._slots.append(Slot(values, self._shared(form), prepare, like))
         return self._slots[-1]
 
     def _shared(self, form: Form) -> Form:
@@ -121,25 +125,25 @@ class Slots:
 
 
 def _targets(
-    slots: Iterator[Slot], rooms: list[tuple[Slot, Callable[[], Any]]]
+    slots: Iterator[Slot], unfinished: list[tuple[Slot, Callable[[], Any]]]
 ) -> Iterator[Target]:
-    """Makes room for one slot after the other, until enough memory is waiting for a device."""
+    """Prepare one slot after the other, until enough memory is waiting for a device."""
     staged = 0
     for slot in slots:
-        room, values = slot.room(slot.like), slot.values
-        rooms.append((slot, room.finish))
-        for out, selection in room.parts:
+        destination, values = slot.prepare(slot.like), slot.values
+        unfinished.append((slot, destination.finish))
+        for out, selection in destination.parts:
             if isinstance(values, Array):
                 yield target(values, slot.form.dtype, out, selection)
             else:
                 _spread(values, out, slot.form, selection)
-        staged += room.staged + _ROOM_BYTES
+        staged += destination.staged + _OVERHEAD_BYTES
         if staged >= _STAGED_BYTES:
             return
 
 
 def target(array: Array, dtype: str, out: NDArray | Sink, selection: Selection | None) -> Target:
-    """For memory of this dtype, which need not be the stored one."""
+    """Aim a stored array at memory of this dtype, casting it on the way if it has another."""
     stored = array.form.dtype
     return Target(array, out if stored == dtype else _Cast(out, stored, dtype), selection)
 
@@ -173,9 +177,9 @@ class _Cast:
         _assign(self.out, index, converted)
 
 
-def _bytes_room(form: Form) -> Room:
+def _bytes_destination(form: Form) -> Destination:
     array = np.empty(form.shape, np.uint8)
-    return Room(((array, None),), array.tobytes, array.nbytes)
+    return Destination(((array, None),), array.tobytes, array.nbytes)
 
 
 def _equal(first: Values, second: Values) -> bool:

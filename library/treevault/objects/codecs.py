@@ -39,7 +39,7 @@ class NodeCodec:
     name: str
     description: Description
     split: Callable[[Any], Parts]
-    """Raises Unsupported for an instance that could not be built again."""
+    """Takes an instance apart. Raises Unsupported for one that could not be built again."""
     build: Callable[[Parts], Any]
     assign: Callable[[Any, Parts], object] | None = None
     """Gives a mutable instance these children, under the keys that it has."""
@@ -57,7 +57,7 @@ class ValueCodec:
     cls: type
     name: str
     to_data: Callable[[Any], Any]
-    """Anything that `freeze` takes."""
+    """Turns an instance into anything that `freeze` takes."""
     from_data: Callable[[Any], Any]
     description: Description = Description("value")  # noqa: RUF009
 
@@ -72,7 +72,7 @@ class Shards(NamedTuple):
     held: Sequence[tuple[Shape, Shape, Source]]
 
 
-class Room(NamedTuple):
+class Destination(NamedTuple):
     """Memory for an array that is about to be read."""
 
     parts: Sequence[tuple[NDArray | Sink, Selection | None]]
@@ -83,16 +83,19 @@ class Room(NamedTuple):
     """How many bytes `finish` frees."""
 
 
+Room = Destination
+
+
 class Framework(Protocol):
     """The arrays of NumPy, torch or JAX."""
 
     def owns(self, cls: type) -> bool: ...
 
     def special(self, value: Any) -> NodeCodec | None:
-        """The codec of an instance that is more than a dense array."""
+        """Return the codec of an instance that is more than a dense array, such as a sparse one."""
 
     def form(self, value: Any, attributes: bool = True) -> Form:
-        """Also of an abstract array. Raises Unsupported.
+        """Describe an array, concrete or abstract, or raise Unsupported.
 
         An array that is only written into keeps its `attributes`, so they may be anything."""
 
@@ -100,7 +103,7 @@ class Framework(Protocol):
         """Whether it has a shape and a dtype but no values."""
 
     def identity(self, value: Any) -> Hashable | None:
-        """Equal for tied arrays; None for one that is tied to nothing."""
+        """Return a key that is equal for tied arrays, or None for one that is tied to nothing."""
 
     def capture(self, value: Any) -> Source | Shards: ...
 
@@ -112,16 +115,16 @@ class Framework(Protocol):
     def check(self, form: Form, like: Any, device: Any) -> None:
         """Raise Unsupported if `allocate` could not give exactly that."""
 
-    def allocate(self, form: Form, like: Any, device: Any) -> Room:
-        """A new array, placed as `like` is unless that is None."""
+    def allocate(self, form: Form, like: Any, device: Any) -> Destination:
+        """Allocate a new array, placed as `like` is unless that is None."""
 
     def is_writable(self, value: Any) -> bool:
         """Whether `overwrite` takes it. Others are replaced in their parents."""
 
-    def overwrite(self, value: Any) -> Room: ...
+    def overwrite(self, value: Any) -> Destination: ...
 
     def alias(self, value: Any, form: Form) -> Any:
-        """The same memory with other flags."""
+        """Return an array on the same memory as `value`, with the flags of `form`."""
 
 
 class StateTemplate(NamedTuple):
@@ -142,15 +145,15 @@ class Adapter:
     codecs: Sequence[Codec] = ()
     framework: Framework | None = None
     specials: Sequence[NodeCodec] = ()
-    """Those that `Framework.special` gives."""
+    """The codecs that `Framework.special` returns."""
     classes: Mapping[str, type] = field(default_factory=dict)
     """Classes that can stand in a tree themselves, such as scalar types."""
-    code: tuple[type, ...] = ()
+    function_classes: tuple[type, ...] = ()
     """Classes whose instances belong to the program, as functions do, and leave stand-ins."""
     name_of: Callable[[type], str | None] = lambda cls: None
     class_named: Callable[[str], type | None] = lambda name: None
     codec_for: Callable[[type, str], Codec | None] = lambda cls, name: None
-    """Asked last, with the name that the class goes by."""
+    """Makes a codec for a class that has no other, given the name that the class goes by."""
     state_template: Callable[[Any, Tree], StateTemplate | None] = lambda obj, saved: None
     global_rng: Mapping[str, tuple[Callable[[], Any], Callable[[Any], object]]] = field(
         default_factory=dict

@@ -26,12 +26,14 @@ class Live:
     form: Form
     value: Any
     framework: Framework | None
-    """None for bytes."""
+    """The framework that owns the value, or None if the value is a `bytes`."""
     per_rank: bool = False
 
 
 @dataclass
 class Flat:
+    """A tree that has been taken apart for a save."""
+
     tree: Tree = None
     types: dict[str, Description] = field(default_factory=dict)
     arrays: list[Live] = field(default_factory=list)
@@ -99,7 +101,8 @@ class _Flattener(Splitter):
         self._per_rank = False
 
     def visit(self, value: Any, known: bool = False) -> Tree:
-        """`known` is whether a node above can be given its functions by a template."""
+        """Flatten one value. `known` says that it lies within a node of a known class, where a
+        function may be left for a template to supply."""
         cls = type(value)
         if cls in NATIVE:
             if cls is bytes and len(value) >= SMALL_LEAF:
@@ -185,7 +188,7 @@ class _Flattener(Splitter):
 
 
 def flatten(tree: Any, limits: Limits = DEFAULT_LIMITS) -> Flat:
-    """Only a passed limit raises. Other faults are collected in the result."""
+    """Take a tree apart. A limit that it passes raises; other faults are listed in the result."""
     flattener = _Flattener(limits)
     flattener.flat.tree = flattener.visit(tree)
     return flattener.flat

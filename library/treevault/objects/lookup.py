@@ -45,7 +45,10 @@ def framework_for(cls: type) -> Framework | None:
 
 
 def class_named(name: str) -> type:
-    """Raises UnknownType. The name picks among the adapters, but is never itself imported."""
+    """Find the class that a type name stands for, or raise UnknownType.
+
+    The name picks among the adapters, but is never itself imported.
+    """
     if registration := registry.by_name(name):
         return registration.cls
     for adapter in _adapters_for(name):

@@ -15,7 +15,7 @@ class Tracked:
 
     read: Callable[[], Any]
     prepare: Callable[[Tree], StateTemplate]
-    """Given the saved subtree."""
+    """Says how the saved subtree that it is given goes back into the object."""
 
 
 @dataclass(frozen=True, eq=False)

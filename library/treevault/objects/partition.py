@@ -110,7 +110,7 @@ class PartitionSpec:
         unreduced: AbstractSet[str] | None = None,
         reduced: AbstractSet[str] | None = None,
     ) -> "PartitionSpec":
-        """A copy with these parts replaced."""
+        """Return a copy with these parts replaced."""
         return PartitionSpec(
             *(self.partitions if partitions is None else partitions),
             unreduced=self.unreduced if unreduced is None else unreduced,

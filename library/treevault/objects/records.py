@@ -150,7 +150,7 @@ def custom_codec(cls: type, name: str, functions: NodeFunctions) -> NodeCodec:
 
 
 def keyed_parts(children: list[Any], entries: Sequence[Any], context: Any) -> Parts:
-    """With the keys of torch's, JAX's or our own path entries, where all are of one sort."""
+    """Key the children by their path entries (torch's, JAX's or ours), if all are of one sort."""
     for attribute in ("name", "key"):
         keys = [getattr(entry, attribute) for entry in entries if hasattr(entry, attribute)]
         if children and len(keys) == len(children) and keys != list(range(len(keys))):

@@ -28,7 +28,7 @@ class Registration(NamedTuple):
     name: str
     aliases: tuple[str, ...] = ()
     functions: NodeFunctions | None = None
-    """None for a dataclass, namedtuple or enum, which needs none."""
+    """How to take it apart and build it, or None for a class that describes itself."""
 
 
 Listener = Callable[[Registration | None, Registration | None], None]
@@ -92,8 +92,11 @@ def register_module(module: ModuleType) -> list[type]:
 
 
 def add(new: Registration) -> None:
-    """A class defined again under the same module and qualname, as in a notebook, takes over the
-    names. Instances of the old definition still save under them."""
+    """Enter a class in the registry, or raise Conflict if another class has one of its names.
+
+    A class defined again under the same module and qualname, as in a notebook, takes over the
+    names. Instances of the old definition still save under them.
+    """
     names = [check_type_name(name) for name in (new.name, *new.aliases)]
     with _lock:
         for name in names:

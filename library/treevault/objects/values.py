@@ -56,7 +56,7 @@ class Freezer:
         self.types = {} if types is None else types
         self.classes: dict[str, type] = {}
         self.functions: list[Any] = []
-        """Those that stand-ins replaced, in order."""
+        """The functions that stand-ins have replaced, in order."""
         self._codecs: dict[type, Codec | None] = {}
 
     def codec_for(self, cls: type) -> Codec | None:
@@ -75,7 +75,7 @@ class Freezer:
         self.types[check_type_name(name)] = decode_description(encode_description(description))
 
     def freeze(self, value: Any, functions: bool = False, depth: int = 0) -> Scalar:
-        """`functions` lets a stand-in take the place of each function."""
+        """Turn a value into a scalar. With `functions`, a stand-in replaces each function."""
         cls = type(value)
         if cls in NATIVE:
             return value  # type: ignore[no-any-return]
@@ -141,7 +141,7 @@ def freeze(value: Any, types: dict[str, Description] | None = None) -> Scalar:
 def thaw(
     scalar: Scalar, find: ClassNamed = class_named, functions: Iterator[Any] | None = None
 ) -> Any:
-    """The inverse of `freeze`. `functions` has one for each stand-in."""
+    """Turn a scalar back into its value. `functions` yields the function for each stand-in."""
     if type(scalar) is tuple:
         return tuple([thaw(item, find, functions) for item in scalar])
     if not isinstance(scalar, Member | Value):
@@ -171,7 +171,7 @@ def thaw(
 
 
 def encode_context(context: Any, freezer: Freezer | None = None) -> Json:
-    """The string of JSON that torch writes, where that loses nothing.
+    """Encode a context as the string of JSON that torch writes, unless that would lose something.
 
     >>> encode_context(["a", 1]), encode_context(("a", 1))
     ('["a", 1]', {'$context': ['a', 1]})
@@ -199,11 +199,11 @@ def decode_context(data: Json, thaw: Thaw = thaw) -> Any:
 
 
 def is_function(value: Any) -> bool:
-    """Code, as against a callable object with state of its own, such as a model."""
+    """Whether the value is code, and not a callable object with state, such as a model."""
     if type(value) is functools.partial:
         arguments = (*value.args, *value.keywords.values())
         return is_function(value.func) and not any(framework_for(type(a)) for a in arguments)
-    if any(isinstance(value, adapter.code) for adapter in adapters.in_use()):
+    if any(isinstance(value, adapter.function_classes) for adapter in adapters.in_use()):
         return True
     return callable(value) and (
         inspect.isroutine(value)

@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 
-# JAX has no public way to list its registry, or to rebuild one node from its auxiliary data.
+# JAX has no public way to list its registry. No other file uses `jax._src`.
 from jax._src.tree_util import _registry
 
 from treevault.objects.codecs import NodeCodec, Parts

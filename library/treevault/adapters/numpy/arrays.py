@@ -7,7 +7,7 @@ import numpy as np
 
 from treevault.adapters.layout import dense_order, inverse
 from treevault.adapters.numpy.values import SCALAR_TYPES, STRINGS
-from treevault.objects.codecs import NodeCodec, Room
+from treevault.objects.codecs import Destination, NodeCodec
 from treevault.transfer.sources import Source, is_big_endian, source_of
 from treevault_schemas.arrays import Form
 from treevault_schemas.dtypes import RAW, NDArray, dtype_name, numpy_dtype
@@ -57,7 +57,7 @@ class NumpyArrays:
         if form.dtype in RAW:
             raise Unsupported(f"NumPy has no {form.dtype}")
 
-    def allocate(self, form: Form, like: Any, device: Any) -> Room:
+    def allocate(self, form: Form, like: Any, device: Any) -> Destination:
         dtype = numpy_dtype(form.dtype)
         dtype = dtype.newbyteorder(">") if form.big_endian else dtype
         if form.order is None:
@@ -66,22 +66,22 @@ class NumpyArrays:
             array = np.empty([form.shape[axis] for axis in form.order], dtype).transpose(
                 inverse(form.order)
             )
-        return _room(array, form.scalar)
+        return _destination(array, form.scalar)
 
     def is_writable(self, value: Any) -> bool:
         return type(value) is np.ndarray and value.flags.writeable
 
-    def overwrite(self, value: Any) -> Room:
-        return _room(value, scalar=False)
+    def overwrite(self, value: Any) -> Destination:
+        return _destination(value, scalar=False)
 
     def alias(self, value: Any, form: Form) -> Any:
         return value
 
 
-def _room(array: NDArray, scalar: bool) -> Room:
+def _destination(array: NDArray, scalar: bool) -> Destination:
     def finish() -> Any:
         if is_big_endian(array):
             array.byteswap(inplace=True)
         return array[()] if scalar else array
 
-    return Room(((array, None),), finish)
+    return Destination(((array, None),), finish)

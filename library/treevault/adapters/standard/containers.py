@@ -49,7 +49,7 @@ def _build_ordered(parts: Parts) -> OrderedDict[Any, Any]:
 
 
 def _dump_factory(factory: Any) -> Json:
-    """A known class goes by name. Any other factory is left for a template to supply."""
+    """Encode a defaultdict's factory: a known class by name, and any other as a stand-in."""
     if factory is None:
         return None
     frozen = Freezer().freeze(factory, functions=True) if isinstance(factory, type) else None
@@ -73,7 +73,7 @@ def _namespace(cls: type) -> NodeCodec:
 
 
 def zero_codec(cls: type, as_zero: Callable[[Any], Zero]) -> NodeCodec:
-    """For a class of symbolic zeros. All of them load as Zero."""
+    """Make the codec for a class of symbolic zeros. All such classes load as Zero."""
     return NodeCodec(
         cls,
         ZERO,
@@ -92,7 +92,7 @@ def generator_codec(
     build: Callable[..., Any],
     copy_state: Callable[[Any, Any], object],
 ) -> NodeCodec:
-    """For a random generator: `build(**state(generator))` makes its twin."""
+    """Make the codec for a random generator, which `build(**state(generator))` duplicates."""
 
     def split(generator: Any) -> Parts:
         return Parts.of(state(generator), named=True)

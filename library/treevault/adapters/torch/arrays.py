@@ -9,7 +9,7 @@ import torch
 
 from treevault.adapters.layout import dense_order
 from treevault.adapters.torch import dtensor, memory, special
-from treevault.objects.codecs import NodeCodec, Room, Shards
+from treevault.objects.codecs import Destination, NodeCodec, Shards
 from treevault.objects.values import freeze, thaw
 from treevault.transfer.boxes import Selection
 from treevault.transfer.sources import Source
@@ -101,32 +101,32 @@ class TorchArrays:
                     f"there is no device {wanted} here; pass another, such as device='cpu'"
                 ) from None
 
-    def allocate(self, form: Form, like: Any, device: Any) -> Room:
+    def allocate(self, form: Form, like: Any, device: Any) -> Destination:
         dtype = memory.DTYPES[form.dtype]
         if dtensor.is_dtensor_class(type(like)):
             local, selection = dtensor.empty_local(like, dtype)
-            return _room(local, selection, lambda: _flagged(dtensor.wrap(local, like), form))
+            return _destination(local, selection, lambda: _flagged(dtensor.wrap(local, like), form))
         device = (form.device or "cpu") if device is None else device
         if form.order is None:
             tensor = torch.empty(form.shape, dtype=dtype, device=device)
         else:
             tensor = torch.empty_permuted(form.shape, form.order, dtype=dtype, device=device)
         memory.prefer_huge_pages(tensor)
-        return _room(tensor, None, lambda: _flagged(tensor, form))
+        return _destination(tensor, None, lambda: _flagged(tensor, form))
 
     def is_writable(self, value: Any) -> bool:
         spread = any(n > 1 and s == 0 for n, s in zip(value.shape, value.stride(), strict=True))
         return not value.is_meta and not spread
 
-    def overwrite(self, value: Any) -> Room:
+    def overwrite(self, value: Any) -> Destination:
         def finish() -> Any:
             if not value.is_inference():  # Autograd has to notice, as it would a `copy_`.
                 torch.autograd.graph.increment_version(value)
             return value
 
         if dtensor.is_dtensor_class(type(value)):
-            return _room(*dtensor.local_part(value), finish)
-        return _room(value, None, finish)
+            return _destination(*dtensor.local_part(value), finish)
+        return _destination(value, None, finish)
 
     def alias(self, value: Any, form: Form) -> Any:
         return _flagged(value.detach(), form)
@@ -134,15 +134,15 @@ class TorchArrays:
 
 @lru_cache(maxsize=256)
 def _interned(view: Hashable) -> Hashable:
-    """One copy for the many tensors of a tree that have the same."""
+    """Return one shared copy of equal descriptions, since a tree's many tensors have few."""
     return view
 
 
-def _room(tensor: torch.Tensor, selection: Selection | None, finish: Any) -> Room:
+def _destination(tensor: torch.Tensor, selection: Selection | None, finish: Any) -> Destination:
     if tensor.is_meta or not tensor.numel():
-        return Room((), finish)
+        return Destination((), finish)
     out = memory.raw_view(tensor) if memory.is_addressable(tensor) else memory.Upload(tensor)
-    return Room(((out, selection),), finish)
+    return Destination(((out, selection),), finish)
 
 
 def _flagged(tensor: torch.Tensor, form: Form) -> torch.Tensor:

@@ -10,7 +10,7 @@ from treevault.objects.codecs import Codec, ValueCodec
 
 
 def _constants(cls: type) -> ValueCodec:
-    """For a class whose few instances are attributes of `torch`."""
+    """Make the codec for a class whose few instances are attributes of `torch`."""
     known = {str(v).removeprefix("torch."): v for v in vars(torch).values() if type(v) is cls}
     return ValueCodec(
         cls, f"torch.{cls.__name__}", lambda v: str(v).removeprefix("torch."), known.__getitem__

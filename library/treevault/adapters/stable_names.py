@@ -12,8 +12,11 @@ from treevault.objects.registry import describes_itself
 def stable_names(
     packages: Sequence[str],
 ) -> tuple[Callable[[type], str | None], Callable[[str], type | None]]:
-    """An adapter's `name_of` and `class_named`. A node class of the library goes by
-    `<package>.<qualname>`, with the first of `packages` that holds it; the last holds them all."""
+    """Make an adapter's `name_of` and `class_named`.
+
+    A node class of the library goes by `<package>.<qualname>`, with the first of `packages` that
+    holds it. The last package holds them all.
+    """
 
     def package_of(cls: type) -> str | None:
         return next((p for p in packages if f"{cls.__module__}.".startswith(f"{p}.")), None)

@@ -1,4 +1,4 @@
-"""Where a stored tree has stand-ins, for whose functions a template is needed."""
+"""The stand-ins that a stored tree has in place of functions, which a template must supply."""
 
 from treevault_schemas.descriptions import type_names
 from treevault_schemas.nodes import Node, Tree, descendants
@@ -15,7 +15,7 @@ def needs_functions(saved: Tree) -> bool:
 
 
 def without_functions(data: Json) -> Json:
-    """An encoded value or context, with every stand-in made alike."""
+    """Make all the stand-ins of an encoded value or context alike, so that two can be compared."""
     if isinstance(data, list):
         return [without_functions(item) for item in data]
     if not isinstance(data, dict):
@@ -26,7 +26,8 @@ def without_functions(data: Json) -> Json:
 
 
 def without_numbers(data: Json) -> Json:
-    """Two contexts that are then equal have the same attributes, and functions in the same places.
+    """Blank all but the strings of a context. Two contexts that are then equal have the same
+    attributes, and functions in the same places.
 
     >>> without_numbers([["rate", "deterministic"], [0.1, True]])
     [['rate', 'deterministic'], [None, None]]

@@ -13,6 +13,7 @@ LIBRARIES = {
     "optax": "treevault.adapters.optax",
     "flax": "treevault.adapters.flax",
     "equinox": "treevault.adapters.equinox",
+    "omegaconf": "treevault.adapters.omegaconf",
     "torch": "treevault.adapters.torch",
     "jax": "treevault.adapters.jax",
 }

@@ -6,6 +6,7 @@ from itertools import islice
 from typing import ClassVar, Self
 
 _PLACES_SHOWN = 200
+_PATH_SHOWN, _LINE_SHOWN = 400, 4000
 
 BY_CODE: dict[str, type["TreevaultError"]] = {}
 
@@ -18,6 +19,8 @@ class TreevaultError(Exception):
     exit_code: ClassVar[int] = 1
 
     def __init__(self, message: str, *, path: str | None = None) -> None:
+        if len(message) > _LINE_SHOWN:
+            message = "\n".join(shorten(line, _LINE_SHOWN) for line in message.split("\n"))
         super().__init__(message)
         self.path = path
 
@@ -31,7 +34,7 @@ class TreevaultError(Exception):
         >>> print(InvalidInput.at("['w']", "300 does not fit int8"))
         ['w']: 300 does not fit int8
         """
-        return cls(f"{path or 'the root'}: {cause}", path=path)
+        return cls(f"{shorten(path) or 'the root'}: {cause}", path=path)
 
     @classmethod
     def at_each(cls, headline: str, faults: Sequence[tuple[str, str]]) -> Self:
@@ -41,7 +44,7 @@ class TreevaultError(Exception):
         gpt2@1 does not fit in 1 place:
           ['ema']  not saved
         """
-        shown = [(path or "the root", cause) for path, cause in faults[:_PLACES_SHOWN]]
+        shown = [(shorten(path) or "the root", cause) for path, cause in faults[:_PLACES_SHOWN]]
         width = min(60, max(len(path) for path, _ in shown))
         lines = [f"{headline} in {len(faults)} place{'s' * (len(faults) > 1)}:"]
         lines += [f"  {path:<{width}}  {cause}" for path, cause in shown]
@@ -61,6 +64,13 @@ class PathNotFound(TreevaultError):
     does not make a job start from scratch."""
 
     code, status, exit_code = "path_not_found", 404, 3
+
+
+class ProjectNotFound(TreevaultError):
+    """The server has no such project. Apart from NotFound, so that a mistyped URL does not make
+    a job start from scratch."""
+
+    code, status, exit_code = "project_not_found", 404, 3
 
 
 class InvalidInput(TreevaultError, ValueError):
@@ -139,6 +149,15 @@ class RepositoryError(TreevaultError):
     """The repository cannot be used as it is: a newer format, a lost catalog, an I/O error."""
 
     code, status, exit_code = "repository_error", 500, 9
+
+
+def shorten(text: str, length: int = _PATH_SHOWN) -> str:
+    """Leave out the middle of a text that is too long to quote.
+
+    >>> shorten("['model']['layers'][3]['weight']", 20)
+    "['model'][…'weight']"
+    """
+    return text if len(text) <= length else f"{text[: length // 2]}…{text[1 - length // 2 :]}"
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

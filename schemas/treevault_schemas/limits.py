@@ -10,6 +10,8 @@ class Limits:
     depth: int = 64
     nodes: int = 2_000_000
     """Nodes and leaves count together."""
+    key_length: int = 1024
+    """A key's characters are repeated in the path of every leaf below it."""
     json_bytes: int = 64 * MiB
     manifest_bytes: int = GiB
     checkpoint_bytes: int = 4 * TiB
@@ -17,5 +19,5 @@ class Limits:
 
 
 DEFAULT_LIMITS = Limits()
-UNLIMITED = Limits(depth=2**62, nodes=2**62, checkpoint_bytes=2**80)
+UNLIMITED = Limits(depth=2**62, nodes=2**62, key_length=2**62, checkpoint_bytes=2**80)
 """What is stored is read without limits, since it has passed those of whoever stored it."""

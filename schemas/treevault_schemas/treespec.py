@@ -13,7 +13,7 @@ from treevault_schemas.descriptions import BUILT_IN, Types, check_node, describe
 from treevault_schemas.errors import InvalidInput, TooLarge
 from treevault_schemas.limits import DEFAULT_LIMITS, Limits
 from treevault_schemas.nodes import DEFAULT_DICT, DEQUE, DICT, LIST, ORDERED_DICT, TUPLE, Node, Tree
-from treevault_schemas.paths import path_below
+from treevault_schemas.paths import check_key_lengths, path_below
 from treevault_schemas.scalars import Json, Member, Scalar, decode_scalar, encode_scalar
 from treevault_schemas.strict_json import parse_json
 
@@ -63,6 +63,7 @@ def decode_treespec(
             count += len(node.children)
             if count > limits.nodes:
                 raise TooLarge(f"the tree has more than {limits.nodes} nodes and leaves")
+            check_key_lengths(node.keys, limits)
             check_node(node, types)
         except InvalidInput as error:
             raise type(error).at(path_below(parents), str(error)) from None

@@ -19,6 +19,7 @@ TAGS = [
     {"name": "types", "description": "Descriptions of the classes that bodies name."},
     {"name": "analysis", "description": "Questions answered without loading a checkpoint."},
     {"name": "operations", "description": "Health, metrics, verify and gc."},
+    {"name": "service", "description": "Projects, quotas and tokens."},
     {"name": "client", "description": "What the Python client uses to move only missing blobs."},
 ]
 

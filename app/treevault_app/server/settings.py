@@ -42,6 +42,7 @@ class Settings(BaseSettings):
     # Trees are walked by recursion, which Python bounds.
     max_depth: int = Field(DEFAULT_LIMITS.depth, ge=1, le=128)
     max_nodes: PositiveInt = DEFAULT_LIMITS.nodes
+    max_key_length: PositiveInt = DEFAULT_LIMITS.key_length
     max_json_bytes: Size = ByteSize(DEFAULT_LIMITS.json_bytes)
     max_manifest_bytes: Size = ByteSize(DEFAULT_LIMITS.manifest_bytes)
     max_checkpoint_bytes: Size = ByteSize(DEFAULT_LIMITS.checkpoint_bytes)
@@ -67,6 +68,7 @@ class Settings(BaseSettings):
         return Limits(
             depth=self.max_depth,
             nodes=self.max_nodes,
+            key_length=self.max_key_length,
             json_bytes=int(self.max_json_bytes),
             manifest_bytes=int(self.max_manifest_bytes),
             checkpoint_bytes=int(self.max_checkpoint_bytes),

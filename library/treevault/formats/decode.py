@@ -30,7 +30,7 @@ from treevault_schemas.descriptions import (
 )
 from treevault_schemas.errors import InvalidInput
 from treevault_schemas.nodes import DICT, LIST, ZERO, Node, Tree, descendants, zero_node
-from treevault_schemas.paths import entry
+from treevault_schemas.paths import check_key_lengths, entry
 from treevault_schemas.scalars import SCALAR_FORMS, Json, Scalar, decode_scalar
 from treevault_schemas.strict_json import Fault
 from treevault_schemas.treespec import decode_treespec
@@ -121,6 +121,7 @@ class _Decoder:
             check_node(node, self.types)
         if depth >= self.limits.depth:
             raise too_deep(self.limits)
+        check_key_lengths(node.keys, self.limits)
         self.count += len(node.children)
         if self.count > self.limits.nodes:
             raise too_many(self.limits)

@@ -23,7 +23,7 @@ from treevault_schemas.descriptions import Types
 from treevault_schemas.errors import InvalidInput, TooLarge
 from treevault_schemas.limits import DEFAULT_LIMITS
 from treevault_schemas.nodes import DICT, Node, Tree, zero_form
-from treevault_schemas.paths import entry
+from treevault_schemas.paths import check_key_lengths, entry
 from treevault_schemas.scalars import Json, show
 
 MAX_INDEX_BYTES = 100_000_000
@@ -136,7 +136,9 @@ class Assembly:
         self._structure: Json = None
         if len(names) >= writer.limits.nodes + (structure is not None):
             raise too_many(writer.limits)
-        if structure is not None:
+        if structure is None:
+            check_key_lengths(names, writer.limits)
+        else:
             self._structure = _decode_structure(structure, writer, names)
 
     def add(self, name: str, form: Form, source: Source) -> None:

@@ -29,6 +29,7 @@ from treevault_schemas.dtypes import numpy_dtype
 from treevault_schemas.errors import InvalidInput, TooLarge, Unsupported
 from treevault_schemas.limits import Limits
 from treevault_schemas.nodes import DICT, Node, Tree, descendants
+from treevault_schemas.paths import check_key_lengths
 from treevault_schemas.scalars import Json, is_text
 
 METADATA = "__metadata__"
@@ -63,6 +64,7 @@ def read(body: io.BufferedReader, writer: Writer, known_types: Types, scratch: P
     content, metadata = read_apart(body, writer, known_types, {})
     if not metadata:
         return content
+    check_key_lengths(list(metadata), writer.limits)
     root = with_metadata(content.tree, metadata)
     if sum(1 for _ in descendants(root)) > writer.limits.nodes:
         raise too_many(writer.limits)

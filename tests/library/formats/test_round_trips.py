@@ -15,6 +15,7 @@ from treevault.transfer.writer import Writer
 from treevault_schemas.arrays import Form, Sharded
 from treevault_schemas.content import Content
 from treevault_schemas.errors import Damaged, InvalidInput, PathNotFound, TooLarge
+from treevault_schemas.limits import Limits
 from treevault_schemas.nodes import LIST, Node, zero_node
 from treevault_schemas.paths import select
 
@@ -120,11 +121,13 @@ def test_refusals_come_before_the_iterator(shelf, saved, format, options, error)
 
 
 @every_format
-def test_ties_and_names_below_a_very_long_key_stay_apart(shelf, format):
+@pytest.mark.parametrize("length", [1024, 100_000])
+def test_ties_and_names_below_a_very_long_key_stay_apart(shelf, format, length):
     one, two = noise("int8", (1,)), noise("int8", (2,))
-    ref = shelf.save(mapping(**{"k" * 100_000: Node(LIST, [one, two, two, one] * 25)}))
+    ref = shelf.save(mapping(**{"k" * length: Node(LIST, [one, two, two, one] * 25)}))
     body = shelf.get(format, ref)
-    assert len(body) < 1_000_000 and shelf.digest(shelf.post(format, body)) == shelf.digest(ref)
+    again = shelf.post(format, body, limits=Limits(key_length=length))
+    assert len(body) < 1_000_000 and shelf.digest(again) == shelf.digest(ref)
 
 
 @every_format
@@ -167,3 +170,15 @@ def test_trailing_bytes_are_refused(shelf, saved, format):
     for tail in (b"0", body):
         with pytest.raises(InvalidInput, match=r"trailing bytes|not at its start"):
             shelf.post(format, body + tail)
+
+
+@every_format
+@pytest.mark.parametrize("nested", [False, True])
+def test_every_format_limits_the_length_of_keys(shelf, format, nested):
+    def body(length):
+        tree = mapping(**{"k" * length: Given(np.arange(2))})
+        return shelf.get(format, shelf.save(mapping(a=tree) if nested else tree))
+
+    shelf.post(format, body(1024))
+    with pytest.raises(TooLarge, match="has 1025 characters; the limit is 1024"):
+        shelf.post(format, body(1025))

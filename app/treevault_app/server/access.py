@@ -4,13 +4,12 @@ from base64 import b64decode
 from dataclasses import replace
 from hashlib import sha256
 from hmac import compare_digest
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote
 
-from starlette.datastructures import Headers
 from starlette.requests import Request
 
 from treevault_app.server.roles import Caller
-from treevault_app.server.settings import Settings, is_loopback
+from treevault_app.server.settings import Settings
 from treevault_schemas.errors import Forbidden, Unauthorized
 
 COOKIE = "treevault"
@@ -18,8 +17,6 @@ COOKIE = "treevault"
 
 class Access:
     def __init__(self, settings: Settings) -> None:
-        self._names = settings.public_names
-        self._local = is_loopback(settings.host)
         self._open = settings.token is None and not settings.needs_token
         self._write, self._read = (
             token and sha256(token.encode()).digest()
@@ -51,31 +48,6 @@ class Access:
             "the token is absent or wrong: set TREEVAULT_TOKEN, or send it as "
             "'Authorization: Bearer <token>'"
         )
-
-    def check_site(self, headers: Headers) -> None:
-        """A browser sends a page's requests wherever the page says, with any password it knows."""
-        host, origin = headers.get("host", "").lower(), headers.get("origin")
-        name = _name(f"//{host}")
-        if self._local and not is_loopback(name) and name not in self._names:
-            raise Forbidden(
-                f"the Host {host!r:.100} is not this machine; behind a proxy, "
-                "list its name in TREEVAULT_ALLOWED_HOSTS"
-            )
-        if origin is not None:
-            if origin.lower().partition("://")[2] != host and _name(origin) not in self._names:
-                raise Forbidden(f"pages from the Origin {origin!r:.100} may not use this server")
-        elif (
-            headers.get("sec-fetch-site") in ("cross-site", "same-site")
-            and headers.get("sec-fetch-dest") != "document"
-        ):
-            raise Forbidden("pages from other sites may link to this server, but not load from it")
-
-
-def _name(url: str) -> str:
-    try:
-        return urlsplit(url).hostname or ""
-    except ValueError:
-        return ""
 
 
 def _token(authorization: str) -> bytes:

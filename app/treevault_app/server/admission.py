@@ -33,6 +33,8 @@ async def check_again(request: Request) -> None:
 
 async def repository_of(request: Request) -> Repository:
     """The repository of the request's project, acting for its caller. Routes take it as `Repo`."""
+    if project_of(request):
+        raise Forbidden("this server has no projects")
     repository: Repository = request.app.state.repository
     return repository
 
@@ -44,7 +46,7 @@ def caller_of(request: Request) -> Caller:
 
 def project_of(request: Request) -> str:
     """The name of the project in the request's URL, or "" for the root."""
-    return _exchange(request).project
+    return _exchange(request).place.project
 
 
 def base_path(request: Request, project: str | None = None) -> str:
@@ -52,8 +54,8 @@ def base_path(request: Request, project: str | None = None) -> str:
 
     `project` names another project than the request's, and "" the root.
     """
-    project = project_of(request) if project is None else project
-    return _exchange(request).prefix + (project and f"/p/{project}")
+    place = _exchange(request).place
+    return (place if project is None else place._replace(project=project)).base_path
 
 
 def _exchange(request: Request) -> Exchange:

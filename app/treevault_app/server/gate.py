@@ -5,7 +5,6 @@ import logging
 import re
 import secrets
 import time
-from urllib.parse import unquote_to_bytes
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -13,11 +12,12 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from treevault.client.session import API_VERSION
 from treevault.client.wire import API_HEADER
 from treevault_app.server import metrics
-from treevault_app.server.access import Access
 from treevault_app.server.logs import log
 from treevault_app.server.problems import INTERNAL, Problem, problem_of
 from treevault_app.server.roles import STRANGER
 from treevault_app.server.settings import Settings
+from treevault_app.server.sites import check_site
+from treevault_app.server.urls import Place, locate
 from treevault_schemas.errors import InvalidInput, TooLarge
 from treevault_schemas.limits import KiB, MiB
 
@@ -49,7 +49,7 @@ class Exchange:
         """The bytes of the request's body, or None if it is chunked."""
         self.caller = STRANGER
         self.admitted = False
-        self.prefix = self.project = ""
+        self.place = Place()
         self.status = self.received = self.sent = 0
         self._limit, self._advice = 2 * MiB, ""
         self._receive, self._send = receive, send
@@ -102,17 +102,18 @@ class Exchange:
 
 class Gate:
     def __init__(self, app: ASGIApp, settings: Settings) -> None:
-        self._app, self._access, self._stall = app, Access(settings), settings.stall_seconds
+        self._app, self._settings = app, settings
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         began, headers = time.perf_counter(), Headers(scope=scope)
-        exchange = scope["state"]["exchange"] = Exchange(headers, receive, send, self._stall)
+        exchange = Exchange(headers, receive, send, self._settings.stall_seconds)
+        scope["state"]["exchange"] = exchange
         try:
-            self._access.check_site(headers)
+            check_site(self._settings, scope["method"], headers)
             _check_version(headers)
-            _check_url(scope)
+            exchange.place = locate(scope, headers, self._settings.prefix)
             await self._app(scope, exchange.receive, exchange.send)
         except Exception as error:
             problem = problem_of(error)
@@ -134,18 +135,6 @@ def _check_version(headers: Headers) -> None:
             f"this server speaks version {API_VERSION} of treevault's protocol, and the client "
             f"version {version:.20}; upgrade treevault where the number is lower"
         )
-
-
-def _check_url(scope: Scope) -> None:
-    """Refuse a URL that decoding would quietly turn into another name."""
-    path, query = scope["raw_path"], scope["query_string"]
-    try:
-        query.decode("ascii")
-        unquote_to_bytes(path + b"?" + query).decode()
-    except UnicodeDecodeError:
-        raise InvalidInput("a URL holds text as percent-encoded UTF-8") from None
-    if b"%2f" in path.lower() and path.startswith(b"/v1/runs/"):
-        raise InvalidInput("a run name or a tag cannot hold '/'")
 
 
 def _record(

@@ -1,10 +1,13 @@
 """The server's settings. Each is also a variable: `max_nodes` is TREEVAULT_MAX_NODES."""
 
+import re
 from functools import cached_property
 from ipaddress import ip_address
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
+    BeforeValidator,
     ByteSize,
     Field,
     FilePath,
@@ -16,11 +19,27 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+from treevault_app.server.urls import PREFIX
 from treevault_schemas.errors import InvalidInput
 from treevault_schemas.limits import DEFAULT_LIMITS, Limits, MiB
 
+
+def _whole_size(given: object) -> object:
+    """Refuse what pydantic would read only the start of: it takes "2,5TB" for 2 bytes."""
+    if not re.fullmatch(r"\s*[0-9]*\.?[0-9]+\s*([kKMmGgTtPp]i?[Bb]?|B)?\s*", str(given)):
+        raise ValueError("a size is a number with a unit, such as 2TB, 1.5GB or 256MiB")
+    return given
+
+
+def _plain_prefix(given: str) -> str:
+    prefix = f"/{given.strip('/')}".rstrip("/")
+    if not PREFIX.fullmatch(prefix):
+        raise ValueError("a prefix is a plain path, such as /vault")
+    return prefix
+
+
 Token = Annotated[str, StringConstraints(strip_whitespace=True, pattern=r"^[ -~]+$")]
-Size = Annotated[ByteSize, Field(gt=0)]
+Size = Annotated[ByteSize, BeforeValidator(_whole_size), Field(gt=0, lt=2**63)]
 
 
 class Settings(BaseSettings):
@@ -36,6 +55,7 @@ class Settings(BaseSettings):
     token: Token | None = Field(None, repr=False)
     read_token: Token | None = Field(None, repr=False)
     allowed_hosts: str = ""
+    prefix: Annotated[str, AfterValidator(_plain_prefix)] = ""
     ssl_certfile: FilePath | None = None
     ssl_keyfile: FilePath | None = None
 

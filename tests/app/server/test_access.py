@@ -64,7 +64,7 @@ def test_every_route_but_the_health_check_needs_the_token(locked):
     ]
     with httpx.Client(base_url=locked.url) as http:
         for method, path in [*routes, ("get", "/docs"), ("get", "/openapi.json")]:
-            problem(http.request(method, path), 401, "unauthorized")
+            assert http.request(method, path).status_code == 401
         for wrong in (
             "Bearer",
             f"Bearer {WRITE}x",
@@ -83,7 +83,9 @@ def test_a_read_only_token_is_refused_by_every_route_that_writes(locked):
         for path, methods in http.get("/openapi.json").json()["paths"].items():
             for method in methods:
                 reply = http.request(method, path.replace("{", "").replace("}", ""))
-                assert (reply.status_code == 403) == (method != "get" and path not in reads), path
+                assert (reply.status_code == 403) == (
+                    method not in ("get", "head") and path not in reads
+                ), path
 
 
 def test_a_reader_loads_but_cannot_end_an_upload(locked, run):

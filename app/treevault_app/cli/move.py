@@ -23,7 +23,6 @@ from treevault_app.cli.options import (
     parse_metrics,
 )
 from treevault_app.cli.output import print_json, report_saved, say
-from treevault_schemas.errors import Conflict
 from treevault_schemas.refs import check_run, parse_ref
 
 SideCatalog = Annotated[str | None, typer.Option(metavar="URL", help="As --catalog elsewhere.")]
@@ -35,7 +34,8 @@ def import_file(
         typer.Argument(
             metavar="FILE",
             exists=True,
-            help="safetensors, npz, .pt, flax msgpack, or a Hugging Face or Orbax folder.",
+            help="safetensors, npz, .pt or flax msgpack; a model's folder; "
+            "a Trainer's or Orbax's checkpoint, or their folder of steps.",
         ),
     ],
     run: RunArgument,
@@ -45,40 +45,65 @@ def import_file(
     metric: Metrics = None,
     overwrite: Overwrite = False,
     force: Force = False,
+    steps: Annotated[
+        bool, typer.Option(" /--no-steps", help="Take the model at the top of an output_dir.")
+    ] = True,
     vault: Location,
     catalog: Catalog = None,
     json: AsJson = False,
 ) -> None:
-    """Save another tool's checkpoint in a run."""
+    """Save another tool's checkpoint in a run. Of a folder of steps, save those that are new."""
     run, metrics = check_run(run), parse_metrics(metric)
     with open_vault(vault, catalog, create=True) as opened:
-        saved = opened.import_file(
-            file, run, step=step, tags=tag or (), metrics=metrics, overwrite=overwrite, force=force
+        before = {checkpoint.id for checkpoint in opened.checkpoints(run)}
+        last = opened.import_file(
+            file,
+            run,
+            step=step,
+            tags=tag or (),
+            metrics=metrics,
+            overwrite=overwrite,
+            force=force,
+            steps=steps,
         )
-    report_saved(saved, json)
+        new = [checkpoint for checkpoint in opened.checkpoints(run) if checkpoint.id not in before]
+    if json:
+        return report_saved(last, json)
+    for checkpoint in new:
+        report_saved(checkpoint, json)
+    if not new:
+        say(f"Nothing is new: {last.ref} is there already")
 
 
 def export(
     ref: RefArgument,
     file: Annotated[
-        Path, typer.Argument(metavar="FILE", help=".safetensors, .npz, .pt, .msgpack or .json.")
+        str,
+        typer.Argument(
+            metavar="FILE",
+            help=".safetensors, .npz, .pt, .msgpack or .json; with no suffix, a model's folder.",
+        ),
     ],
     *,
     path: Subtree = "",
+    optimizer: Annotated[
+        bool, typer.Option("--optimizer", help="Give a Trainer's folder what a resume needs.")
+    ] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace FILE.")] = False,
     vault: Location,
     catalog: Catalog = None,
     json: AsJson = False,
 ) -> None:
-    """Write a checkpoint to a file."""
-    if file.is_file() and not overwrite:
-        raise Conflict(f"{file} exists; pass --overwrite to replace it")
+    """Write a checkpoint to a file, or to a folder that from_pretrained loads."""
     with open_vault(vault, catalog) as opened:
         found = opened.store.checkpoint(parse_ref(ref)).ref
-        opened.export(found, file, path=path)
-    nbytes = file.stat().st_size
+        from treevault.exchange import export as write
+
+        write(opened, found, file, path=path, optimizer=optimizer, overwrite=overwrite)
+    written = Path(file).expanduser()
+    nbytes = sum(part.stat().st_size for part in [written, *written.rglob("*")] if part.is_file())
     if json:
-        return print_json({"ref": found, "file": str(file), "nbytes": nbytes})
+        return print_json({"ref": found, "file": file, "nbytes": nbytes})
     say(f"Wrote {found} to {file}: {display.size(nbytes)}")
 
 

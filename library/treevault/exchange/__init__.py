@@ -9,8 +9,8 @@ def import_file(vault: Any, file: Any, run: str, **labels: Any) -> Any:
     return importing.import_file(vault.store, file, run, vault.compress, **labels)
 
 
-def export(vault: Any, ref: str, file: Any, path: str) -> None:
+def export(vault: Any, ref: str, file: Any, path: str = "", **options: Any) -> None:
     from treevault.exchange import exporting
     from treevault_schemas.refs import parse_ref
 
-    exporting.export(vault.store, parse_ref(ref), file, path=path)
+    exporting.export(vault.store, parse_ref(ref), file, path=path, **options)

@@ -33,11 +33,21 @@ def read_by(library: str, file: Path) -> Iterator[None]:
 
 
 @contextmanager
+def naming(file: Path) -> Iterator[None]:
+    """Put the file's name before the message of a reader that does not know it."""
+    try:
+        yield
+    except InvalidInput as error:
+        raise type(error)(f"{file}: {error}", path=error.path) from None
+
+
+@contextmanager
 def file_errors(action: str, file: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        message = f"cannot {action} {file}: {error.strerror or error}"
+        culprit = error.filename if action == "read" and error.filename else file
+        message = f"cannot {action} {culprit}: {error.strerror or error}"
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             raise StorageFull(message) from error
         raise (Forbidden if isinstance(error, PermissionError) else InvalidInput)(

@@ -1,28 +1,25 @@
-"""A checkpoint, or a subtree of one, as a file."""
+"""A checkpoint as a model's folder, or it or a subtree of it as a file."""
 
 import os
-import uuid
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, BinaryIO, Unpack
+from typing import Unpack
 
-from treevault.exchange.errors import file_errors, require
+from treevault.exchange.folder import folder_of, is_bytes, resume_files
 from treevault.exchange.options import ExportOptions
-from treevault.exchange.suffixes import format_of, is_torch
+from treevault.exchange.staging import durable_file, staged_file, staged_folder
+from treevault.exchange.suffixes import format_of, has_suffix, is_torch
 from treevault.exchange.torch import write_torch
-from treevault.formats import Format, safetensors
+from treevault.formats.layout import Layout, file_layout
+from treevault.formats.safetensors import METADATA, with_metadata
 from treevault.formats.view import View
-from treevault.loading.load import load
-from treevault.loading.options import Options
 from treevault.transfer.progress import progress
 from treevault.transfer.reader import Reader
-from treevault.tree import instantiate_zeros
+from treevault_schemas.arrays import Array
 from treevault_schemas.chunks import Buffer
-from treevault_schemas.content import Content
-from treevault_schemas.errors import UnknownType
+from treevault_schemas.errors import InvalidInput, PathNotFound
 from treevault_schemas.nodes import DICT, Node
-from treevault_schemas.paths import select
+from treevault_schemas.paths import locate
 from treevault_schemas.refs import Ref
 from treevault_schemas.store import Store
 
@@ -30,82 +27,84 @@ from treevault_schemas.store import Store
 def export(
     store: Store, ref: Ref, file: str | os.PathLike[str], **options: Unpack[ExportOptions]
 ) -> None:
-    """Write the format that the suffix names. The file appears whole, or is left as it was."""
-    file, path = Path(file).expanduser(), options.get("path", "")
-    if is_torch(file):
-        tree = _for_torch(store, ref, path)
-        with _replacing(file) as out:
-            write_torch(tree, out)
-        return
-    format = format_of(file)
+    for name in options.keys() - ExportOptions.__annotations__.keys():
+        raise TypeError(f"export() got an unexpected keyword argument {name!r}")
+    target, path = Path(file).expanduser(), options.get("path") or ""
+    optimizer = options.get("optimizer", False)
     with Reader(store, ref) as reader:
-        buffers = _buffers(reader, format, path)
-        size = None if format.name == "json" else Content(select(reader.content.tree, path)).nbytes
-        with _replacing(file) as out, progress(f"export {file.name}", size) as advance:
-            for buffer in buffers:
-                advance(out.write(buffer))
+        stored = _stored_file(reader, path, target)
+        if stored is None and _names_a_folder(os.fspath(file), target):
+            _write_folder(reader, target, path, optimizer, options.get("overwrite", False))
+        elif optimizer:
+            raise InvalidInput(f"the optimizer is an option for a folder, and {target} is a file")
+        else:
+            _write_file(reader, target, path, stored, options.get("overwrite", True))
 
 
-def _buffers(reader: Reader, format: Format, path: str) -> Iterator[Buffer]:
-    """Stream the file. An imported safetensors file gets its metadata back."""
-    root, kept = reader.content.tree, reader.checkpoint.meta.get(safetensors.METADATA)
+def _names_a_folder(typed: str, target: Path) -> bool:
+    return typed.endswith(("/", os.sep)) or target.is_dir() or not has_suffix(target.name)
+
+
+def _write_folder(
+    reader: Reader, folder: Path, path: str, optimizer: bool, overwrite: bool
+) -> None:
+    layouts = folder_of(reader, path)
+    files, torch_paths = resume_files(reader) if optimizer else ({}, {})
+    layouts |= files
+    size = reader.content.nbytes if optimizer else sum(part.size for part in layouts.values())
+    with (
+        staged_folder(folder, [*layouts, *torch_paths], overwrite) as staged,
+        progress(f"exporting {folder.name}", size) as advance,
+    ):
+        for name, layout in layouts.items():
+            with durable_file(staged / name) as out:
+                for buffer in layout:
+                    advance(out.write(buffer))
+        for name, place in torch_paths.items():
+            with durable_file(staged / name) as out:
+                write_torch(reader, place, out, as_tensors=False)
+                advance(out.tell())
+
+
+def _write_file(
+    reader: Reader, file: Path, path: str, stored: Array | bytes | None, overwrite: bool
+) -> None:
+    if stored is None and is_torch(file.name):
+        with staged_file(file, overwrite) as out:
+            write_torch(reader, path, out, as_tensors=True)
+        return
+    buffers = _encode(reader, file, path) if stored is None else file_layout(reader, stored)
+    size = buffers.size if isinstance(buffers, Layout) else None
+    with staged_file(file, overwrite) as out, progress(f"exporting {file.name}", size) as advance:
+        for buffer in buffers:
+            advance(out.write(buffer))
+
+
+def _stored_file(reader: Reader, path: str, target: Path) -> Array | bytes | None:
+    """Find the file that `path` names: beside the tree, or as bytes under a file's name in it."""
+    try:
+        place, leaf = locate(reader.content.tree, path)
+    except PathNotFound:
+        for name, file in reader.content.files.items():
+            if path.strip() in (name, f"[{name!r}]", f'["{name}"]'):
+                return file
+        raise
+    is_named_so = target.suffix and place.lower().endswith(f"{target.suffix.lower()}']")
+    return leaf if is_named_so and is_bytes(leaf) else None
+
+
+def _encode(reader: Reader, file: Path, path: str) -> Iterable[Buffer]:
+    """Give the bytes of the format. An imported safetensors file gets its metadata back."""
+    format = format_of(file, ", or in / for a model's folder")
+    view, kept = View(reader, path, None), reader.checkpoint.meta.get(METADATA)
     if (
         format.name == "safetensors"
         and not path
         and isinstance(kept, Mapping)
         and all(type(key) is str and type(value) is str for key, value in kept.items())
-        and type(root) is Node
-        and root.type == DICT
-        and safetensors.METADATA not in (root.keys or ())
+        and type(view.tree) is Node
+        and view.tree.type == DICT
+        and METADATA not in (view.tree.keys or ())
     ):
-        view = View(reader, "", None)
-        view.tree = safetensors.with_metadata(root, dict(kept))
-        return safetensors.write(view, False)
-    return format.write(reader, path)
-
-
-def _for_torch(store: Store, ref: Ref, path: str) -> Any:
-    require("torch", "torch", "writing a torch file")
-    try:
-        tree = load(store, ref, path, None, None, Options(framework="torch", device="cpu"))
-    except UnknownType as error:
-        raise UnknownType(
-            f"{error}\n  A torch file holds classes; export a path without them, or another format",
-            path=error.path,
-        ) from None
-    return _fill_zeros(tree)
-
-
-def _fill_zeros(tree: Any) -> Any:
-    """Replace each Zero. Dicts change in place, so that a state dict keeps its `_metadata`."""
-    if type(tree) in (list, tuple):
-        return type(tree)(map(_fill_zeros, tree))
-    if not isinstance(tree, dict):
-        return instantiate_zeros(tree, framework="torch")
-    for key, child in tree.items():
-        tree[key] = _fill_zeros(child)
-    return tree
-
-
-@contextmanager
-def _replacing(file: Path) -> Iterator[BinaryIO]:
-    # A link is replaced, not followed: Hugging Face's cache shares its files through links.
-    partial = file.with_name(f".treevault-{uuid.uuid4().hex}.partial")
-    with file_errors("write", file):
-        file.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with partial.open("xb") as out:
-                if file.is_file():
-                    partial.chmod(file.stat().st_mode & 0o777)
-                yield out
-                out.flush()
-                os.fsync(out.fileno())
-            partial.replace(file)
-        finally:
-            partial.unlink(missing_ok=True)
-        if os.name == "posix":
-            folder = os.open(file.parent, os.O_RDONLY)
-            try:
-                os.fsync(folder)
-            finally:
-                os.close(folder)
+        view.tree = with_metadata(view.tree, dict(kept))
+    return format.prepare(view)

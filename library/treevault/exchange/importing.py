@@ -1,88 +1,132 @@
-"""A file or a folder as a new checkpoint."""
+"""A file or a folder as a new checkpoint, and a folder of steps as several."""
 
+import logging
 import os
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Unpack
 
-from treevault.exchange import huggingface
+from treevault.exchange import trainer
 from treevault.exchange.errors import file_errors
-from treevault.exchange.flax import read_flax
-from treevault.exchange.orbax import is_orbax, read_orbax
-from treevault.exchange.suffixes import format_of, is_torch
-from treevault.exchange.torch import read_torch
-from treevault.formats import Format, npz
-from treevault.formats.safetensors import METADATA
-from treevault.formats.unpack import ExtType
-from treevault.objects.flatten import flatten
-from treevault.saving.capture import capture_all, content_of, write_array
-from treevault.saving.labels import Labels, commit_for
+from treevault.exchange.options import ImportOptions
+from treevault.exchange.orbax import is_orbax
+from treevault.exchange.reading import read_source
+from treevault.exchange.shards import shards_of
+from treevault.exchange.steps import STAMP, Steps, due_steps, stamp_of, steps_in
+from treevault.exchange.weights import is_index
+from treevault.saving.labels import commit_for
+from treevault.transfer.files import Listed, list_files, write_files
 from treevault.transfer.progress import progress
 from treevault.transfer.writer import Writer
-from treevault_schemas.checkpoints import Checkpoint
-from treevault_schemas.content import Content
+from treevault_schemas.checkpoints import Checkpoint, Commit
+from treevault_schemas.errors import Conflict, InvalidInput
 from treevault_schemas.limits import DEFAULT_LIMITS
-from treevault_schemas.store import Store
+from treevault_schemas.refs import Ref
+from treevault_schemas.store import Store, every_item
+
+LEFT_OUT = "left_out"
+"""The key of a checkpoint's meta that names what its folder had and it has not."""
 
 _LIMITS = replace(DEFAULT_LIMITS, json_bytes=DEFAULT_LIMITS.checkpoint_bytes)
 """The limit on JSON protects a server's memory; here it would only refuse our own exports."""
+_NAMES_LOGGED, _NAMES_KEPT = 20, 500
+_log = logging.getLogger("treevault")
 
 
 def import_file(
-    store: Store, file: str | os.PathLike[str], run: str, compress: bool, **labels: Unpack[Labels]
+    store: Store,
+    file: str | os.PathLike[str],
+    run: str,
+    compress: bool,
+    **options: Unpack[ImportOptions],
 ) -> Checkpoint:
-    """Save what a file or folder holds. Its suffix, or the files in it, tell what it is."""
-    commit, file = commit_for(run, **labels), Path(file).expanduser()
-
-    def save_tree(tree: Any) -> Checkpoint:
-        with Writer(store, compress=compress) as writer:
-            return writer.commit(commit, _write_tree(writer, tree))
-
-    with file_errors("read", file):
-        file.stat()
-        if is_orbax(file):
-            return save_tree(read_orbax(file))
-        file = huggingface.weights_in(file) if file.is_dir() else file
-        shards = huggingface.read_index(file)
-        files = list(shards) or [file]
-        if is_torch(files[0]):
-            tree = huggingface.read_shards(shards, read_torch) if shards else read_torch(file)
-            return save_tree(tree)
-        format = format_of(files[0])
-        try:
-            with _writer(store, compress, files) as writer:
-                if format.name != "safetensors":
-                    return writer.commit(commit, _read(file, format, writer))
-                content, metadata = huggingface.read_safetensors(file, shards, writer)
-                if metadata:  # Kept beside the tree, out of `load_state_dict`'s way.
-                    commit = replace(commit, meta={METADATA: metadata, **commit.meta})
-                return writer.commit(commit, content)
-        except ExtType:
-            return save_tree(read_flax(file))
+    """Save what a file or folder holds. For a folder of steps, return the last step."""
+    labels: dict[str, Any] = dict(options)
+    files, wants_steps = list_files(labels.pop("files", None)), labels.pop("steps", True)
+    commit, source = commit_for(run, **labels), Path(file).expanduser()
+    importer = _Importer(store, compress, files)
+    with file_errors("read", source):
+        if wants_steps and (steps := steps_in(source)):
+            return importer.save_steps(source, steps, commit)
+        with progress(f"importing {source.name}", _size([source])) as advance:
+            return importer.save(source, commit, advance)
 
 
-def _write_tree(writer: Writer, tree: Any) -> Content:
-    flat = flatten(tree)
-    captured = capture_all(flat)
-    flat.refuse_faults()
-    return content_of(flat, {live: write_array(writer, live, captured[live]) for live in captured})
+@dataclass(frozen=True)
+class _Importer:
+    store: Store
+    compress: bool
+    files: Listed
+
+    def save(self, source: Path, commit: Commit, advance: Callable[[int], None]) -> Checkpoint:
+        is_step = source.is_dir() and (is_orbax(source) or trainer.is_trainer_step(source))
+        stamp = stamp_of(source) if is_step or source.is_file() else None
+        with Writer(self.store, compress=self.compress, limits=_LIMITS, progress=advance) as writer:
+            imported = read_source(source, writer)
+            files = write_files(writer, list_files(imported.files | self.files))
+            if trainer.ARGUMENTS in files:
+                imported.left_out.pop(trainer.PICKLED_ARGUMENTS, None)
+            meta = dict(imported.meta)
+            if imported.left_out:
+                meta[LEFT_OUT] = dict(sorted(imported.left_out.items())[:_NAMES_KEPT])
+            if imported.step is not None:
+                meta[STAMP] = stamp
+            writer.flush()
+            # A job that is still running may write, or rotate away, what is being read.
+            if stamp is not None and stamp != stamp_of(source):
+                raise InvalidInput(f"{source} changed while it was being read; import it again")
+            commit = replace(
+                commit,
+                step=imported.step if commit.step is None else commit.step,
+                metrics={**imported.metrics, **commit.metrics},
+                meta={**meta, **commit.meta},
+            )
+            saved = writer.commit(commit, replace(imported.content, files=files))
+        _name_left_out(source, imported.left_out)
+        return saved
+
+    def save_steps(self, folder: Path, steps: Steps, commit: Commit) -> Checkpoint:
+        """Import the steps in order. The caller's tags and metrics go to the last one."""
+        if commit.step is not None:
+            raise InvalidInput(
+                f"{folder} is a folder of steps, which keep their own numbers; leave out the step, "
+                f"or name one of them, such as {steps.sources[max(steps.sources)]}"
+            )
+        run, last = commit.run, max(steps.sources)
+        present = every_item(lambda after: self.store.checkpoints(run, after))
+        due, passed = due_steps(steps.sources, present)
+        if last in passed:
+            raise Conflict(f"{run} is past step {last}, the last in {folder}; name another run")
+        if last not in due and (commit.tags or commit.metrics or commit.meta):
+            due.append(last)
+        if steps.best not in due and any(
+            found.step == steps.best and trainer.BEST_MODEL not in found.tags for found in present
+        ):
+            self.store.tag(Ref(run, steps.best or 0), trainer.BEST_MODEL)
+        with progress(f"importing {folder.name}", _size(map(steps.sources.get, due))) as advance:
+            for step in due:
+                own = commit if step == last else replace(commit, tags=(), metrics={})
+                tags = (*own.tags, trainer.BEST_MODEL) if step == steps.best else own.tags
+                self.save(steps.sources[step], replace(own, step=step, tags=tags), advance)
+        behind = {steps.sources[step].name: f"{run} is past this step" for step in passed}
+        _name_left_out(folder, steps.left_out | behind)
+        return self.store.checkpoint(Ref(run, last))
 
 
-def _read(file: Path, format: Format, writer: Writer) -> Content:
-    scratch = Path(tempfile.gettempdir())
-    with file.open("rb", buffering=0) as stream:
-        if format.name == "npz":
-            return npz.read_file(stream.fileno(), writer, {}, scratch)
-        return format.read(stream, writer, {}, scratch)
+def _size(sources: Iterable[Any]) -> int:
+    """Add up the bytes on disk, as an estimate for the progress bar."""
+    files: list[Path] = []
+    for source in sources:
+        if source.is_dir():
+            files += source.rglob("*")
+        else:
+            files += shards_of(source) if is_index(source.name) else [source]
+    return sum(file.stat().st_size for file in files if file.is_file())
 
 
-@contextmanager
-def _writer(store: Store, compress: bool, files: list[Path]) -> Iterator[Writer]:
-    with (
-        progress(f"import {files[0].name}", sum(file.stat().st_size for file in files)) as advance,
-        Writer(store, compress=compress, limits=_LIMITS, progress=advance) as writer,
-    ):
-        yield writer
+def _name_left_out(source: Path, left_out: Mapping[str, str]) -> None:
+    if left_out:
+        named = [f"{name!r} ({what})" for name, what in sorted(left_out.items())[:_NAMES_LOGGED]]
+        more = f", and {len(left_out) - len(named)} more" * (len(left_out) > len(named))
+        _log.warning("Left out of %s: %s%s", source, ", ".join(named), more)

@@ -9,6 +9,8 @@ from treevault.transfer.files import GivenFiles
 class ImportOptions(Labels, total=False):
     files: GivenFiles | None
     """More files to keep beside the tree. They replace a folder's own of the same names."""
+    steps: bool
+    """False takes the model at the top of a Trainer's `output_dir`, and not its checkpoints."""
 
 
 class ExportOptions(TypedDict, total=False):

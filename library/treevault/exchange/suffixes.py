@@ -1,23 +1,34 @@
 """What a file's name says about its format."""
 
-from pathlib import Path
+import re
+from pathlib import PurePath
 
 from treevault.formats import FORMATS, Format
 from treevault_schemas.errors import InvalidInput
 
-_TORCH = (".pt", ".pth", ".bin", ".ckpt")
+_TORCH = (".pt", ".pth", ".bin", ".ckpt", ".pth.tar", ".pt.tar")
 _FORMATS = {format.suffix: format for format in FORMATS.values()}
 
 
-def is_torch(file: Path) -> bool:
-    return file.suffix.lower() in _TORCH
+def is_torch(name: str) -> bool:
+    return name.lower().endswith(_TORCH)
 
 
-def format_of(file: Path) -> Format:
+def has_suffix(name: str) -> bool:
+    """Tell a file's name from a folder's, whose dots belong to a version.
+
+    >>> [has_suffix(name) for name in ("a.safetensors", "a.h5", "Llama-3.2-1B", "resnet18.a1_in1k")]
+    [True, True, False, False]
+    """
+    suffix = PurePath(name).suffix.lower()
+    return suffix in _FORMATS or bool(re.fullmatch(r"\.(?!v\d)[a-z][a-z0-9]{1,10}", suffix))
+
+
+def format_of(file: PurePath, advice: str = "") -> Format:
     """Find the format of a file that is not torch's."""
     if (format := _FORMATS.get(file.suffix.lower())) is None:
         raise InvalidInput(
             f"cannot tell the format of {file}: its name should end in one of "
-            f"{', '.join([*_FORMATS, *_TORCH])}"
+            f"{', '.join([*_FORMATS, *_TORCH])}{advice}"
         )
     return format

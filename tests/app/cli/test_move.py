@@ -1,7 +1,7 @@
 from pathlib import Path
 
 import numpy as np
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 import treevault
 
@@ -27,3 +27,27 @@ def test_copy_takes_some_checkpoints_or_all(cli, filled):
     assert len(cli("copy", "checkpoints", "backup", "--json").json) == 3
     with treevault.open("backup") as backup:
         assert backup.load("gpt2@warm")["loss"] == 3
+
+
+def test_a_folder_of_steps_is_imported_and_a_model_exported(cli, caplog):
+    for step in (5, 10):
+        (folder := Path(f"job/checkpoint-{step}")).mkdir(parents=True)
+        save_file({"w": np.full(2, step)}, folder / "model.safetensors")
+        (folder / "trainer_state.json").write_text(f'{{"global_step": {step}}}')
+        (folder / "mine.pkl").touch()
+    assert [line[:2] for line in cli("import", "job", "a").words] == [
+        ["Saved", "a@5:"],
+        ["Saved", "a@10:"],
+    ]
+    assert "'mine.pkl' (a pickle)" in caplog.text
+    assert cli("import", "job", "a").out.startswith("Nothing is new: a@10")
+    assert "holds no model" in cli("import", "job", "a", "--no-steps").err
+    assert (
+        cli("export", "a", "out", "--json").json["nbytes"]
+        == Path("out/model.safetensors").stat().st_size
+    )
+    assert cli("export", "a@5", "out").code == 4
+    assert cli("export", "a@5", "out", "--optimizer", "--overwrite").code == 0
+    assert (
+        load_file("out/model.safetensors")["w"][0] == 5 and Path("out/trainer_state.json").exists()
+    )

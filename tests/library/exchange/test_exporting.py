@@ -9,7 +9,8 @@ import safetensors.numpy
 import torch
 
 import treevault
-from treevault_schemas.errors import Damaged, InvalidInput, UnknownType
+from tests.damage import flip_a_bit
+from treevault_schemas.errors import Conflict, Damaged, InvalidInput, UnknownType
 
 Pair = namedtuple("Pair", "left right")
 
@@ -53,16 +54,19 @@ def test_imported_metadata_is_exported_again(local, tmp_path):
 
 
 def test_a_failed_export_leaves_the_old_file_and_nothing_else(local, tmp_path):
-    local.save("run", {"w": np.arange(1_500_000.0)})
+    local.save("run", {"w": np.arange(1_500_000.0)}, files={"config.json": b"{}"})
     (out := tmp_path / "out").mkdir()
     (out / "old.npz").write_text("old")
-    (blob,) = (tmp_path / "local").rglob(local.inspect("run").content.blobs[-1].hash)
-    blob.unlink()
+    flip_a_bit(local, tmp_path / "local", "run", "['w']")
+    for folder in (out, out / "new"):
+        with pytest.raises(Damaged):
+            local.export("run", folder, overwrite=True)
     with pytest.raises(Damaged):
         local.export("run", out / "old.npz")
     with pytest.raises(InvalidInput, match="should end in"):
         local.export("run", out / "new.h5")
     assert {file.name: file.read_text() for file in out.iterdir()} == {"old.npz": "old"}
+    assert sorted(entry.name for entry in tmp_path.iterdir()) == ["local", "out"]
 
 
 def test_a_replaced_file_stays_private(local, tmp_path):
@@ -70,3 +74,23 @@ def test_a_replaced_file_stays_private(local, tmp_path):
     (file := tmp_path / "out.json").touch(0o600)
     local.export("run", file)
     assert (file.read_text(), file.stat().st_mode & 0o777) == ("[1]", 0o600)
+
+
+def test_a_folder_is_replaced_only_when_asked_and_never_with_other_folders_in_it(
+    local, tmp_path, monkeypatch
+):
+    local.save("run", {"w": np.ones(2)}, files={"sub/a.txt": b"a"})
+    (out := tmp_path / "model.final").mkdir()
+    local.export("run", out)
+    (out / "stale.bin").touch()
+    with pytest.raises(Conflict, match="not empty"):
+        local.export("run", out)
+    local.export("run", out, overwrite=True)
+    assert sorted(entry.name for entry in out.iterdir()) == ["model.safetensors", "sub"]
+    with pytest.raises(Conflict, match="would delete local/"):
+        local.export("run", tmp_path, overwrite=True)
+    monkeypatch.chdir(out)
+    with pytest.raises(InvalidInput, match="working directory"):
+        local.export("run", ".", overwrite=True)
+    local.export("run", "new.json/")
+    assert (out / "new.json/sub/a.txt").read_text() == "a"

@@ -1,0 +1,198 @@
+"""The folder that a checkpoint stands for, as a plan that reads no array. It needs no torch."""
+
+import json
+import re
+from typing import NamedTuple, TypeGuard
+
+from treevault.exchange import trainer
+from treevault.exchange.state_dicts import find_weights, named_tensors, unwrapped
+from treevault.exchange.suffixes import is_torch
+from treevault.exchange.weights import (
+    CONFIG,
+    PIPELINE,
+    WEIGHTS_FILE,
+    WEIGHTS_PATH,
+    index_name,
+    is_index,
+    joined_name,
+    parse_config,
+    safetensors_name,
+    usual_name,
+)
+from treevault.formats.layout import Layout, file_layout
+from treevault.formats.safetensors import METADATA, tensors_layout
+from treevault.transfer.reader import Reader
+from treevault_schemas.arrays import Array
+from treevault_schemas.errors import Unsupported
+from treevault_schemas.files import check_file_names
+from treevault_schemas.limits import MiB
+from treevault_schemas.nodes import DICT, Node, Tree, descendants, form_of
+from treevault_schemas.paths import entry, locate
+
+SHARD_BYTES = 40 * 10**9
+"""Weights past this size are cut into shards: huggingface_hub downloads no file over 50 GB."""
+_LARGEST_CONFIG = 16 * MiB
+_NAMED_ADAPTER = re.compile(r"\.lora_A\.[^.]+\.weight|_[A-Za-z]+\.default(\.|$)")
+
+
+class _Weights(NamedTuple):
+    tensors: dict[str, Tree]
+    """The arrays by name, a tied one under each of its names."""
+    metadata: dict[str, str]
+
+
+def folder_of(reader: Reader, path: str = "") -> dict[str, Layout]:
+    """List the files of the model, without what only a resume needs."""
+    meta = reader.checkpoint.meta
+    given = path or meta.get(WEIGHTS_PATH)
+    place, tree = locate(reader.content.tree, given if type(given) is str else "")
+    stored = _stored_files(reader)
+    if trainer.stored_state(reader.content) is not None:
+        stored = {n: file for n, file in stored.items() if not _is_training_state(n)}
+    if by_name := _weights_by_name(tree, place):
+        weights = by_name
+    elif not place and _has_only_files(reader, stored):
+        weights = {}
+    else:
+        weights = _one_model(reader, *((place, tree) if place else find_weights(tree)), stored)
+    # A loop that keeps its base model's folder as files must not get the base's weights back.
+    replaced = set(map(safetensors_name, weights))
+    parts: dict[str, Layout] = {
+        name: file_layout(reader, file)
+        for name, file in stored.items()
+        if safetensors_name(name) not in replaced
+    }
+    for name, tensors in weights.items():
+        parts |= _in_shards(reader, name, tensors)
+    check_file_names(parts)
+    return dict(sorted(parts.items()))
+
+
+def _stored_files(reader: Reader) -> dict[str, Array | bytes]:
+    """Collect the files beside the tree, and those that an older Trainer's run has in it."""
+    content = reader.content
+    files: dict[str, Array | bytes] = {}
+    if trainer.stored_state(content) is not None:
+        files = {name: leaf for name, leaf in _children(content.tree) if is_bytes(leaf)}
+    return files | dict(content.files)
+
+
+def resume_files(reader: Reader) -> tuple[dict[str, Layout], dict[str, str]]:
+    """List what a resume needs beyond the model: files, and the path of each torch file's tree."""
+    content, ref = reader.content, reader.checkpoint.ref
+    if trainer.stored_state(content) is None:
+        raise Unsupported(f"{ref} is no Trainer's checkpoint; export its optimizer to a .pt file")
+    stored = _stored_files(reader)
+    for name in stored:
+        is_weights = safetensors_name(name.lower()) and is_torch(name)
+        if trainer.is_resume_pickle(name) or is_weights:
+            raise Unsupported(f"{ref} has {name} as bytes, which a resume would unpickle")
+    paths = {
+        name: entry(content.tree, content.tree.keys.index(name))
+        for name, _ in _children(content.tree)
+        if is_torch(name) and not safetensors_name(name)
+    }
+    check_file_names(paths)
+    return {
+        name: file_layout(reader, stored[name]) for name in filter(_is_training_state, stored)
+    }, paths
+
+
+def is_bytes(leaf: Tree) -> TypeGuard[Array | bytes]:
+    return type(leaf) is bytes or (type(leaf) is Array and leaf.form.framework == "bytes")
+
+
+def _is_training_state(name: str) -> bool:
+    return name in (trainer.STATE, trainer.ARGUMENTS)
+
+
+def _children(tree: Tree) -> list[tuple[str, Tree]]:
+    pairs = zip(tree.keys or (), tree.children, strict=False) if type(tree) is Node else ()
+    return [(key, child) for key, child in pairs if type(key) is str]
+
+
+def _has_only_files(reader: Reader, stored: dict[str, Array | bytes]) -> bool:
+    named = reader.checkpoint.meta.get(WEIGHTS_FILE)
+    if type(named) is str and named in stored and not safetensors_name(named):
+        return True
+    has_model = any(
+        form_of(item)
+        for name, child in _children(reader.content.tree) or [("", reader.content.tree)]
+        if not trainer.is_resume_pickle(name)
+        for item in descendants(child)
+        if not is_bytes(item)
+    )
+    return bool(stored) and not has_model
+
+
+def _weights_by_name(tree: Tree, place: str) -> dict[str, _Weights]:
+    """Find the weights of a tree whose keys are names of files. Shards are joined."""
+    joined: dict[str, _Weights] = {}
+    for name, child in _children(tree):
+        if type(child) is Node and (safe := safetensors_name(name)):
+            tensors, metadata = joined.setdefault(safe, _Weights({}, {}))
+            tensors |= named_tensors(child, f"{place}[{name!r}]")
+            metadata |= _strings(dict(_children(child)).get(METADATA))
+    return joined
+
+
+def _one_model(
+    reader: Reader, place: str, tree: Tree, stored: dict[str, Array | bytes]
+) -> dict[str, _Weights]:
+    meta, tensors = reader.checkpoint.meta, named_tensors(tree, place)
+    name = meta.get(WEIGHTS_FILE)
+    if type(name) is not str or not safetensors_name(name):
+        if PIPELINE in stored:
+            raise Unsupported(
+                f"{reader.checkpoint.ref} has a pipeline's files, so its weights need a place: "
+                f"save with meta={{{WEIGHTS_FILE!r}: 'unet/diffusion_pytorch_model.safetensors'}}"
+            )
+        name = usual_name(stored, parse_config(_read_config(reader, stored.get(CONFIG, b""))))
+    if not place and isinstance(kept := meta.get(METADATA), dict):
+        strings = {key: value for key, value in kept.items() if type(key) is type(value) is str}
+        return {name: _Weights(tensors, strings)}
+    if name.startswith("adapter_") and any(map(_NAMED_ADAPTER.search, tensors)):
+        raise Unsupported.at(
+            place,
+            "PeftModel.from_pretrained would not load a whole PeftModel's state dict; "
+            "save peft.get_peft_model_state_dict(model) for it",
+        )
+    return {name: _Weights(unwrapped(tensors), _strings(dict(_children(tree)).get(METADATA)))}
+
+
+def _read_config(reader: Reader, config: Array | bytes) -> bytes:
+    if isinstance(config, bytes):
+        return config
+    return b"".join(reader.stream(config)) if config.form.nbytes <= _LARGEST_CONFIG else b""
+
+
+def _strings(tree: Tree) -> dict[str, str]:
+    return {key: value for key, value in _children(tree) if type(value) is str}
+
+
+def _in_shards(reader: Reader, name: str, whole: _Weights) -> dict[str, Layout]:
+    def lay_out(tensors: dict[str, Tree]) -> Layout:
+        # transformers refuses metadata that names no format.
+        metadata = {"format": "pt"} | whole.metadata
+        return tensors_layout(reader, Node(DICT, list(tensors.values()), list(tensors)), metadata)
+
+    shards: list[dict[str, Tree]] = [{}]
+    total = held = 0
+    for key, leaf in whole.tensors.items():
+        size = form.nbytes if (form := form_of(leaf)) else 0
+        if held and held + size > SHARD_BYTES:
+            shards.append({})
+            held = 0
+        shards[-1][key] = leaf
+        total, held = total + size, held + size
+    if len(shards) == 1 and not is_index(name):
+        return {name: lay_out(whole.tensors)}
+    stem = joined_name(name).removesuffix(".safetensors")
+    parts: dict[str, Layout] = {}
+    places: dict[str, str] = {}
+    for number, shard in enumerate(shards, 1):
+        file = f"{stem}-{number:05}-of-{len(shards):05}.safetensors"
+        parts[file] = lay_out(shard)
+        places |= dict.fromkeys(shard, file.rpartition("/")[2])
+    index = {"metadata": {"total_size": total}, "weight_map": places}
+    return parts | {index_name(name): file_layout(reader, json.dumps(index, indent=2).encode())}

@@ -1,0 +1,44 @@
+"""What a reader makes of a file or a folder, before it is committed."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from treevault.exchange.signatures import is_pickle, placeholder
+from treevault.objects.flatten import flatten
+from treevault.saving.capture import capture_all, content_of, write_array
+from treevault.transfer.writer import Writer
+from treevault_schemas.content import Content
+
+_NOT_WORTH_NAMING = (".DS_Store", "Thumbs.db", "desktop.ini", "__pycache__", "__MACOSX")
+
+
+@dataclass
+class Imported:
+    content: Content
+    """The tree, whose arrays the writer has taken."""
+    files: dict[str, bytes | Path] = field(default_factory=dict)
+    left_out: dict[str, str] = field(default_factory=dict)
+    """Each name that is not kept, with what it is."""
+    step: int | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
+    meta: dict[str, Any] = field(default_factory=dict)
+
+    def keep(self, name: str, file: Path) -> None:
+        """Take a file beside the tree, unless it is a pickle or a placeholder."""
+        if what := placeholder(file) or (is_pickle(file) and "a pickle"):
+            self.left_out[name] = what
+        else:
+            self.files[name] = file
+
+
+def write_tree(writer: Writer, tree: Any) -> Content:
+    flat = flatten(tree)
+    captured = capture_all(flat)
+    flat.refuse_faults()
+    return content_of(flat, {live: write_array(writer, live, captured[live]) for live in captured})
+
+
+def is_litter(name: str) -> bool:
+    """Whether an operating system or Python left this behind, and makes it anew."""
+    return name in _NOT_WORTH_NAMING or name.startswith("._")

@@ -1,0 +1,83 @@
+"""A model's weights in a training loop's tree, under the names that `from_pretrained` expects."""
+
+import re
+from collections.abc import Iterator
+
+from treevault.exchange.weights import WEIGHTS_PATH
+from treevault.formats.safetensors import METADATA
+from treevault_schemas.errors import Unsupported
+from treevault_schemas.nodes import Node, Tree, descendants, form_of
+from treevault_schemas.paths import entry
+
+_USUAL_KEYS = ("model", "model_state_dict")
+_COMPILED = re.compile(r"(^|(?<=\.))(_orig_mod|_checkpoint_wrapped_module)\.")
+
+
+def find_weights(root: Tree) -> tuple[str, Tree]:
+    """Find the one state dict that can be meant. Returns its path and its tree."""
+    if _is_state_dict(root):
+        return "", root
+    keys = list(root.keys or ()) if type(root) is Node else []
+    found = [at for at in range(len(keys)) if _is_state_dict(root.children[at])]
+    usual = [at for at in range(len(keys)) if keys[at] in _USUAL_KEYS]
+    chosen = usual or [at for at in range(len(keys)) if _may_be_model(root.children[at])]
+    if len(chosen) == 1 and chosen[0] in found:
+        return entry(root, chosen[0]), root.children[chosen[0]]
+    paths = [entry(root, at) for at in found or usual or range(len(keys))][:8] or ["['model']"]
+    raise Unsupported(
+        f"cannot tell where the model's weights are in the tree: give their path, such as "
+        f"{' or '.join(paths)}, as path= to an export or as the checkpoint's meta[{WEIGHTS_PATH!r}]"
+    )
+
+
+def named_tensors(tree: Tree, path: str) -> dict[str, Tree]:
+    """Name each array by its keys joined with dots, and refuse what safetensors could not hold."""
+    tensors: dict[str, Tree] = {}
+    faults = []
+    for name, place, leaf in _leaves(tree, "", path):
+        if form_of(leaf) is None:
+            faults.append((place, "it is no array"))
+        elif not name:
+            faults.append((place, "it is one array, not a dict of them"))
+        elif name in tensors:
+            faults.append((place, f"another array is also called {name!r}"))
+        tensors[name] = leaf
+    if faults or not tensors:
+        faults = faults or [(path, "it has no arrays")]
+        raise Unsupported.at_each("the tree differs from a model's weights", faults)
+    return tensors
+
+
+def unwrapped(tensors: dict[str, Tree]) -> dict[str, Tree]:
+    """Drop what `torch.compile`, activation checkpointing and DDP add to the names.
+
+    >>> unwrapped({"module._orig_mod.fc.bias": 0, "module.blocks.0._orig_mod.bias": 1})
+    {'fc.bias': 0, 'blocks.0.bias': 1}
+    """
+    names = [_COMPILED.sub("", name) for name in tensors]
+    if all(name.startswith("module.") for name in names):
+        names = [name.removeprefix("module.") for name in names]
+    return dict(zip(names, tensors.values(), strict=True))
+
+
+def _is_state_dict(tree: Tree) -> bool:
+    if type(tree) is not Node or not tree.keys:
+        return False
+    pairs = zip(tree.keys, tree.children, strict=True)
+    return all(type(key) is str and (key == METADATA or form_of(child)) for key, child in pairs)
+
+
+def _may_be_model(tree: Tree) -> bool:
+    is_optimizer = type(tree) is Node and "param_groups" in (tree.keys or ())
+    return not is_optimizer and any(map(form_of, descendants(tree)))
+
+
+def _leaves(tree: Tree, name: str, path: str) -> Iterator[tuple[str, str, Tree]]:
+    if type(tree) is not Node or form_of(tree):
+        yield name, path, tree
+        return
+    for index, child in enumerate(tree.children):
+        key = index if tree.keys is None else tree.keys[index]
+        if name or key != METADATA:
+            part = str(key)
+            yield from _leaves(child, f"{name}.{part}" if name else part, path + entry(tree, index))

@@ -1,0 +1,74 @@
+"""A folder of steps: which checkpoints it has, and which of them a run still lacks."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from treevault.exchange import trainer
+from treevault.exchange.flax import flax_steps
+from treevault.exchange.imported import is_litter
+from treevault.exchange.orbax import is_orbax, orbax_steps
+from treevault.exchange.weights import safetensors_name
+from treevault.transfer.files import files_under
+from treevault_schemas.checkpoints import Checkpoint
+from treevault_schemas.chunks import hash_of
+
+STAMP = "import_stamp"
+"""The key of a checkpoint's meta by which a later import knows that its folder has not changed."""
+
+
+@dataclass(frozen=True)
+class Steps:
+    sources: dict[int, Path]
+    """Each finished checkpoint, in the order of the steps."""
+    left_out: dict[str, str]
+    best: int | None = None
+
+
+def steps_in(folder: Path) -> Steps | None:
+    if not folder.is_dir() or is_orbax(folder) or trainer.is_trainer_step(folder):
+        return None
+    sources, unfinished = trainer.trainer_steps(folder)
+    best = trainer.best_step(trainer.read_state(sources[max(sources)])) if sources else None
+    if not sources:
+        sources, unfinished = orbax_steps(folder)
+        sources = flax_steps(folder) | sources
+    if not sources:
+        return None
+    left_out = {}
+    for entry in sorted(set(folder.iterdir()) - set(sources.values())):
+        name = entry.name + "/" * entry.is_dir()
+        if entry in unfinished:
+            left_out[name] = "unfinished"
+        elif safetensors_name(name):
+            left_out[name] = "no step; steps=False or --no-steps imports this model"
+        elif name != "metadata/" and not is_litter(entry.name):
+            left_out[name] = "no step"
+    return Steps(dict(sorted(sources.items())), left_out, best)
+
+
+def due_steps(
+    sources: Mapping[int, Path], present: Sequence[Checkpoint]
+) -> tuple[list[int], list[int]]:
+    """List the steps that are new or have changed, and apart from them those that the run is past.
+
+    An earlier step would become the run's latest, and retention may have removed it on purpose.
+    """
+    stamps = {checkpoint.step: checkpoint.meta.get(STAMP) for checkpoint in present}
+    highest = max(stamps, default=-1)
+    passed = [step for step in sources if step < highest and step not in stamps]
+    due = [
+        step
+        for step, source in sources.items()
+        if step > highest or (step in stamps and stamps[step] != stamp_of(source))
+    ]
+    return due, passed
+
+
+def stamp_of(source: Path) -> str:
+    """Hash the names, sizes and times of a step's files, without reading them."""
+    files = files_under(source) if source.is_dir() else {"": source}
+    marks = [
+        (name, (stat := file.stat()).st_size, stat.st_mtime_ns) for name, file in files.items()
+    ]
+    return hash_of(ascii(marks).encode())[:16]

@@ -2,12 +2,15 @@
 
 import math
 from datetime import UTC, datetime
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rich.filesize import decimal
 
 from treevault_schemas.checkpoints import Retention
 from treevault_schemas.scalars import show
+
+if TYPE_CHECKING:
+    from treevault.analysis import Change, Nonfinite
 
 
 def size(nbytes: int) -> str:
@@ -19,7 +22,7 @@ def size(nbytes: int) -> str:
 
 
 def number(value: float | None) -> str:
-    """Four significant digits, and integers in full up to 128 bits.
+    """Print four significant digits, and integers in full up to 128 bits.
 
     >>> number(0.000123456), number(2**60), number(float("nan")), number(None)
     ('0.0001235', '1152921504606846976', 'NaN', '')
@@ -42,6 +45,24 @@ def percent(ratio: float | None) -> str:
     return f"{ratio * 100:.0f}%" if 1 <= ratio < 1000 else f"{ratio * 100:.3g}%"
 
 
+def largest_first(ratio: float | None) -> tuple[bool, float]:
+    """Sort by this key to have NaN first, then the largest ratio, and None last."""
+    if ratio is None:
+        return True, math.inf
+    return (False, 0) if math.isnan(ratio) else (True, -ratio)
+
+
+def transition(change: "Change") -> str:
+    return " → ".join(dict.fromkeys(filter(None, (change.before, change.after))))
+
+
+def onset(found: "Nonfinite") -> str:
+    """Say when a NaN began, claiming nothing about steps that the run has not kept."""
+    if found.previous_step is None:
+        return f"NaN or Inf is already in {found.ref}, the oldest checkpoint that the run has"
+    return f"NaN or Inf first appears in {found.ref}, after step {found.previous_step}"
+
+
 def counted(count: int, one: str, many: str = "") -> str:
     """
     >>> counted(1, "run"), counted(1200, "leaf", "leaves")
@@ -55,12 +76,12 @@ def moment(time: datetime) -> str:
 
 
 def saving(nbytes: int, stored_bytes: int) -> float:
-    """The share of `nbytes` that did not have to be stored."""
+    """Work out the share of `nbytes` that did not have to be stored."""
     return max(0.0, 1 - stored_bytes / nbytes) if nbytes else 0.0
 
 
 def plain(value: Any) -> str:
-    """A key or a value of a checkpoint's meta: a string as it is, the rest as Python prints it.
+    """Print a key or a value of meta: a string as it is, the rest as Python prints it.
 
     >>> plain("adam"), plain({"betas": [0.9, "auto"]})
     ('adam', "{'betas': [0.9, 'auto']}")
@@ -75,7 +96,7 @@ def plain(value: Any) -> str:
 
 
 def rules(retention: Retention) -> str:
-    """What a policy keeps.
+    """Say what a policy keeps.
 
     >>> rules(Retention(keep_last=3, keep_best=1, metric="loss"))
     'the last 3, the 1 with the lowest loss'
@@ -90,7 +111,7 @@ def rules(retention: Retention) -> str:
 
 
 def printable(text: str) -> str:
-    r"""The text with escapes for control characters, so that it cannot steer a terminal.
+    r"""Escape control characters, so that the text cannot steer a terminal.
 
     >>> print(printable("é\x1b[2J"))
     é\x1b[2J

@@ -27,7 +27,7 @@ from treevault_app.cli.output import Styled, print_json, print_table, report_sav
 from treevault_schemas.refs import is_url
 
 if TYPE_CHECKING:
-    from treevault.analysis import LeafStats
+    from treevault.analysis import Change, Layer, LeafStats
 
 _COLOURS = {"added": "green", "removed": "red", "reshaped": "yellow", "retyped": "yellow"}
 _BLOCKS = " ▁▂▃▄▅▆▇█"
@@ -39,6 +39,9 @@ def diff(
     b: Annotated[str, typer.Argument(metavar="B", help="The ref to compare to.")],
     *,
     path: Subtree = "",
+    layers: Annotated[
+        bool, typer.Option("--layers", help="Show how far each layer moved, largest first.")
+    ] = False,
     vault: Location,
     catalog: Catalog = None,
     json: AsJson = False,
@@ -47,21 +50,11 @@ def diff(
     from treevault.analysis import to_json
 
     with open_vault(vault, catalog) as opened, waiting(_ON_SERVER, is_url(vault)):
-        found = opened.diff(a, b, path=path)
+        found = opened.diff(a, b, path=path, layers=layers)
     if json:
         return print_json(to_json(found))
-    rows: list[list[str | Styled]] = [
-        [
-            Styled(change.kind, _COLOURS.get(change.kind, "")),
-            change.path or ".",
-            " → ".join(dict.fromkeys(filter(None, (change.before, change.after)))),
-            display.number(change.max_abs),
-            display.percent(change.relative),
-        ]
-        for change in found.changes
-    ]
-    if rows:
-        print_table(["", "path", "leaf", ">largest", ">relative"], rows)
+    if found.changes:
+        _print_layers(found.layers) if layers else _print_changes(found.changes)
     kinds = Counter(change.kind for change in found.changes)
     counts = [f"{count:,} {kind}" for kind, count in kinds.items()] or ["no differences"]
     say(f"{found.a} → {found.b}: {', '.join(counts)}, {found.unchanged:,} unchanged")
@@ -93,7 +86,7 @@ def nonfinite(
     catalog: Catalog = None,
     json: AsJson = False,
 ) -> None:
-    """Find the first step of a run at which a NaN or an Inf appears."""
+    """Find the first step of a run with a NaN or an Inf in its tree or its metrics."""
     from treevault.analysis import to_json
 
     with open_vault(vault, catalog) as opened, waiting(_ON_SERVER, is_url(vault)):
@@ -101,10 +94,12 @@ def nonfinite(
     if json:
         return print_json(to_json(found))
     if found is None:
-        return say(f"No NaN or Inf appears in {run}")
-    before = "" if found.previous_step is None else f", after step {found.previous_step}"
-    say(f"NaN or Inf first appears in {found.ref}{before}", "red")
-    _print_stats(found.leaves)
+        return say(f"No NaN or Inf appears in the checkpoints of {run} or their metrics")
+    say(display.onset(found), "red")
+    for name, value in found.metrics.items():
+        say(f"The metric {name} is {display.number(value)}")
+    if found.leaves:
+        _print_stats(found.leaves)
 
 
 def average(
@@ -130,6 +125,28 @@ def average(
             refs, to, step=step, tags=tag or (), metrics=metrics, overwrite=overwrite, force=force
         )
     report_saved(saved, json)
+
+
+def _print_changes(changes: Sequence["Change"]) -> None:
+    rows: list[list[str | Styled]] = [
+        [
+            Styled(change.kind, _COLOURS.get(change.kind, "")),
+            change.path or ".",
+            display.transition(change),
+            display.number(change.max_abs),
+            display.percent(change.relative),
+        ]
+        for change in changes
+    ]
+    print_table(["", "path", "leaf", ">largest", ">relative"], rows)
+
+
+def _print_layers(layers: Sequence["Layer"]) -> None:
+    rows: list[list[str | Styled]] = [
+        [layer.name or ".", f"{layer.changed} of {layer.arrays}", display.percent(layer.relative)]
+        for layer in sorted(layers, key=lambda layer: display.largest_first(layer.relative))
+    ]
+    print_table(["layer", ">arrays changed", ">relative"], rows)
 
 
 def _print_stats(leaves: Sequence["LeafStats"]) -> None:

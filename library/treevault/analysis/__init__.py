@@ -3,9 +3,9 @@
 from typing import Any
 
 from treevault.analysis.local import LocalAnalyses
-from treevault.analysis.results import Change, Diff, LeafStats, Nonfinite, to_json
+from treevault.analysis.results import Change, Diff, Layer, LeafStats, Nonfinite, to_json
 
-__all__ = ["Change", "Diff", "LeafStats", "LocalAnalyses", "Nonfinite", "to_json"]
+__all__ = ["Change", "Diff", "Layer", "LeafStats", "LocalAnalyses", "Nonfinite", "to_json"]
 
 
 def __getattr__(name: str) -> Any:

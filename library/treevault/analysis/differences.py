@@ -4,6 +4,7 @@ import json
 
 from treevault.analysis.batches import grouped, is_numeric
 from treevault.analysis.distances import Distance, array_distances, scalar_distance
+from treevault.analysis.layers import layers
 from treevault.analysis.places import ABSENT, align, is_container, label, type_of
 from treevault.analysis.results import Change, ChangeKind, Diff
 from treevault.transfer.progress import progress
@@ -16,7 +17,7 @@ from treevault_schemas.scalars import encode_scalar
 _Pair = tuple[Tree, Tree, Form, Form]
 
 
-def compare(a: Reader, b: Reader, path: str = "") -> Diff:
+def compare(a: Reader, b: Reader, path: str, by_layer: bool) -> Diff:
     (_, first), (path, second) = locate(a.content.tree, path), locate(b.content.tree, path)
     found: list[tuple[str, ChangeKind, Tree, Tree]] = []
     pairs: dict[tuple[int, int], _Pair] = {}
@@ -41,7 +42,8 @@ def compare(a: Reader, b: Reader, path: str = "") -> Diff:
             old_text, new_text, new = _text(kind, before), _text(kind, after), form_of(after)
             shape = new.shape if new else None
             changes.append(Change(place, kind, old_text, new_text, *distance, shape))
-    return Diff(a.checkpoint.ref, b.checkpoint.ref, tuple(changes), unchanged)
+    moved = layers(a, first, second, path, changes) if by_layer else ()
+    return Diff(a.checkpoint.ref, b.checkpoint.ref, tuple(changes), unchanged, moved)
 
 
 def _array_kind(before: Tree, after: Tree, old: Form, new: Form) -> ChangeKind | None:

@@ -11,7 +11,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from treevault.analysis.batches import Segments, batch_size, batches, exponents, numbers, read
+from treevault.analysis.batches import (
+    Segments,
+    batch_size,
+    batches,
+    exponents,
+    grouped,
+    numbers,
+    read,
+)
 from treevault.transfer.reader import Reader
 from treevault.transfer.sources import as_raw
 from treevault_schemas.arrays import Array
@@ -93,6 +101,21 @@ def array_distances(
         return [Distance(count) for count in elements.tolist()]
     columns = elements, largest, distances.over(norms), distances.values(), norms.values()
     return [Distance(*row) for row in zip(*(column.tolist() for column in columns), strict=True)]
+
+
+@np.errstate(all="ignore")
+def array_norms(reader: Reader, arrays: Sequence[Array]) -> dict[int, float]:
+    """Measure the finite values of floating-point arrays. The keys are the arrays' ids."""
+    found: dict[int, float] = {}
+    for dtype, group in grouped(list(dict.fromkeys(arrays)), lambda a: a.form.dtype).items():
+        norms = _Norms(len(group))
+        for batch in batches(group, batch_size(dtype)):
+            values = numbers(read(reader, group, batch, dtype), dtype)
+            sizes = abs(values.astype(np.result_type(values, np.float64), copy=False))
+            sizes[~np.isfinite(sizes)] = 0
+            norms.add(Segments.of(batch), sizes)
+        found.update(zip(map(id, group), norms.values().tolist(), strict=True))
+    return found
 
 
 def _integer_gaps(a: NDArray, b: NDArray) -> tuple[NDArray, NDArray, NDArray | int]:

@@ -26,10 +26,13 @@ _MAX_AVERAGED_LEAVES = 5_000_000
 class LocalAnalyses:
     store: Store
 
-    def diff(self, a: Ref, b: Ref, path: str = "") -> Diff:
-        """Find what differs from `a` to `b`, in the whole tree or below `path`."""
+    def diff(self, a: Ref, b: Ref, path: str = "", layers: bool = False) -> Diff:
+        """Find what differs from `a` to `b`, in the whole tree or below `path`.
+
+        With `layers`, also say how far each layer moved, which reads its unchanged arrays too.
+        """
         with Reader(self.store, a) as before, Reader(self.store, b) as after:
-            return compare(before, after, path)
+            return compare(before, after, path, layers)
 
     def stats(self, ref: Ref, path: str = "") -> list[LeafStats]:
         """Describe the values of each leaf and Zero, in the whole tree or below `path`."""
@@ -38,7 +41,7 @@ class LocalAnalyses:
             return leaf_stats(reader, values_with_paths(tree, place))
 
     def first_nonfinite(self, run: str, strict: bool = False) -> Nonfinite | None:
-        """Find the lowest step that holds a NaN or an Inf.
+        """Find the lowest step that holds a NaN or an Inf, in its tree or its metrics.
 
         Unless `strict`, masks and placeholders such as `best_loss=inf` that the run's first
         checkpoint already has do not count.

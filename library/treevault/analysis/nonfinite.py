@@ -1,4 +1,4 @@
-"""The first checkpoint of a run in which a NaN or an Inf appears.
+"""The first checkpoint of a run with a NaN or an Inf in its tree or its metrics.
 
 Every checkpoint up to that one is looked at: a job that rolls back or skips a batch loses its NaNs
 again, so a bisection could miss them.
@@ -42,6 +42,7 @@ def search(store: Store, run: str, strict: bool) -> Nonfinite | None:
     seen: _Seen = {}
     excused: dict[str, int] = {}
     previous = None
+    placeholders = {} if strict else _placeholders(checkpoints)
     with progress(f"Searching {run}", sum(each.nbytes for each in checkpoints)) as advance:
         for number, checkpoint in enumerate(checkpoints):
             # Retention may have removed it since it was listed.
@@ -52,13 +53,31 @@ def search(store: Store, run: str, strict: bool) -> Nonfinite | None:
                 new = [
                     (path, leaf) for path, leaf, n in found if n.nan or n.inf > excused.get(path, 0)
                 ]
-                if new:
+                metrics = {
+                    name: value
+                    for name, value in checkpoint.metrics.items()
+                    if not math.isfinite(value) and checkpoint.step >= placeholders.get(name, 0)
+                }
+                if new or metrics:
                     leaves = tuple(leaf_stats(reader, new))
-                    return Nonfinite(checkpoint.ref, checkpoint.step, previous, leaves)
+                    return Nonfinite(checkpoint.ref, checkpoint.step, previous, leaves, metrics)
                 excused = {path: count.inf for path, _, count in found}
                 previous = checkpoint.step
             advance(checkpoint.nbytes)
     return None
+
+
+def _placeholders(checkpoints: list[Checkpoint]) -> dict[str, int]:
+    """Find the metrics that start as an infinity, and the step at which each turns finite.
+
+    One that never does is no placeholder: retention may have removed the steps before it diverged.
+    """
+    first = checkpoints[0].metrics if checkpoints else {}
+    ends = {}
+    for name in [name for name, value in first.items() if math.isinf(value)]:
+        values = ((each.step, each.metrics.get(name, math.inf)) for each in checkpoints)
+        ends[name] = next((step for step, value in values if not math.isinf(value)), 0)
+    return ends
 
 
 def _nonfinite_leaves(reader: Reader, seen: _Seen) -> list[tuple[str, Tree, _Count]]:

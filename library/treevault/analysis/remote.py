@@ -24,8 +24,9 @@ class RemoteAnalyses:
 
     client: Client
 
-    def diff(self, a: Ref, b: Ref, path: str = "") -> Diff:
-        return decode_diff(self.client.ask("GET", "/v1/diff", a=str(a), b=str(b), path=path))
+    def diff(self, a: Ref, b: Ref, path: str = "", layers: bool = False) -> Diff:
+        reply = self.client.ask("GET", "/v1/diff", a=a, b=b, path=path, layers=bool(layers))
+        return decode_diff(reply)
 
     def stats(self, ref: Ref, path: str = "") -> list[LeafStats]:
         return decode_stats(self.client.ask("GET", wire.checkpoint_path(ref, "stats"), path=path))

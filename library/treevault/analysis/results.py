@@ -3,7 +3,7 @@
 from dataclasses import dataclass, fields, is_dataclass
 from typing import Annotated, Any, Literal, TypeAlias
 
-from treevault_schemas.scalars import Json, decode_scalar, encode_scalar
+from treevault_schemas.scalars import Json, decode_meta, decode_scalar, encode_meta, encode_scalar
 
 
 class _AsJson:
@@ -68,6 +68,21 @@ class Change:
 
 
 @dataclass(frozen=True, slots=True)
+class Layer:
+    """The floating-point arrays of one block or module, taken together as one vector."""
+
+    name: str
+    """The name is the words of the path, with dots between them: `model.transformer.h.5`."""
+    part: str
+    """The layer is in the top-level container at this path, such as `['model']`."""
+    arrays: int
+    changed: int
+    """This many of its arrays differ."""
+    relative: Number
+    """This is `‖after - before‖ / ‖before‖` over all its arrays, changed or not."""
+
+
+@dataclass(frozen=True, slots=True)
 class Diff:
     """What differs between two checkpoints, in the order of the tree."""
 
@@ -76,17 +91,21 @@ class Diff:
     changes: tuple[Change, ...]
     unchanged: int
     """This many leaves are the same in both."""
+    layers: tuple[Layer, ...] = ()
+    """The layers are here only if they were asked for."""
 
 
 @dataclass(frozen=True, slots=True)
 class Nonfinite:
-    """The first checkpoint of a run with a NaN or an Inf, and the leaves that hold them."""
+    """The first checkpoint of a run with a NaN or an Inf, and the leaves and metrics with them."""
 
     ref: str
     step: int
     previous_step: int | None
-    """The checkpoint before it has this step, and holds none."""
+    """The checkpoint before it has this step, and holds none. None means that the run has kept no
+    earlier checkpoint, so the fault may have begun before `step`."""
     leaves: tuple[LeafStats, ...]
+    metrics: dict[str, Number]
 
 
 def to_json(result: Any) -> Json:
@@ -98,6 +117,8 @@ def to_json(result: Any) -> Json:
     if type(result) in (list, tuple):
         counts = result and type(result[0]) is int
         return list(result) if counts else [to_json(item) for item in result]
+    if type(result) is dict:
+        return encode_meta(result)
     if type(result) in (float, int, str) or not is_dataclass(result):
         return encode_scalar(result)
     return {field.name: to_json(getattr(result, field.name)) for field in fields(result)}
@@ -109,13 +130,15 @@ def decode_stats(data: Json) -> list[LeafStats]:
 
 def decode_diff(data: Json) -> Diff:
     changes = tuple(Change(**_decoded(item)) for item in data["changes"])
-    return Diff(data["a"], data["b"], changes, data["unchanged"])
+    layers = tuple(Layer(**_decoded(item)) for item in data["layers"])
+    return Diff(data["a"], data["b"], changes, data["unchanged"], layers)
 
 
 def decode_nonfinite(data: Json) -> Nonfinite | None:
     if data is None:
         return None
-    return Nonfinite(**data | {"leaves": tuple(decode_stats(data["leaves"]))})
+    leaves, metrics = tuple(decode_stats(data["leaves"])), decode_meta(data["metrics"])
+    return Nonfinite(data["ref"], data["step"], data["previous_step"], leaves, metrics)
 
 
 def _decoded(data: Json) -> dict[str, Any]:

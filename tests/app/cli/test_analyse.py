@@ -11,6 +11,11 @@ def test_diff_gives_a_line_for_each_change_and_a_summary(cli, filled):
     assert change["max_abs"] == {"$float": "nan"}
 
 
+def test_diff_ranks_layers(cli, filled):
+    [_, layer, _] = cli("diff", "gpt2@10", "gpt2@20", "--layers").words
+    assert layer == ["model", "2", "of", "3", "100%"]
+
+
 def test_stats_gives_figures_and_a_histogram(cli, filled):
     line = cli("stats", "gpt2", "--path", "['model']['b']").words[1]
     assert line == ["['model']['b']", "float64[4]", "0", "3", "1.5", "1.118", *"████"]
@@ -22,6 +27,11 @@ def test_nonfinite_names_the_step(cli, filled):
     filled.save("fine", {"best": float("inf")})
     assert cli("nonfinite", "fine", "--json").json is None
     assert cli("nonfinite", "fine", "--strict", "--json").json["step"] == 0
+    filled.save("lost", 0, step=17, metrics={"loss": float("nan")})
+    assert cli("nonfinite", "lost").out.splitlines() == [
+        "NaN or Inf is already in lost@17, the oldest checkpoint that the run has",
+        "The metric loss is NaN",
+    ]
 
 
 def test_average_saves_the_mean_with_its_labels(cli, filled):

@@ -70,3 +70,23 @@ def test_bytes_that_were_seen_are_not_read_again(local, reads, monkeypatch, reme
 def test_the_same_bytes_in_another_dtype_are_looked_at(local):
     halves = np.array([NAN, 1], np.float16)
     assert first(local, [halves.view(np.float32)], [halves]) == (1, ["[0]"])
+
+
+def test_a_metric_that_is_not_finite_counts(vault):
+    for step, loss in enumerate([2.0, NAN, 1.0]):
+        vault.save("r", np.ones(2), metrics={"loss": loss, "$lr": INF if step == 1 else 1})
+    found = vault.first_nonfinite("r")
+    assert (found.step, found.previous_step, found.leaves) == (1, 0, ())
+    assert repr(found.metrics) == "{'loss': nan, '$lr': inf}"
+
+
+@pytest.mark.parametrize(
+    ("losses", "step"),
+    [([INF, INF, 1], None), ([INF, 1, INF], 2), ([INF, NAN], 1), ([INF, INF], 0), ([NAN, 1], 0)],
+)
+def test_a_metric_may_start_as_a_placeholder_if_it_turns_finite(local, losses, step):
+    for loss in losses:
+        local.save("r", 0, metrics={"loss": loss})
+    found = local.first_nonfinite("r")
+    assert (found and found.step) == step
+    assert local.first_nonfinite("r", strict=True).step == 0

@@ -12,6 +12,7 @@ from treevault.analysis import LocalAnalyses
 from treevault.analysis.averaging import MAX_AVERAGED
 from treevault.analysis.distances import ratio
 from treevault_app.server.replies import JsonReply, created
+from treevault_app.server.roles import needs
 from treevault_app.server.routing import KeyedUpload, RefInPath, Repo, RunInPath, api_router
 from treevault_schemas import api
 from treevault_schemas.checkpoints import Commit
@@ -41,31 +42,41 @@ class Average(BaseModel):
 
 
 @router.get("/v1/diff", response_model=analysis.Diff)
+@needs("read")
 async def diff(
-    request: Request, repository: Repo, a: RefInQuery, b: RefInQuery, path: Subtree = ""
+    request: Request,
+    repository: Repo,
+    a: RefInQuery,
+    b: RefInQuery,
+    path: Subtree = "",
+    layers: Annotated[bool, Query(description="Also say how far each layer moved.")] = False,
 ) -> Response:
     """What differs from one checkpoint to another. Leaves with equal hashes are not read."""
-    return await _answer(request, LocalAnalyses(repository).diff, parse_ref(a), parse_ref(b), path)
+    refs = parse_ref(a), parse_ref(b)
+    return await _answer(request, LocalAnalyses(repository).diff, *refs, path, layers)
 
 
 @router.get("/v1/runs/{run}/checkpoints/{at}/stats", response_model=list[analysis.LeafStats])
+@needs("read")
 async def stats(request: Request, repository: Repo, ref: RefInPath, path: Subtree = "") -> Response:
     """The range, mean, standard deviation, histogram, and NaN and Inf counts of each leaf."""
     return await _answer(request, LocalAnalyses(repository).stats, ref, path)
 
 
 @router.get("/v1/runs/{run}/nonfinite", response_model=analysis.Nonfinite | None)
+@needs("read")
 async def first_nonfinite(
     request: Request,
     repository: Repo,
     run: RunInPath,
     strict: Annotated[bool, Query(description="Count masks and placeholders too.")] = False,
 ) -> Response:
-    """The first step of the run at which a NaN or an Inf appears, or null."""
+    """The run's first checkpoint with a NaN or an Inf in its tree or its metrics, or null."""
     return await _answer(request, LocalAnalyses(repository).first_nonfinite, run, strict)
 
 
 @router.post("/v1/runs/{run}/average", status_code=201, response_model=api.Checkpoint)
+@needs("save")
 async def average(
     request: Request, repository: Repo, run: RunInPath, body: Average, upload: KeyedUpload
 ) -> Response:

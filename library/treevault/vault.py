@@ -6,6 +6,7 @@ from concurrent.futures import Future
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
 
+from treevault.analysis import Diff, LeafStats, LocalAnalyses, Nonfinite
 from treevault.loading.inspection import Inspection
 from treevault.loading.load import load
 from treevault.loading.options import LoadOptions, Options
@@ -21,7 +22,7 @@ from treevault_schemas.refs import Ref, check_run, check_tag, is_url, parse_ref
 from treevault_schemas.store import Store, every_item
 
 if TYPE_CHECKING:
-    from treevault.analysis import Diff, LeafStats, Nonfinite
+    from treevault.analysis.remote import RemoteAnalyses
     from treevault_storage.recover import Recovered
 
 Location = str | os.PathLike[str]
@@ -43,17 +44,20 @@ def open(
     ranks of a job wait for each other in a save.
     """
     store: Store
+    analyses = None
     if is_url(os.fspath(location)):
+        from treevault.analysis.remote import RemoteAnalyses
         from treevault.client import Client
 
         if catalog is not None:
             raise InvalidInput("a server has its own catalog; leave out catalog=")
         store = Client(os.fspath(location), token, timeout=timeout)
+        analyses = RemoteAnalyses(store)
     else:
         from treevault_storage.repository import Repository
 
         store = Repository(location, catalog, create=create)
-    return Vault(store, compress=compress, rank_timeout=rank_timeout)
+    return Vault(store, analyses, compress=compress, rank_timeout=rank_timeout)
 
 
 def recover(location: Location, catalog: str | None = None) -> "Recovered":
@@ -66,8 +70,15 @@ def recover(location: Location, catalog: str | None = None) -> "Recovered":
 class Vault:
     """Safe to share between threads. Close it, or use it in a `with` block."""
 
-    def __init__(self, store: Store, *, compress: bool = False, rank_timeout: float = 600) -> None:
-        self.store = store
+    def __init__(
+        self,
+        store: Store,
+        analyses: "RemoteAnalyses | None" = None,
+        *,
+        compress: bool = False,
+        rank_timeout: float = 600,
+    ) -> None:
+        self.store, self._analyses = store, analyses or LocalAnalyses(store)
         self.compress, self._rank_timeout = compress, rank_timeout
         self._background = Background()
 
@@ -172,28 +183,21 @@ class Vault:
         """Free now what would be freed within a minute."""
         return self.store.gc()
 
-    def diff(self, a: str, b: str, *, path: str = "") -> "Diff":
-        from treevault.analysis import diff
+    def diff(self, a: str, b: str, *, path: str = "", layers: bool = False) -> Diff:
+        """Find what differs from `a` to `b` and, with `layers`, how far each layer moved."""
+        return self._analyses.diff(self._ref(a), self._ref(b), path, layers)
 
-        return diff(self.store, self._ref(a), self._ref(b), path)
+    def stats(self, ref: str, *, path: str = "") -> list[LeafStats]:
+        return self._analyses.stats(self._ref(ref), path)
 
-    def stats(self, ref: str, *, path: str = "") -> "list[LeafStats]":
-        from treevault.analysis import stats
-
-        return stats(self.store, self._ref(ref), path)
-
-    def first_nonfinite(self, run: str, *, strict: bool = False) -> "Nonfinite | None":
-        """The first step at which a NaN or an Inf appears, and in which leaves."""
-        from treevault.analysis import first_nonfinite
-
-        return first_nonfinite(self.store, self._run(run), strict)
+    def first_nonfinite(self, run: str, *, strict: bool = False) -> Nonfinite | None:
+        """Find the first step with a NaN or an Inf, and the leaves and metrics that hold them."""
+        return self._analyses.first_nonfinite(self._run(run), strict)
 
     def average(self, refs: Iterable[str], run: str, **labels: Unpack[Labels]) -> Checkpoint:
         """Save the mean of these checkpoints as a new one."""
-        from treevault.analysis import average
-
         commit = commit_for(self._run(run), **labels)
-        return average(self.store, self._refs(refs), commit, compress=self.compress)
+        return self._analyses.average(self._refs(refs), commit, self.compress)
 
     def import_file(self, file: Location, run: str, **labels: Unpack[Labels]) -> Checkpoint:
         from treevault.exchange import import_file

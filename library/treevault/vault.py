@@ -7,6 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
 
 from treevault.analysis import Diff, LeafStats, LocalAnalyses, Nonfinite
+from treevault.exchange.options import ExportOptions, ImportOptions
 from treevault.loading.inspection import Inspection
 from treevault.loading.load import load
 from treevault.loading.options import LoadOptions, Options
@@ -199,16 +200,17 @@ class Vault:
         commit = commit_for(self._run(run), **labels)
         return self._analyses.average(self._refs(refs), commit, self.compress)
 
-    def import_file(self, file: Location, run: str, **labels: Unpack[Labels]) -> Checkpoint:
-        from treevault.exchange import import_file
+    def import_file(self, file: Location, run: str, **options: Unpack[ImportOptions]) -> Checkpoint:
+        """Save another tool's file or folder. For a folder of steps, return the last step."""
+        from treevault.exchange.importing import import_file
 
-        return import_file(self, file, self._run(run), **labels)
+        return import_file(self.store, file, self._run(run), self.compress, **options)
 
-    def export(self, ref: str, file: Location, *, path: str = "") -> None:
-        """Write a file in the format that its suffix names."""
-        from treevault.exchange import export
+    def export(self, ref: str, file: Location, **options: Unpack[ExportOptions]) -> None:
+        """Write the format that the name's suffix tells, or a model's folder if it has none."""
+        from treevault.exchange.exporting import export
 
-        export(self, str(self._ref(ref)), file, path)
+        export(self.store, self._ref(ref), file, **options)
 
     def copy(self, destination: "Vault", refs: Iterable[str] | None = None) -> list[Checkpoint]:
         """Copy these checkpoints, or all, with their labels. Only missing blobs are sent."""

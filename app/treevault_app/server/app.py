@@ -22,6 +22,7 @@ from treevault_app.server.routes import (
     checkpoints,
     docs,
     files,
+    hub,
     operations,
     runs,
     trees,
@@ -44,6 +45,7 @@ ROUTERS = (
     operations.router,
     docs.router,
     web.router,
+    hub.router,  # Last, since its routes begin with any run's name.
 )
 
 

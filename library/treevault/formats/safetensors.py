@@ -96,7 +96,7 @@ def read_apart(
     return content, {}
 
 
-def write(view: View, _flat: bool = False) -> Layout:
+def write(view: View) -> Layout:
     """Lay out the tree, with a structure in the metadata unless the tensors alone give it again."""
     entries, metadata = _entries(view), _metadata(view.tree)
     if not _is_bare(view.tree, entries, metadata):

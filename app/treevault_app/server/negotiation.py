@@ -10,7 +10,8 @@ from treevault_app.server.bodies import media_type
 from treevault_app.server.problems import Problem, wrong_media_type
 
 if TYPE_CHECKING:
-    FormatName = OutputName = str
+    FormatName = str
+    OutputName = str
 else:
     FormatName = StrEnum("FormatName", list(FORMATS))
     OutputName = StrEnum("OutputName", list(OUTPUTS))

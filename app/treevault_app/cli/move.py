@@ -97,9 +97,7 @@ def export(
     """Write a checkpoint to a file, or to a folder that from_pretrained loads."""
     with open_vault(vault, catalog) as opened:
         found = opened.store.checkpoint(parse_ref(ref)).ref
-        from treevault.exchange import export as write
-
-        write(opened, found, file, path=path, optimizer=optimizer, overwrite=overwrite)
+        opened.export(found, file, path=path, optimizer=optimizer, overwrite=overwrite)
     written = Path(file).expanduser()
     nbytes = sum(part.stat().st_size for part in [written, *written.rglob("*")] if part.is_file())
     if json:

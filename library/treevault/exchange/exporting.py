@@ -101,6 +101,7 @@ def _encode(reader: Reader, file: Path, path: str) -> Iterable[Buffer]:
         format.name == "safetensors"
         and not path
         and isinstance(kept, Mapping)
+        and kept
         and all(type(key) is str and type(value) is str for key, value in kept.items())
         and type(view.tree) is Node
         and view.tree.type == DICT

@@ -100,21 +100,24 @@ class _Importer:
             raise Conflict(f"{run} is past step {last}, the last in {folder}; name another run")
         if last not in due and (commit.tags or commit.metrics or commit.meta):
             due.append(last)
-        if steps.best not in due and any(
-            found.step == steps.best and trainer.BEST_MODEL not in found.tags for found in present
-        ):
-            self.store.tag(Ref(run, steps.best or 0), trainer.BEST_MODEL)
-        with progress(f"importing {folder.name}", _size(map(steps.sources.get, due))) as advance:
+        by_step = {checkpoint.step: checkpoint for checkpoint in present}
+        best = None if steps.best is None or steps.best in due else by_step.get(steps.best)
+        if best and trainer.BEST_MODEL not in best.tags:
+            by_step[best.step] = self.store.tag(Ref(run, best.step), trainer.BEST_MODEL)
+        with progress(
+            f"importing {folder.name}", _size([steps.sources[s] for s in due])
+        ) as advance:
             for step in due:
                 own = commit if step == last else replace(commit, tags=(), metrics={})
                 tags = (*own.tags, trainer.BEST_MODEL) if step == steps.best else own.tags
-                self.save(steps.sources[step], replace(own, step=step, tags=tags), advance)
+                own = replace(own, step=step, tags=tuple(dict.fromkeys(tags)))
+                by_step[step] = self.save(steps.sources[step], own, advance)
         behind = {steps.sources[step].name: f"{run} is past this step" for step in passed}
         _name_left_out(folder, steps.left_out | behind)
-        return self.store.checkpoint(Ref(run, last))
+        return by_step[last]
 
 
-def _size(sources: Iterable[Any]) -> int:
+def _size(sources: Iterable[Path]) -> int:
     """Add up the bytes on disk, as an estimate for the progress bar."""
     files: list[Path] = []
     for source in sources:

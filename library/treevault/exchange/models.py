@@ -130,7 +130,7 @@ def _read_plain(name: str, unread: dict[str, Path], imported: Imported, writer: 
         imported.meta[WEIGHTS_FILE] = name
         return
     imported.content, metadata = read_weights(_take(name, unread, imported), writer)
-    imported.meta[METADATA] = metadata or TORCH_METADATA
+    imported.meta[METADATA] = metadata
     config = parse_config(unread[CONFIG].read_bytes()) if CONFIG in unread else {}
     if usual_name(unread, config) not in (name, safetensors_name(name)):
         imported.meta[WEIGHTS_FILE] = safetensors_name(name)

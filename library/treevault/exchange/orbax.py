@@ -54,7 +54,8 @@ def read_orbax(folder: Path, writer: Writer) -> Imported:
     folder = folder.resolve()
     if _is_unfinished(folder) or _TEMPORARY in folder.parent.name:
         raise InvalidInput(f"Orbax has not finished writing {folder}")
-    items, others = {}, {}
+    items: dict[str, Any] = {}
+    others: dict[str, Path] = {}
     with read_by("Orbax", folder):
         described = _read_json(folder / _STEP)
         handlers = described.get("item_handlers")

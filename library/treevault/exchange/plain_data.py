@@ -16,7 +16,7 @@ import numpy as np
 
 from treevault_schemas.errors import Unsupported
 
-_CLASSES = [
+_CLASSES: list[type] = [
     *(bool, int, float, str, bytes, list, tuple, dict, frozenset, range, slice),
     *(datetime.date, datetime.time, datetime.datetime, datetime.timedelta, datetime.timezone),
     *(argparse.Namespace, types.SimpleNamespace, decimal.Decimal, fractions.Fraction, uuid.UUID),
@@ -49,7 +49,7 @@ class PlainData:
             by_name |= {f"{module}._reconstruct": _empty_array, f"{module}.scalar": _scalar}
         # Called with a buffer, the real ndarray would take any bytes for pointers to objects.
         by_name |= {"numpy.ndarray": _empty_array, "numpy.dtype": _dtype}
-        filled = [np.ndarray, *(type(np.dtype(code)) for code in np.typecodes["All"])]
+        filled: list[type] = [np.ndarray, *(type(np.dtype(code)) for code in np.typecodes["All"])]
         by_name |= {_UNSPELLABLE + cls.__name__: cls for cls in filled}
         by_name |= {
             "collections.defaultdict": self._defaultdict,

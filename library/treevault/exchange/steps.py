@@ -8,10 +8,11 @@ from treevault.exchange import trainer
 from treevault.exchange.flax import flax_steps
 from treevault.exchange.imported import is_litter
 from treevault.exchange.orbax import is_orbax, orbax_steps
-from treevault.exchange.weights import safetensors_name
+from treevault.exchange.weights import PIPELINE, safetensors_name
 from treevault.transfer.files import files_under
 from treevault_schemas.checkpoints import Checkpoint
 from treevault_schemas.chunks import hash_of
+from treevault_schemas.errors import InvalidInput
 
 STAMP = "import_stamp"
 """The key of a checkpoint's meta by which a later import knows that its folder has not changed."""
@@ -31,20 +32,29 @@ def steps_in(folder: Path) -> Steps | None:
     sources, unfinished = trainer.trainer_steps(folder)
     best = trainer.best_step(trainer.read_state(sources[max(sources)])) if sources else None
     if not sources:
-        sources, unfinished = orbax_steps(folder)
-        sources = flax_steps(folder) | sources
+        sources, more = orbax_steps(folder)
+        sources, unfinished = flax_steps(folder) | sources, unfinished + more
     if not sources:
+        if unfinished and not any(_is_model(entry.name) for entry in folder.iterdir()):
+            raise InvalidInput(
+                f"{folder} has no finished step: {min(unfinished).name} lacks the Trainer's "
+                f"{trainer.STATE} or Orbax's commit"
+            )
         return None
     left_out = {}
     for entry in sorted(set(folder.iterdir()) - set(sources.values())):
         name = entry.name + "/" * entry.is_dir()
         if entry in unfinished:
             left_out[name] = "unfinished"
-        elif safetensors_name(name):
+        elif _is_model(name):
             left_out[name] = "no step; steps=False or --no-steps imports this model"
         elif name != "metadata/" and not is_litter(entry.name):
             left_out[name] = "no step"
     return Steps(dict(sorted(sources.items())), left_out, best)
+
+
+def _is_model(name: str) -> bool:
+    return name == PIPELINE or safetensors_name(name) is not None
 
 
 def due_steps(

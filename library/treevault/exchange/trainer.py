@@ -69,8 +69,8 @@ def metrics_of(state: dict[str, Any]) -> dict[str, float]:
 
 
 def best_step(state: dict[str, Any]) -> int | None:
-    found = STEP_FOLDER.search(str(state.get("best_model_checkpoint")).rpartition("/")[2])
-    return int(found[1]) if found else None
+    found = STEP_FOLDER.findall(str(state.get("best_model_checkpoint")))
+    return int(found[-1]) if found else None
 
 
 def stored_state(content: Content) -> Array | bytes | None:

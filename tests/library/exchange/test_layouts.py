@@ -1,5 +1,7 @@
 """Each library's folder goes in and out, and its own `from_pretrained` gives equal outputs."""
 
+import copy
+
 import pytest
 import safetensors.torch
 import torch
@@ -91,6 +93,8 @@ def test_a_diffusers_pipeline_with_a_variant(local, tmp_path, options):
         return DDPMPipeline(unet, DDPMScheduler())
 
     def draw(pipeline):
+        # Mapped weights lie at other alignments, where the CPU's kernels round otherwise.
+        pipeline.unet = copy.deepcopy(pipeline.unet)
         return pipeline(1, torch.manual_seed(0), num_inference_steps=2, output_type="np").images
 
     variants = {None: pipeline(), "ema": pipeline()}

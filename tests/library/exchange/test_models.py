@@ -265,6 +265,7 @@ def test_what_is_left_out_is_named(local, tmp_path, caplog):
         ({"other-00001-of-00002.safetensors": 1}, "", "one of 2 shards"),
         ({"model_index.json": {}, "vae/model-00001-of-00002.fp16.safetensors": 1}, "", "2 shards"),
         ({"model.safetensors": POINTER, "pytorch_model.bin": 1}, "", "Git LFS pointer"),
+        ({"checkpoint-5/model.safetensors": 1}, "", "no finished step: checkpoint-5"),
         ({"a.safetensors": 1, "b.safetensors": 2}, "", "several files of weights"),
         ({"config.json": {}, "tf_model.h5": b"x"}, "", "holds no model.*tf_model.h5"),
         ({".metadata": b"x", "__0_0.distcp": b"x"}, "", "dcp_to_torch"),

@@ -104,7 +104,7 @@ async def load(
         with pinned_reader(repository, ref, id, reply) as reader:
             view = View(reader, path, slice)
             reply.headers["vary"] = "accept"
-            if chosen.name != "json":
+            if format or chosen.name != "json":
                 attach(reply, _file_stem(reader.checkpoint, path) + chosen.suffix)
             if chosen.name in LEAF_OUTPUTS:
                 form = leaf_form(view)

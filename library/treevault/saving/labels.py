@@ -13,13 +13,13 @@ class Labels(TypedDict, total=False):
     step: Any
     """A whole number, or a 0-d array of one. Left out, it is the run's highest plus one."""
     metrics: Mapping[str, Any] | None
-    """Numbers or 0-d arrays, by name."""
+    """Each metric is a number, or a 0-d array."""
     meta: Mapping[str, Any] | None
     tags: Iterable[str]
     overwrite: bool
     """Replace a step that exists with other content."""
     force: bool
-    """Even if it is tagged."""
+    """Let `overwrite` replace a step that is tagged."""
 
 
 def commit_for(
@@ -31,7 +31,7 @@ def commit_for(
     overwrite: bool = False,
     force: bool = False,
 ) -> Commit:
-    """A checked copy, which later changes to the arguments do not reach."""
+    """Check the labels, and copy them so that later changes to the arguments do not count."""
     try:
         step = step if step is None or type(step) is bool else operator.index(step)
     except TypeError:
@@ -41,12 +41,12 @@ def commit_for(
             raise InvalidInput(f"{name} is a dict, not a {type(given).__name__}")
     return Commit(
         run,
-        step,
-        {name: _number(name, value) for name, value in (metrics or {}).items()},
-        decode_meta(encode_meta(dict(meta or {}))),
-        (tags,) if isinstance(tags, str) else tuple(dict.fromkeys(tags or ())),
-        overwrite,
-        force,
+        step=step,
+        metrics={name: _number(name, value) for name, value in (metrics or {}).items()},
+        meta=decode_meta(encode_meta(dict(meta or {}))),
+        tags=(tags,) if isinstance(tags, str) else tuple(dict.fromkeys(tags or ())),
+        overwrite=overwrite,
+        force=force,
     )
 
 

@@ -18,14 +18,14 @@ _Copies = list[tuple[NDArray, NDArray]]
 
 
 class Snapshots:
-    """Fresh memory costs a page fault every few kilobytes, several times the copy itself."""
+    """The memory is kept, because faulting in fresh pages costs several times the copy itself."""
 
     def __init__(self) -> None:
         self._memory: NDArray = np.empty(0, np.uint8)
         self._used = 0
 
     def take(self, lazy: Mapping[Live, Captured]) -> dict[Live, Captured]:
-        """The same bytes, safe from later changes. This overwrites the snapshot before it."""
+        """Copy the bytes, so that later changes do not count. This overwrites the last snapshot."""
         captured = dict(lazy)
         sizes = [size for live, held in captured.items() for size in _sizes(live.form, held)]
         total = sum(size for size in sizes if size >= SMALL_LEAF)

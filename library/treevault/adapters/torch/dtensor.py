@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from treevault.adapters.layout import layout_of
-from treevault.adapters.torch import memory
+from treevault.adapters.torch import memory, private
 from treevault.objects.codecs import Shards
 from treevault.objects.partition import PartitionSpec
 from treevault.transfer.boxes import Selection, box, shape_of
@@ -20,14 +20,13 @@ def is_dtensor_class(cls: type) -> bool:
 
 
 def identity(tensor: Any) -> Hashable:
-    """The same on every rank, also on one whose shard is empty and so has no address."""
-    local = tensor._local_tensor
-    place = (local.untyped_storage()._cdata, local.storage_offset(), local.stride())
+    """Equal for tied DTensors, on every rank alike."""
+    place = private.local_place(tensor)
     return place, tensor.shape, tensor.dtype, tensor.device_mesh, tensor.placements
 
 
 def capture(tensor: Any) -> Shards:
-    """Collective if the tensor has Partial placements, which are reduced here."""
+    """This rank's shard. Partial placements are reduced first, which is collective."""
     from torch.distributed.tensor import Replicate
 
     mesh = tensor.device_mesh
@@ -59,12 +58,12 @@ def local_part(tensor: Any) -> tuple[torch.Tensor, Selection]:
     local = local.wait() if hasattr(local, "wait") else local
     if not local.numel():
         return local, ()
-    (chunk,) = tensor.__create_chunk_list__()
-    if chunk.sizes != local.shape or type(local) not in (torch.Tensor, torch.nn.Parameter):
-        raise Unsupported(f"this rank's shard is no plain tensor of shape {list(chunk.sizes)}")
+    offsets, sizes = private.local_box(tensor)
+    if sizes != local.shape or type(local) not in (torch.Tensor, torch.nn.Parameter):
+        raise Unsupported(f"this rank's shard is no plain tensor of shape {list(sizes)}")
     if not local.is_meta:
         memory.check_memory(local)
-    return local, box(tuple(chunk.offsets), tuple(chunk.sizes))
+    return local, box(tuple(offsets), tuple(sizes))
 
 
 def empty_local(like: Any, dtype: torch.dtype) -> tuple[torch.Tensor, Selection]:
@@ -83,7 +82,7 @@ def wrap(local: torch.Tensor, like: Any) -> torch.Tensor:
 
 
 def layout(tensor: Any) -> Sharded:
-    """Raises Unsupported for placements that do not give each rank one box."""
+    """The mesh and the spec. Placements that do not give each rank one box are Unsupported."""
     mesh = tensor.device_mesh
     names = mesh.mesh_dim_names or [f"axis{number}" for number in range(mesh.ndim)]
     spec = PartitionSpec.from_placements(tensor.placements, names, mesh.shape)

@@ -1,0 +1,21 @@
+"""All that is used of JAX without being public. A test fails when one of these moves."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+from jax._src.distributed import global_state
+
+
+def coordination_client() -> Any:
+    """The client of the key-value store that `jax.distributed.initialize` started."""
+    return global_state.client
+
+
+def shut_down_under(lock: AbstractContextManager[Any]) -> None:
+    """Have `jax.distributed.shutdown`, which has no hook of its own, take this lock first."""
+
+    def shutdown() -> None:
+        with lock:
+            type(global_state).shutdown(global_state)  # type: ignore[no-untyped-call]
+
+    vars(global_state)["shutdown"] = shutdown

@@ -15,7 +15,7 @@ from jax.interpreters import ad
 import treevault
 from tests.corpus import frameworks
 from tests.corpus.compare import differences
-from treevault.adapters.jax.arrays import downloads
+from treevault.adapters.jax.memory import downloads
 from treevault.objects.values import thaw
 from treevault_schemas.checkpoints import Commit
 from treevault_schemas.content import Content

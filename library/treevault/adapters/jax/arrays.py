@@ -1,6 +1,6 @@
 """JAX's arrays, on one device or sharded over many."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from typing import Any
 
 import jax
@@ -8,14 +8,14 @@ import numpy as np
 from jax.extend.core.primitives import convert_element_type_p
 from jax.sharding import NamedSharding
 
+from treevault.adapters.jax.memory import source
 from treevault.adapters.jax.values import KEY, is_key, sharding_of
 from treevault.adapters.layout import layout_of
-from treevault.objects.codecs import NodeCodec, Room, Shards
+from treevault.objects.codecs import Destination, NodeCodec, Shards
 from treevault.objects.partition import PartitionSpec
-from treevault.transfer.boxes import Selection, pieces, shape_of
-from treevault.transfer.sources import Source, bytes_of, source_of
+from treevault.transfer.boxes import Selection, shape_of
+from treevault.transfer.sources import Source
 from treevault_schemas.arrays import Form, Shape, Sharded
-from treevault_schemas.chunks import CHUNK_SIZE, Buffer
 from treevault_schemas.dtypes import NUMERIC, DType, NDArray, dtype_name
 from treevault_schemas.errors import Unsupported
 
@@ -49,7 +49,7 @@ class JaxArrays:
             with jax.set_mesh(sharding.mesh):
                 value = jax.jit(jax.sharding.reshard, static_argnums=1)(value, sharding)
         if value.is_fully_replicated and value.is_fully_addressable:
-            return _source(value.addressable_data(0))
+            return source(value.addressable_data(0))
         layout = Sharded(())
         if isinstance(sharding, NamedSharding) and all(type(n) is str for n in sharding.mesh.shape):
             layout = layout_of(PartitionSpec.from_jax(sharding.spec), sharding.mesh.shape)
@@ -57,7 +57,7 @@ class JaxArrays:
             (
                 tuple(axis.start for axis in _selection(shard.index, value.shape)),
                 shard.data.shape,
-                _source(shard.data),
+                source(shard.data),
             )
             for shard in value.addressable_shards
             if shard.replica_id == 0
@@ -65,7 +65,8 @@ class JaxArrays:
         return Shards(layout, held)
 
     def spans_processes(self, value: Any) -> bool:
-        return not value.is_fully_addressable
+        sharding = sharding_of(value) if isinstance(value, jax.ShapeDtypeStruct) else value
+        return sharding is not None and not sharding.is_fully_addressable
 
     def placement(self, like: Any) -> Hashable:
         sharding: Hashable = sharding_of(like)
@@ -84,7 +85,7 @@ class JaxArrays:
                 f"JAX would narrow {form.dtype}; turn on jax_enable_x64, load with "
                 "framework='numpy', or pass like= with cast=True"
             )
-        sharding = _destination(like, device)
+        sharding = _sharding_for(like, device)
         if _is_unreduced(sharding):
             raise Unsupported("an unreduced array cannot be loaded into; reshard it first")
         if isinstance(sharding, NamedSharding):
@@ -94,12 +95,14 @@ class JaxArrays:
             except ValueError:
                 raise Unsupported(f"{form} cannot be sharded as {sharding.spec}") from None
 
-    def allocate(self, form: Form, like: Any, device: Any) -> Room:
-        dtype, sharding = NUMERIC[form.dtype], _destination(like, device)
+    def allocate(self, form: Form, like: Any, device: Any) -> Destination:
+        dtype, sharding = NUMERIC[form.dtype], _sharding_for(like, device)
         if sharding is None:
             host = _aligned(form.shape, dtype)
             staged = 0 if jax.default_backend() == "cpu" else host.nbytes
-            return Room(((host, None),), lambda: _weakened(jax.device_put(host), form), staged)
+            return Destination(
+                ((host, None),), lambda: _weakened(jax.device_put(host), form), staged
+            )
         indexes = sharding.addressable_devices_indices_map(form.shape).values()
         selections = dict.fromkeys(_selection(index, form.shape) for index in indexes)
         hosts = {selection: _aligned(shape_of(selection), dtype) for selection in selections}
@@ -110,7 +113,7 @@ class JaxArrays:
             )
             return _weakened(array, form)
 
-        return Room(
+        return Destination(
             [(host, part) for part, host in hosts.items()],
             finish,
             sum(host.nbytes for host in hosts.values()),
@@ -119,7 +122,7 @@ class JaxArrays:
     def is_writable(self, value: Any) -> bool:
         return False
 
-    def overwrite(self, value: Any) -> Room:
+    def overwrite(self, value: Any) -> Destination:
         raise Unsupported("a JAX array cannot be written into")
 
     def alias(self, value: Any, form: Form) -> Any:
@@ -134,7 +137,7 @@ def _selection(index: Any, shape: Shape) -> Selection:
     return tuple(range(size)[cut] for cut, size in zip(index, shape, strict=True))
 
 
-def _destination(like: Any, device: Any) -> Any:
+def _sharding_for(like: Any, device: Any) -> Any:
     if device is None:
         return sharding_of(like)
     if isinstance(device, jax.sharding.Sharding):
@@ -160,15 +163,3 @@ def _weakened(array: Any, form: Form) -> Any:
             array, new_dtype=array.dtype, weak_type=True, sharding=None
         )
     return array.block_until_ready()
-
-
-def _source(array: Any) -> Source:
-    """Of an array on one device."""
-    on_host = next(iter(array.devices())).platform == "cpu"
-    return source_of(np.asarray(array)) if on_host else Source(downloads(array))
-
-
-def downloads(array: Any) -> Iterator[Buffer]:
-    # JAX keeps the host copy of an array for as long as the array lives, so copy slices.
-    for piece in pieces(array.shape, 8 * CHUNK_SIZE // array.dtype.itemsize):
-        yield bytes_of(np.asarray(array[piece], order="C"))

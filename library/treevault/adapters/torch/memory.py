@@ -3,7 +3,9 @@
 import ctypes
 import mmap
 import sys
+import threading
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -25,6 +27,7 @@ NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _HUGE_PAGE = 2 << 20
 _LIBC = ctypes.CDLL(None)
 _RAW_ITEMS = {1: "|u1", 2: "<u2", 4: "<u4", 8: "<u8", 16: "|V16"}
+_ONE_THREAD = threading.Lock()
 
 
 class _Exposed:
@@ -53,7 +56,7 @@ def raw_view(tensor: torch.Tensor) -> NDArray:
 
 
 def check_memory(tensor: torch.Tensor) -> None:
-    """Its memory is about to be used by address, so it has to be there."""
+    """Refuse a tensor whose memory is not there, since that is about to be used by address."""
     if not (count := tensor.numel()):
         return
     if not tensor.is_contiguous():
@@ -72,8 +75,8 @@ def check_memory(tensor: torch.Tensor) -> None:
 
 
 def prefer_huge_pages(tensor: torch.Tensor) -> None:
-    """For a new tensor, as NumPy does for its arrays: faulting in small pages takes longer than
-    reading and hashing what goes in them."""
+    """Ask for huge pages for a new tensor, as NumPy does: faulting in small pages takes longer
+    than reading and hashing what goes in them."""
     if sys.platform == "linux" and tensor.nbytes >= _HUGE_PAGE and tensor.is_cpu:
         skipped = -tensor.data_ptr() % mmap.PAGESIZE
         start, size = tensor.data_ptr() + skipped, tensor.nbytes - skipped
@@ -97,11 +100,18 @@ def _staging(like: torch.Tensor) -> torch.Tensor:
     return torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=like.is_cuda)
 
 
+def _turn_on(tensor: torch.Tensor) -> AbstractContextManager[object]:
+    """CUDA takes copies from many threads at once. Other devices, such as MPS, crash on that."""
+    return nullcontext() if tensor.is_cuda else _ONE_THREAD
+
+
 def _downloads(tensor: torch.Tensor) -> Iterator[Buffer]:
     for piece in pieces(tuple(tensor.shape), CHUNK_SIZE // tensor.element_size()):
-        # A lazy device, such as XLA, cannot copy into a CPU tensor that exists.
-        part = tensor[piece] if tensor.is_cuda else tensor[piece].cpu()
-        yield bytes_of(raw_view(_staging(part).copy_(part)))
+        with _turn_on(tensor):
+            # A lazy device, such as XLA, cannot copy into a CPU tensor that exists.
+            part = tensor[piece] if tensor.is_cuda else tensor[piece].cpu()
+            staging = _staging(part).copy_(part)
+        yield bytes_of(raw_view(staging))
 
 
 class Upload:
@@ -113,9 +123,10 @@ class Upload:
             torch.cuda.synchronize(tensor.device)
 
     def __setitem__(self, index: Slices, values: NDArray) -> None:
-        goal: Any = self._tensor[index]
-        staging = _staging(goal)
-        raw = raw_view(staging)
-        raw[...] = values.view(raw.dtype)
-        with torch.inference_mode(goal.is_inference()):
-            goal.copy_(staging)
+        with _turn_on(self._tensor):
+            goal: Any = self._tensor[index]
+            staging = _staging(goal)
+            raw = raw_view(staging)
+            raw[...] = values.view(raw.dtype)
+            with torch.inference_mode(goal.is_inference()):
+                goal.copy_(staging)

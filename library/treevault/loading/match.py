@@ -7,11 +7,11 @@ from treevault.loading.leaves import ABSENT, LeafMatcher, summary
 from treevault.loading.rebuild import Plan, Rebuilder, constant
 from treevault.objects.codecs import NodeCodec, Parts
 from treevault.objects.flatten import Splitter
+from treevault.objects.job import rank_and_size
 from treevault.objects.markers import AsSaved, PerRank, Tracked
 from treevault.objects.stand_ins import needs_functions, without_functions, without_numbers
 from treevault.objects.values import Freezer, is_function
 from treevault.objects.zero import Zero
-from treevault.saving.collective import rank_and_size
 from treevault_schemas.descriptions import BUILT_IN, type_names
 from treevault_schemas.errors import (
     InvalidInput,

@@ -1,32 +1,75 @@
-"""The little that a save needs of a distributed runtime."""
+"""The processes that take part in a save or a load. A single process is a group of one."""
 
-from typing import Protocol
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
-from treevault_schemas.errors import Unavailable
+from treevault_schemas.scalars import Json
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+
+class AsJson(NamedTuple, Generic[T]):
+    """How a value travels to another process. Nothing is ever pickled."""
+
+    encode: Callable[[T], Json]
+    decode: Callable[[Json], T]
+
+
+PLAIN: AsJson[Json] = AsJson(lambda value: value, lambda data: data)
 
 
 class Group(Protocol):
-    """The processes of one job. The methods are collective, and raise Unavailable if a process has
-    died or does not join in time. They may run beside the job's own collectives."""
-
     @property
     def rank(self) -> int: ...
 
     @property
     def size(self) -> int: ...
 
-    def join(self) -> None:
-        """Called before the others, from the program's own thread."""
+    def queue(self) -> None:
+        """Keep this save's place in the program's order, for another thread that will `meet`."""
 
-    def gather(self, message: bytes) -> list[bytes]:
-        """On rank 0, every rank's message in order. On the others, nothing."""
+    def meet(self, run: str, step: int | None) -> AbstractContextManager[str]:
+        """Wait until every rank has come to this save. Gives an id that is new, and theirs too."""
 
-    def broadcast(self, message: bytes) -> bytes:
-        """Rank 0's message."""
+    def exchange(
+        self,
+        mine: Callable[[], T],
+        decide: Callable[[Iterator[T]], U],
+        sent: AsJson[T],
+        decided: AsJson[U],
+    ) -> U:
+        """Within `meet`: every rank does `mine`, and gets what rank 0 decides from the results.
+
+        What fails on one rank is raised on all. A rank that stays away gives Unavailable.
+        """
+
+    def choose(self, run: str, load: str, mine: Json) -> Json:
+        """The choice of the first rank that came to this load, which need not be made by all."""
 
 
-def absent_rank(timeout: float, cause: Exception) -> Unavailable:
-    return Unavailable(
-        f"a rank died or did not join the save within {timeout:g} s; every rank has to save a tree "
-        f"that has sharded or per-rank leaves ({str(cause).strip().partition(chr(10))[0]:.300})"
-    )
+class Alone:
+    rank, size = 0, 1
+
+    def queue(self) -> None:
+        pass
+
+    def meet(self, run: str, step: int | None) -> AbstractContextManager[str]:
+        return nullcontext(uuid.uuid4().hex)
+
+    def exchange(
+        self,
+        mine: Callable[[], T],
+        decide: Callable[[Iterator[T]], U],
+        sent: AsJson[T],
+        decided: AsJson[U],
+    ) -> U:
+        return decide(iter([mine()]))
+
+    def choose(self, run: str, load: str, mine: Json) -> Json:
+        return mine
+
+
+ALONE = Alone()

@@ -1,10 +1,10 @@
 """The bytes of a flattened tree's arrays, and the content that they become in a writer."""
 
 from collections.abc import Iterator, Mapping
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from treevault.objects.codecs import Shards
-from treevault.objects.flatten import Flat, Live
+from treevault.objects.flatten import Flat, Live, flatten
 from treevault.transfer.sources import Source
 from treevault.transfer.writer import Writer
 from treevault_schemas.arrays import Array
@@ -20,6 +20,11 @@ def capture(live: Live) -> Captured:
     if live.framework is None:
         return Source((live.value,), borrowed=True)
     return live.framework.capture(live.value)
+
+
+def is_spread(live: Live) -> bool:
+    """Whether other processes hold parts of this array."""
+    return live.framework is not None and live.framework.spans_processes(live.value)
 
 
 class _Captures(Mapping[Live, Captured]):
@@ -40,14 +45,14 @@ class _Captures(Mapping[Live, Captured]):
 
 
 def capture_all(flat: Flat) -> Mapping[Live, Captured]:
-    """Nothing is copied or stored yet. An array that turns out unfit is added to the faults.
+    """The bytes of each array, not yet copied. One that turns out unfit is added to the faults.
 
-    Capturing one that spans processes may be collective, so that is done now, in this thread.
+    Capturing an array that spans processes may be collective, so that is done now, in this thread.
     """
     captured, causes = _Captures(flat.arrays), {}
     for live in flat.arrays:
         try:
-            if live.framework and live.framework.spans_processes(live.value):
+            if is_spread(live):
                 captured.early[live] = capture(live)
         except InvalidInput as error:
             causes[live] = str(error)
@@ -69,3 +74,13 @@ def content_of(flat: Flat, arrays: Mapping[Live, Array]) -> Content:
     return Content(
         map_leaves(lambda leaf: arrays[leaf] if type(leaf) is Live else leaf, flat.tree), flat.types
     )
+
+
+def write_tree(writer: Writer, tree: Any, path: str = "") -> Content:
+    """Write what this process holds of a tree, with no other rank. Errors name it as `path`."""
+    flat = flatten(tree)
+    captured = capture_all(flat)
+    flat.faults = [(path + below, cause) for below, cause in flat.faults]
+    flat.refuse_faults()
+    arrays = {live: write_array(writer, live, held) for live, held in captured.items()}
+    return content_of(flat, arrays)

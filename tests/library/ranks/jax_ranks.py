@@ -1,12 +1,16 @@
 """What each process does in the tests of jax.distributed."""
 
 import os
+import time
+from unittest.mock import patch
 
 import jax
 import numpy as np
 
 import treevault
 from tests.library.ranks.ranks import play
+from treevault.adapters.jax.private import coordination_client
+from treevault.ranks import choice
 
 WHOLE = np.arange(64 * 8, dtype=np.float32).reshape(64, 8)
 
@@ -50,10 +54,35 @@ def disagree(location):
 
 def stay_away(location):
     if jax.process_index() == 0:
-        treevault.open(location, rank_timeout=2).save("failed", spread((2, 2), "x"))
+        treevault.open(location, rank_timeout=0.5).save("failed", spread((2, 2), "x"), step=0)
+
+
+def load_around_a_save(location):
+    vault, rank = treevault.open(location, rank_timeout=60), jax.process_index()
+    coordination_client().wait_at_barrier("given up", 60_000)
+    vault.save("moving", spread((2, 2), "x"), step=1)
+    like = jax.ShapeDtypeStruct(WHOLE.shape, "float32", sharding=sharding((2, 2), "x"))
+    if rank:
+        coordination_client().wait_at_barrier("saved", 60_000)
+    with patch.object(choice, "GRACE_SECONDS", 0):
+        loaded = vault.load("moving", like=like)
+    if not rank:
+        vault.save("moving", -WHOLE, step=2)
+        coordination_client().wait_at_barrier("saved", 60_000)
+    return all(np.array_equal(s.data, WHOLE[s.index]) for s in loaded.addressable_shards)
+
+
+def shut_down_during_a_save(location):
+    vault = treevault.open(location)
+    commit = vault.store.commit
+    vault.store.commit = lambda *arguments: time.sleep(0.3) or commit(*arguments)
+    pending = vault.save_async("last", spread((2, 2), "x"), step=7)
+    jax.distributed.shutdown()
+    return pending.result().ref
 
 
 if __name__ == "__main__":
+    jax.config.update("jax_num_cpu_devices", 2)
     address = f"127.0.0.1:{os.environ['MASTER_PORT']}"
     jax.distributed.initialize(
         address,

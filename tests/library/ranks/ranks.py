@@ -2,15 +2,16 @@
 
 import json
 import os
-import subprocess
 import sys
+import tempfile
 import traceback
+from contextlib import ExitStack
 from pathlib import Path
 
 from tests.servers import free_port
 
 
-def launch(module, size, location, *scenes, environment=None):
+def launch(parent, module, size, location, *scenes):
     """For each scene, what it returned or raised on each rank that lived to say."""
     shared = {
         "WORLD_SIZE": str(size),
@@ -19,21 +20,23 @@ def launch(module, size, location, *scenes, environment=None):
         "OMP_NUM_THREADS": "1",
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     }
-    processes = [
-        subprocess.Popen(
-            [sys.executable, "-m", f"tests.library.ranks.{module}", str(location), *scenes],
-            env=os.environ | shared | {"RANK": str(rank)} | (environment or {}),
-            cwd=Path(__file__).parents[3],
-            stdout=subprocess.PIPE,
-            text=True,
-        )
-        for rank in range(size)
-    ]
-    try:
-        outputs = [process.communicate(timeout=500)[0] for process in processes]
-    finally:
-        for process in processes:
-            process.kill()
+    with ExitStack() as exits:
+        files = [exits.enter_context(tempfile.TemporaryFile("w+")) for _ in range(size)]
+        processes = [
+            exits.enter_context(
+                parent.start(
+                    *("-m", f"tests.library.ranks.{module}", location, *scenes),
+                    env=os.environ | shared | {"RANK": str(rank)},
+                    cwd=Path(__file__).parents[3],
+                    stdout=file,
+                )
+            )
+            for rank, file in enumerate(files)
+        ]
+        for process, file in zip(processes, files, strict=True):
+            process.wait(200)
+            file.seek(0)
+        outputs = [file.read() for file in files]
     reports = [
         json.loads(line[7:])
         for output in outputs

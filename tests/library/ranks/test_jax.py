@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from tests.forks import JAX
 from tests.library.ranks.jax_ranks import WHOLE, sharding, spread
 from tests.library.ranks.ranks import launch
 
@@ -41,9 +42,9 @@ def test_an_unreduced_array_is_summed(local):
 
 def test_two_processes_save_and_load_together(local, tmp_path):
     scenes = ("disagree", "save", "load", "stay_away")
-    found = launch(
-        "jax_ranks", 2, tmp_path / "local", *scenes, environment={"JAX_NUM_CPU_DEVICES": "2"}
-    )
+    later = ("load_around_a_save", "shut_down_during_a_save")
+    found = launch(JAX, "jax_ranks", 2, tmp_path / "local", *scenes, *later)
+    assert found["shut_down_during_a_save"] == ["last@7"] * 2
     assert found["save"] == ["run@0"] * 2
     assert found["load"] == [[True, [True] * 4, rank] for rank in range(2)]
     assert ["['n']  rank 0 has 0, rank 1 has 1" in error for error in found["disagree"]] == [
@@ -52,3 +53,4 @@ def test_two_processes_save_and_load_together(local, tmp_path):
     assert found["stay_away"][0].startswith("Unavailable: a rank died or did not join")
     assert local.checkpoints("failed") == []
     assert np.array_equal(local.load("run")["w"], WHOLE)
+    assert found["load_around_a_save"] == [True] * 2

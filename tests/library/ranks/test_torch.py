@@ -7,6 +7,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import treevault
+from tests.forks import TORCH
 from tests.library.ranks.ranks import launch
 from tests.library.ranks.torch_ranks import WHOLE
 from tests.servers import Server
@@ -30,6 +31,7 @@ def url(tmp_path_factory):
 @pytest.fixture(scope="module")
 def four(url):
     return launch(
+        TORCH,
         "torch_ranks",
         4,
         url,
@@ -46,6 +48,7 @@ def four(url):
 @pytest.fixture(scope="module")
 def two(url, four):
     return launch(
+        TORCH,
         "torch_ranks",
         2,
         url,
@@ -54,7 +57,14 @@ def two(url, four):
         "own_state",
         "own_state_or_fresh",
         "dcp_load",
+        "dcp_cached_plans",
+        "dcp_load_around_a_save",
+        "load_around_a_save",
+        "files_from_rank_0",
+        "no_gloo_network",
         "a_rank_stays_away",
+        "save_again",
+        "destroy_during_a_save",
     )
 
 
@@ -66,7 +76,9 @@ def saved(url, four):
 
 def test_fsdp_saved_on_4_ranks_resumes_on_2_and_on_1(url, four, two):
     expected = four["fsdp_save"][0]
-    resumed = two["fsdp_resume"] + launch("torch_ranks", 1, url, "fsdp_resume")["fsdp_resume"]
+    resumed = (
+        two["fsdp_resume"] + launch(TORCH, "torch_ranks", 1, url, "fsdp_resume")["fsdp_resume"]
+    )
     assert resumed == [expected] * 3 and len(expected["losses"]) == 3
 
 
@@ -127,6 +139,41 @@ def test_a_dead_or_absent_rank_gives_an_error_and_no_checkpoint(four, two, saved
         True
     ] * 4, errors
     assert saved.checkpoints("failed") == []
+
+
+def test_a_timeout_does_not_break_later_saves(two):
+    assert two["save_again"] == ["again@3"] * 2
+
+
+def test_a_background_save_outlasts_the_process_group(two, saved):
+    assert two["destroy_during_a_save"] == ["last@7"] * 2
+    assert torch.equal(saved.load("last"), WHOLE[:9])
+
+
+def test_a_save_needs_no_gloo_network(two):
+    assert two["no_gloo_network"] == ["nccl@0"] * 2
+
+
+def test_the_files_are_rank_0s(two, saved):
+    assert two["files_from_rank_0"] == ["files@0"] * 2
+    assert dict(saved.files("files")) == {"config.json": b"{}"}
+
+
+def test_ranks_load_one_step_when_a_save_lands_between_them(two):
+    assert two["load_around_a_save"] == [[1] * 4] * 2
+
+
+def test_dcp_loads_one_step_when_a_save_lands_between_the_ranks(two):
+    assert two["dcp_load_around_a_save"] == [[[2] * 4, 2]] * 2
+
+
+def test_dcp_with_cached_plans_has_a_new_upload_for_each_save(two, saved):
+    first, second = two["dcp_cached_plans"]
+    assert first == second and len(set(first)) == 4
+    for step in range(4):
+        tree = saved.load(f"cached@{step}")
+        assert torch.equal(tree["model"]["w"], step * WHOLE[:7, :5])
+        assert ("late" in tree) == (step > 1)
 
 
 def test_a_plain_tree_from_rank_0_waits_for_nobody(four):

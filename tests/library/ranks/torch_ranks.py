@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import time
 from unittest.mock import patch
 
 import torch
@@ -15,6 +16,8 @@ import treevault
 from tests.library.ranks.ranks import play
 from treevault.attrs import track
 from treevault.integrations.dcp import VaultReader, VaultWriter
+from treevault.ranks import choice
+from treevault.transfer.writer import Writer
 
 WHOLE = torch.arange(2050 * 2048, dtype=torch.float32).reshape(2050, 2048)
 
@@ -134,20 +137,80 @@ def rank_0_alone(location):
 
 
 def a_rank_dies(location):
-    vault = treevault.open(location, rank_timeout=60)
+    vault, tree = treevault.open(location, rank_timeout=3), spread(WHOLE[:9], line(), Shard(0))
+    dist.barrier()
     if dist.get_rank() == 1:
-        vault.store.missing = lambda *_: os._exit(9)
-    vault.save("failed", spread(WHOLE[:9], line(), Shard(0)))
+        Writer.flush = lambda _: os._exit(9)
+    vault.save("failed", tree)
 
 
 def a_rank_stays_away(location):
     try:
         if dist.get_rank() == 0:
-            treevault.open(location, rank_timeout=2).save(
+            treevault.open(location, rank_timeout=0.5).save(
                 "failed", spread(WHOLE[:9], line(), Shard(0))
             )
     finally:
         dist.barrier()
+
+
+def save_again(location):
+    return treevault.open(location).save("again", spread(WHOLE[:9], line(), Shard(0)), step=3).ref
+
+
+def files_from_rank_0(location):
+    files = {"other.json": b"1"} if dist.get_rank() else {"config.json": b"{}"}
+    return treevault.open(location).save("files", treevault.PerRank(1), files=files).ref
+
+
+def no_gloo_network(location):
+    with patch.dict(os.environ, GLOO_SOCKET_IFNAME="nosuch0"):
+        return treevault.open(location, rank_timeout=99).save("nccl", treevault.PerRank(1)).ref
+
+
+def around_a_save(vault, run, look):
+    """Rank 0 looks, another job saves step 2, and the other ranks look."""
+    vault.save(run, {"w": spread(torch.ones(4), line(), Shard(0))}, step=1)
+    if dist.get_rank():
+        dist.barrier()
+    with patch.object(choice, "GRACE_SECONDS", 0):
+        found = look()
+    if not dist.get_rank():
+        vault.save(run, {"w": torch.full((4,), 2.0)}, step=2)
+        dist.barrier()
+    return found
+
+
+def load_around_a_save(location):
+    vault, state = treevault.open(location), {"w": spread(torch.zeros(4), line(), Shard(0))}
+    around_a_save(vault, "moving", lambda: vault.load("moving", into=state))
+    return state["w"].full_tensor().tolist()
+
+
+def dcp_load_around_a_save(location):
+    vault, state = treevault.open(location), {"w": spread(torch.zeros(4), line(), Shard(0))}
+    reader = around_a_save(vault, "dcp-moving", lambda: VaultReader(vault, "dcp-moving"))
+    dcp.load(state, storage_reader=reader)
+    return [state["w"].full_tensor().tolist(), reader.checkpoint.step]
+
+
+def destroy_during_a_save(location):
+    vault, flush = treevault.open(location), Writer.flush
+    Writer.flush = lambda writer: time.sleep(0.2) or flush(writer)
+    pending = vault.save_async("last", spread(WHOLE[:9], line(), Shard(0)), step=7)
+    dist.destroy_process_group()
+    return pending.result().ref
+
+
+def dcp_cached_plans(location):
+    """The third save changes the plan of one rank only."""
+    vault, uploads, enter = treevault.open(location), [], Writer.__enter__
+    with patch.object(Writer, "__enter__", lambda w: uploads.append(w.upload) or enter(w)):
+        for step in range(4):
+            state = dcp_state(step) | ({"late": 1} if step > 1 and dist.get_rank() else {})
+            planner = dcp.DefaultSavePlanner(enable_plan_caching=True)
+            dcp.save(state, storage_writer=VaultWriter(vault, "cached"), planner=planner)
+    return uploads
 
 
 def dcp_state(scale):

@@ -11,6 +11,7 @@ import torch
 
 import treevault
 from tests.corpus.compare import differences
+from treevault.transfer.writer import Writer
 
 
 def state(value):
@@ -25,8 +26,8 @@ def state(value):
 @pytest.fixture
 def gate(local, monkeypatch):
     """Holds every save before it stores its first byte."""
-    opened, missing = threading.Event(), local.store.missing
-    monkeypatch.setattr(local.store, "missing", lambda *args: opened.wait() and missing(*args))
+    opened, array = threading.Event(), Writer.array
+    monkeypatch.setattr(Writer, "array", lambda *args: opened.wait() and array(*args))
     yield opened
     opened.set()
 
@@ -76,16 +77,30 @@ def test_a_tree_that_cannot_be_saved_is_refused_at_once(local):
         local.save_async("run", object())
 
 
-def exit_during_a_save(folder, value):
-    code = (
-        "import sys, numpy, treevault; "
-        f"treevault.open(sys.argv[1]).save_async('run', numpy.arange(8e6) + {value}, step=0)"
-    )
-    return subprocess.run([sys.executable, "-c", code, folder], capture_output=True, text=True)
+EXITING = """
+import atexit, multiprocessing, sys
+atexit.register(lambda: (print("other handlers ran"), sys.stderr.flush(), print("to their end")))
+import numpy, treevault
+
+def job():
+    treevault.open(sys.argv[1]).save_async("run", numpy.arange(8e6) + int(sys.argv[2]), step=0)
+
+if sys.argv[3:]:
+    child = multiprocessing.get_context("fork").Process(target=job)
+    child.start(), child.join()
+    sys.exit(child.exitcode)
+job()
+"""
 
 
-def test_the_interpreter_finishes_a_save_and_reports_its_failure(local, tmp_path):
-    assert exit_during_a_save(tmp_path / "local", 1).returncode == 0
+@pytest.mark.parametrize("how", [[], ["forked"]])
+def test_the_interpreter_finishes_a_save_and_reports_its_failure(local, tmp_path, how):
+    def run(value):
+        command = [sys.executable, "-c", EXITING, tmp_path / "local", value, *how]
+        return subprocess.run(command, capture_output=True, text=True)
+
+    assert run("1").returncode == 0
     assert local.load("run")[-1] == 8e6
-    failed = exit_during_a_save(tmp_path / "local", 2)
-    assert failed.returncode == 1 and "Conflict" in failed.stderr
+    failed = run("2")
+    assert failed.returncode == (1 if how else 120) and "Conflict" in failed.stderr
+    assert failed.stdout == "other handlers ran\nto their end\n"

@@ -1,69 +1,52 @@
-"""torch.distributed as a Group. Messages are byte tensors: its object collectives unpickle."""
+"""The ranks of torch.distributed, which talk through its store."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from datetime import timedelta
+from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import torch
 import torch.distributed as dist
 
-from treevault.adapters.torch.memory import raw_view
-from treevault.ranks.group import Group, absent_rank
+from treevault.adapters.torch.private import default_store
+from treevault.ranks.board import Job
+from treevault.ranks.meeting import Ranks
+from treevault_schemas.errors import Unavailable
 
-_groups: WeakKeyDictionary[Any, dict[float, Any]] = WeakKeyDictionary()
-
-
-def current_group(timeout: float) -> Group | None:
-    running = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-    return TorchGroup(timeout) if running else None
+_jobs: WeakKeyDictionary[Any, Job] = WeakKeyDictionary()
 
 
-class TorchGroup:
-    def __init__(self, timeout: float) -> None:
-        self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self._timeout = timeout
-        self._made = _groups.setdefault(dist.group.WORLD, {})
-
-    def join(self) -> None:
-        # A group of our own keeps a background save out of the order of the job's collectives.
-        if self._timeout not in self._made:
-            with self._reporting():
-                self._made[self._timeout] = dist.new_group(
-                    backend="gloo", timeout=timedelta(seconds=self._timeout)
-                )
-
-    def gather(self, message: bytes) -> list[bytes]:
-        with self._reporting():
-            group = self._made[self._timeout]
-            sizes = [torch.zeros(1, dtype=torch.int64, device="cpu") for _ in range(self.size)]
-            dist.all_gather(sizes, torch.tensor([len(message)], device="cpu"), group)
-            longest = max(map(int, sizes))
-            parts = [_tensor(b"", longest) for _ in sizes] if self.rank == 0 else []
-            dist.gather(_tensor(message, longest), parts or None, 0, group)
-        return [
-            raw_view(part)[: int(size)].tobytes() for part, size in zip(parts, sizes, strict=False)
-        ]
-
-    def broadcast(self, message: bytes) -> bytes:
-        with self._reporting():
-            group = self._made[self._timeout]
-            size = torch.tensor([len(message)], device="cpu")
-            dist.broadcast(size, 0, group)
-            data = _tensor(message if self.rank == 0 else b"", int(size))
-            dist.broadcast(data, 0, group)
-        return raw_view(data).tobytes()
-
-    @contextmanager
-    def _reporting(self) -> Iterator[None]:
-        try:
-            yield
-        except RuntimeError as error:
-            raise absent_rank(self._timeout, error) from error
+def current_group(timeout: float) -> Ranks | None:
+    if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
+        return None
+    if dist.group.WORLD not in _jobs:
+        job = Job(StoreBoard(default_store()), dist.get_rank(), dist.get_world_size())
+        _jobs.setdefault(dist.group.WORLD, job)
+    return Ranks(_jobs[dist.group.WORLD], timeout)
 
 
-def _tensor(message: bytes, size: int) -> torch.Tensor:
-    tensor = torch.zeros(size, dtype=torch.uint8, device="cpu")
-    raw_view(tensor)[: len(message)] = memoryview(message)
-    return tensor
+class StoreBoard:
+    """It keeps the store alive, so a background save outlasts `destroy_process_group`."""
+
+    def __init__(self, store: Any) -> None:
+        self._store: Any = dist.PrefixStore("treevault", store)  # type: ignore[attr-defined]
+
+    def put(self, key: str, value: bytes) -> None:
+        _call(self._store.set, key, value)
+
+    def put_new(self, key: str, value: bytes) -> bytes:
+        return bytes(_call(self._store.compare_set, key, "", value))
+
+    def get(self, key: str) -> bytes:
+        return bytes(_call(self._store.get, key)) if _call(self._store.check, [key]) else b""
+
+    def delete(self, key: str) -> None:
+        _call(self._store.delete_key, key)
+
+
+def _call(method: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return method(*arguments)
+    except RuntimeError as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise Unavailable(
+            f"the store of torch.distributed, in rank 0 or its launcher, is gone: {cause:.300}"
+        ) from error

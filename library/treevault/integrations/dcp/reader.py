@@ -2,11 +2,11 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.distributed.checkpoint._traverse import set_element
 from torch.distributed.checkpoint.metadata import (
     STORAGE_TYPES,
     BytesStorageMetadata,
@@ -20,6 +20,7 @@ from torch.distributed.checkpoint.storage import StorageReader
 from torch.futures import Future
 
 from treevault.adapters.torch.memory import DTYPES
+from treevault.adapters.torch.private import set_in_state_dict
 from treevault.loading.load import load_subtrees
 from treevault.loading.slots import target
 from treevault.objects.adapters import framework_named
@@ -28,8 +29,9 @@ from treevault.transfer.plan import Target
 from treevault.transfer.reader import Reader
 from treevault.vault import Vault
 from treevault_schemas.arrays import Array
+from treevault_schemas.content import Content
 from treevault_schemas.descriptions import Types, describe
-from treevault_schemas.errors import Conflict, InvalidInput, Unsupported
+from treevault_schemas.errors import Conflict, InvalidInput, NotFound, Unsupported
 from treevault_schemas.nodes import LIST, Node, Tree
 from treevault_schemas.refs import Ref
 
@@ -37,17 +39,15 @@ _Path = tuple[str | int, ...]
 
 
 class VaultReader(StorageReader):
-    """Raises NotFound at once, where `dcp.load` would wrap it, if `ref` names nothing."""
+    """If `ref` names nothing, this raises NotFound at once, where `dcp.load` would wrap it.
+
+    Where a save lands while the ranks open `ref`, all load the newest that any of them found.
+    """
 
     def __init__(self, vault: Vault, ref: str) -> None:
         self._store = vault.store
         inspection = vault.inspect(ref)
-        self.checkpoint, self._content = inspection.checkpoint, inspection.content
-        self._entries: dict[str, tuple[_Path, Tree]] = {}
-        for path, tree in _entries(self._content.tree, self._content.types, ()):
-            name = ".".join(map(str, path))
-            if self._entries.setdefault(name, (path, tree))[0] is not path:
-                raise Unsupported(f"DCP would give two places of {ref} the one name {name!r}")
+        self.checkpoint, self._entries = inspection.checkpoint, _by_name(inspection.content)
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         if checkpoint_id is not None:
@@ -69,20 +69,18 @@ class VaultReader(StorageReader):
         pass
 
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
-        return replace(plan, storage_data=self.checkpoint.id)
+        return replace(plan, storage_data=(self.checkpoint.created, *self._identity()))
 
     def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
-        if len({plan.storage_data for plan in plans}) > 1:
-            raise Conflict("the ranks opened different checkpoints; name the step in the ref")
-        return plans
+        if len({plan.storage_data[1].run for plan in plans}) > 1:
+            raise Conflict("the ranks opened checkpoints of different runs")
+        _, *newest = max(plan.storage_data for plan in plans)
+        return [replace(plan, storage_data=newest) for plan in plans]
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
         tensors = [item for item in plan.items if item.type is LoadItemType.TENSOR]
         others = [item for item in plan.items if item.type is not LoadItemType.TENSOR]
-        with Reader(self._store, Ref(self.checkpoint.run, self.checkpoint.step)) as reader:
-            if reader.checkpoint.id != self.checkpoint.id:
-                raise Conflict(f"{self.checkpoint.ref} was overwritten after this reader was made")
-            reader.content = self._content
+        with self._open(*plan.storage_data) as reader:
             values = load_subtrees(
                 reader, [(item.dest_index.fqn, self._stored(item)) for item in others]
             )
@@ -100,6 +98,24 @@ class VaultReader(StorageReader):
         done.set_result(None)
         return done
 
+    def _identity(self) -> tuple[Ref, str]:
+        return Ref(self.checkpoint.run, self.checkpoint.step), self.checkpoint.id
+
+    @contextmanager
+    def _open(self, ref: Ref, checkpoint_id: str) -> Iterator[Reader]:
+        """Read the checkpoint that the ranks agreed on, if the plan that was made fits it."""
+        changed = Conflict(f"{ref.run} changed while the ranks opened it; load it again")
+        try:
+            reader = Reader(self._store, ref)
+        except NotFound:
+            raise changed from None
+        with reader:
+            planned = self.read_metadata()
+            self.checkpoint, self._entries = reader.checkpoint, _by_name(reader.content)
+            if self._identity() != (ref, checkpoint_id) or self.read_metadata() != planned:
+                raise changed
+            yield reader
+
     def _stored(self, item: ReadItem) -> Tree:
         return self._entries[item.storage_index.fqn][1]
 
@@ -113,11 +129,20 @@ class VaultReader(StorageReader):
 
 
 def _deliver(planner: Any, name: str, value: Any) -> None:
-    """What the planner's `load_bytes` does after it has unpickled."""
+    """Do what the planner's `load_bytes` does after it has unpickled."""
     if planner.flatten_state_dict:
-        set_element(planner.original_state_dict, planner.mappings[name], value)
+        set_in_state_dict(planner.original_state_dict, planner.mappings[name], value)
     else:
         planner.state_dict[name] = value
+
+
+def _by_name(content: Content) -> dict[str, tuple[_Path, Tree]]:
+    named: dict[str, tuple[_Path, Tree]] = {}
+    for path, tree in _entries(content.tree, content.types, ()):
+        name = ".".join(map(str, path))
+        if named.setdefault(name, (path, tree))[0] is not path:
+            raise Unsupported(f"DCP would give two places of the checkpoint the one name {name!r}")
+    return named
 
 
 def _entries(tree: Tree, types: Types, path: _Path) -> Iterator[tuple[_Path, Tree]]:

@@ -1,0 +1,68 @@
+"""The key-value store that a job's processes met through, as a place to leave messages.
+
+A network of our own would have to be set up on every cluster, and would break with its first
+timeout. The store is there in every job, and works beside the training step's collectives.
+"""
+
+import threading
+import time
+from collections.abc import Callable
+from typing import Protocol, TypeVar
+
+T = TypeVar("T")
+
+_PIECE_BYTES = 2 << 20
+"""The stores limit the size of a value."""
+
+
+class Board(Protocol):
+    """No method waits for another process. Each raises Unavailable if the store is gone."""
+
+    def put(self, key: str, value: bytes) -> None: ...
+
+    def put_new(self, key: str, value: bytes) -> bytes:
+        """Set the key unless it is set, and return the value that it has then."""
+
+    def get(self, key: str) -> bytes:
+        """The key's value, which is empty if it has none."""
+
+    def delete(self, key: str) -> None: ...
+
+
+class Job:
+    """This process's place among several, for as long as their runtime is up."""
+
+    def __init__(self, board: Board, rank: int, size: int) -> None:
+        self.board, self.rank, self.size = board, rank, size
+        self.saves = 0
+        """How many saves this process has begun with the others."""
+        self.saving = threading.Lock()
+        """Held from the call of such a save to its end, so that all ranks keep one order."""
+
+    def send(self, key: str, message: bytes) -> None:
+        """Leave a message of any size. It appears whole."""
+        pieces = [message[at : at + _PIECE_BYTES] for at in range(0, len(message), _PIECE_BYTES)]
+        for number, piece in enumerate(pieces[1:], 1):
+            self.board.put(f"{key}+{number}", piece)
+        self.board.put(key, b"%d " % len(pieces) + message[:_PIECE_BYTES])
+
+    def receive(self, key: str, *, remove: bool = False) -> bytes | None:
+        """The message under this key, if it is there yet."""
+        count, found, first = self.board.get(key).partition(b" ")
+        if not found:
+            return None
+        others = [f"{key}+{number}" for number in range(1, int(count))]
+        message = b"".join([first, *map(self.board.get, others)])
+        for piece in [key, *others] if remove else []:
+            self.board.delete(piece)
+        return message
+
+    def poll(self, look: Callable[[], T | None], deadline: float) -> T | None:
+        """What `look` gives as soon as that is not None, or None at the deadline.
+
+        Waiting inside the store would hold its connection, which the job itself needs.
+        """
+        begun = time.monotonic()
+        while (found := look()) is None and (now := time.monotonic()) < deadline:
+            time.sleep(min(0.5, self.size / 10_000 + (now - begun) / 50))
+        return found

@@ -1,0 +1,63 @@
+"""How ranks that load the same ref come to the same checkpoint, although a load is not collective.
+
+The first rank posts its choice, and those that come later take it. Choices are numbered. A rank
+takes the newest one if it has not taken that yet, and otherwise posts the next. What each rank took
+is on the board, so that a job that restarts on the same store chooses anew.
+"""
+
+import json
+import time
+
+from treevault.ranks.board import Job
+from treevault_schemas.chunks import hash_of
+from treevault_schemas.errors import Conflict
+from treevault_schemas.scalars import Json
+
+GRACE_SECONDS = 3.0
+"""How long a rank that would have chosen otherwise waits to see whether the others choose anew."""
+
+
+def forget_choices(job: Job, run: str, save: str) -> None:
+    """All ranks are at a save to this run, so no load from before it is still to be made."""
+    job.board.put(f"saved/{run}", save.encode())
+
+
+def choose(job: Job, run: str, load: str, mine: Json, timeout: float) -> Json:
+    """`load` names what is loaded. A choice binds the ranks that come within `timeout` seconds."""
+    board = job.board
+    folder = hash_of(repr((job.size, board.get(f"saved/{run}"), run, load)).encode())[:32]
+
+    def posted(name: str | int) -> Json:
+        data = board.get(f"{folder}/{name}")
+        return json.loads(data) if data else None
+
+    def recent(post: Json) -> bool:
+        return post is not None and time.time() - post["time"] < timeout
+
+    def entry(**fields: Json) -> bytes:
+        return json.dumps({"time": time.time(), **fields}).encode()
+
+    number = (posted(f"taken/{job.rank}") or 0) + 1
+    while posted(number + 1):
+        number += 1
+    if (newest := posted(number)) and not recent(newest):
+        number += 1
+    elif newest and newest["choice"] != mine:
+        # It may be left from a load that only some ranks made. Then those will post another.
+        deadline = time.monotonic() + min(GRACE_SECONDS, timeout / 2)
+        number += job.poll(lambda: posted(number + 1), deadline) is not None
+    chosen = json.loads(board.put_new(f"{folder}/{number}", entry(choice=mine)))["choice"]
+    if chosen != mine:
+        board.put(f"{folder}/{number}/overruled", entry(rank=job.rank, choice=chosen))
+    board.put(f"{folder}/taken/{job.rank}", b"%d" % number)
+
+    # A rank that gave way to the choice before this one may have taken it for this very load.
+    overruled = posted(f"{number - 1}/overruled")
+    if recent(overruled) and overruled["choice"] != chosen:
+        rank, deadline = overruled["rank"], time.monotonic() + timeout
+        if not job.poll(lambda: (posted(f"taken/{rank}") or 0) >= number or None, deadline):
+            raise Conflict(
+                f"rank {rank} has loaded an earlier checkpoint of {run} than rank {job.rank} "
+                "would now; name the step in the ref"
+            )
+    return chosen

@@ -1,6 +1,8 @@
 """Figures as people read them, on the command line and in the web pages."""
 
 import math
+import re
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
@@ -21,18 +23,49 @@ def size(nbytes: int) -> str:
     return decimal(nbytes)
 
 
-def number(value: float | None) -> str:
-    """Print four significant digits, and integers in full up to 128 bits.
+def number(value: float | None, digits: int = 4) -> str:
+    """Round a float to `digits`, or to more where it would pass for a whole number.
+
+    Integers are printed in full up to 128 bits.
 
     >>> number(0.000123456), number(2**60), number(float("nan")), number(None)
     ('0.0001235', '1152921504606846976', 'NaN', '')
+    >>> number(0.99999), number(1.00005), number(2.5), number(2.50001)
+    ('0.99999', '1.0001', '2.5', '2.500')
     """
     if value is None:
         return ""
     if isinstance(value, int):
         sign = "-" * (value < 0)
         return str(value) if value.bit_length() <= 128 else f"{sign}~2**{value.bit_length()}"
-    return f"{value:.4g}".replace("nan", "NaN").replace("inf", "Inf")
+    if not math.isfinite(value):
+        return exact(value)
+    if float(text := f"{value:.{digits}g}") == value:
+        return text
+    text = f"{value:#.{digits}g}"
+    is_whole = "e" not in text and float(text).is_integer()
+    return number(value, digits + 1) if is_whole else text
+
+
+def exact(value: object) -> str:
+    """Print a number with all the digits that tell it from its neighbours.
+
+    >>> exact(0.1 + 0.2), exact(2.0), exact(float("-inf"))
+    ('0.30000000000000004', '2', '-Inf')
+    """
+    if value is None or isinstance(value, int):
+        return number(value)
+    return str(value).removesuffix(".0").replace("nan", "NaN").replace("inf", "Inf")
+
+
+def digits_for(values: Iterable[float | None]) -> int:
+    """Count the digits, at least four, that it takes to tell these values apart.
+
+    >>> digits_for([2.31, 2.29]), digits_for([1.25, 1.250004, None])
+    (4, 7)
+    """
+    finite = {value for value in values if type(value) is float and math.isfinite(value)}
+    return next(n for n in range(4, 18) if len({f"{v:.{n}g}" for v in finite}) == len(finite))
 
 
 def percent(ratio: float | None) -> str:
@@ -108,6 +141,15 @@ def rules(retention: Retention) -> str:
         retention.keep_best and f"the {retention.keep_best} with the {extreme} {retention.metric}",
     ]
     return ", ".join(part for part in parts if part) or "everything"
+
+
+def name(text: str) -> str:
+    """Show the spaces of a name that a reader could not see or count.
+
+    >>> name("my run"), name(" "), name("a  b ")
+    ('my run', '␣', 'a␣␣b␣')
+    """
+    return re.sub(r"^ +| +$|  +", lambda spaces: "␣" * len(spaces[0]), text)
 
 
 def printable(text: str) -> str:

@@ -1,61 +1,121 @@
 """Two checkpoints compared."""
 
+import math
 from collections import Counter
-from typing import Annotated, Literal
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from operator import attrgetter
+from typing import Annotated, Literal, NamedTuple
 
-from fastapi import APIRouter, Query, Request
-from fastapi.responses import HTMLResponse
+from fastapi import APIRouter, Header, Query, Request, Response
+from pydantic import BaseModel, Field
 
-from treevault import analysis
-from treevault.analysis import Diff
+from treevault.analysis import Diff, Layer, LocalAnalyses
+from treevault.analysis.batches import grouped
+from treevault.analysis.layers import is_in_layer
+from treevault_app.display import largest_first
+from treevault_app.server.roles import needs
 from treevault_app.server.routing import Repo
-from treevault_app.web.layers import layer_charts, rank
+from treevault_app.web.errors import PageRoute
+from treevault_app.web.pinning import unchanged
 from treevault_app.web.recent import Recent
-from treevault_app.web.render import PageRoute, long_job, render
-from treevault_app.web.search import matching
+from treevault_app.web.render import long_job, render
+from treevault_app.web.tables import Paged, matching
+from treevault_schemas.checkpoints import Checkpoint
+from treevault_schemas.errors import InvalidInput, NotFound
 from treevault_schemas.refs import Ref, parse_ref
+from treevault_schemas.store import Store
 
-_ROWS = 100
+_ROWS, _CHARTS = 100, 4
 
-_diffs: Recent[Diff] = Recent(capacity=200_000, weigh=lambda diff: 1 + len(diff.changes))
+_diffs: Recent[Diff] = Recent(200_000, lambda diff: 1 + len(diff.changes) + len(diff.layers))
 
 router = APIRouter(route_class=PageRoute)
 
 
+class CompareView(BaseModel):
+    a: str = ""
+    b: str = ""
+    q: str = ""
+    layer: str = ""
+    sort: Literal["tree", "change"] = "tree"
+    start: int = Field(0, ge=0, le=2**63)
+
+
+class LayerChart(NamedTuple):
+    part: str
+    layers: Sequence[Layer]
+    """The layers are in the order of the tree."""
+    ranked: Sequence[Layer]
+    """These are the layers that moved, the largest mover first."""
+    full: float
+    """This change fills a bar."""
+
+    def length(self, layer: Layer) -> float:
+        return round(100 * layer.relative / self.full, 1) if layer.relative <= self.full else 100
+
+
 @router.get("/compare")
+@needs("read")
 @long_job
-def compare(
+def compare_page(
     request: Request,
     store: Repo,
-    a: str = "",
-    b: str = "",
-    q: str = "",
-    sort: Literal["tree", "change"] = "tree",
-    start: Annotated[int, Query(ge=0, le=2**31)] = 0,
-) -> HTMLResponse:
-    if not (a and b):
-        return render("compare.html", a=a, b=b, diff=None)
-    old, new = (store.checkpoint(parse_ref(ref)) for ref in (a, b))
-    diff = _diffs.get((old.id, new.id)) or _diffs.keep(
-        (old.id, new.id), analysis.diff(store, Ref(old.run, old.step), Ref(new.run, new.step))
-    )
-    changes = matching(diff.changes, q)
-    charts = layer_charts(changes)
-    if sort == "change":
-        changes.sort(key=lambda change: rank(change.relative))
-    return render(
-        "compare.html",
-        a=old.ref,
-        b=new.ref,
+    view: Annotated[CompareView, Query()],
+    treevault_refine: Annotated[bool, Header()] = False,
+) -> Response:
+    """The header comes from a page that is open already, and only filters or sorts its diff."""
+    form = partial(render, request, "compare.html", view=view, diff=None)
+    if not (view.a.strip() and view.b.strip()):
+        return form(fault=None)
+    try:
+        old, new = _typed(store, view.a), _typed(store, view.b)
+    except (InvalidInput, NotFound) as error:
+        return form(error.status, fault=str(error))
+    find = _diffs.reuse if treevault_refine else _diffs.renew
+    diff = find((old.id, new.id), partial(_diff, store, old, new))
+    changes = matching(diff.changes, view.q, attrgetter("path"))
+    if view.layer:
+        changes = [change for change in changes if is_in_layer(change.path, view.layer)]
+    if view.sort == "change":
+        changes.sort(key=lambda change: largest_first(change.relative))
+    return form(
+        fault=None,
         old=old,
         new=new,
         diff=diff,
         kinds=Counter(change.kind for change in diff.changes),
-        charts=charts,
-        q=q,
-        sort=sort,
-        start=start,
-        per_page=_ROWS,
-        total=len(changes),
-        rows=changes[start : start + _ROWS],
+        charts=layer_charts(diff.layers),
+        page=Paged(changes, view.start, _ROWS),
     )
+
+
+def layer_charts(layers: Sequence[Layer]) -> list[LayerChart]:
+    """Give a model and its optimizer a chart each, since their changes differ in scale."""
+    parts = grouped(layers, lambda layer: layer.part)
+    if len(parts) > _CHARTS or len(parts) == len(layers):
+        parts = {"": list(layers)}
+    charts = []
+    for part, members in parts.items():
+        moved = [layer for layer in members if layer.changed]
+        moved.sort(key=lambda layer: largest_first(layer.relative))
+        full = next((layer.relative for layer in moved if math.isfinite(layer.relative)), 0)
+        charts.append(LayerChart(part, members, moved, full or 1))
+    return [chart for chart in charts if chart.ranked]
+
+
+def _typed(store: Store, text: str) -> Checkpoint:
+    """Names may hold spaces, so a ref is trimmed only if it names nothing as it is."""
+    if text != text.strip():
+        with suppress(InvalidInput, NotFound):
+            return store.checkpoint(parse_ref(text))
+    return store.checkpoint(parse_ref(text.strip()))
+
+
+def _diff(store: Store, old: Checkpoint, new: Checkpoint) -> Diff:
+    a, b = (Ref(side.run, side.step) for side in (old, new))
+    diff = LocalAnalyses(store).diff(a, b, layers=True)
+    unchanged(store.checkpoint(a), old.id)
+    unchanged(store.checkpoint(b), new.id)
+    return diff

@@ -1,4 +1,7 @@
-"""A cache for what is slow to work out from checkpoints, which never change."""
+"""What open pages were drawn from, kept for their further requests.
+
+Stored bytes can be damaged at any time, so loading a page always reads them anew.
+"""
 
 import threading
 from collections import OrderedDict
@@ -12,10 +15,10 @@ class Recent(Generic[T]):
     """The values used last, up to a total weight. The very last one stays, whatever it weighs.
 
     >>> recent = Recent(capacity=3, weigh=len)
-    >>> for key in ("ab", "c", "de"):
-    ...     _ = recent.keep(key, key.upper())
-    >>> recent.get("ab"), recent.get("c"), recent.get("de")
-    (None, 'C', 'DE')
+    >>> [recent.renew(key, key.upper) for key in ("ab", "c", "de")]
+    ['AB', 'C', 'DE']
+    >>> recent.reuse("c", str), recent.reuse("ab", str)
+    ('C', '')
     """
 
     def __init__(self, capacity: int, weigh: Callable[[T], int]) -> None:
@@ -23,16 +26,20 @@ class Recent(Generic[T]):
         self._values: OrderedDict[Hashable, T] = OrderedDict()
         self._lock = threading.Lock()
 
-    def get(self, key: Hashable) -> T | None:
+    def reuse(self, key: Hashable, make: Callable[[], T]) -> T:
         with self._lock:
             if key in self._values:
                 self._values.move_to_end(key)
-            return self._values.get(key)
+                return self._values[key]
+        return self.renew(key, make)
 
-    def keep(self, key: Hashable, value: T) -> T:
+    def renew(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Make the value again. If that fails, the old one is forgotten too."""
+        with self._lock:
+            self._values.pop(key, None)
+        value = make()
         with self._lock:
             self._values[key] = value
-            self._values.move_to_end(key)
             weight = sum(map(self._weigh, self._values.values()))
             while weight > self._capacity and len(self._values) > 1:
                 weight -= self._weigh(self._values.popitem(last=False)[1])

@@ -1,32 +1,17 @@
-"""Templates into pages. Every value is escaped, and errors become pages too."""
+"""Templates into pages. Every value is escaped."""
 
 from collections.abc import Callable, Coroutine
 from functools import partial, wraps
-from http import HTTPStatus
 from typing import Any
-from urllib.parse import quote, urlencode
 
 from fastapi import Request, Response
-from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse
-from fastapi.routing import APIRoute
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from treevault.analysis.places import is_container, label
 from treevault_app import display
-from treevault_schemas.errors import InvalidInput, TreevaultError
-
-
-def url(*parts: object, **query: object) -> str:
-    """A link with each part quoted, and without the empty parameters.
-
-    >>> url("runs", "50% #1", q="a&b", after=None)
-    '/runs/50%25%20%231?q=a%26b'
-    """
-    given = {name: value for name, value in query.items() if value not in (None, "")}
-    path = "/" + "/".join(quote(str(part), safe="") for part in parts)
-    return f"{path}?{urlencode(given, errors='backslashreplace')}" if given else path
-
+from treevault_app.server.admission import base_path, caller_of, project_of
+from treevault_app.web import links
 
 _templates = Environment(
     loader=PackageLoader("treevault_app.web"),
@@ -36,26 +21,41 @@ _templates = Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-_templates.globals.update(url=url, label=label, is_container=is_container, saving=display.saving)
+_templates.globals.update(label=label, is_container=is_container, saving=display.saving)
 _templates.filters.update(
-    size=display.size,
-    number=display.number,
-    percent=display.percent,
+    commas="{:,}".format,
     counted=display.counted,
+    digits_for=display.digits_for,
+    exact=display.exact,
     moment=display.moment,
+    name=display.name,
+    number=display.number,
+    onset=display.onset,
+    percent=display.percent,
     plain=display.plain,
     rules=display.rules,
+    size=display.size,
+    transition=display.transition,
 )
 
 
-def render(template: str, status: int = 200, /, **values: Any) -> HTMLResponse:
+def render(request: Request, template: str, status: int = 200, /, **values: Any) -> HTMLResponse:
+    page = _templates.get_template(template).render(
+        url=partial(links.url, request),
+        here=partial(links.here, request),
+        parameters=request.query_params,
+        root=base_path(request, ""),
+        project=project_of(request),
+        visitor=caller_of(request),
+        **values,
+    )
     # Metadata and attribute names may hold lone surrogates, which UTF-8 cannot.
-    page = _templates.get_template(template).render(values).encode(errors="backslashreplace")
-    return HTMLResponse(page, status, headers={"Cache-Control": "private, no-cache"})
+    body = page.encode(errors="backslashreplace")
+    return HTMLResponse(body, status, headers={"Cache-Control": "no-store"})
 
 
 def long_job(page: Callable[..., Response]) -> Callable[..., Coroutine[Any, Any, Response]]:
-    """Keeps a page that may read whole checkpoints from holding up saves. It takes `request`."""
+    """Keep a page that may read whole checkpoints from holding up saves. It takes `request`."""
 
     @wraps(page)
     async def wait_for_a_turn(**values: Any) -> Response:
@@ -63,24 +63,3 @@ def long_job(page: Callable[..., Response]) -> Callable[..., Coroutine[Any, Any,
         return reply
 
     return wait_for_a_turn
-
-
-class PageRoute(APIRoute):
-    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        handle = super().get_route_handler()
-
-        async def handle_or_explain(request: Request) -> Response:
-            try:
-                return await handle(request)
-            except RequestValidationError as error:
-                fault = error.errors()[0]
-                return _error_page(InvalidInput(f"{fault['loc'][-1]}: {fault['msg']}"))
-            except TreevaultError as error:
-                return _error_page(error)
-
-        return handle_or_explain
-
-
-def _error_page(error: TreevaultError) -> HTMLResponse:
-    title = HTTPStatus(error.status).phrase if error.status == 404 else error.code.replace("_", " ")
-    return render("error.html", error.status, title=title.capitalize(), message=str(error))

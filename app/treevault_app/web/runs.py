@@ -1,71 +1,105 @@
-"""The list of runs, and one run's checkpoints with its metric curves."""
+"""The list of runs, and the curves of several runs on one chart."""
 
-from collections import deque
+from collections import Counter
+from collections.abc import Callable
 from functools import partial
-from typing import Annotated
+from operator import attrgetter
+from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Query, Request
-from fastapi.responses import HTMLResponse
+from fastapi import APIRouter, Query, Request, Response
+from pydantic import Field
 
-from treevault import analysis
+from treevault_app.display import saving
+from treevault_app.server.roles import needs
 from treevault_app.server.routing import Repo
-from treevault_app.web import charts
-from treevault_app.web.render import PageRoute, long_job, render
+from treevault_app.web.charts import chart
+from treevault_app.web.errors import PageRoute
+from treevault_app.web.metrics import better_end, values_by_metric
+from treevault_app.web.render import render
 from treevault_app.web.snippets import first_save_snippets
-from treevault_schemas.checkpoints import Checkpoint
-from treevault_schemas.refs import Ref, check_run
+from treevault_app.web.tables import Paged, TableView, matching
+from treevault_schemas.checkpoints import Run
+from treevault_schemas.refs import check_run
 from treevault_schemas.store import every_item
 
-_RUNS, _CHECKPOINTS, _CURVES, _COLUMNS = 100, 50, 12, 4
+_ROWS, _COLUMNS, _CHARTS, _CURVES = 50, 3, 6, 10
+_KEYS: dict[str, Callable[[Run], Any]] = {
+    **{key: attrgetter(key) for key in ("name", "checkpoints", "latest_step", "updated")},
+    "stored": attrgetter("stored_bytes"),
+    "saved": lambda run: saving(run.nbytes, run.stored_bytes),
+}
 
 router = APIRouter(route_class=PageRoute)
 
 
+class RunsView(TableView):
+    sort: str = Field("updated", pattern=f"^({'|'.join(_KEYS)}|metric:.+)$")
+    q: str = ""
+    value: Literal["best", "latest", "lowest", "highest"] = "best"
+
+    def which(self, metric: str) -> str:
+        """Say which of a run's values the metric's column shows."""
+        return better_end(metric) or "latest" if self.value == "best" else self.value
+
+
+class CurvesView(TableView):
+    sort: str = ""
+    run: list[str] = Field([], max_length=1000)
+    log: list[str] = Field([], max_length=1000)
+
+
 @router.get("/")
-def runs(request: Request, store: Repo, after: str | None = None) -> HTMLResponse:
-    page = store.runs(after and check_run(after), _RUNS)
-    if not page.items and after is None:
-        return render("empty.html", snippets=first_save_snippets(request))
-    return render("runs.html", page=page, after=after)
-
-
-@router.get("/runs/{run}")
-def run_page(
-    store: Repo, run: str, before: Annotated[int | None, Query(ge=0)] = None
-) -> HTMLResponse:
-    latest = store.checkpoint(Ref(check_run(run)))
-    # The table has the highest steps below `before`, and one more to compare its last row with.
-    rows: deque[Checkpoint] = deque(maxlen=_CHECKPOINTS + 1)
-    metrics: dict[str, list[tuple[int, float]]] = {name: [] for name in latest.metrics}
-    tags: dict[str, int] = {}
-    count = nbytes = 0
-    for checkpoint in every_item(partial(store.checkpoints, run)):
-        count, nbytes = count + 1, nbytes + checkpoint.nbytes
-        tags.update(dict.fromkeys(checkpoint.tags, checkpoint.step))
-        for name, value in checkpoint.metrics.items():
-            metrics.setdefault(name, []).append((checkpoint.step, value))
-        if before is None or checkpoint.step < before:
-            rows.append(checkpoint)
-    names = [name for name, values in metrics.items() if values]
+@needs("read")
+def runs_page(request: Request, store: Repo, view: Annotated[RunsView, Query()]) -> Response:
+    every = every_item(partial(store.runs, limit=10_000))
+    if not every:
+        return render(request, "empty.html", snippets=first_save_snippets(request))
+    found = matching(every, view.q, attrgetter("name"))
+    uses = Counter(
+        name
+        for run in found
+        for name in {**getattr(run, "metrics", {}), **getattr(run, "ranges", {})}
+    )
+    names = [name for name, _ in uses.most_common()]
+    metric = view.sorted_metric
+    key = partial(_value, metric=metric, which=view.which(metric)) if metric else _KEYS[view.sort]
+    page = Paged(view.ordered(found, key), view.start, _ROWS)
+    columns = {
+        name: [_value(run, name, view.which(name)) for run in page.rows]
+        for name in view.columns(names, _COLUMNS)
+    }
     return render(
-        "run.html",
-        run=run,
-        latest=latest,
-        count=count,
-        nbytes=nbytes,
-        tags=tags,
-        retention=store.retention(run),
-        curves=[charts.curve(name, metrics[name]) for name in names[:_CURVES]],
-        uncharted=names[_CURVES:],
-        columns=names[:_COLUMNS],
-        rows=list(reversed(rows)),
-        shown=_CHECKPOINTS,
-        before=before,
-        area=charts,
+        request, "runs.html", view=view, every=every, page=page, names=names, columns=columns
     )
 
 
-@router.get("/nonfinite")
-@long_job
-def nonfinite(request: Request, store: Repo, run: str) -> HTMLResponse:
-    return render("nonfinite.html", run=run, found=analysis.first_nonfinite(store, run))
+@router.get("/curves")
+@needs("read")
+def curves_page(request: Request, store: Repo, view: Annotated[CurvesView, Query()]) -> Response:
+    asked = list(dict.fromkeys(filter(None, view.run)))
+    runs = {
+        run: values_by_metric(every_item(partial(store.checkpoints, check_run(run), limit=10_000)))
+        for run in asked[:_CURVES]
+    }
+    policies = [store.retention(run) for run in runs]
+    uses = Counter(name for metrics in runs.values() for name in metrics)
+    names = [name for name, _ in uses.most_common()]
+    charts = [
+        chart(
+            name,
+            {run: metrics.get(name, []) for run, metrics in runs.items()},
+            better_end(name, policies),
+            name in view.log,
+        )
+        for name in view.columns(names, _CHARTS)
+    ]
+    return render(
+        request, "curves.html", view=view, runs=runs, asked=asked, names=names, charts=charts
+    )
+
+
+def _value(run: Run, metric: str, which: str) -> float | None:
+    if which == "latest":
+        return run.metrics.get(metric)
+    ends = run.ranges.get(metric)
+    return ends[which == "highest"] if ends else run.metrics.get(metric)

@@ -1,11 +1,11 @@
-"""Code for people to copy. Names go in as literals, whatever characters they hold."""
+"""Code for people to copy. Each piece runs alone, and names go in as literals."""
 
 import json
 import shlex
 
 from fastapi import Request
 
-from treevault_app.web.render import url
+from treevault_app.server.admission import base_path
 from treevault_schemas.checkpoints import Checkpoint
 
 
@@ -15,25 +15,26 @@ def load_snippet(request: Request, checkpoint: Checkpoint, path: str = "") -> st
 
 
 def first_save_snippets(request: Request) -> dict[str, str]:
-    saving = 'vault.save("demo", {"weights": [0.1, 0.2]}, step=0, metrics={"loss": 2.3})'
-    address = _address(request)
+    saving = 'vault.save("demo", {"weights": np.ones((64, 64))}, step=0, metrics={"loss": 2.3})'
+    address = vault_address(request)
     return {
-        "From Python": f"{_opening(request)}\n{saving}",
+        "From Python": f"import numpy as np\n{_opening(request)}\n{saving}",
         "From a file": f"treevault import model.safetensors demo --vault {shlex.quote(address)}",
         "With curl": (
-            f"curl {shlex.quote(address + url('v1', 'runs', 'demo', 'checkpoints'))} \\\n"
+            f"curl {shlex.quote(address + '/v1/runs/demo/checkpoints')} \\\n"
             '  -H "Authorization: Bearer $TREEVAULT_TOKEN" \\\n'
-            """  -H 'Content-Type: application/json' -d '{"weights": [0.1, 0.2]}'"""
+            "  -H 'Content-Type: application/json' \\\n"
+            """  -d '{"weights": {"$array": [0.1, 0.2], "dtype": "float32"}}'"""
         ),
     }
 
 
+def vault_address(request: Request) -> str:
+    return f"{request.url.scheme}://{request.url.netloc}{base_path(request)}"
+
+
 def _opening(request: Request) -> str:
-    return f"import treevault\n\nvault = treevault.open({_literal(_address(request))})"
-
-
-def _address(request: Request) -> str:
-    return str(request.base_url).rstrip("/")
+    return f"import treevault\n\nvault = treevault.open({_literal(vault_address(request))})"
 
 
 def _literal(text: str) -> str:

@@ -1,56 +1,76 @@
 """A window on the values of an array."""
 
+import math
+from itertools import product
 from typing import NamedTuple
 
 from treevault.analysis.batches import is_numeric, numbers
-from treevault.transfer.boxes import parse_slice, whole
+from treevault.transfer.boxes import Selection, parse_slice, shape_of, whole
 from treevault.transfer.reader import Reader
-from treevault_app.display import number, printable
-from treevault_schemas.arrays import Array
-from treevault_schemas.dtypes import numpy_dtype
+from treevault_app.display import exact, printable
+from treevault_schemas.arrays import Array, Form
+from treevault_schemas.dtypes import NDArray, numpy_dtype
 from treevault_schemas.limits import KiB
 
-_ROWS, _COLUMNS, _CELL = 6, 6, 40
+_GLANCE, _ASKED = (6, 5), (32, 16)
+"""A window has up to this many rows and columns: at first, and for a slice that was typed."""
+_CELL = 60
 
 
 class Window(NamedTuple):
     slice: str
-    """What is shown, in NumPy's indexing."""
+    """What is shown is written in NumPy's indexing."""
     rows: list[tuple[str, list[str]]]
-    """Each with its index."""
+    """Each row comes with its index."""
     columns: list[str]
+    shown: int
+    selected: int
 
 
 def window(reader: Reader, array: Array, text: str) -> Window | None:
-    """The first values of the slice `text`. None for an array that has none worth showing."""
+    """Read the first values of the slice `text`. An array with none worth showing gives None."""
     form = array.form
     selection = parse_slice(text, form.shape)[0] if text.strip() else whole(form.shape)
     if not form.nbytes or numpy_dtype(form.dtype).itemsize > 64 * KiB:
         return None
-    axes = [axis for axis, taken in enumerate(selection) if len(taken) != 1][-2:]
-    limits = dict(zip(axes, [_ROWS, _COLUMNS] if axes[1:] else [_ROWS * _COLUMNS], strict=False))
-    selection = tuple(taken[: limits.get(axis, 1)] for axis, taken in enumerate(selection))
-    values = reader.array(array, selection).reshape(-1)
+    selected = math.prod(shape_of(selection))
+    if not selected:
+        return Window(text, [], [], 0, 0)
+    height, width = _ASKED if text.strip() else _GLANCE
+    axes = [axis for axis, taken in enumerate(selection) if len(taken) > 1]
+    if axes[1:]:
+        selection = _clipped(selection, axes, height, width)
+        columns = list(map(str, selection[axes[-1]]))
+        indexes = product(*(selection[axis] for axis in axes[:-1]))
+        labels, width = [", ".join(map(str, index)) for index in indexes], len(columns)
+    else:
+        selection = tuple(taken[: height * width] for taken in selection)
+        columns, width = [], _GLANCE[1]
+        labels = list(map(str, selection[axes[0]][::width])) if axes else [""]
+    cells = _cells(reader.array(array, selection).reshape(-1), form)
+    rows = [(label, cells[n * width : (n + 1) * width]) for n, label in enumerate(labels)]
+    return Window(", ".join(map(_index, selection)), rows, columns, len(cells), selected)
+
+
+def _clipped(selection: Selection, axes: list[int], height: int, width: int) -> Selection:
+    """The last of `axes` gives the columns. The others share the rows, the inner ones first."""
+    clipped = list(selection)
+    clipped[axes[-1]] = selection[axes[-1]][:width]
+    for axis in reversed(axes[:-1]):
+        clipped[axis] = selection[axis][:height]
+        height //= len(clipped[axis])
+    return tuple(clipped)
+
+
+def _cells(values: NDArray, form: Form) -> list[str]:
     if is_numeric(form) and form.dtype != "bool":
-        values = numbers(values, form.dtype)
+        return [exact(value).strip("()") for value in numbers(values, form.dtype)]
     if values.dtype.kind == "U":  # Stored bytes may hold code points that a str cannot.
         texts = [v.tobytes().decode("utf-32-le", "replace") for v in values.reshape(-1, 1)]
-        cells = [_short(repr(text.rstrip("\0"))) for text in texts]
-    elif values.dtype.kind == "V":
-        cells = [_short(value.tobytes().hex(" ")) for value in values]
-    elif values.dtype.kind in "fc":
-        cells = [number(value) for value in values.tolist()]
-    else:
-        cells = [_short(str(value)) for value in values]
-
-    indexes = selection[axes[0]] if axes else range(1)
-    columns = [str(index) for index in selection[axes[1]]] if axes[1:] else []
-    width = len(columns) or _COLUMNS
-    rows = [
-        (str(indexes[at // width if columns else at]), cells[at : at + width])
-        for at in range(0, len(cells), width)
-    ]
-    return Window(", ".join(map(_index, selection)), rows, columns)
+        return [_short(repr(text.rstrip("\0"))) for text in texts]
+    if values.dtype.kind == "V":
+        return [_short(value.tobytes().hex(" ")) for value in values]
+    return [_short(str(value)) for value in values]
 
 
 def _short(text: str) -> str:

@@ -68,6 +68,14 @@ def layer_names(paths: Sequence[str]) -> dict[str, str]:
     return {path: ".".join(each[: depths[each]]) for path, each in words.items()}
 
 
+def is_in_layer(path: str, name: str) -> bool:
+    """
+    >>> is_in_layer("['h'][5].w", "h.5"), is_in_layer("['h.50.w']", "h.5")
+    (True, False)
+    """
+    return f"{'.'.join(_WORD.findall(path))}.".startswith(f"{name}.")
+
+
 def _depths(paths: list[_Words], depth: int) -> tuple[dict[_Words, int], bool]:
     """For paths that share `depth` words, count the words that name each one's layer.
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from treevault_schemas.arrays import Array
+from treevault_schemas.errors import PathNotFound
 from treevault_schemas.nodes import Node, Tree
 from treevault_schemas.paths import entry
 
@@ -53,6 +54,12 @@ def outline(tree: Tree, path: str = "") -> list[Row]:
 
     add(tree, "", path, 0)
     return rows
+
+
+def numbered(rows: list[Row], number: int) -> Row:
+    if number >= len(rows):
+        raise PathNotFound(f"the tree has no row {number}")
+    return rows[number]
 
 
 def children(rows: list[Row], parent: Row) -> Iterator[Row]:

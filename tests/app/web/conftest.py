@@ -1,6 +1,7 @@
-"""One server behind a token, and one headless Chromium, for all the pages."""
+"""One server behind a token and under a prefix, and one headless browser, for all the pages."""
 
 import shutil
+from contextlib import contextmanager
 
 import httpx
 import numpy as np
@@ -9,64 +10,104 @@ import pytest
 import treevault
 from tests.servers import Server
 
-TOKEN = "secret"
+TOKEN, READ_TOKEN, PREFIX = "secret", "onlooker", "/vault"
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def site(tmp_path_factory):
-    with Server(tmp_path_factory.mktemp("site"), token=TOKEN) as server:
-        with treevault.open(server.url, TOKEN) as vault:
-            for step, loss in enumerate([4.0, 3.0, float("nan"), 2.0]):
-                tags = ["warm"] * (step == 1)
-                vault.save("gpt2", _state(step), step=step, metrics={"loss": loss}, tags=tags)
+    data = tmp_path_factory.mktemp("site")
+    with Server(data, token=TOKEN, read_token=READ_TOKEN, prefix=PREFIX) as server:
+        server.home = server.url.removesuffix(PREFIX) + PREFIX
+        with treevault.open(server.home, TOKEN) as vault:
+            fill(vault)
         yield server
 
 
-def _state(step):
-    layers = {f"h.{n}.weight": np.arange(1.0, 65).reshape(8, 8) * (1 + n * step) for n in range(3)}
-    frozen = np.arange(100_000.0)
-    broken = np.array([1, np.nan if step == 2 else 1])
-    return {"model": {"wte": frozen, **layers}, "opt": {"a": {"b": {"nu": broken}}}, "step": step}
+def fill(vault, run="gpt2"):
+    for step, loss in enumerate([4.0, 3.0, float("nan"), 3.5]):
+        layers = {
+            f"h.{n}.weight": np.arange(1.0, 65).reshape(8, 8) * (1 + n * step) for n in range(3)
+        }
+        broken = np.array([1, np.nan if step == 2 else 1])
+        model = {"wte": np.arange(100_000.0), **layers}
+        state = {"model": model, "opt": {"a": {"b": {"nu": broken}}}, "step": step}
+        vault.save(run, state, step=step, metrics={"loss": loss}, tags=["warm"] * (step == 1))
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def served(site):
-    with treevault.open(site.url, TOKEN) as vault:
+    with treevault.open(site.home, TOKEN) as vault:
         yield vault
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def http(site):
-    options = {"base_url": site.url, "timeout": 120, "trust_env": False}
-    with httpx.Client(headers={"Authorization": f"Bearer {TOKEN}"}, **options) as client:
+    headers = {"Authorization": f"Bearer {TOKEN}", "Accept": "text/html"}
+    with httpx.Client(base_url=site.home, headers=headers, timeout=120, trust_env=False) as client:
         yield client
 
 
-@pytest.fixture(scope="module")
-def browser():
+@pytest.fixture(scope="package")
+def playwright():
+    """It runs an event loop in this thread, so it must end before other folders' tests begin."""
     from playwright.sync_api import expect, sync_playwright
 
+    expect.set_options(timeout=30_000)
+    with sync_playwright() as running:
+        yield running
+
+
+@pytest.fixture(scope="package")
+def browser(playwright):
     chromium = shutil.which("chromium") or pytest.skip("needs chromium on PATH")
-    expect.set_options(timeout=60_000)
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
+    return playwright.chromium.launch(executable_path=chromium)
+
+
+@contextmanager
+def watched(page, home):
+    """A script error, a dialog, a CSP refusal or a request outside `home` fails the test."""
+    faults = []
+    listeners = {
+        "pageerror": lambda error: faults.append(error),
+        "dialog": lambda dialog: (faults.append(dialog.message), dialog.dismiss()),
+        "console": lambda log: "Content Security Policy" in log.text and faults.append(log),
+        "request": lambda request: request.url.startswith(home) or faults.append(request.url),
+    }
+    for event, listener in listeners.items():
+        page.on(event, listener)
+    page.set_default_timeout(30_000)
+    yield page
+    for event, listener in listeners.items():
+        page.remove_listener(event, listener)
+    assert faults == []
+
+
+def sign_in(page, token):
+    page.get_by_label("Token").fill(token)
+    with page.expect_navigation():
+        page.get_by_role("button", name="Sign in").click()
+
+
+@pytest.fixture(scope="package")
+def tab(browser, site):
+    page = browser.new_page(
+        base_url=site.home + "/", permissions=["clipboard-read", "clipboard-write"]
+    )
+    page.goto("sign-in")
+    sign_in(page, TOKEN)
+    return page
 
 
 @pytest.fixture
-def page(browser, site):
-    """Signed in. A script error, a dialog, a CSP refusal or another origin fails the test."""
-    context = browser.new_context(
-        base_url=site.url,
-        http_credentials={"username": "", "password": TOKEN, "origin": site.url},
-        permissions=["clipboard-read", "clipboard-write"],
-    )
-    context.set_default_timeout(60_000)
-    page, faults, requests = context.new_page(), [], []
-    page.on("pageerror", faults.append)
-    page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
-    page.on("console", lambda log: "Content Security Policy" in log.text and faults.append(log))
-    context.on("request", lambda request: requests.append(request.url))
-    yield page
-    context.close()
-    assert faults == []
-    assert len({httpx.URL(url).netloc for url in requests}) == 1
+def page(tab, site):
+    """The tab is signed in. Addresses are relative to the prefix: `page.goto("runs/a")`."""
+    tab.set_viewport_size({"width": 1280, "height": 900})
+    with watched(tab, site.home):
+        yield tab
+    tab.unroute_all()
+
+
+@pytest.fixture
+def stranger(browser, site):
+    with browser.new_page(base_url=site.home + "/") as page, watched(page, site.home):
+        yield page

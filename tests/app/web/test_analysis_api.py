@@ -7,7 +7,7 @@ import pytest
 @pytest.mark.parametrize(
     ("route", "address"),
     [
-        ("/v1/diff", "/v1/diff?a=gpt2@0&b=gpt2@2"),
+        ("/v1/diff", "/v1/diff?a=gpt2@0&b=gpt2@2&layers=true"),
         ("/v1/runs/{run}/checkpoints/{at}/stats", "/v1/runs/gpt2/checkpoints/2/stats"),
         ("/v1/runs/{run}/nonfinite", "/v1/runs/gpt2/nonfinite"),
     ],
@@ -25,7 +25,7 @@ def test_an_average_repeated_with_its_key_makes_one_checkpoint(http, served):
     for _ in range(2):
         reply = http.post("/v1/runs/soup/average", json=body, headers={"Idempotency-Key": "k"})
         assert reply.status_code == 201
-        assert reply.headers["location"] == "/v1/runs/soup/checkpoints/0"
+        assert reply.headers["location"] == "/vault/v1/runs/soup/checkpoints/0"
     assert [checkpoint.metrics for checkpoint in served.checkpoints("soup")] == [{"loss": 2}]
 
 

@@ -1,49 +1,86 @@
-import html
+import math
 import re
 
-import httpx
-import pytest
+from playwright.sync_api import expect
 
 
-@pytest.mark.parametrize("address", ["/", "/runs/gpt2", "/runs/gpt2/0", "/compare?a=gpt2&b=gpt2"])
-def test_pages_need_the_token(site, http, address):
-    assert httpx.get(site.url + address, trust_env=False, timeout=60).status_code == 401
-    assert http.get(address).status_code == 200
+def column(page, number):
+    return page.locator(f"#table tbody tr > :nth-child({number})")
 
 
-@pytest.mark.parametrize(
-    ("address", "status", "message"),
-    [
-        ("/runs/gtp2", 404, "did you mean 'gpt2'?"),
-        ("/runs/gpt2/77", 404, "77"),
-        ("/runs/gpt2?before=x", 422, "before"),
-        ("/runs/%00", 422, "cannot be a run name"),
-        ("/runs/gpt2/0/leaf?id=other&row=0", 409, "overwritten"),
-        ("/compare?a=gpt2&b=@", 422, "cannot be a run name"),
-        ("/assets/assets.py", 404, "no asset"),
-    ],
-)
-def test_an_error_is_a_page_that_names_the_cause(http, address, status, message):
-    reply = http.get(address)
-    assert (reply.status_code, reply.headers["content-type"][:9]) == (status, "text/html")
-    assert message in html.unescape(reply.text)
+def test_a_curve_names_its_best_point_and_leads_to_any(page):
+    page.goto("runs/gpt2")
+    plot = page.get_by_role("img", name="loss by step")
+    expect(plot.locator(".curve circle")).to_have_count(3)
+    plot.locator(".off-scale").hover()
+    expect(page.locator(".tip")).to_have_text("step 2: NaN")
+    page.get_by_role("switch", name="Log scale for loss").click()
+    expect(page.get_by_role("switch")).to_be_checked()
+    plot.locator(".curve circle").last.click()
+    expect(page.get_by_role("heading", level=1)).to_have_text("gpt2@3")
+    page.go_back()
+    expect(page.get_by_role("switch")).to_be_checked()
+    for key in ("End", "ArrowLeft", "ArrowLeft"):
+        plot.press(key)
+    expect(page.locator(".tip")).to_have_text("step 1: 3")
+    page.get_by_role("link", name="Best (lowest) 3 at step 1").click()
+    expect(page.get_by_role("heading", level=1)).to_have_text("gpt2@1")
 
 
-def test_a_long_run_is_paged_but_its_curve_is_whole(http, served):
+def test_close_values_and_steps_can_be_told_apart(page, served):
+    for n in (0, 2, 1):
+        served.save("close", n, step=20_000_000 + n, metrics={"odd": 1 + n / 100_000})
+    page.goto("runs/close")
+    expect(column(page, 5)).to_have_text(["1.00002", "1.00001", "1"])
+    expect(page.locator(".latest")).to_have_text("latest 1.00001")
+    expect(page.locator(".plot text")).to_have_text([f"20,000,00{n}" for n in range(3)])
+    expect(page.locator(".extremes a")).to_have_text(
+        ["Lowest 1 at step 20000000", "Highest 1.00002 at step 20000002"]
+    )
+
+
+def test_a_long_run_is_paged_and_sorted_by_any_metric(page, served):
     for step in range(53):
-        served.save("long", step, metrics={"loss": step})
-    address, pages = "/runs/long", []
-    while address:
-        text = http.get(address).text
-        pages.append([int(step) for step in re.findall(r'name="a" value="long@(\d+)"', text)])
-        assert text.count("<circle") == 53
-        address = (re.findall(r'rel="next" href="(.*?)"', text) or [None])[0]
-    assert pages == [list(range(52, 2, -1)), [2, 1, 0]]
+        metrics = {f"m{n}": n for n in range(7)} | {"acc": math.nan if step == 9 else step % 10}
+        served.save("long", step, metrics=metrics, tags=[f"t{step}"])
+    page.goto("runs/long")
+    expect(page.locator(".tags a")).to_have_count(53)
+    page.get_by_label("Step 52 as A").check()
+    page.get_by_role("link", name="Next").click()
+    expect(column(page, 3)).to_have_text(["2", "1", "0"])
+    page.locator("#metrics").click()
+    page.get_by_role("checkbox", name="acc").check()
+    page.get_by_role("button", name="Show").click()
+    page.get_by_role("link", name="acc", exact=True).click()
+    expect(column(page, 3).first).to_have_text("19")
+    expect(column(page, 11).first).to_have_text("best 9")
+    page.get_by_label("Step 29 as B").check()
+    page.get_by_role("link", name="Last").click()
+    expect(column(page, 11).last).to_have_text("NaN")
+    page.get_by_role("button", name="Compare A with B").click()
+    expect(page).to_have_title(re.compile("long@52 to long@29"))
 
 
-def test_a_long_diff_is_paged(http, served):
-    for step in range(2):
-        served.save("wide", [step] * 130)
-    first = http.get("/compare?a=wide@0&b=wide@1").text
-    second = http.get(html.unescape(re.search(r'rel="next" href="(.*?)"', first)[1])).text
-    assert [text.count("0 → 1") for text in (first, second)] == [100, 30]
+def test_a_run_whose_name_is_a_space_has_a_link(page, served):
+    served.save(" ", 0)
+    page.goto("./?sort=name&order=asc")
+    page.get_by_role("link", name="␣", exact=True).click()
+    expect(page.get_by_role("heading", level=1)).to_have_text("␣")
+
+
+def test_the_first_nan_leads_to_its_leaf(page):
+    page.goto("runs/gpt2")
+    page.get_by_role("link", name="Find the first NaN").click()
+    expect(page.get_by_role("heading")).to_contain_text("first appears in gpt2@2, after step 1")
+    expect(page.locator(".tile")).to_have_text("The metric lossNaN")
+    page.get_by_role("link", name="['nu']").click()
+    expect(page.locator("#leaf td")).to_have_text(["1", "NaN"])
+    expect(page.locator("#tree [aria-current]")).to_be_visible()
+
+
+def test_the_oldest_kept_step_is_not_called_the_first_with_a_nan(http, served):
+    served.set_retention("pruned", keep_last=1)
+    for _ in range(3):
+        served.save("pruned", 0, metrics={"loss": math.nan})
+    text = http.get("nonfinite?run=pruned").text
+    assert "already in pruned@2, the oldest checkpoint" in text and "first appears" not in text

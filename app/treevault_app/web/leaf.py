@@ -1,0 +1,76 @@
+"""The panel of one leaf. Its figures are read from the stored bytes each time it is chosen."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from fastapi import APIRouter, Request, Response
+
+from treevault.analysis.outline import numbered, outline
+from treevault.analysis.places import is_container
+from treevault.analysis.statistics import leaf_stats
+from treevault.transfer.reader import Reader
+from treevault_app.server.roles import needs
+from treevault_app.server.routing import Repo
+from treevault_app.web.charts import histogram
+from treevault_app.web.errors import PageRoute
+from treevault_app.web.pinning import PinnedManifest, unchanged
+from treevault_app.web.render import long_job, render
+from treevault_app.web.snippets import load_snippet
+from treevault_app.web.tables import Count
+from treevault_app.web.values import window
+from treevault_schemas.arrays import Array
+from treevault_schemas.errors import Damaged, InvalidInput
+from treevault_schemas.nodes import form_of
+from treevault_schemas.refs import Ref
+from treevault_schemas.scalars import show
+from treevault_schemas.store import Manifest, Store
+
+router = APIRouter(route_class=PageRoute, prefix="/runs/{run}/{at}")
+
+
+@router.get("/leaf")
+@needs("read")
+@long_job
+def leaf_fragment(request: Request, store: Repo, manifest: PinnedManifest, row: Count) -> Response:
+    chosen = numbered(outline(manifest.content.tree), row)
+    leaf, form = chosen.item, form_of(chosen.item)
+    with _reader(store, manifest) as reader:
+        stats = leaf_stats(reader, [(chosen.path, leaf)])[0] if form else None
+        values = window(reader, leaf, "") if type(leaf) is Array else None
+    return render(
+        request,
+        "leaf.html",
+        checkpoint=manifest.checkpoint,
+        row=chosen,
+        form=form,
+        text=None if form or is_container(leaf) else show(leaf),
+        shards=len(leaf.shards) if type(leaf) is Array else 0,
+        stats=stats,
+        bars=histogram(stats) if stats else [],
+        window=values,
+        snippet=load_snippet(request, manifest.checkpoint, chosen.path),
+    )
+
+
+@router.get("/values")
+@needs("read")
+def values_fragment(
+    request: Request, store: Repo, manifest: PinnedManifest, row: Count, slice: str = ""
+) -> Response:
+    leaf = numbered(outline(manifest.content.tree), row).item
+    if type(leaf) is not Array:
+        raise InvalidInput("only an array can be sliced")
+    with _reader(store, manifest) as reader:
+        return render(request, "values.html", window=window(reader, leaf, slice))
+
+
+@contextmanager
+def _reader(store: Store, manifest: Manifest) -> Iterator[Reader]:
+    try:
+        with Reader(store, manifest) as reader:
+            yield reader
+    except Damaged:
+        # The bytes of a checkpoint that was deleted or overwritten meanwhile are not damaged.
+        checkpoint = manifest.checkpoint
+        unchanged(store.checkpoint(Ref(checkpoint.run, checkpoint.step)), checkpoint.id)
+        raise

@@ -1,0 +1,36 @@
+"""The addresses in a page. Each starts with the proxy's prefix and the project of its request."""
+
+from collections.abc import Mapping
+from urllib.parse import quote, urlencode
+
+from fastapi import Request
+from fastapi.responses import RedirectResponse
+
+from treevault_app.server.admission import base_path
+
+
+def address(base: str, parts: tuple[object, ...], query: Mapping[str, object]) -> str:
+    """Quote each part, and leave out the empty parameters. A list repeats its parameter.
+
+    >>> address("/p/nlp", ("runs", "50% #1"), {"q": "a&b", "start": None, "log": ["x", "y"]})
+    '/p/nlp/runs/50%25%20%231?q=a%26b&log=x&log=y'
+    """
+    given = {name: value for name, value in query.items() if value not in (None, "", [])}
+    path = f"{base}/" + "/".join(quote(str(part), safe="") for part in parts)
+    return f"{path}?{urlencode(given, True, errors='backslashreplace')}" if given else path
+
+
+def url(request: Request, /, *parts: object, **query: object) -> str:
+    return address(base_path(request), parts, query)
+
+
+def here(request: Request, /, **changes: object) -> str:
+    """Link to the requested page with some parameters changed. None removes one."""
+    query = {name: request.query_params.getlist(name) for name in request.query_params}
+    parts = request.scope["path"].removeprefix(base_path(request)).split("/")[1:]
+    return url(request, *parts, **query | changes)
+
+
+def redirect(request: Request, /, *parts: object, **query: object) -> RedirectResponse:
+    """Answer a form with the page that shows what it did."""
+    return RedirectResponse(url(request, *parts, **query), 303)

@@ -1,0 +1,26 @@
+"""An open page's requests carry its checkpoint's id, since the step may have been overwritten."""
+
+from typing import Annotated
+
+from fastapi import Depends
+
+from treevault_app.server.routing import Repo
+from treevault_schemas.checkpoints import Checkpoint
+from treevault_schemas.errors import Conflict
+from treevault_schemas.refs import make_ref
+from treevault_schemas.store import Manifest
+
+
+def unchanged(checkpoint: Checkpoint, id: str) -> Checkpoint:
+    if checkpoint.id != id:
+        raise Conflict(f"{checkpoint.ref} has changed since this page was opened; reload the page")
+    return checkpoint
+
+
+def _manifest(store: Repo, run: str, at: str, id: str) -> Manifest:
+    manifest = store.manifest(make_ref(run, at))
+    unchanged(manifest.checkpoint, id)
+    return manifest
+
+
+PinnedManifest = Annotated[Manifest, Depends(_manifest)]

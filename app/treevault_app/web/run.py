@@ -1,0 +1,69 @@
+"""One run: its curves and checkpoints, and the search for its first NaN."""
+
+from functools import partial
+from operator import attrgetter
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request, Response
+from pydantic import Field
+
+from treevault.analysis import LocalAnalyses
+from treevault_app.display import digits_for
+from treevault_app.server.roles import needs
+from treevault_app.server.routing import Repo
+from treevault_app.web.charts import chart
+from treevault_app.web.errors import PageRoute
+from treevault_app.web.metrics import better_end, values_by_metric
+from treevault_app.web.render import long_job, render
+from treevault_app.web.tables import Count, Paged, TableView
+from treevault_schemas.refs import Ref, check_run
+from treevault_schemas.store import every_item
+
+_ROWS, _METRICS, _LEAVES = 50, 6, 200
+
+router = APIRouter(route_class=PageRoute)
+
+
+class RunView(TableView):
+    sort: str = Field("step", pattern="^(step|nbytes|new_bytes|created|metric:.+)$")
+    log: list[str] = Field([], max_length=1000)
+
+
+@router.get("/runs/{run}")
+@needs("read")
+def run_page(
+    request: Request, store: Repo, run: str, view: Annotated[RunView, Query()]
+) -> Response:
+    latest = store.checkpoint(Ref(check_run(run)))
+    checkpoints = every_item(partial(store.checkpoints, run, limit=10_000))
+    retention, metrics = store.retention(run), values_by_metric(checkpoints)
+    names = [name for name in {**latest.metrics, **metrics} if name in metrics]
+    metric = view.sorted_metric
+    key = (lambda each: each.metrics.get(metric)) if metric else attrgetter(view.sort)
+    steps = [checkpoint.step for checkpoint in checkpoints]
+    ends = {name: better_end(name, [retention]) for name in view.columns(names, _METRICS)}
+    page = Paged(view.ordered(checkpoints, key), view.start, _ROWS)
+    return render(
+        request,
+        "run.html",
+        run=run,
+        view=view,
+        latest=latest,
+        retention=retention,
+        tags={tag: each.step for each in reversed(checkpoints) for tag in each.tags},
+        names=names,
+        ends=ends,
+        charts=[chart(n, {run: metrics[n]}, end, n in view.log) for n, end in ends.items()],
+        page=page,
+        digits={name: digits_for(row.metrics.get(name) for row in page.rows) for name in ends},
+        previous=dict(zip(steps[1:], steps, strict=False)),
+    )
+
+
+@router.get("/nonfinite")
+@needs("read")
+@long_job
+def nonfinite_page(request: Request, store: Repo, run: str, start: Count = 0) -> Response:
+    found = LocalAnalyses(store).first_nonfinite(check_run(run))
+    page = Paged(found.leaves if found else (), start, _LEAVES)
+    return render(request, "nonfinite.html", run=run, found=found, page=page)

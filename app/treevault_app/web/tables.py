@@ -1,0 +1,77 @@
+"""What a long table shows: the rows that match some words, in some order, a page at a time."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, Generic, Literal, TypeVar
+
+from fastapi import Query
+from pydantic import BaseModel, Field
+
+T = TypeVar("T")
+
+Count = Annotated[int, Query(ge=0, le=2**63)]
+
+_WORDS = 8
+"""Each word of a search is a pass over the items."""
+
+
+class TableView(BaseModel):
+    """The parameters of a page whose table has a column for each chosen metric."""
+
+    sort: str
+    """This is the name of a column, or `metric:` and the name of a metric."""
+    order: Literal["asc", "desc"] = "desc"
+    start: int = Field(0, ge=0, le=2**63)
+    metric: list[str] = Field([], max_length=100)
+
+    @property
+    def sorted_metric(self) -> str | None:
+        return self.sort.removeprefix("metric:") if self.sort.startswith("metric:") else None
+
+    def columns(self, names: Sequence[str], count: int) -> list[str]:
+        """Pick the metrics that were asked for, or the first few, and the one that is sorted by."""
+        wanted = {*(self.metric or names[:count]), self.sorted_metric}
+        return [name for name in names if name in wanted]
+
+    def ordered(self, items: Iterable[T], key: Callable[[T], Any]) -> list[T]:
+        """Sort by `key`. Items for which it gives None or NaN come last, in either order."""
+        ranked, rest = [], []
+        for item in items:
+            value = key(item)
+            if value is None or (type(value) is float and math.isnan(value)):
+                rest.append(item)
+            else:
+                ranked.append(item)
+        return sorted(ranked, key=key, reverse=self.order == "desc") + rest
+
+
+@dataclass(frozen=True)
+class Paged(Generic[T]):
+    every: Sequence[T]
+    start: int
+    size: int
+
+    @property
+    def rows(self) -> Sequence[T]:
+        return self.every[self.start : self.start + self.size]
+
+    @property
+    def total(self) -> int:
+        return len(self.every)
+
+    @property
+    def last_start(self) -> int:
+        return max(0, self.total - 1) // self.size * self.size
+
+
+def matching(items: Iterable[T], words: str, text_of: Callable[[T], str]) -> list[T]:
+    """Keep the items whose text holds each of the first few words, in any case.
+
+    >>> matching(["h.0.W", "h.1.W"], "w .1", str)
+    ['h.1.W']
+    """
+    found = list(items)
+    for word in set(words.lower().split()[:_WORDS]):
+        found = [item for item in found if word in text_of(item).lower()]
+    return found

@@ -1,0 +1,59 @@
+import html
+import re
+
+import numpy as np
+import pytest
+from playwright.sync_api import expect
+
+from treevault.analysis import Layer
+from treevault_app.web.compare import layer_charts
+
+
+def test_two_checkpoints_are_compared_by_layer(page):
+    page.goto("runs/gpt2")
+    page.get_by_label("Step 0 as A").check()
+    page.get_by_role("button", name="Compare A with B").click()
+    expect(page.locator(".layers tr")).to_have_text(["model.h.2 600%", "model.h.1 300%"])
+    widths = [bar.bounding_box()["width"] for bar in page.locator(".layers rect + rect").all()]
+    assert widths[0] == pytest.approx(2 * widths[1], abs=1)
+    page.get_by_label("Filter paths").fill("weight")
+    expect(page.locator("#changes a")).to_have_count(2)
+    page.get_by_label("Order").select_option("change")
+    expect(page.locator("#changes a")).to_have_text([f"['model']['h.{n}.weight']" for n in (2, 1)])
+    page.get_by_role("link", name="model.h.1").click()
+    expect(page.locator("#changes a")).to_have_text(["['model']['h.1.weight']"])
+
+
+def test_of_32_layers_the_largest_mover_is_in_view(page, served):
+    for step in range(2):
+        moved = [1 + step * (0.5 if n == 29 else 0.01) for n in range(32)]
+        served.save("deep", {f"h.{n}.w": np.full(2, value) for n, value in enumerate(moved)})
+    page.goto("compare?a=deep@0&b=deep@1")
+    expect(page.get_by_role("row", name="h.29 50%")).to_be_in_viewport()
+    expect(page.locator(".columns rect")).to_have_count(32)
+
+
+def test_a_mistyped_ref_keeps_the_form_and_an_untrimmed_one_works(page):
+    page.goto("compare?a=gtp2@0&b=+gpt2@1%09")
+    expect(page.get_by_role("alert")).to_contain_text("did you mean 'gpt2'?")
+    page.get_by_label("From").fill("gpt2@0 ")
+    page.keyboard.press("Enter")
+    expect(page).to_have_title(re.compile("gpt2@0 to gpt2@1"))
+
+
+def test_a_long_diff_is_paged(http, served):
+    for step in range(2):
+        served.save("wide", [step] * 130)
+    first = http.get("compare?a=wide@0&b=wide@1").text
+    second = http.get(html.unescape(re.search(r'"page-next" href="/vault(.*?)"', first)[1])).text
+    assert [text.count("0 → 1") for text in (first, second)] == [100, 30]
+
+
+def test_each_part_has_its_own_scale_and_nan_comes_first():
+    moves = [("m", 0.1), ("m", 0.4), ("m", 0), ("opt", 9), ("opt", np.nan), ("still", 0)]
+    layers = [Layer(str(n), part, 1, bool(by), by) for n, (part, by) in enumerate(moves)]
+    lengths = {
+        chart.part: [(layer.name, chart.length(layer)) for layer in chart.ranked]
+        for chart in layer_charts(layers)
+    }
+    assert lengths == {"m": [("1", 100), ("0", 25)], "opt": [("4", 100), ("3", 100)]}

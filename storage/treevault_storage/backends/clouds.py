@@ -1,0 +1,88 @@
+"""Connecting to each cloud's object store, with the credentials that its own tools would use."""
+
+import os
+from collections.abc import Callable
+from datetime import UTC, datetime, timedelta
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from botocore import UNSIGNED
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
+from botocore.session import Session
+from obstore.store import AzureStore, GCSStore, S3Store
+
+from treevault_schemas.errors import Forbidden, RepositoryError
+
+if TYPE_CHECKING:
+    from obstore.store import ClientConfig, S3Config, S3Credential
+
+Connection = S3Store | GCSStore | AzureStore
+
+# botocore renews temporary credentials when they have 15 minutes left, so these cannot run out.
+_ASK_AGAIN = timedelta(minutes=10)
+
+
+def _amazon(bucket: str, client: "ClientConfig", **options: Any) -> Connection:
+    """Ask botocore for the endpoint, region and credentials, since obstore reads no profiles."""
+    try:
+        session = Session()
+        region = os.environ.get("AWS_REGION") or session.get_config_variable("region")
+        configured, usual = (
+            session.create_client(
+                "s3",
+                region,
+                config=Config(signature_version=UNSIGNED, ignore_configured_endpoint_urls=ignore),
+            ).meta.endpoint_url
+            for ignore in (None, True)
+        )
+        config: S3Config = {"region": region} if region else {}
+        if configured != usual:
+            config["endpoint"] = configured
+        if bundle := session.get_config_variable("ca_bundle"):
+            client = client | {"root_certificate": Path(bundle).expanduser().read_bytes()}
+        if os.environ.get("AWS_SKIP_SIGNATURE", "").lower() not in ("true", "1"):
+            options["credential_provider"] = partial(_amazon_credential, session)
+    except (BotoCoreError, ValueError) as error:
+        raise RepositoryError(f"the AWS settings cannot be used: {error}") from None
+    client = client | _plain_http(config.get("endpoint") or os.environ.get("AWS_ENDPOINT"))
+    if provider := options.get("credential_provider"):
+        provider()  # From inside obstore, a failure would look like an outage.
+    return S3Store(bucket, config=config, client_options=client, **options)
+
+
+def _amazon_credential(session: Session) -> "S3Credential":
+    try:
+        if (credentials := session.get_credentials()) is None:
+            raise NoCredentialsError
+        frozen = credentials.get_frozen_credentials()
+    except (BotoCoreError, ClientError) as error:
+        raise Forbidden(
+            f"no AWS credentials: {error}. Set AWS_PROFILE, "
+            "or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
+        ) from None
+    return {
+        "access_key_id": frozen.access_key,
+        "secret_access_key": frozen.secret_key,
+        "token": frozen.token,
+        "expires_at": datetime.now(UTC) + _ASK_AGAIN,
+    }
+
+
+def _google(bucket: str, client: "ClientConfig", **options: Any) -> Connection:
+    endpoint = os.environ.get("GOOGLE_BASE_URL")
+    return GCSStore(bucket, client_options=client | _plain_http(endpoint), **options)
+
+
+def _azure(container: str, client: "ClientConfig", **options: Any) -> Connection:
+    endpoint = os.environ.get("AZURE_STORAGE_ENDPOINT") or os.environ.get("AZURE_ENDPOINT")
+    return AzureStore(container, client_options=client | _plain_http(endpoint), **options)
+
+
+def _plain_http(endpoint: str | None) -> "ClientConfig":
+    """Do without TLS only where the user's own endpoint asks for that."""
+    return {"allow_http": True} if (endpoint or "").startswith("http://") else {}
+
+
+CLOUDS: dict[str, Callable[..., Connection]] = {"s3": _amazon, "gs": _google, "az": _azure}

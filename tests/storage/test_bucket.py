@@ -1,0 +1,207 @@
+"""Object stores when they are away, busy or refusing, and how their settings are found."""
+
+import os
+import re
+import time
+import traceback
+from contextlib import closing
+from types import SimpleNamespace
+
+import pytest
+
+from tests.forks import NUMPY
+from tests.storage.relay import SECRET, Relay, refusal
+from tests.storage.test_backends import EMULATORS, written
+from treevault_schemas.errors import (
+    Forbidden,
+    InvalidInput,
+    RepositoryError,
+    StorageFull,
+    Unavailable,
+)
+from treevault_storage.backends import bucket
+from treevault_storage.backends.bucket import Bucket
+
+LARGE = bytes(range(256)) * (6 << 12)
+on_s3 = pytest.mark.parametrize(
+    "store", [pytest.param("seaweed", marks=pytest.mark.slow)], indirect=True
+)
+
+
+@pytest.fixture(params=EMULATORS)
+def store(request, monkeypatch):
+    """An emulator's new location, reached through a relay."""
+    emulator = request.getfixturevalue(request.param)
+    with closing(Relay(emulator.port)) as relay:
+        for name, value in emulator.environment.items():
+            if value.startswith("http://"):
+                monkeypatch.setenv(name, value.replace(f":{emulator.port}", f":{relay.port}"))
+        yield SimpleNamespace(relay=relay, location=emulator.location())
+
+
+def fail_once(relay, method, fault):
+    left = [fault]
+    relay.fault = lambda asked, path: left.pop() if left and asked == method else None
+    return left
+
+
+def raised(error, call):
+    with pytest.raises(error) as caught:
+        call()
+    assert SECRET not in "".join(traceback.format_exception(caught.value))
+    return str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "fault",
+    ["drop", refusal(400, "RequestTimeout"), refusal(500, "InternalError"), refusal(429, "Busy")],
+    ids=["drop", "400", "500", "429"],
+)
+@pytest.mark.parametrize("data", [b"small", LARGE], ids=["small", "large"])
+def test_an_upload_that_fails_is_sent_again(store, fault, data):
+    files, left = Bucket(store.location, 30), fail_once(store.relay, "PUT", fault)
+    written(files, "a/b", data)
+    assert not left and files.get("a/b") == data
+
+
+@pytest.mark.parametrize(("method", "fault"), [("PUT", "stall"), ("GET", "stall"), ("GET", "cut")])
+def test_a_request_that_stalls_or_breaks_off_is_made_again(store, monkeypatch, method, fault):
+    monkeypatch.setattr(bucket, "_STALL_SECONDS", 1)
+    # Longer than obstore's own retries last, which is how a late 500 reaches us too.
+    files, left = Bucket(store.location, 3.9), fail_once(store.relay, method, fault)
+    written(files, "a/b", b"data")
+    assert files.get("a/b") == b"data" and not left
+
+
+def test_a_store_may_be_busy_for_longer_than_obstore_retries(store):
+    files, until = Bucket(store.location, 4), time.monotonic() + 2.7
+    store.relay.fault = lambda *_: refusal(503, "SlowDown") if time.monotonic() < until else None
+    files.put("a/b", b"data")
+    assert files.get("a/b") == b"data"
+
+
+@pytest.mark.parametrize(
+    ("fault", "error"),
+    [
+        ("drop", Unavailable),
+        (refusal(503, "SlowDown"), Unavailable),
+        (refusal(403, "AccessDenied"), Forbidden),
+        (refusal(401, "NoAuthenticationInformation"), Forbidden),
+        (refusal(507, "InsufficientStorage"), StorageFull),
+        (refusal(400, "InvalidArgument"), RepositoryError),
+    ],
+    ids=["drop", "503", "403", "401", "507", "400"],
+)
+def test_a_failure_that_lasts_is_never_taken_for_an_absent_file(store, fault, error):
+    Bucket(store.location, 30).put("a/b", b"data")
+    files = Bucket(store.location, 0.2 if error in (Unavailable, StorageFull) else 4)
+    store.relay.fault = lambda *_: fault
+    for call in (
+        lambda: files.put("a/c", b"data"),
+        lambda: files.get("a/b"),
+        lambda: files.read_into("a/b", 1, memoryview(bytearray(1))),
+        lambda: files.stat("a/b"),
+        lambda: files.keys("a"),
+        lambda: files.remove(["a/b"]),
+    ):
+        assert store.location in raised(error, call)
+
+
+def test_a_bucket_that_does_not_exist_is_no_empty_one(store):
+    files = Bucket(store.location.replace("vaults", "absent"), 5)
+    if not store.location.startswith("gs"):  # Its emulator answers this with a 500.
+        raised(RepositoryError, lambda: files.keys("a"))
+    store.relay.fault = lambda *_: refusal(404, "NoSuchBucket")
+    for call in (lambda: files.get("a/b"), lambda: files.put("a/b", b"")):
+        assert "NoSuchBucket" in raised(RepositoryError, call)
+
+
+@on_s3
+def test_a_delete_that_is_denied_inside_a_200_is_forbidden(store):
+    key = f"{store.location.removeprefix('s3://vaults/')}/a/b"
+    row = f"<Error><Key>{key}</Key><Code>AccessDenied</Code><Message>Denied</Message></Error>"
+    store.relay.fault = lambda *_: (200, [], f"<DeleteResult>{row}</DeleteResult>".encode())
+    assert "AccessDenied" in raised(Forbidden, lambda: Bucket(store.location, 600).remove(["a/b"]))
+
+
+@on_s3
+def test_a_profile_gives_the_credentials_and_the_endpoint(store, tmp_path, monkeypatch):
+    Bucket(store.location, 30).put("a/b", b"data")
+    lines = ["[profile lab]", "region = us-east-1"]
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_ENDPOINT_URL"):
+        lines += [f"{name.lower().replace('aws_endpoint', 'endpoint')} = {os.environ[name]}"]
+        monkeypatch.delenv(name)
+    (tmp_path / "config").write_text("\n".join(lines))
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    monkeypatch.setenv("AWS_PROFILE", "lab")
+    assert Bucket(store.location, 30).get("a/b") == b"data"
+    monkeypatch.setenv("AWS_PROFILE", "lba")
+    assert "lba" in raised(RepositoryError, lambda: Bucket(store.location, 30).get("a/b"))
+
+
+@on_s3
+@pytest.mark.parametrize("name", ["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT"])
+def test_other_variables_name_the_endpoint(store, monkeypatch, name):
+    Bucket(store.location, 30).put("a/b", b"data")
+    monkeypatch.setenv(name, os.environ["AWS_ENDPOINT_URL"])
+    monkeypatch.delenv("AWS_ENDPOINT_URL")
+    assert Bucket(store.location, 30).get("a/b") == b"data"
+
+
+@on_s3
+def test_wrong_or_absent_credentials_are_forbidden_at_once(store, monkeypatch):
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", SECRET)
+    assert "Signature" in raised(Forbidden, lambda: Bucket(store.location, 600).get("a"))
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    assert "AWS_PROFILE" in raised(Forbidden, lambda: Bucket(store.location, 600).get("a"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("store", ["azurite"], indirect=True)
+def test_a_shared_access_signature_is_in_no_message(store, monkeypatch):
+    monkeypatch.delenv("AZURE_STORAGE_ACCOUNT_KEY")
+    monkeypatch.setenv("AZURE_STORAGE_SAS_KEY", f"sv=2021-08-06&sig={SECRET}")
+    raised(Forbidden, lambda: Bucket(store.location, 5).get("a"))
+
+
+@pytest.mark.parametrize(
+    "url", ["s3://", "s3://b/a//c", "gs://b/..", f"az://key:{SECRET}@b/x", "s3://b/\n", "ftp://b"]
+)
+def test_a_location_that_means_nothing_is_refused(url):
+    assert "s3://bucket/prefix" in raised(InvalidInput, lambda: Bucket(url, 1))
+
+
+WRITE_A_PACK = """
+import re, sys, threading, time
+from treevault_storage.backends.bucket import Bucket
+
+def held():
+    return int(re.search(r"RssAnon:\\s+(\\d+)", open("/proc/self/status").read())[1]) >> 10
+
+def watch():
+    while True:
+        seen.append(held()), time.sleep(0.002)
+
+files, piece, seen = Bucket(sys.argv[1], 60), bytes(range(256)) * 4096, []
+files.put("first", b".")
+before, new = held(), files.create("pack")
+threading.Thread(target=watch, daemon=True).start()
+for _ in range(64):
+    new.write(piece)
+print(new.finish().size >> 20, max(seen) - before)
+"""
+
+
+@pytest.mark.slow
+def test_a_pack_is_not_held_in_memory(store):
+    size, held = map(int, NUMPY.run("-c", WRITE_A_PACK, store.location).stdout.split())
+    assert size == 64 and held < 40
+
+
+def test_a_fork_is_refused_and_does_not_hang(store):
+    program = (
+        "import os, sys; from treevault_storage.backends.bucket import Bucket;"
+        "files = Bucket(sys.argv[1], 5); files.get('a'); os.wait() if os.fork() else files.get('a')"
+    )
+    assert re.search("RepositoryError.*spawn", NUMPY.run("-c", program, store.location).stderr)

@@ -64,7 +64,7 @@ def create_app(settings: Settings | None = None) -> FastAPI:
         exception_handlers={HTTPException: _pass_on, RequestValidationError: _pass_on},
     )
     app.state.settings = settings or read_settings()
-    app.add_middleware(Gate, settings=app.state.settings)
+    app.add_middleware(Gate, settings=app.state.settings, error_page=web.error_page)
     app.state.access = Access(app.state.settings)
     for router in ROUTERS:
         app.include_router(router)

@@ -5,8 +5,11 @@ import logging
 import re
 import secrets
 import time
+from collections.abc import Callable
 
 from starlette.datastructures import Headers
+from starlette.requests import Request
+from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from treevault.client.session import API_VERSION
@@ -100,9 +103,13 @@ class Exchange:
             raise problem_of(TooLarge(cause))
 
 
+ErrorPage = Callable[[Request, int, str, str], Response]
+"""Makes the page that a browser gets for a status, a code and a detail."""
+
+
 class Gate:
-    def __init__(self, app: ASGIApp, settings: Settings) -> None:
-        self._app, self._settings = app, settings
+    def __init__(self, app: ASGIApp, settings: Settings, error_page: ErrorPage) -> None:
+        self._app, self._settings, self._error_page = app, settings, error_page
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -119,7 +126,11 @@ class Gate:
             problem = problem_of(error)
             # A reply that has begun is left unfinished, so uvicorn breaks the connection.
             if not exchange.status:
-                await problem.reply(exchange.id)(scope, receive, exchange.send)
+                reply = problem.reply(exchange.id)
+                if scope["method"] == "GET" and "text/html" in headers.get("accept", ""):
+                    said = problem.status_code, problem.code, problem.detail
+                    reply = self._error_page(Request(scope), *said)
+                await reply(scope, receive, exchange.send)
             _record(scope, exchange, time.perf_counter() - began, problem, error)
         else:
             _record(scope, exchange, time.perf_counter() - began)

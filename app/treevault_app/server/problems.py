@@ -48,8 +48,7 @@ class Problem(HTTPException):
         if self.status_code == 408:
             reply.headers["connection"] = "close"
         if self.status_code == 401:
-            reply.headers.append("www-authenticate", 'Bearer realm="treevault"')
-            reply.headers.append("www-authenticate", 'Basic realm="treevault"')
+            reply.headers["www-authenticate"] = 'Bearer realm="treevault"'
         return reply
 
 

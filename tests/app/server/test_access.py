@@ -102,14 +102,19 @@ def test_a_reader_loads_but_cannot_end_an_upload(locked, run):
         assert writer.store.missing(run, [blob]) == []
 
 
-def test_a_browser_signs_in_with_the_token_as_its_password(locked):
+def test_the_token_may_be_the_password_of_http_basic(locked):
     url = f"{locked.url}/v1/gc"
-    assert 'Basic realm="treevault"' in httpx.post(url).headers.get_list("www-authenticate")
     assert httpx.post(url, auth=("anyone", WRITE)).status_code == 200
     forged = httpx.post(url, auth=("", WRITE), headers={"origin": "https://evil.example"})
     problem(forged, 403, "forbidden")
     for proxied in {"origin": "https://vault.example"}, {"host": "vault.example"}:
         assert httpx.post(url, auth=("", WRITE), headers=proxied).status_code == 200
+
+
+@pytest.mark.parametrize(("path", "status"), [("/runs", 404), ("/v1/runs", 401), ("/%ff", 422)])
+def test_a_browser_gets_each_failure_as_a_page(locked, path, status):
+    reply = httpx.get(locked.url + path, headers={"accept": "text/html,*/*;q=0.8"})
+    assert (reply.status_code, reply.text[:14].lower()) == (status, "<!doctype html")
 
 
 def test_the_client_takes_its_token_from_the_environment(locked, monkeypatch):

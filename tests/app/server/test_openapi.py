@@ -84,7 +84,7 @@ def test_the_docs_page_works_offline_and_behind_the_token(tmp_path):
     flags = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
     with Server(tmp_path / "data", token="secret") as server, sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
-        page = browser.new_page(http_credentials={"username": "me", "password": "secret"})
+        page = browser.new_page(extra_http_headers={"authorization": "Bearer secret"})
         urls, complaints = [], []
         page.on("request", lambda request: urls.append(request.url))
         page.on(

@@ -12,7 +12,8 @@ from treevault_schemas.errors import TreeMismatch
 def tree_broadcast_prefix(
     prefix_tree: PyTree, full_tree: PyTree, is_leaf: IsLeaf = None, **options: Unpack[Options]
 ) -> PyTree:
-    """
+    """Give each leaf of `full_tree` the value that `prefix_tree` has above it.
+
     >>> tree_broadcast_prefix({"body": 0.1, "head": 1.0}, {"body": ["w", "b"], "head": "w"})
     {'body': [0.1, 0.1], 'head': 1.0}
     """
@@ -26,7 +27,7 @@ def tree_broadcast_prefix(
 def broadcast_prefix(
     prefix_tree: PyTree, full_tree: PyTree, is_leaf: IsLeaf = None, **options: Unpack[Options]
 ) -> list[Any]:
-    """The leaves of `tree_broadcast_prefix`."""
+    """Return the leaves of `tree_broadcast_prefix`."""
     leaves, treespec = tree_flatten(prefix_tree, is_leaf, **options)
     return [
         leaf
@@ -38,7 +39,7 @@ def broadcast_prefix(
 def _broadcast_to_and_flatten(
     tree: PyTree, treespec: TreeSpec, is_leaf: IsLeaf = None
 ) -> list[Any] | None:
-    """`broadcast_prefix` under torch's name: None if `tree` is no prefix."""
+    """Do `broadcast_prefix` as torch does, which gives None if `tree` is no prefix."""
     full_tree = treespec.unflatten([0] * treespec.num_leaves)
     options = Options(none_is_leaf=treespec.none_is_leaf, namespace=treespec.namespace)
     try:

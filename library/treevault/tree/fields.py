@@ -16,8 +16,10 @@ from treevault_schemas.scalars import Json
 
 @cache
 def field_by_field(cls: type) -> NodeFunctions | None:
-    """Every field, then any other attribute of the instance. `__init__` is never run. None for a
-    class that a checkpoint would not hold as a dataclass."""
+    """Traverse every field, then any other attribute, and rebuild without running `__init__`.
+
+    Returns None for a class that a checkpoint would not hold as a dataclass.
+    """
     codec = record_codec(cls, "")
     if codec is None or codec.description.kind != "dataclass":
         return None
@@ -31,7 +33,7 @@ def field_by_field(cls: type) -> NodeFunctions | None:
 
 
 def through_init(cls: type, fields: Sequence[str]) -> NodeFunctions:
-    """The named attributes that are not None, which go back in as keyword arguments."""
+    """Traverse the named attributes that are not None, and rebuild by passing them to `cls`."""
 
     def flatten(obj: Any) -> tuple[list[Any], Any]:
         values = {name: getattr(obj, name) for name in fields}
@@ -46,12 +48,12 @@ def through_init(cls: type, fields: Sequence[str]) -> NodeFunctions:
 
 
 def keys_in(functions: NodeFunctions, context: Any) -> list[GetAttrKey] | None:
-    """The keys of one of these nodes, or None for any other."""
+    """Return the keys of a node whose functions this module made, or None for any other."""
     return list(map(GetAttrKey, context[0])) if functions.to_dumpable_context is _dump else None
 
 
 def with_attributes(obj: Any, values: dict[str, Any]) -> Any:
-    """Set them, also on a frozen instance."""
+    """Set the attributes of `obj`, even if it is frozen, and return it."""
     for name, value in values.items():
         object.__setattr__(obj, name, value)
     return obj

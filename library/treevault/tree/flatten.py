@@ -1,14 +1,9 @@
-"""Taking a tree apart and putting it together.
-
-These call optree's extension module itself: on a small tree, each Python call in between would add
-a tenth to the time.
-"""
+"""Taking a tree apart and putting it together."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
 
-from optree import _C
-
+from treevault.tree import optree_private
 from treevault.tree.namespaces import IsLeaf, arguments
 from treevault.tree.treespec import TreeSpec, wrap
 
@@ -20,19 +15,19 @@ _new = object.__new__
 def tree_flatten(
     tree: PyTree, is_leaf: IsLeaf = None, *, none_is_leaf: bool = True, namespace: str = ""
 ) -> tuple[list[Any], TreeSpec]:
-    """The leaves, depth first and in insertion order, and the structure.
+    """Return the leaves, depth first and in insertion order, and the structure.
 
     >>> tree_flatten({"b": (1, None), "a": 2})[0]
     [1, None, 2]
     """
     treespec = _new(TreeSpec)
     is_leaf, none_is_leaf, namespace = arguments(is_leaf, none_is_leaf, namespace)
-    leaves, treespec._spec = _C.flatten(tree, is_leaf, none_is_leaf, namespace)
+    leaves, treespec._spec = optree_private.flatten(tree, is_leaf, none_is_leaf, namespace)
     return leaves, treespec
 
 
 def tree_unflatten(leaves: Iterable[Any], treespec: TreeSpec) -> PyTree:
-    """The inverse of `tree_flatten`. As in torch, the arguments may come in either order.
+    """Undo `tree_flatten`. As in torch, the arguments may come in either order.
 
     >>> tree_unflatten("xy", tree_structure([0, (0,)]))
     ['x', ('y',)]
@@ -45,30 +40,30 @@ def tree_unflatten(leaves: Iterable[Any], treespec: TreeSpec) -> PyTree:
 def tree_iter(
     tree: PyTree, is_leaf: IsLeaf = None, *, none_is_leaf: bool = True, namespace: str = ""
 ) -> Iterator[Any]:
-    """The leaves, each found only when it is asked for."""
-    return _C.PyTreeIter(tree, *arguments(is_leaf, none_is_leaf, namespace))
+    """Yield the leaves, finding each only when it is asked for."""
+    return optree_private.iterate(tree, *arguments(is_leaf, none_is_leaf, namespace))
 
 
 def tree_leaves(
     tree: PyTree, is_leaf: IsLeaf = None, *, none_is_leaf: bool = True, namespace: str = ""
 ) -> list[Any]:
-    return _C.flatten(tree, *arguments(is_leaf, none_is_leaf, namespace))[0]
+    return optree_private.flatten(tree, *arguments(is_leaf, none_is_leaf, namespace))[0]
 
 
 def tree_structure(
     tree: PyTree, is_leaf: IsLeaf = None, *, none_is_leaf: bool = True, namespace: str = ""
 ) -> TreeSpec:
-    return wrap(_C.flatten(tree, *arguments(is_leaf, none_is_leaf, namespace))[1])
+    return wrap(optree_private.flatten(tree, *arguments(is_leaf, none_is_leaf, namespace))[1])
 
 
 def tree_is_leaf(
     tree: PyTree, is_leaf: IsLeaf = None, *, none_is_leaf: bool = True, namespace: str = ""
 ) -> bool:
-    return _C.is_leaf(tree, *arguments(is_leaf, none_is_leaf, namespace))
+    return optree_private.is_leaf(tree, *arguments(is_leaf, none_is_leaf, namespace))
 
 
 def arg_tree_leaves(*args: PyTree, **kwargs: PyTree) -> list[Any]:
-    """The leaves of a call's arguments.
+    """Return the leaves of a call's arguments.
 
     >>> arg_tree_leaves(1, [2], scale={"by": 3})
     [1, 2, 3]

@@ -57,7 +57,7 @@ def keystr(kp: KeyPath) -> str:
 
 
 def key_get(obj: Any, kp: KeyPath) -> Any:
-    """The subtree at a path.
+    """Return the subtree at a path.
 
     >>> key_get({"a": [5, 6]}, (MappingKey("a"), SequenceKey(1)))
     6
@@ -68,19 +68,8 @@ def key_get(obj: Any, kp: KeyPath) -> Any:
 
 
 def bare(key: Any) -> Any:
-    """The index, key or name in an entry. An entry of the user's own class stays as it is."""
+    """Return an entry's index, key or name. An entry of the user's own class stays as it is."""
     match key:
         case SequenceKey(value) | MappingKey(value) | GetAttrKey(value):
             return value
     return key
-
-
-def from_torch(key: Any) -> Any:
-    """Our equal of an entry that one of torch's key classes holds."""
-    ours = _BY_NAME.get(type(key).__name__)
-    if ours is None or type(key).__module__ != "torch.utils._pytree":
-        return key
-    return ours(getattr(key, ours.__match_args__[0]))
-
-
-_BY_NAME: dict[str, Any] = {cls.__name__: cls for cls in (SequenceKey, MappingKey, GetAttrKey)}

@@ -3,7 +3,7 @@
 from collections import OrderedDict, defaultdict, deque, namedtuple
 from collections.abc import Sequence
 from types import NoneType
-from typing import Any, TypeAlias
+from typing import Any
 
 import optree
 from optree import PyTreeKind, PyTreeSpec
@@ -11,14 +11,11 @@ from optree import PyTreeKind, PyTreeSpec
 from treevault.tree import namespaces
 from treevault.tree.fields import keys_in
 from treevault.tree.keys import GetAttrKey, KeyEntry, MappingKey, SequenceKey
+from treevault.tree.optree_private import Row, as_custom_node, rows_of
 from treevault_schemas.errors import InvalidInput
 
 MAPPINGS = (dict, OrderedDict, defaultdict)
 _DICT_KINDS = frozenset({PyTreeKind.DICT, PyTreeKind.ORDEREDDICT, PyTreeKind.DEFAULTDICT})
-
-Row: TypeAlias = tuple[Any, ...]
-"""A node or leaf in optree's pickled state, where children come before their parent: its kind,
-arity, context, custom keys, custom class, counts of leaves and of nodes, and original dict keys."""
 
 
 def type_of(spec: PyTreeSpec) -> Any:
@@ -35,17 +32,12 @@ def context_of(spec: PyTreeSpec) -> Any:
     return list(context) if spec.type in MAPPINGS else context
 
 
-def rows_of(spec: PyTreeSpec) -> Sequence[Row]:
-    rows: Sequence[Row] = spec.__getstate__()[0]  # type: ignore[index]
-    return rows
-
-
 def keys_of(spec: PyTreeSpec) -> list[KeyEntry]:
     return keys_in_row(rows_of(spec)[-1])
 
 
 def keys_in_row(row: Row) -> list[KeyEntry]:
-    """Where a custom node has no keys, its children's positions stand in."""
+    """Return a node's keys, or its children's positions if it is a custom node without keys."""
     kind, arity, data, entries = row[:4]
     if kind in _DICT_KINDS:
         return list(map(MappingKey, data[1] if kind == PyTreeKind.DEFAULTDICT else data))
@@ -62,7 +54,7 @@ def build(
     none_is_leaf: bool,
     namespace: str,
 ) -> PyTreeSpec:
-    """The treespec of such a node. No code of the user's runs."""
+    """Make the treespec of a node with these parts, without running any code of the user's."""
     inner = namespaces.resolve(namespace)
     if cls is None:
         if context is not None or children:
@@ -74,18 +66,12 @@ def build(
         return optree.treespec_from_collection(
             collection, none_is_leaf=none_is_leaf, namespace=inner
         )
-    # optree makes a custom node's treespec only from an instance, which may refuse treespecs as
-    # children. Its pickled state needs no instance.
+    # optree's public way needs an instance, whose class may refuse treespecs as children.
     held = optree.treespec_tuple(children, none_is_leaf=none_is_leaf, namespace=inner)
-    *rows, _ = rows_of(held)
     keys = keys or keys_in(registration.functions, context)
     if keys is not None and len(keys) != len(children):
         raise InvalidInput(f"{cls} has {len(keys)} keys for {len(children)} children")
-    entries = None if keys is None else tuple(keys)
-    root = (0, len(children), context, entries, cls, held.num_leaves, held.num_nodes, None)
-    spec: Any = PyTreeSpec.__new__(PyTreeSpec)
-    spec.__setstate__(((*rows, root), none_is_leaf, inner))
-    return spec  # type: ignore[no-any-return]
+    return as_custom_node(held, cls, context, None if keys is None else tuple(keys), inner)
 
 
 def _collection(cls: Any, context: Any, children: Sequence[PyTreeSpec]) -> Any:

@@ -6,8 +6,7 @@ from collections.abc import Callable
 from types import UnionType
 from typing import Any, TypeAlias, TypedDict, Unpack
 
-from optree import _C
-
+from treevault.tree import optree_private
 from treevault.tree.flatten import PyTree, tree_iter
 from treevault.tree.namespaces import IsLeaf, arguments
 from treevault.tree.treespec import flatten_up_to
@@ -30,12 +29,12 @@ def tree_map(
     none_is_leaf: bool = True,
     namespace: str = "",
 ) -> PyTree:
-    """A tree of `func(leaf, *others)`. The others are what `rests` hold at the leaf's path.
+    """Replace each leaf by `func(leaf, *others)`, which `rests` hold at the leaf's path.
 
     >>> tree_map(lambda x, y: x * y, {"a": 2, "b": 3}, {"b": [0], "a": 5})
     {'a': 10, 'b': [0, 0, 0]}
     """
-    leaves, spec = _C.flatten(tree, *arguments(is_leaf, none_is_leaf, namespace))
+    leaves, spec = optree_private.flatten(tree, *arguments(is_leaf, none_is_leaf, namespace))
     if not rests:
         return spec.unflatten(map(func, leaves))
     return spec.unflatten(map(func, leaves, *[flatten_up_to(spec, rest) for rest in rests]))
@@ -49,14 +48,14 @@ def tree_map_(
     none_is_leaf: bool = True,
     namespace: str = "",
 ) -> PyTree:
-    """Like `tree_map`, for the effects of `func` alone. Returns `tree`."""
-    leaves, spec = _C.flatten(tree, *arguments(is_leaf, none_is_leaf, namespace))
+    """Call `func` as `tree_map` does, for its effects alone, and return `tree`."""
+    leaves, spec = optree_private.flatten(tree, *arguments(is_leaf, none_is_leaf, namespace))
     deque(map(func, leaves, *[flatten_up_to(spec, rest) for rest in rests]), maxlen=0)
     return tree
 
 
 def map_only(type_or_types_or_pred: Classes | Predicate, /) -> Callable[[Function], Function]:
-    """A decorator: the function leaves alone what is not of these types, or fails the predicate."""
+    """Make a function pass over values that are not of these types, or fail the predicate."""
     which = type_or_types_or_pred
     if isinstance(which, type | tuple | UnionType):
         return map_only(lambda leaf: isinstance(leaf, which))
@@ -73,7 +72,8 @@ def tree_map_only(
     is_leaf: IsLeaf = None,
     **options: Unpack[Options],
 ) -> PyTree:
-    """
+    """Map the leaves that are of these types, or pass the predicate, and keep the others.
+
     >>> tree_map_only(int, abs, [-1, "a"])
     [1, 'a']
     """

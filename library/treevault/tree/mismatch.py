@@ -11,7 +11,7 @@ from treevault_schemas.errors import TreeMismatch
 
 
 def mismatch(spec: optree.PyTreeSpec, tree: Any) -> TreeMismatch | None:
-    """The error for every place at which `tree` differs, if there is one."""
+    """Make the error that lists every place at which `tree` differs, or None if it fits."""
     faults: list[tuple[str, str]] = []
     pending = [("", spec, tree)]
     while pending:

@@ -13,14 +13,13 @@ from types import NoneType
 from typing import Any, TypeAlias
 
 import optree
-from optree import _C
 
 from treevault.objects import registry
 from treevault.objects.partition import PartitionSpec
 from treevault.objects.registry import NodeFunctions, Registration
 from treevault.objects.zero import Zero
+from treevault.tree import optree_private, torch_private
 from treevault.tree.fields import field_by_field
-from treevault.tree.keys import from_torch
 from treevault_schemas.nodes import ZERO
 
 FIXED = frozenset({tuple, list, dict, OrderedDict, defaultdict, deque, NoneType, Zero})
@@ -53,7 +52,7 @@ _watched_length = -1
 
 
 def arguments(is_leaf: IsLeaf, none_is_leaf: bool, namespace: str) -> tuple[IsLeaf, bool, str]:
-    """What optree takes for these options, with the namespace brought up to date."""
+    """Turn these options into optree's arguments, and bring the namespace up to date."""
     if len(_watched) != _watched_length:
         _follow_torch()
     of_leaf_class, name = _opened.get(namespace) or _open(namespace)
@@ -63,7 +62,7 @@ def arguments(is_leaf: IsLeaf, none_is_leaf: bool, namespace: str) -> tuple[IsLe
 
 
 def resolve(namespace: str) -> str:
-    """The name of the optree namespace."""
+    """Return the name of the optree namespace behind `namespace`, brought up to date."""
     return arguments(None, True, namespace)[2]
 
 
@@ -72,7 +71,7 @@ def namespace_of(spec: optree.PyTreeSpec) -> str:
 
 
 def by_class(cls: type, namespace: str) -> Registration | None:
-    """The name of a class, with the functions that traverse it unless optree has its own."""
+    """Find a class's name, and the functions that traverse it unless optree has its own."""
     if local := _local.get((namespace, cls)):
         return local
     ours, theirs = _registered.get(cls), _from_torch.get(cls)
@@ -117,7 +116,7 @@ def _either(first: Callable[[Any], bool], second: Callable[[Any], bool]) -> IsLe
 
 def _open(namespace: str) -> tuple[Callable[[Any], bool], str]:
     def of_leaf_class(value: Any) -> bool:
-        """This takes a third of the time that optree needs to find that a value is a leaf."""
+        """Tell a leaf by its class, in a third of the time that optree needs."""
         try:
             return known[type(value)]
         except KeyError:
@@ -126,7 +125,7 @@ def _open(namespace: str) -> tuple[Callable[[Any], bool], str]:
     if not isinstance(namespace, str):
         raise TypeError(f"a namespace is a string, not {namespace!r:.80}")
     with _lock:
-        _C.set_dict_insertion_ordered(True, _PREFIX + namespace)
+        optree_private.keep_insertion_order(_PREFIX + namespace)
         _installed.setdefault(namespace, {})
         known = _leaf_classes.setdefault(namespace, {})
         for cls in _registered | _from_torch:
@@ -163,7 +162,8 @@ def _install(cls: type, namespace: str) -> None:
     def flatten_for_optree(node: Any) -> Any:
         # The context that comes with the keys is not always the one that unflattens.
         pairs = flatten_with_keys and flatten_with_keys(node)[0]
-        return *flatten(node), None if pairs is None else [from_torch(key) for key, _ in pairs]
+        keys = None if pairs is None else [torch_private.our_key(key) for key, _ in pairs]
+        return *flatten(node), keys
 
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "PyTree type .* is already registered in the global")
@@ -191,37 +191,17 @@ def _follow_torch() -> None:
     global _watched, _watched_length
     with _lock:
         length = len(sys.modules)
-        pytree = sys.modules.get("torch.utils._pytree")
-        # The last name that the module defines tells that it has been imported in full.
-        if pytree is None or not hasattr(pytree, "key_get"):
-            _watched_length = length if pytree is None else -1
+        if (found := torch_private.read_registry()) is None:
+            _watched_length = -1 if torch_private.MODULE in sys.modules else length
             return
-        with pytree._NODE_REGISTRY_LOCK:
-            nodes, names = dict(pytree.SUPPORTED_NODES), dict(pytree.SUPPORTED_SERIALIZED_TYPES)
+        nodes, table, length = found
         before = set(_from_torch)
         _from_torch.clear()
-        for cls, node in nodes.items():
-            if isinstance(cls, type) and cls not in FIXED:
-                _from_torch[cls] = _adopt(cls, node, names[cls], pytree)
+        _from_torch.update({cls: node for cls, node in nodes.items() if cls not in FIXED})
         for namespace in _installed:
             for cls in before | _from_torch.keys():
                 _install(cls, namespace)
-        _watched, _watched_length = pytree.SUPPORTED_NODES, len(nodes)
-
-
-def _adopt(cls: type, node: Any, naming: Any, pytree: Any) -> Registration:
-    named = naming.serialized_type_name != pytree.NO_SERIALIZED_TYPE_NAME_FOUND
-    name = naming.serialized_type_name if named else registry.default_name(cls)
-    if optree.is_namedtuple_class(cls) or optree.is_structseq_class(cls):
-        return Registration(cls, name)
-    functions = NodeFunctions(
-        node.flatten_fn,
-        node.unflatten_fn,
-        naming.to_dumpable_context,
-        naming.from_dumpable_context,
-        node.flatten_with_keys_fn,
-    )
-    return Registration(cls, name, functions=functions)
+        _watched, _watched_length = table, length
 
 
 registry.listen(_follow_registry)

@@ -7,9 +7,10 @@ from optree import PyTreeKind
 
 from treevault.tree.flatten import PyTree, tree_flatten
 from treevault.tree.keys import KeyPath, keystr
-from treevault.tree.levels import keys_in_row, rows_of
+from treevault.tree.levels import keys_in_row
 from treevault.tree.maps import Options
 from treevault.tree.namespaces import IsLeaf
+from treevault.tree.optree_private import rows_of
 from treevault.tree.treespec import TreeSpec
 from treevault_schemas.errors import InvalidInput
 
@@ -26,7 +27,8 @@ def tree_flatten_with_path(
 def tree_leaves_with_path(
     tree: PyTree, is_leaf: IsLeaf = None, **options: Unpack[Options]
 ) -> list[tuple[KeyPath, Any]]:
-    """
+    """Return each leaf after its key path.
+
     >>> tree_leaves_with_path({"a": [5]})
     [((MappingKey(key='a'), SequenceKey(idx=0)), 5)]
     """
@@ -40,7 +42,7 @@ def tree_map_with_path(
     is_leaf: IsLeaf = None,
     **options: Unpack[Options],
 ) -> PyTree:
-    """Like `tree_map`, with the key path as the first argument of `func`.
+    """Map as `tree_map` does, with the key path as the first argument of `func`.
 
     >>> tree_map_with_path(lambda path, _: keystr(path), {"a": [5]})
     {'a': ["['a'][0]"]}
@@ -51,7 +53,7 @@ def tree_map_with_path(
 
 
 def key_paths(treespec: TreeSpec, *, strict: bool) -> list[KeyPath]:
-    """Each leaf's path. With `strict`, as in torch, a custom node must have keys of its own."""
+    """List each leaf's path. With `strict`, as in torch, a custom node must have keys."""
     paths: list[KeyPath] = []
     pending: list[KeyPath] = [()]
     for row in reversed(rows_of(treespec._spec)):

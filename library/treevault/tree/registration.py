@@ -157,5 +157,5 @@ def _check_fields(cls: type, given: set[str], wanted: set[str]) -> None:
 
 
 def _register_namedtuple(cls: type, *, serialized_type_name: str) -> None:
-    """`treevault.register` under torch's name."""
+    """Do `treevault.register` under torch's name for it."""
     registry.register(cls, name=serialized_type_name)

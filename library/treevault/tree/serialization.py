@@ -27,7 +27,7 @@ from treevault_schemas.paths import entry
 from treevault_schemas.treespec import decode_treespec, encode_treespec
 
 _NONE = "treevault.None"
-"""None as a node, which it is with `none_is_leaf=False`. Torch has no such node."""
+"""The type name of None, which is a node with `none_is_leaf=False` and never in torch."""
 
 _LIMITS = Limits(depth=256)
 _NATIVE = NodeFunctions(lambda node: (node, None), lambda children, _: children)
@@ -35,11 +35,12 @@ _NATIVE = NodeFunctions(lambda node: (node, None), lambda children, _: children)
 
 
 class NotRegistered(UnknownType, NotImplementedError):
-    """Also what torch raises for a type name that it lacks."""
+    """A type name is unknown. Programs written for torch catch it as NotImplementedError."""
 
 
 def treespec_dumps(treespec: TreeSpec, protocol: int | None = None) -> str:
-    """
+    """Write a treespec as JSON text.
+
     >>> treespec_dumps(TreeSpec(list, None, []))
     '[1, {"type": "builtins.list", "context": "null", "children_spec": []}]'
     """
@@ -93,7 +94,8 @@ def treespec_loads(serialized: str, *, none_is_leaf: bool = True, namespace: str
 
 
 def treespec_pprint(treespec: TreeSpec) -> str:
-    """
+    """Print a treespec as its tree, with an asterisk for each leaf.
+
     >>> treespec_pprint(TreeSpec(dict, ["w"], [treespec_leaf()]))
     "{'w': *}"
     """
@@ -132,7 +134,7 @@ def _node(spec: TreeSpec, splitter: Splitter) -> Node:
 
 
 def _level(node: Node, codec: NodeCodec) -> tuple[Any, Any, list[KeyEntry] | None]:
-    """The type, context and keys of a TreeSpec."""
+    """Return the type, context and keys of the node's TreeSpec."""
     cls, kind, context = codec.cls, codec.description.kind, node.context
     keys: list[Any] = [thaw(key) for key in node.keys or ()]
     if kind == "namedtuple":

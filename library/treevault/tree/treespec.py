@@ -48,7 +48,7 @@ class TreeSpec:
 
     @property
     def num_nodes(self) -> int:
-        """Leaves count too."""
+        """The number of nodes and leaves together."""
         return self._spec.num_nodes
 
     @property
@@ -81,7 +81,7 @@ class TreeSpec:
         return wrap(self._spec.child(index))
 
     def entries(self) -> list[Any]:
-        """The index, key or attribute name of each child."""
+        """List the index, key or attribute name of each child."""
         entries = self._spec.entries()
         return list(map(bare, entries)) if self._spec.kind == optree.PyTreeKind.CUSTOM else entries
 
@@ -90,15 +90,15 @@ class TreeSpec:
         return bare(entry) if self._spec.kind == optree.PyTreeKind.CUSTOM else entry
 
     def paths(self) -> list[tuple[Any, ...]]:
-        """For each leaf, the entries that lead to it."""
+        """List, for each leaf, the entries that lead to it."""
         return [accessor.path for accessor in self.accessors()]
 
     def accessors(self) -> list[optree.PyTreeAccessor]:
-        """For each leaf, a function that gets it from a tree."""
+        """List, for each leaf, a function that gets it from a tree."""
         return [optree.PyTreeAccessor(map(_typed, path)) for path in self._spec.accessors()]
 
     def flatten_up_to(self, tree: Any) -> list[Any]:
-        """The subtrees of `tree` at the places of this treespec's leaves."""
+        """List the subtrees of `tree` at the places of this treespec's leaves."""
         return flatten_up_to(self._spec, tree)
 
     def unflatten(self, leaves: Iterable[Any]) -> Any:

@@ -18,7 +18,7 @@ _NUMBERS = (bool, int, float, complex)
 
 
 def zeros_like(tree: PyTree, symbolic: bool = False, *, namespace: str = "") -> PyTree:
-    """Zeros for each array, in its own framework or as a Zero, and 0 for each Python number.
+    """Replace each array by zeros of its own framework, or by a Zero, and each number by 0.
 
     >>> import numpy as np
     >>> zeros_like({"w": np.ones(3), "step": 7, "name": "adam"}, symbolic=True)
@@ -41,7 +41,7 @@ def zeros_like(tree: PyTree, symbolic: bool = False, *, namespace: str = "") -> 
 def instantiate_zeros(
     tree: PyTree, framework: Literal["numpy", "torch", "jax"] = "numpy", *, namespace: str = ""
 ) -> PyTree:
-    """An array for each Zero.
+    """Replace each Zero by an array.
 
     >>> instantiate_zeros([Zero((2,), "int8")])
     [array([0, 0], dtype=int8)]
@@ -57,7 +57,7 @@ def instantiate_zeros(
 
 
 def tree_add(tree: PyTree, *rests: PyTree, namespace: str = "") -> PyTree:
-    """The sum, leaf by leaf, of equal shapes and dtypes. `x + Zero` is `x` itself, not a copy.
+    """Add leaves of equal shapes and dtypes. `x + Zero` is `x` itself, not a copy.
 
     >>> import numpy as np
     >>> tree_add({"w": np.ones(2), "n": 1}, {"w": Zero((2,), "float64"), "n": 2})
@@ -88,7 +88,7 @@ def _add(a: Any, b: Any) -> Any:
 
 
 def _map(function: Callable[..., Any], trees: list[PyTree], namespace: str) -> PyTree:
-    """`tree_map` with each Zero as a leaf, and with the path in any refusal."""
+    """Map over the trees with each Zero as a leaf, and name the path in any refusal."""
     leaves, treespec = tree_flatten(trees[0], _is_zero, namespace=namespace)
     results: list[Any] = []
     for row in zip(leaves, *map(treespec.flatten_up_to, trees[1:]), strict=True):

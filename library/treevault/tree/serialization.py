@@ -21,15 +21,16 @@ from treevault.tree.levels import MAPPINGS, keys_of
 from treevault.tree.treespec import TreeSpec, assemble, treespec_leaf
 from treevault_schemas.descriptions import BUILT_IN, Description
 from treevault_schemas.errors import InvalidInput, UnknownType
-from treevault_schemas.limits import Limits
+from treevault_schemas.limits import UNLIMITED, Limits
 from treevault_schemas.nodes import Node, Tree, descendants
 from treevault_schemas.paths import entry
+from treevault_schemas.strict_json import parse_json
 from treevault_schemas.treespec import decode_treespec, encode_treespec
 
 _NONE = "treevault.None"
 """The type name of None, which is a node with `none_is_leaf=False` and never in torch."""
 
-_LIMITS = Limits(depth=256)
+_LIMITS = Limits(depth=256, key_length=UNLIMITED.key_length)
 _NATIVE = NodeFunctions(lambda node: (node, None), lambda children, _: children)
 """Stands in for the functions of a node that optree traverses itself."""
 
@@ -68,10 +69,7 @@ def treespec_loads(serialized: str, *, none_is_leaf: bool = True, namespace: str
     >>> treespec_loads('[1, {"type": "builtins.dict", "context": "[]", "children_spec": []}]')
     TreeSpec(dict, [], [])
     """
-    try:
-        data = json.loads(serialized)
-    except (ValueError, RecursionError) as error:
-        raise InvalidInput(f"a treespec is JSON, and this is not: {error}") from None
+    data = parse_json(serialized, "the treespec", nan=True)
     if isinstance(data, list) and len(data) == 2:
         _check_protocol(data[0])
     known = _Known(namespace)

@@ -146,3 +146,8 @@ def test_an_unregistered_namedtuple_is_written_but_not_read():
 def test_malformed_text_is_invalid_input(written):
     with pytest.raises(InvalidInput):
         ours.treespec_loads(written)
+
+
+def test_a_key_of_any_length_is_read_back():
+    spec = ours.tree_structure({"k" * 5000: 1})
+    assert ours.treespec_loads(ours.treespec_dumps(spec)) == spec

@@ -141,6 +141,7 @@ def test_torchs_own_nodes_are_nodes():
         )
 
 
+@pytest.mark.slow
 def test_torch_is_followed_once_it_is_imported_and_not_needed_before():
     script = """
 import sys

@@ -1,10 +1,10 @@
 """The user's handle on a repository. Each method checks its arguments and makes one call."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from treevault.analysis import Diff, LeafStats, LocalAnalyses, Nonfinite
 from treevault.exchange.options import ExportOptions, ImportOptions
@@ -12,19 +12,38 @@ from treevault.loading.inspection import Inspection
 from treevault.loading.load import load
 from treevault.loading.options import LoadOptions, Options
 from treevault.saving.background import Background
-from treevault.saving.labels import Labels, commit_for
+from treevault.saving.labels import Labels, commit_for, label_changes
 from treevault.saving.save import prepare, save
 from treevault.transfer.copy import copy, copy_run
 from treevault.transfer.cycle_collector import collector_paused
-from treevault.transfer.files import Files, GivenFiles, list_files
-from treevault_schemas.checkpoints import Checkpoint, Collected, Retention, Run, Verified
+from treevault.transfer.files import Files, GivenFiles, add_files, list_files
+from treevault_schemas.checkpoints import (
+    Checkpoint,
+    Collected,
+    Deletion,
+    Event,
+    Mode,
+    Retention,
+    Rules,
+    Run,
+    Search,
+    Verified,
+    check_rules,
+)
 from treevault_schemas.errors import InvalidInput
-from treevault_schemas.refs import Ref, check_run, check_tag, is_url, parse_ref
-from treevault_schemas.store import Store, every_item
+from treevault_schemas.refs import (
+    Ref,
+    check_run,
+    check_tag,
+    is_url,
+    parse_checkpoint_ref,
+    parse_ref,
+)
+from treevault_schemas.store import ANYWHERE, Store, every_item
 
 if TYPE_CHECKING:
     from treevault.analysis.remote import RemoteAnalyses
-    from treevault_storage.recover import Recovered
+    from treevault_storage.upkeep.recover import Recovered
 
 Location = str | os.PathLike[str]
 
@@ -57,13 +76,13 @@ def open(
     else:
         from treevault_storage.repository import Repository
 
-        store = Repository(location, catalog, create=create)
+        store = Repository(location, catalog, create=create, timeout=timeout)
     return Vault(store, analyses, compress=compress, rank_timeout=rank_timeout)
 
 
 def recover(location: Location, catalog: str | None = None) -> "Recovered":
     """Rebuild a lost or stale catalog from the repository's files."""
-    from treevault_storage.recover import recover
+    from treevault_storage.upkeep.recover import recover
 
     return recover(location, catalog)
 
@@ -98,7 +117,7 @@ class Vault:
         with collector_paused():
             return save(
                 self.store,
-                prepare(tree, list_files(files), self._rank_timeout),
+                prepare(tree, files, self._rank_timeout),
                 commit,
                 self.compress,
             )
@@ -110,8 +129,8 @@ class Vault:
         commit = commit_for(run, **labels)
         return self._background.start(
             run,
-            partial(prepare, tree, list_files(files), self._rank_timeout),
-            partial(save, self.store, commit=commit, compress=self.compress),
+            partial(prepare, tree, files, self._rank_timeout),
+            partial(save, self.store, commit=commit, compress=self.compress, repeats=True),
         )
 
     def load(
@@ -134,6 +153,13 @@ class Vault:
         """The files beside the checkpoint's tree: a mapping from names to bytes."""
         return Files(self.store, self._ref(ref))
 
+    def add_files(
+        self, ref: str, files: GivenFiles, *, overwrite: bool = False, force: bool = False
+    ) -> Checkpoint:
+        """Put more files beside a checkpoint's tree. Replacing one needs `overwrite`."""
+        listed = list_files(files)
+        return add_files(self.store, self._ref(ref), listed, self.compress, overwrite, force)
+
     def runs(self) -> list[Run]:
         self._background.wait()
         return every_item(self.store.runs)
@@ -147,41 +173,99 @@ class Vault:
         manifest = self.store.manifest(self._ref(ref))
         return Inspection(manifest.checkpoint, manifest.content)
 
-    def tag(self, ref: str, tag: str) -> Checkpoint:
-        """A tag names one checkpoint of its run; one that exists moves here."""
-        return self.store.tag(self._ref(ref), check_tag(tag))
+    def find(
+        self,
+        pattern: str = "*",
+        *,
+        metric: str | None = None,
+        mode: Mode = "min",
+        tag: str | None = None,
+        meta: Mapping[str, Any] | None = None,
+        limit: int | None = None,
+    ) -> list[Checkpoint]:
+        """List the checkpoints of matching runs: best first by `metric`, or else newest first."""
+        self._background.wait()
+        wanted = label_changes(None, meta)[1]
+        return self.store.find(Search(pattern, metric, mode, tag, wanted, limit))
+
+    def history(self, run: str | None = None) -> list[Event]:
+        """The changes to one run, also one that is gone, or to all, oldest first."""
+        return every_item(partial(self.store.events, self._optional(run)))
+
+    def tag(self, ref: str, tag: str, *, expect: int | None = ANYWHERE) -> Checkpoint:
+        """Point a tag at this checkpoint, moving it if the run has it already.
+
+        With `expect`, the tag moves only from that step or, for None, only if it is new.
+        """
+        step = expect if expect in (None, ANYWHERE) else commit_for("run", expect).step
+        return self.store.tag(self._ref(ref), check_tag(tag), step)
 
     def untag(self, run: str, tag: str) -> None:
         self.store.untag(self._run(run), check_tag(tag))
 
-    def delete(self, ref: str, *, force: bool = False) -> None:
-        """Remove one checkpoint. A tagged one needs `force`."""
-        self.store.delete(self._ref(ref), force)
+    def label(
+        self,
+        ref: str,
+        *,
+        metrics: Mapping[str, Any] | None = None,
+        meta: Mapping[str, Any] | None = None,
+    ) -> Checkpoint:
+        """Merge metrics and meta into a checkpoint's own. None removes a key."""
+        return self.store.label(self._ref(ref), *label_changes(metrics, meta))
+
+    def fork(self, ref: str, run: str) -> Checkpoint:
+        """Start a new run with this checkpoint, at the same step. No array is copied."""
+        return self.store.fork(self._ref(ref), self._run(run))
+
+    def rollback(self, ref: str, *, force: bool = False) -> list[Checkpoint]:
+        """Make this checkpoint its run's latest. Returns the later steps, now in the trash."""
+        return self.store.rollback(self._ref(ref), force)
+
+    def rename(self, run: str, name: str) -> None:
+        self.store.rename(self._run(run), self._run(name))
+
+    def delete(
+        self, ref: str | Iterable[str], *, force: bool = False, trash: bool = True
+    ) -> list[Checkpoint]:
+        """Put a checkpoint, or several at once, in the trash. A tagged one needs `force`."""
+        given = list(ref) if isinstance(ref, Iterable) and not isinstance(ref, str) else [ref]
+        refs = list(map(parse_checkpoint_ref, given))
+        self._background.wait()
+        return self.store.delete(refs, force, trash=trash)
+
+    def delete_run(self, run: str, *, force: bool = False) -> list[Checkpoint]:
+        """Put a run in the trash, with its tags and its policy. One with tags needs `force`."""
+        return self.store.delete_run(self._run(run), force)
+
+    def trash(self, run: str | None = None) -> list[Deletion]:
+        """The deletions that `undelete` can bring back, oldest first."""
+        return self.store.trash(self._optional(run))
+
+    def undelete(self, ref: str, *, force: bool = False) -> list[Checkpoint]:
+        """Bring back a checkpoint or, for a run's name, all of its last deletion.
+
+        If the step has been saved again, `force` puts that one in the trash instead.
+        """
+        return self.store.undelete(self._ref(ref), force)
 
     def retention(self, run: str) -> Retention:
         return self.store.retention(check_run(run))
 
     def set_retention(
-        self,
-        run: str,
-        *,
-        keep_last: int | None = None,
-        keep_every: int | None = None,
-        keep_best: int | None = None,
-        metric: str | None = None,
-        mode: Literal["min", "max"] = "min",
-        dry_run: bool = False,
+        self, run: str, *, dry_run: bool = False, **rules: Unpack[Rules]
     ) -> list[Checkpoint]:
-        """Replace the run's policy. Returns the checkpoints that it removed, or would remove."""
-        policy = Retention(keep_last, keep_every, keep_best, metric, mode)
-        return self.store.set_retention(self._run(run), policy, dry_run)
+        """Change the run's policy: a rule that is not given stays, and None drops one.
+
+        Returns the checkpoints that it removed, or would remove.
+        """
+        return self.store.set_retention(self._run(run), check_rules(rules), dry_run)
 
     def verify(self, *, full: bool = True) -> Verified:
-        """Check every hash or, if not `full`, that every blob is there at its size."""
+        """Check every hash or, if not `full`, only the files that show a change."""
         return self.store.verify(full)
 
     def gc(self) -> Collected:
-        """Free now what would be freed within a minute."""
+        """Empty the trash, and free now what would be freed within a minute."""
         return self.store.gc()
 
     def diff(self, a: str, b: str, *, path: str = "", layers: bool = False) -> Diff:
@@ -213,7 +297,7 @@ class Vault:
         export(self.store, self._ref(ref), file, **options)
 
     def copy(self, destination: "Vault", refs: Iterable[str] | None = None) -> list[Checkpoint]:
-        """Copy these checkpoints, or all, with their labels. Only missing blobs are sent."""
+        """Copy these checkpoints, or all, with their labels. Only missing chunks are sent."""
         send = partial(
             copy, self.store, destination=destination.store, compress=destination.compress
         )
@@ -231,6 +315,10 @@ class Vault:
     def _run(self, run: str) -> str:
         """A program sees its own saves, also one that is still under way."""
         self._background.wait(check_run(run))
+        return run
+
+    def _optional(self, run: str | None) -> str | None:
+        self._background.wait(run if run is None else check_run(run))
         return run
 
     def _ref(self, ref: str) -> Ref:

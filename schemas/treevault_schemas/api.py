@@ -1,23 +1,52 @@
 """The JSON of the HTTP API. Requests are checked against these models; replies are described."""
 
-from datetime import datetime
-from typing import Annotated, Any, Literal
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Annotated, Any, Literal, get_origin, get_type_hints
 
-from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, StrictStr
+from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, StrictStr, create_model
 
-from treevault_schemas.chunks import CHUNK_SIZE
+from treevault_schemas import checkpoints, store
+from treevault_schemas.chunks import CHUNK_SIZE, MAX_OFFSET
 from treevault_schemas.descriptions import Kind
 
-Hash = Annotated[StrictStr, Field(pattern="^[0-9a-f]{64}$", description="BLAKE3, in hex.")]
-ExtentHash = Annotated[StrictStr, Field(pattern="^([0-9a-f]{32}){1,2}$")]
-Size = Annotated[StrictInt, Field(ge=1, le=CHUNK_SIZE)]
-Offset = Annotated[StrictInt, Field(ge=0, lt=CHUNK_SIZE)]
 Count = Annotated[StrictInt, Field(ge=1)]
 Next = Annotated[str | None, Field(description="The next page's `after`; null on the last page.")]
+Labels = Annotated[dict[str, Any], Field(description='A NaN is `{"$float": "nan"}`.')]
 _PAIR = Field(min_length=2, max_length=2)
-BlobRow = Annotated[list[Hash | Size], _PAIR, Field(description="A hash and a size.")]
+_ChunkRow = Annotated[
+    list[StrictStr | StrictInt],
+    Field(description="A size; then the hash, pack, offset and length of the chunk and its bases."),
+]
 
-_HASH = "6437b3ac38465133ffb63b75273a8db548c558465d79db03fd359c6cd5bd9d85"
+
+def _reply(cls: Any, **nested: Any) -> Any:
+    """The model of what `values.encode` makes of a dataclass."""
+    hints = get_type_hints(cls)
+    types = {
+        name: get_type_hints(getattr(cls, name).fget)["return"]
+        for name in getattr(cls, "computed", ())
+    } | {
+        field.name: Labels if get_origin(hints[field.name]) is Mapping else hints[field.name]
+        for field in fields(cls)
+    }
+    required: dict[str, Any] = {name: (hint, ...) for name, hint in (types | nested).items()}
+    return create_model(cls.__name__, **required)
+
+
+def _page(name: str, item: Any) -> Any:
+    return create_model(name, items=(list[item], ...), next=(Next, ...))
+
+
+Checkpoint = _reply(checkpoints.Checkpoint)
+Run = _reply(checkpoints.Run)
+Event = _reply(checkpoints.Event, checkpoint=Checkpoint | None)
+Deletion = _reply(checkpoints.Deletion, checkpoints=list[Checkpoint])  # type: ignore[valid-type]
+Verified = _reply(checkpoints.Verified)
+Collected = _reply(checkpoints.Collected)
+Summary = _reply(store.Summary)
+Checkpoints, Runs = _page("Checkpoints", Checkpoint), _page("Runs", Run)
+Events, Deletions = _page("Events", Event), _page("Deletions", Deletion)
 
 
 def _example(**fields: Any) -> ConfigDict:
@@ -41,50 +70,6 @@ class Problem(BaseModel):
     detail: str = Field(description="The cause, for people.")
     path: str | None = Field(None, description="The first place in the tree at fault.")
     request_id: str = Field(description="Also in the server's log.")
-
-
-class Checkpoint(BaseModel):
-    model_config = _example(
-        ref="gpt2@100",
-        run="gpt2",
-        step=100,
-        tags=["warm"],
-        metrics={"loss": 2.31},
-        meta={"git": "3f2a"},
-        created="2026-03-01T12:00:00+00:00",
-        nbytes=497759232,
-        new_bytes=4718592,
-        id="9d1c4b0e7f3a4d2b8c6e5a1f0b9d8c7e",
-    )
-    ref: str
-    run: str
-    step: int
-    tags: list[str]
-    metrics: dict[str, Any] = Field(description='Numbers; a NaN is `{"$float": "nan"}`.')
-    meta: dict[str, Any]
-    created: datetime
-    nbytes: int = Field(description="The bytes of its arrays.")
-    new_bytes: int = Field(description="The bytes that its save added to the repository.")
-    id: str = Field(description="An overwritten step gets a new one.")
-
-
-class Checkpoints(BaseModel):
-    items: list[Checkpoint]
-    next: Next
-
-
-class Run(BaseModel):
-    name: str
-    checkpoints: int
-    latest_step: int
-    updated: datetime
-    nbytes: int = Field(description="The sum over its checkpoints, as if each were a file.")
-    stored_bytes: int = Field(description="The bytes of the distinct blobs that they use.")
-
-
-class Runs(BaseModel):
-    items: list[Run]
-    next: Next
 
 
 class TreespecNode(BaseModel):
@@ -119,22 +104,22 @@ class Descriptions(BaseModel):
 
 
 class Content(BaseModel):
-    """A treespec, and one record for each leaf as rows over the tables of blobs and forms."""
+    """A treespec, a row for each leaf, and the chunks that the arrays and files take in turn."""
 
     treespec: Treespec
     types: dict[str, Description]
-    blobs: list[BlobRow]
     forms: list[dict[str, Any]] = Field(description="Dtypes and shapes, with flags.")
     leaves: list[Any]
+    files: dict[str, int] = Field(description="The size of each file.")
+    packs: list[str]
+    chunks: list[list[str | int]]
 
 
-class Manifest(BaseModel):
-    checkpoint: Checkpoint
-    content: Content
+Manifest = create_model("Manifest", checkpoint=(Checkpoint, ...), content=(Content, ...))
 
 
 class Commit(BaseModel):
-    """The JSON in a commit's first frame."""
+    """What a save says about its checkpoint."""
 
     model_config = ConfigDict(extra="forbid")
     run: StrictStr
@@ -144,63 +129,87 @@ class Commit(BaseModel):
     tags: list[StrictStr] = []
     overwrite: StrictBool = False
     force: StrictBool = False
-    content: Any
+    parents: list[StrictStr] = []
+    attach: StrictBool = False
+    original: Checkpoint | None = None  # type: ignore[valid-type]
 
 
 class Tag(BaseModel):
     model_config = _example(at=100)
     at: StrictInt | StrictStr = Field(description="A step, another tag, `latest` or `best`.")
+    expect: StrictInt | None = Field(
+        None, description="If given, the step that the tag has to be at now; null if it is new."
+    )
+
+
+class Label(BaseModel):
+    """These are merged into the checkpoint's own. A null removes its key."""
+
+    model_config = _example(metrics={"mmlu": 0.31}, meta={"note": "before the spike"})
+    metrics: Labels = {}
+    meta: Labels = {}
+
+
+class Name(BaseModel):
+    model_config = _example(run="gpt2-lr2")
+    run: StrictStr = Field(description="A name that no run has.")
+
+
+class Delete(BaseModel):
+    model_config = _example(refs=["gpt2@100", "gpt2@200"])
+    refs: list[StrictStr] = Field(max_length=100_000)
+    force: StrictBool = Field(False, description="Needed for tagged checkpoints.")
+    trash: StrictBool = Field(True, description="With false, they cannot be brought back.")
+
+
+class Undelete(BaseModel):
+    model_config = _example(ref="gpt2@100")
+    ref: StrictStr = Field(description="A checkpoint, or a run for its last deletion.")
+    force: StrictBool = Field(False, description="Put what now has its step in the trash.")
 
 
 class Retention(BaseModel):
-    """A checkpoint stays if any rule keeps it. With no rule, all stay."""
+    """A checkpoint stays if any rule keeps it. With no rule, all stay. Null drops a rule."""
 
     model_config = _example(keep_last=3, keep_every=1000, keep_best=2, metric="loss", mode="min")
     keep_last: Count | None = None
     keep_every: Count | None = None
     keep_best: Count | None = None
     metric: StrictStr | None = Field(None, description="What `keep_best` and `best` rank by.")
-    mode: Literal["min", "max"] = "min"
+    mode: Literal["min", "max"] | None = "min"
 
 
-class Removed(BaseModel):
-    removed: list[Checkpoint] = Field(description="In a dry run, those that would be removed.")
-    dry_run: bool
+Removed = create_model("Removed", removed=(list[Checkpoint], ...), dry_run=(bool, ...))  # type: ignore[valid-type]
 
 
-class Damage(BaseModel):
-    ref: str
-    paths: list[str] = Field(description="Empty if the manifest itself is damaged.")
-    cause: str
+class Answer(BaseModel):
+    chunk: _ChunkRow | None = Field(description="The stored chunk, if there is one.")
+    base: str = Field(description="Otherwise the hash of the chunk that a patch may be made on.")
+    room: int = Field(description="The most bytes that the patch may have.")
 
 
-class Verified(BaseModel):
-    ok: bool
-    checkpoints: int
-    blobs: int
-    damage: list[Damage]
-    problems: list[str] = Field(description="Faults of the repository as a whole.")
+class Answers(BaseModel):
+    answers: list[Answer]
 
 
-class Collected(BaseModel):
-    blobs: int
-    nbytes: int
+class Chunks(BaseModel):
+    chunks: list[_ChunkRow]
 
 
-class Blobs(BaseModel):
-    model_config = _example(blobs=[[_HASH, 3]])
-    blobs: list[tuple[Hash, Size]] = Field(description="Each a hash and a size.")
+class Spans(BaseModel):
+    model_config = _example(spans=[["0123456789abcdef" * 3, 0, 3]])
+    spans: list[
+        tuple[
+            StrictStr,
+            Annotated[StrictInt, Field(ge=0, lt=MAX_OFFSET)],
+            Annotated[StrictInt, Field(ge=1, le=CHUNK_SIZE)],
+        ]
+    ] = Field(description="Each a pack, an offset and a size.")
 
 
-class Missing(BaseModel):
-    blobs: list[BlobRow]
-
-
-class Extents(BaseModel):
-    model_config = _example(extents=[[_HASH, 3, 0, 3, _HASH]])
-    extents: list[tuple[Hash, Size, Offset, Size, ExtentHash]] = Field(
-        description="Each a blob's hash and size, then a range's offset, size and hash."
-    )
+class Packs(BaseModel):
+    model_config = _example(packs=["0123456789abcdef" * 3])
+    packs: list[StrictStr] = Field(max_length=4096)
 
 
 class Health(BaseModel):

@@ -1,11 +1,10 @@
 """Leaf records: what an array is (its form) and where its bytes are."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-from treevault_schemas.chunks import Blob, Extent
+from treevault_schemas.chunks import Chunk
 from treevault_schemas.dtypes import numpy_dtype
 from treevault_schemas.errors import InvalidInput
 from treevault_schemas.scalars import Json, is_text
@@ -47,8 +46,8 @@ class Form(NamedTuple):
         return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
 
 
-Bytes: TypeAlias = Extent | tuple[Blob, ...]
-"""A small leaf's place in a shared blob, or a large one's own blobs (none, if it is empty)."""
+Chunks: TypeAlias = tuple[Chunk, ...]
+"""The bytes of an array or a shard, in order. An empty one has no chunk."""
 
 
 class Shard(NamedTuple):
@@ -56,7 +55,7 @@ class Shard(NamedTuple):
 
     start: Shape
     shape: Shape
-    data: Bytes
+    data: Chunks
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,7 +74,7 @@ class Array:
     """A stored array. Tied leaves are one and the same `Array` object at several paths."""
 
     form: Form
-    data: Bytes | Sharded
+    data: Chunks | Sharded
 
     @property
     def shards(self) -> tuple[Shard, ...]:
@@ -84,23 +83,19 @@ class Array:
             return self.data.shards
         return (Shard((0,) * len(self.form.shape), self.form.shape, self.data),)
 
-    def extents(self) -> Iterator[Extent]:
-        for shard in self.shards:
-            if isinstance(shard.data, Extent):
-                yield shard.data
-            else:
-                yield from map(Extent.of, shard.data)
+    def chunks(self) -> Chunks:
+        if isinstance(self.data, Sharded):
+            return tuple([chunk for shard in self.data.shards for chunk in shard.data])
+        return self.data
 
     def same_bytes(self, other: "Array") -> bool:
         """True if the hashes prove equal values. Arrays sharded differently give False."""
         return self.form[:2] == other.form[:2] and self.fingerprint() == other.fingerprint()
 
     def fingerprint(self) -> str:
-        """The hashes, whatever blob a small leaf happens to share."""
-        if isinstance(self.data, Extent):
-            return self.data.hash
+        """The hashes of its chunks, wherever and however those are stored."""
         boxes = [shard[:2] for shard in self.data.shards] if isinstance(self.data, Sharded) else ""
-        return f"{boxes}{''.join(extent.hash for extent in self.extents())}"
+        return f"{boxes}{''.join([chunk.hash for chunk in self.chunks()])}"
 
 
 def encode_form(form: Form) -> dict[str, Json]:

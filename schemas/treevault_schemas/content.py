@@ -1,19 +1,19 @@
-"""The content of a checkpoint, and its JSON: a treespec, and leaf records as rows over two tables.
+"""The content of a checkpoint, and its JSON, the manifest.
 
-A row is a scalar, `{"$tie": <leaf number>}`, or a list that starts with an index into `forms`:
-`[form, blob, offset, hash]` for a small leaf, `[form, [blob, …]]` for a large one, and
-`[form, {"mesh": …, "spec": …, "shards": [[start, shape, <either of those tails>], …]}]`.
+That is a treespec, a row for each leaf, and a list of chunks. A row is a scalar,
+`{"$tie": <leaf number>}`, `[form]`, or `[form, {"mesh": …, "spec": …, "shards": [[start, shape],
+…]}]`, where `form` is an index into `forms`. Arrays, and then files, take their chunks from the
+list in order.
 """
 
 import json
-import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from treevault_schemas.arrays import (
     Array,
-    Bytes,
+    Chunks,
     Form,
     Shard,
     Sharded,
@@ -23,11 +23,10 @@ from treevault_schemas.arrays import (
 )
 from treevault_schemas.chunks import (
     CHUNK_SIZE,
-    LEAF_HASH_LENGTH,
-    SMALL_LEAF,
-    Blob,
-    Extent,
-    check_blob,
+    Chunk,
+    check_pack,
+    decode_chunk,
+    encode_chunk,
     hash_of,
 )
 from treevault_schemas.descriptions import Types, check_scalar, decode_types, encode_types
@@ -39,7 +38,15 @@ from treevault_schemas.scalars import Json, decode_scalar, encode_scalar, is_tex
 from treevault_schemas.shards import check_cover
 from treevault_schemas.treespec import decode_treespec, encode_treespec
 
-_LEAF_HASH = re.compile(f"[0-9a-f]{{{LEAF_HASH_LENGTH}}}")
+_MEMBERS = {
+    "treespec": list,
+    "types": dict,
+    "forms": list,
+    "leaves": list,
+    "files": dict,
+    "packs": list,
+    "chunks": list,
+}
 
 
 @dataclass(frozen=True)
@@ -60,47 +67,90 @@ class Content:
         """Tied ones once."""
         return list(dict.fromkeys([leaf for leaf in self.leaves if type(leaf) is Array]))
 
-    @cached_property
-    def blobs(self) -> list[Blob]:
-        """Each once, in the order of first use."""
-        found: dict[Blob, None] = {}
-        for array in [*self.arrays, *self.files.values()]:
-            if type(array.data) is Extent:
-                found[array.data.blob] = None
-            else:
-                found.update({extent.blob: None for extent in array.extents()})
-        return list(found)
+    @property
+    def stored(self) -> list[Array]:
+        """Its arrays, and then its files."""
+        return [*self.arrays, *self.files.values()]
+
+    def chunks(self) -> list[Chunk]:
+        return [chunk for array in self.stored for chunk in array.chunks()]
 
     @cached_property
     def nbytes(self) -> int:
-        return sum(a.data.size if type(a.data) is Extent else a.form.nbytes for a in self.arrays)
+        return sum(
+            a.data[0].size if type(a.data) is tuple and len(a.data) == 1 else a.form.nbytes
+            for a in self.arrays
+        )
 
     @cached_property
     def digest(self) -> str:
-        """Equal for the same treespec and leaves, however small leaves were put into blobs."""
-        data = encode_content(self)
-        rows = [
-            [row[0], leaf.fingerprint()] if type(row) is list else row
-            for row, leaf in zip(data["leaves"], self.leaves, strict=True)
-        ]
-        rows += [[name, array.fingerprint()] for name, array in self.files.items()]
-        return hash_of(json.dumps([data["treespec"], data["types"], data["forms"], rows]).encode())
+        """Equal for the same treespec, leaves and files, wherever their chunks are stored."""
+        hashes = "".join([chunk.hash for chunk in self.chunks()])
+        return hash_of(self.outline + hashes.encode())
+
+    @cached_property
+    def outline(self) -> bytes:
+        """The manifest's text without its packs and chunks."""
+        return dumps(_encode_outline(self))
+
+    def place_inline(self, chunks: Sequence[Chunk]) -> None:
+        """Put `chunks[offset]` in place of each chunk that has no pack yet."""
+
+        def placed(data: Chunks) -> Chunks:
+            return tuple([chunk if chunk.pack else _inline(chunk, chunks) for chunk in data])
+
+        for array in self.stored:
+            if isinstance(array.data, Sharded):
+                shards = [shard._replace(data=placed(shard.data)) for shard in array.data.shards]
+                array.data = replace(array.data, shards=tuple(shards))
+            else:
+                array.data = placed(array.data)
+
+
+def _inline(chunk: Chunk, chunks: Sequence[Chunk]) -> Chunk:
+    if chunk.offset >= len(chunks) or chunks[chunk.offset][:2] != chunk[:2]:
+        raise InvalidInput(f"the chunk {chunk.hash} has no pack, and did not come with the commit")
+    return chunks[chunk.offset]
+
+
+def dumps(data: Json) -> bytes:
+    """Strict, compact JSON in ASCII."""
+    try:
+        return _ENCODER.encode(data).encode()
+    except (TypeError, ValueError) as error:
+        raise InvalidInput(f"a value is not strict JSON: {error}") from None
+
+
+_ENCODER = json.JSONEncoder(allow_nan=False, check_circular=False, separators=(",", ":"))
 
 
 def encode_content(content: Content) -> dict[str, Json]:
-    """Strict JSON.
+    """The manifest, as strict JSON.
 
     >>> encode_content(Content(2.5))["leaves"]
     [2.5]
     """
-    blobs = {blob: index for index, blob in enumerate(content.blobs)}
+    return _encode_outline(content) | _encode_chunks(content)
+
+
+def manifest_text(content: Content) -> bytes:
+    """The same as `dumps(encode_content(content))`, without encoding the tree a second time."""
+    return b"%s,%s" % (content.outline[:-1], dumps(_encode_chunks(content))[1:])
+
+
+def _encode_chunks(content: Content) -> dict[str, Json]:
+    packs: dict[str, int] = {}
+
+    def number(pack: str) -> int:
+        return packs.setdefault(pack, len(packs))
+
+    chunks = [encode_chunk(chunk, number) for chunk in content.chunks()]
+    return {"packs": list(packs), "chunks": chunks}
+
+
+def _encode_outline(content: Content) -> dict[str, Json]:
     forms: dict[Form, int] = {}
     first: dict[Array, int] = {}
-
-    def place(data: Bytes) -> list[Json]:
-        if isinstance(data, Extent):
-            return [blobs[data.blob], data.offset, data.hash]
-        return [[blobs[blob] for blob in data]]
 
     def row(number: int, leaf: Tree) -> Json:
         if type(leaf) is not Array:
@@ -109,82 +159,64 @@ def encode_content(content: Content) -> dict[str, Json]:
             return {"$tie": first[leaf]}
         form, data = forms.setdefault(leaf.form, len(forms)), leaf.data
         if not isinstance(data, Sharded):
-            return [form, *place(data)]
-        shards = [
-            [list(shard.start), list(shard.shape), *place(shard.data)] for shard in data.shards
-        ]
-        return [
-            form,
-            {
-                "mesh": list(map(list, data.mesh)),
-                "spec": list(map(list, data.spec)),
-                "shards": shards,
-            },
-        ]
+            return [form]
+        layout = {
+            "mesh": list(map(list, data.mesh)),
+            "spec": list(map(list, data.spec)),
+            "shards": [[list(shard.start), list(shard.shape)] for shard in data.shards],
+        }
+        return [form, layout]
 
     rows = [row(number, leaf) for number, leaf in enumerate(content.leaves)]
-    files = {n: [a.form.nbytes, *place(a.shards[0].data)] for n, a in content.files.items()}
     return {
         "treespec": encode_treespec(content.tree, content.types),
         "types": encode_types(content.types),
-        "blobs": [list(blob) for blob in blobs],
         "forms": [encode_form(form) for form in forms],
         "leaves": rows,
-    } | ({"files": files} if files else {})
+        "files": {name: array.form.nbytes for name, array in content.files.items()},
+    }
 
 
 def decode_content(
     data: Json, limits: Limits = DEFAULT_LIMITS, *, partial: bool = False
 ) -> Content:
-    """The inverse of `encode_content`, for data from anyone: every record must fit its blobs.
+    """The inverse of `encode_content`, for data from anyone: every record must fit its chunks.
 
     `partial` is for one process's part of a checkpoint, whose shards need not cover their arrays.
     """
-    match data:
-        case {
-            "treespec": spec,
-            "types": types,
-            "blobs": list(blobs),
-            "forms": list(forms),
-            "leaves": list(rows),
-        }:
-            pass
-        case _:
-            raise InvalidInput(
-                "a manifest's content has a treespec, types, blobs, forms and leaves"
-            )
-    if not all(type(blob) is list and len(blob) == 2 for blob in blobs):
-        raise InvalidInput("each of a manifest's blobs is [hash, size]")
-    types = decode_types(types)
-    reader = _Rows(
-        rows, [check_blob(*blob) for blob in blobs], list(map(decode_form, forms)), types, partial
-    )
-    if len({blob.hash for blob in reader.blobs}) < len(blobs):
-        raise InvalidInput("a manifest lists a blob twice")
-    check_file_names(data.get("files", {}))
-    files = {
-        name: Array(file_form(row[0]), reader._bytes(row[1:], row[0]))
-        for name, row in data.get("files", {}).items()
-    }
-    content = Content(decode_treespec(spec, types, reader.next, limits), types, files)
-    if len(reader.read) < len(rows):
-        raise InvalidInput(f"the treespec has {len(reader.read)} leaves, but {len(rows)} are given")
-    if content.nbytes > limits.checkpoint_bytes:
-        raise TooLarge(
-            f"the checkpoint has {content.nbytes} bytes; the limit is {limits.checkpoint_bytes}"
+    if type(data) is not dict or any(type(data.get(n)) is not t for n, t in _MEMBERS.items()):
+        raise InvalidInput(f"a manifest has the members {', '.join(_MEMBERS)}")
+    types = decode_types(data["types"])
+    reader = _Rows(data, types, partial)
+    tree = decode_treespec(data["treespec"], types, reader.next, limits)
+    if len(reader.read) < len(reader.rows):
+        raise InvalidInput(
+            f"the treespec has {len(reader.read)} leaves, but {len(reader.rows)} are given"
         )
+    check_file_names(data["files"])
+    files = {name: reader.file(size) for name, size in data["files"].items()}
+    if reader.taken < len(data["chunks"]):
+        raise InvalidInput("a manifest lists more chunks than its arrays and files have")
+    content = Content(tree, types, files)
+    if (nbytes := content.nbytes + sum(data["files"].values())) > limits.checkpoint_bytes:
+        raise TooLarge(f"the checkpoint has {nbytes} bytes; the limit is {limits.checkpoint_bytes}")
     return content
 
 
 class _Rows:
     """Turns rows into leaves, one after the other."""
 
-    def __init__(
-        self, rows: list[Json], blobs: list[Blob], forms: list[Form], types: Types, partial: bool
-    ) -> None:
-        self.rows, self.blobs, self.types, self.partial = rows, blobs, types, partial
-        self.forms = [(form, form.nbytes) for form in forms]
+    def __init__(self, data: Json, types: Types, partial: bool) -> None:
+        self.rows, self.types, self.partial = data["leaves"], types, partial
+        self.forms = [(form, form.nbytes) for form in map(decode_form, data["forms"])]
+        self.packs = [pack if pack == "" else check_pack(pack) for pack in data["packs"]]
+        self.chunks, self.taken = data["chunks"], 0
         self.read: list[Tree] = []
+
+    def file(self, size: Json) -> Array:
+        if not _is_index(size, 2**63):
+            raise InvalidInput("a file's size is a whole number")
+        return Array(file_form(size), self._take(size))
 
     def next(self) -> Tree:
         if len(self.read) == len(self.rows):
@@ -195,12 +227,10 @@ class _Rows:
 
     def _leaf(self, row: Json) -> Tree:
         if type(row) is list:
-            if len(row) < 2 or not _is_index(row[0], len(self.forms)):
+            if not (0 < len(row) <= 2 and _is_index(row[0], len(self.forms))):
                 raise InvalidInput("an array's row starts with an index into forms")
             form, nbytes = self.forms[row[0]]
-            if type(row[1]) is dict:
-                return Array(form, self._sharded(form, row[1]))
-            return Array(form, self._bytes(row[1:], nbytes))
+            return Array(form, self._sharded(form, row[1]) if row[1:] else self._take(nbytes))
         if type(row) is dict and "$tie" in row:
             if (
                 not _is_index(row["$tie"], len(self.read))
@@ -212,34 +242,24 @@ class _Rows:
         check_scalar(value, self.types)
         return value
 
-    def _bytes(self, tail: list[Json], nbytes: int) -> Bytes:
-        if 0 < nbytes < SMALL_LEAF:
-            if len(tail) == 3 and _is_index(tail[0], len(self.blobs)):
-                blob, offset, digits = self.blobs[tail[0]], tail[1], tail[2]
-                if not _is_index(offset, blob.size - nbytes + 1):
-                    raise InvalidInput(
-                        f"{nbytes} bytes at {offset!r:.40} lie outside a blob of {blob.size}"
-                    )
-                if type(digits) is str and _LEAF_HASH.fullmatch(digits):
-                    return Extent(blob, offset, nbytes, digits)
-            raise InvalidInput(f"a leaf of {nbytes} bytes gives its blob, its offset and its hash")
-        if (
-            len(tail) != 1
-            or type(tail[0]) is not list
-            or not all(_is_index(i, len(self.blobs)) for i in tail[0])
-        ):
-            raise InvalidInput(f"a leaf of {nbytes} bytes gives a list of indexes into blobs")
-        blobs = tuple([self.blobs[index] for index in tail[0]])
-        held = sum(blob.size for blob in blobs)
-        if held != nbytes:
-            raise InvalidInput(
-                f"its dtype and shape need {nbytes} bytes, but its blobs hold {held}"
-            )
-        if any(blob.size != CHUNK_SIZE for blob in blobs[:-1]):
-            raise InvalidInput(f"every blob of a leaf but the last has {CHUNK_SIZE} bytes")
-        return blobs
+    def _take(self, nbytes: int) -> Chunks:
+        first, count = self.taken, -(-nbytes // CHUNK_SIZE)
+        self.taken += count
+        if self.taken > len(self.chunks):
+            raise InvalidInput(f"its {nbytes} bytes need {count} chunks, and fewer are left")
+        if count == 1:
+            return (decode_chunk(self.chunks[first], nbytes, self._pack),)
+        sizes = (min(CHUNK_SIZE, nbytes - number * CHUNK_SIZE) for number in range(count))
+        rows = zip(self.chunks[first : self.taken], sizes, strict=True)
+        return tuple([decode_chunk(row, size, self._pack) for row, size in rows])
+
+    def _pack(self, index: Json) -> str:
+        if not _is_index(index, len(self.packs)):
+            raise InvalidInput("a chunk names its pack by an index into packs")
+        return self.packs[index]
 
     def _sharded(self, form: Form, data: Json) -> Sharded:
+        data = data if type(data) is dict else {}
         mesh, spec, rows = data.get("mesh"), data.get("spec"), data.get("shards")
         if not all(
             type(part) is list and all(type(i) is list for i in part) for part in (mesh, spec, rows)
@@ -258,14 +278,14 @@ class _Rows:
             type(n) is str and n in names for axis in spec for n in axis
         ):
             raise InvalidInput("a spec lists, for each axis of the array, names from the mesh")
-        if not all(len(row) > 2 for row in rows):
-            raise InvalidInput("a shard gives its start, its shape and its blobs")
+        if not all(len(row) == 2 for row in rows):
+            raise InvalidInput("a shard gives its start and its shape")
         boxes = [(decode_shape(row[0]), decode_shape(row[1])) for row in rows]
         if not self.partial:
             check_cover(form.shape, boxes)
         shards = [
-            Shard(start, shape, self._bytes(row[2:], form._replace(shape=shape).nbytes))
-            for (start, shape), row in zip(boxes, rows, strict=True)
+            Shard(start, shape, self._take(form._replace(shape=shape).nbytes))
+            for start, shape in boxes
         ]
         return Sharded(
             tuple(shards), tuple((name, size) for name, size in mesh), tuple(map(tuple, spec))

@@ -109,10 +109,10 @@ class Conflict(TreevaultError):
     code, status, exit_code = "conflict", 409, 4
 
 
-class MissingBlobs(Conflict):
-    """A commit names blobs that the repository lacks. Send them and commit again."""
+class MissingChunks(Conflict):
+    """A commit names chunks that the repository lacks. Send them and commit again."""
 
-    code = "missing_blobs"
+    code = "missing_chunks"
 
 
 class Damaged(TreevaultError):

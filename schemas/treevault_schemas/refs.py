@@ -13,7 +13,7 @@ _NUMBER = re.compile(r"[+-]?[0-9]+")
 class Ref(NamedTuple):
     run: str
     at: int | str = LATEST
-    """A step, a tag, `latest` or `best`."""
+    """A step, a tag, `latest`, `best`, or the best by any metric: `min:loss`, `max:accuracy`."""
 
     def __str__(self) -> str:
         return self.run if self.at == LATEST else f"{self.run}@{self.at}"
@@ -29,6 +29,16 @@ def parse_ref(text: str) -> Ref:
         raise InvalidInput(f"a ref is a string such as 'run@100', not {type(text).__name__}")
     run, separator, at = text.partition("@")
     return make_ref(run, at if separator else LATEST)
+
+
+def parse_checkpoint_ref(text: str) -> Ref:
+    """Read a ref that is to be deleted, where a bare name could be taken to mean the whole run."""
+    ref = parse_ref(text)
+    if "@" not in text:
+        raise InvalidInput(
+            f"{text!r} is a whole run; name a checkpoint, such as {text}@latest, or use delete_run"
+        )
+    return ref
 
 
 def make_ref(run: str, at: str) -> Ref:

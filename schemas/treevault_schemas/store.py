@@ -1,19 +1,23 @@
 """The one interface under a vault. A repository and the HTTP client both implement it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from treevault_schemas.checkpoints import (
     Checkpoint,
     Collected,
     Commit,
+    Deletion,
+    Event,
     Page,
     Retention,
+    Rules,
     Run,
+    Search,
     Verified,
 )
-from treevault_schemas.chunks import Blob, Chunk, Extent
+from treevault_schemas.chunks import Chunk, Piece, Span
 from treevault_schemas.content import Content
 from treevault_schemas.refs import Ref
 
@@ -21,6 +25,8 @@ T = TypeVar("T")
 
 HOLD_SECONDS = 600
 """An upload or a lease ends this long after it was last used or renewed."""
+ANYWHERE = -1
+"""As `expect`: the tag may be at any step. None there means that it must not exist."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,33 +35,50 @@ class Manifest:
     content: Content
 
 
+class Upload(Protocol):
+    """One process's share of a save. Many processes may share an upload's id."""
+
+    batch_bytes: int
+    """How many bytes one `put` should be given."""
+
+    def put(self, pieces: Sequence[Piece]) -> list[Chunk]:
+        """Store the pieces, or find them stored, and keep them from gc. Safe from any thread."""
+
+    def flush(self) -> None:
+        """Make durable all that was put."""
+
+    def commit(self, commit: Commit, content: Content, inline: Sequence[Piece] = ()) -> Checkpoint:
+        """Make the checkpoint durable and visible, apply retention, and end the upload.
+
+        A chunk of the content that has no pack is the `inline` piece numbered by its offset, so
+        that a small save is one call. A repeated commit returns the first one's checkpoint.
+        """
+
+    def close(self) -> None:
+        """Drop what was put and not flushed. The upload itself ends with `Store.release`."""
+
+
 class Store(Protocol):
     """Every method is safe from any thread and raises only TreevaultErrors.
 
     The caller makes up the id of an upload or a lease (32 hex digits), so that any call can be
-    retried. An upload begins with the first call that names it; many processes may share one.
+    retried. Each change happens whole or not at all.
     """
 
-    def missing(self, upload: str, blobs: Sequence[Blob]) -> list[Blob]:
-        """Pin all of `blobs` against gc, and return those that have to be sent."""
+    def upload(self, id: str, run: str | None = None, *, repeats: bool = False) -> Upload:
+        """Chunks may be stored as patches on `run`'s latest. Nothing happens before a `put`.
 
-    def put(self, upload: str, chunks: Sequence[Chunk]) -> None:
-        """Store and pin these blobs, durably. One that fails its hash is an InvalidInput."""
-
-    def commit(
-        self, upload: str, commit: Commit, content: Content, chunks: Sequence[Chunk] = ()
-    ) -> Checkpoint:
-        """Make the checkpoint durable and visible, apply retention, and end the upload.
-
-        `chunks` are blobs not yet offered, stored first if they are missing, so that a small save
-        is one call. A repeated commit of one upload returns the first one's checkpoint.
+        `repeats` says that the next save will be much the same, so that a copy may pay.
         """
 
     def lease(self, lease: str, ref: Ref) -> Manifest:
-        """The manifest, whose blobs stay until the lease ends, even if it is deleted."""
+        """The manifest, whose chunks stay until the lease ends, even if it is deleted."""
 
-    def read(self, reads: Sequence[tuple[Extent, memoryview]]) -> list[Extent]:
-        """Fill each buffer with its extent. Returns those that are gone or fail their hash."""
+    def fetch(self, reads: Sequence[tuple[Span, memoryview]]) -> None:
+        """Fill each buffer with its span, unverified. What is gone reads as `assembly.UNREAD`."""
+
+    def suspect(self, packs: Sequence[str]) -> None:
+        """Report packs in which a read met damage, so that no save reuses them unchecked."""
 
     def renew(self, hold: str) -> None:
         """Keep an upload or a lease for another HOLD_SECONDS. An unknown id is ignored."""
@@ -68,37 +91,80 @@ class Store(Protocol):
     def manifest(self, ref: Ref) -> Manifest: ...
 
     def runs(self, after: str | None = None, limit: int = 1000) -> Page[Run]:
-        """Those with a checkpoint, by name."""
+        """The runs that have a checkpoint, by name."""
 
     def checkpoints(
         self, run: str, after: str | None = None, limit: int = 1000
     ) -> Page[Checkpoint]:
-        """By step. A run without any has an empty page."""
+        """A run's checkpoints, by step. A run without any has an empty page."""
 
-    def tag(self, ref: Ref, tag: str) -> Checkpoint:
-        """Point the run's `tag` at this checkpoint, moving it if it exists."""
+    def find(self, search: Search) -> list[Checkpoint]:
+        """The checkpoints that match, best first."""
 
-    def untag(self, run: str, tag: str) -> None: ...
+    def events(
+        self, run: str | None = None, after: str | None = None, limit: int = 1000
+    ) -> Page[Event]:
+        """The history of one run or of all, oldest first, from after the event with that id."""
 
-    def delete(self, ref: Ref, force: bool = False) -> None:
-        """A tagged checkpoint needs `force`."""
+    def trash(self, run: str | None = None) -> list[Deletion]:
+        """What can be brought back, oldest first."""
 
     def retention(self, run: str) -> Retention: ...
 
-    def set_retention(self, run: str, policy: Retention, dry_run: bool = False) -> list[Checkpoint]:
-        """Returns the checkpoints that the policy removed, or would remove."""
+    def summary(self) -> "Summary": ...
+
+    def tag(self, ref: Ref, tag: str, expect: int | None = ANYWHERE) -> Checkpoint:
+        """Point the run's `tag` at this checkpoint, if the tag is now at the step `expect`."""
+
+    def untag(self, run: str, tag: str) -> None: ...
+
+    def label(
+        self, ref: Ref, metrics: Mapping[str, float | None], meta: Mapping[str, Any]
+    ) -> Checkpoint:
+        """Merge these into the checkpoint's metrics and meta. None removes a key."""
+
+    def fork(self, ref: Ref, run: str) -> Checkpoint: ...
+
+    def rename(self, run: str, name: str) -> None: ...
+
+    def delete(
+        self, refs: Sequence[Ref], force: bool = False, *, trash: bool = True
+    ) -> list[Checkpoint]:
+        """Remove all of these checkpoints or none. A tagged one needs `force`."""
+
+    def rollback(self, ref: Ref, force: bool = False) -> list[Checkpoint]:
+        """Make this checkpoint the latest. Returns the later steps, which go to the trash."""
+
+    def delete_run(self, run: str, force: bool = False) -> list[Checkpoint]: ...
+
+    def undelete(self, ref: Ref, force: bool = False) -> list[Checkpoint]:
+        """Bring back one checkpoint or, for a bare run, its last deletion."""
+
+    def set_retention(self, run: str, rules: Rules, dry_run: bool = False) -> list[Checkpoint]:
+        """Change the run's policy. Returns the checkpoints that it removed, or would remove."""
 
     def verify(self, full: bool = True) -> Verified:
-        """Check that every blob is there at its size and, if `full`, has its hash."""
+        """Check that every pack is there and unchanged and, if `full`, every chunk's hash."""
 
     def gc(self) -> Collected:
-        """Free every blob that no checkpoint, upload or lease needs."""
+        """Empty the trash, and free all that no checkpoint, upload or lease needs."""
 
     def close(self) -> None: ...
 
 
+@dataclass(frozen=True, slots=True)
+class Summary:
+    """A repository as a whole."""
+
+    id: str
+    stored_bytes: int
+    """The bytes of its packs, with the trash and what gc has yet to free."""
+    last_event: int
+    """The id of the newest event, or 0."""
+
+
 def every_item(page_after: Callable[[str | None], Page[T]]) -> list[T]:
-    """All the pages of `runs` or `checkpoints`."""
+    """All the pages of `runs`, `checkpoints` or `events`."""
     page = page_after(None)
     items = list(page.items)
     while page.next is not None:

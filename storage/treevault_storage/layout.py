@@ -1,42 +1,53 @@
-"""The names of a repository's files. Users' names never become one, only their hashes do."""
+"""The names of a repository's files. Users' names never become one."""
 
 import re
 
-from treevault_schemas.chunks import hash_of
+from treevault_schemas.chunks import PACK_ID
 from treevault_storage.backends import Backend
 
-FORMAT = 1
+FORMAT = 2
 MARKER = "treevault.json"
 CATALOG = "catalog.sqlite"
-BLOBS, MANIFESTS, RUNS, TYPES, DAMAGED = "blobs", "manifests", "runs", "types", "damaged"
+LOG, PACKS, REPACKED, BLOBS, DAMAGED = "log", "packs", "repacked", "blobs", "damaged"
 
 _OURS = {
-    BLOBS: re.compile(r"blobs/([0-9a-f]{2})/(?P<name>\1[0-9a-f]{62})"),
-    MANIFESTS: re.compile(r"manifests/(?P<name>[0-9a-f]{32})\.json"),
-    RUNS: re.compile(r"runs/(?P<name>[0-9a-f]{64})\.json"),
-    TYPES: re.compile(r"types/(?P<name>[0-9a-f]{64})\.json"),
-    DAMAGED: re.compile(r"damaged/(?P<name>[0-9a-f]{32,64})\.json"),
+    LOG: re.compile(r"log/[0-9]{12}(-[0-9a-f]{16}\.snapshot)?\.json"),
+    PACKS: re.compile(r"packs/[0-9a-f]{48}"),
+    REPACKED: re.compile(rf"repacked/({PACK_ID.pattern})-[0-9a-f]{{32}}"),
+    BLOBS: re.compile(r"blobs/([0-9a-f]{2})/\1[0-9a-f]{62}"),
+    DAMAGED: re.compile(r"damaged/[-.0-9a-z]+\.json"),
 }
 
 
-def blob_key(hash: str) -> str:
-    return f"{BLOBS}/{hash[:2]}/{hash}"
-
-
-def manifest_key(id: str) -> str:
-    return f"{MANIFESTS}/{id}.json"
-
-
-def named_key(folder: str, name: str) -> str:
-    """The file of a run or a type.
-
-    >>> named_key(RUNS, "../gpt2")[:21]
-    'runs/60771d8b9a6582cd'
-    """
-    return f"{folder}/{hash_of(name.encode())}.json"
-
-
 def listing(backend: Backend, folder: str) -> list[str]:
-    """The ids or hashes in a folder. Files named otherwise are someone else's."""
-    matches = map(_OURS[folder].fullmatch, backend.keys(folder))
-    return [match["name"] for match in matches if match]
+    """The keys of our files in a folder. Files named otherwise are someone else's."""
+    return sorted(filter(_OURS[folder].fullmatch, backend.keys(folder)))
+
+
+def pack_key(pack: str) -> str:
+    """The file that a pack was first written as.
+
+    >>> pack_key("ab" * 24)[:10], pack_key("cd" * 32 + "z")[:13]
+    ('packs/abab', 'blobs/cd/cdcd')
+    """
+    return f"{BLOBS}/{pack[:2]}/{pack[:64]}" if is_blob(pack) else f"{PACKS}/{pack}"
+
+
+def repacked_key(pack: str, hold: str) -> str:
+    return f"{REPACKED}/{pack}-{hold}"
+
+
+def is_blob(pack: str) -> bool:
+    """Whether the pack is a blob of format 1, which has no index."""
+    return len(pack) >= 64
+
+
+def pack_in(key: str) -> str:
+    """The pack that a file holds. A compressed blob's id has a `z` after this."""
+    return key.rpartition("/")[2].partition("-")[0]
+
+
+def writer_of(key: str) -> str:
+    """The hold under which a pack's file was written."""
+    name = key.rpartition("/")[2]
+    return name.partition("-")[2] or name[:32]

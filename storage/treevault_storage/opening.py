@@ -1,21 +1,28 @@
-"""Opening and creating a repository: its format version, and which catalog is its own."""
+"""Opening and creating a repository, and making sure that the catalog is its own and sound."""
 
-import json
 import os
 import uuid
 
-from sqlalchemy import inspect
-
-from treevault_schemas.errors import InvalidInput, RepositoryError
-from treevault_storage import migrations
+from treevault_schemas.errors import Forbidden, InvalidInput, RepositoryError
 from treevault_storage.backends import Backend
 from treevault_storage.backends.local import Local
-from treevault_storage.catalog import Catalog, Transaction
-from treevault_storage.databases import WAIT_SECONDS, Database, open_database
-from treevault_storage.databases.sqlite import SQLite
-from treevault_storage.documents import dumps
-from treevault_storage.layout import BLOBS, CATALOG, FORMAT, MANIFESTS, MARKER, RUNS, TYPES, listing
-from treevault_storage.tables import metadata
+from treevault_storage.catalog import tables
+from treevault_storage.catalog.databases import WAIT_SECONDS, Database, open_database
+from treevault_storage.catalog.databases.sqlite import SQLite
+from treevault_storage.catalog.records import Head, Records
+from treevault_storage.catalog.transactions import Catalog, Transaction
+from treevault_storage.catalog.unsound import UnsoundCatalog
+from treevault_storage.layout import BLOBS, CATALOG, FORMAT, LOG, MARKER, PACKS, listing
+from treevault_storage.log.ledger import Ledger
+from treevault_storage.marker import (
+    Marker,
+    foreign_catalog,
+    is_served_by,
+    new_head,
+    read_marker,
+    write_marker,
+)
+from treevault_storage.upkeep import format1
 
 
 def database_for(backend: Backend, url: str | None) -> Database:
@@ -28,120 +35,109 @@ def database_for(backend: Backend, url: str | None) -> Database:
     return SQLite(f"{backend.location}/{CATALOG}", WAIT_SECONDS)
 
 
-def open_catalog(backend: Backend, database: Database, create: bool) -> Catalog:
-    catalog = Catalog(database)
+def is_embedded(backend: Backend, database: Database) -> bool:
+    """Whether the catalog lies in the repository's directory, and so moves with it."""
+    return database.name == f"{backend.location}/{CATALOG}"
+
+
+def is_absent(database: Database) -> bool:
+    """Whether connecting would make an empty file."""
+    return isinstance(database, SQLite) and not os.path.exists(database.name)
+
+
+def open_ledger(backend: Backend, database: Database, namespace: str, create: bool) -> Ledger:
+    marker = read_marker(backend) or _check_free(backend, create)
+    catalog = Catalog(database, marker.namespace if marker else namespace)
     try:
-        id = read_marker(backend) or _create(backend, catalog, create)
-        known = None if _is_absent(database) else catalog.read(identity)
-        if known is None:
-            raise RepositoryError(
-                f"the catalog of {backend.location} is not in {database.name}: name the catalog "
-                "that it was created with or, if that is lost, rebuild it with `treevault recover`"
-            )
-        if known != id:
-            raise another_repository(backend, database)
-        if catalog.read(_revision) != migrations.HEAD:
-            catalog.write(migrate)
+        embedded = is_embedded(backend, database)
+        if marker and (marker.format == 1 or _is_upgrading(catalog)):
+            if is_absent(database):
+                raise _lost(backend, database)
+            try:
+                format1.upgrade(backend, catalog, marker, embedded)
+            except Forbidden:
+                ledger = format1.in_memory(backend, catalog, marker, embedded)
+                catalog.close()
+                return ledger
+        head = _audited_head(catalog) if marker else None
+        if marker is None or head is None:
+            marker, head = _create(backend, catalog)
+        if head.repository != marker.id or not (embedded or is_served_by(head, backend)):
+            raise foreign_catalog(database.name, backend, head.location)
+        ledger = Ledger(backend, catalog)
+        ledger.check(thorough=True)
     except BaseException:
         catalog.close()
         raise
-    return catalog
+    return ledger
 
 
-def read_marker(backend: Backend) -> str | None:
-    """The repository's id, or None if there is no repository."""
-    data = backend.get(MARKER)
-    if data is None:
-        return None
-    try:
-        marker = json.loads(data)
-    except ValueError:
-        marker = None
-    match marker:
-        case {"format": int(version)} if version > FORMAT:
-            raise RepositoryError(
-                f"{backend.location} has format {version}, and this treevault reads format "
-                f"{FORMAT}; upgrade treevault"
-            )
-        case {"format": 1, "id": str(id)} if id:
-            return id
-    raise RepositoryError(
-        f"{backend.location}/{MARKER} is damaged or not treevault's; if this is a repository, "
-        "move that file away and run `treevault recover`"
-    )
+def records_in(tx: Transaction, name: str) -> Records | None:
+    """The records of this transaction's namespace, or None if the database has none."""
+    version = tables.stored_version(tx)
+    if version not in (None, tables.VERSION):
+        raise UnsoundCatalog.because(name, "is damaged, or was written by another release")
+    return Records(tx, name) if version and Records.exist(tx) else None
 
 
-def write_marker(backend: Backend, id: str) -> None:
-    backend.put(MARKER, json.dumps({"format": FORMAT, "id": id}).encode() + b"\n")
+def _audited_head(catalog: Catalog) -> Head | None:
+    def audit(tx: Transaction) -> Head | None:
+        if records := records_in(tx, catalog.database.name):
+            records.audit()
+        return records.head if records else None
+
+    return None if is_absent(catalog.database) else catalog.read(audit)
 
 
-def identity(tx: Transaction) -> str | None:
-    """The id of the catalog's repository, or None if the database holds no catalog."""
-    return tx.value("SELECT id FROM repository") if _revision(tx) else None
+def _is_upgrading(catalog: Catalog) -> bool:
+    def is_marked(tx: Transaction) -> bool:
+        records = records_in(tx, catalog.database.name)
+        return bool(records and records.get_text(format1.UPGRADE))
+
+    return not is_absent(catalog.database) and catalog.read(is_marked)
 
 
-def migrate(tx: Transaction) -> None:
-    revision = _revision(tx)
-    if revision is None:
-        taken = set(inspect(tx.connection).get_table_names())
-        # A PostgreSQL database may serve others too. A file of this name is someone's own.
-        if taken & set(metadata.tables) or (taken and tx.connection.dialect.name == "sqlite"):
-            raise RepositoryError(
-                f"the catalog's database holds another program's tables: {', '.join(sorted(taken))}"
-            )
-    if revision != migrations.HEAD:
-        migrations.upgrade(tx.connection, revision)
-
-
-def set_identity(tx: Transaction, backend: Backend, id: str) -> None:
-    sql = "INSERT INTO repository (id, location) VALUES (:id, :location)"
-    tx.run(sql, id=id, location=dumps(backend.location))
-
-
-def another_repository(backend: Backend, database: Database) -> RepositoryError:
-    return RepositoryError(
-        f"the catalog {database.name} belongs to another repository than {backend.location}"
-    )
-
-
-def _create(backend: Backend, catalog: Catalog, allowed: bool) -> str:
-    """The catalog comes first and the marker last, so any process can finish what another began."""
-    if any(listing(backend, folder) for folder in (MANIFESTS, RUNS, TYPES, BLOBS)):
-        if id := read_marker(backend):  # Another process was quicker.
-            return id
+def _check_free(backend: Backend, create: bool) -> Marker | None:
+    """Raise unless a repository may be made here. Returns the marker of one that just was."""
+    if any(listing(backend, folder) for folder in (LOG, PACKS, BLOBS)) or format1.exists(backend):
+        if marker := read_marker(backend):
+            return marker
         raise RepositoryError(
             f"{backend.location} holds files named like a repository's, but no {MARKER}; "
             "if it is one, run `treevault recover`, and otherwise choose another place"
         )
-    if not allowed:
+    if not create:
         raise RepositoryError(f"there is no repository at {backend.location}")
-
-    def begin(tx: Transaction) -> str:
-        migrate(tx)
-        for id, location in tx.rows("SELECT id, location FROM repository"):
-            used = tx.value("SELECT EXISTS (SELECT 1 FROM runs) OR EXISTS (SELECT 1 FROM blobs)")
-            if (used or location != dumps(backend.location)) and read_marker(backend) != id:
-                raise another_repository(backend, catalog.database)
-            return str(id)
-        set_identity(tx, backend, id := uuid.uuid4().hex)
-        return id
-
     if isinstance(backend, Local):
-        backend.create()
-    id = catalog.write(begin)
-    write_marker(backend, id)
-    return id
+        backend.make_root()
+    return None
 
 
-def _revision(tx: Transaction) -> str | None:
-    if not inspect(tx.connection).has_table(migrations.VERSION_TABLE):
-        return None
-    revision: str = tx.value(f"SELECT version_num FROM {migrations.VERSION_TABLE}")
-    if revision > migrations.HEAD:
-        raise RepositoryError("a newer treevault has written this catalog; upgrade treevault")
-    return revision
+def _create(backend: Backend, catalog: Catalog) -> tuple[Marker, Head]:
+    """Make whichever is lacking of the marker and the catalog of a repository that is empty."""
+    name = catalog.database.name
+
+    def create(tx: Transaction) -> tuple[Marker, Head]:
+        records, marker = records_in(tx, name), read_marker(backend)
+        if records and marker:  # Another process was quicker.
+            return marker, records.head
+        if records:
+            raise foreign_catalog(name, backend, records.head.location)
+        if listing(backend, LOG):
+            raise _lost(backend, catalog.database)
+        tables.create_tables(tx)
+        if marker is None:
+            write_marker(backend, marker := Marker(FORMAT, uuid.uuid4().hex, catalog.namespace))
+        Records.clear(tx, head := new_head(backend, marker.id))
+        return marker, head
+
+    if listing(backend, LOG) and is_absent(catalog.database):
+        raise _lost(backend, catalog.database)
+    return catalog.write(create)
 
 
-def _is_absent(database: Database) -> bool:
-    """Connecting would make an empty file."""
-    return isinstance(database, SQLite) and not os.path.exists(database.name)
+def _lost(backend: Backend, database: Database) -> UnsoundCatalog:
+    return UnsoundCatalog(
+        f"the catalog of {backend.location} is not in {database.name}: name the catalog that it "
+        "was created with or, if that is lost, rebuild it with `treevault recover`"
+    )

@@ -1,72 +1,80 @@
 """A repository: the `Store` that a vault on a directory, and the server, work on."""
 
-import json
+import copy
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from treevault_schemas.checkpoints import (
     Checkpoint,
     Collected,
-    Commit,
+    Deletion,
+    Event,
     Page,
     Retention,
+    Rules,
     Run,
+    Search,
     Verified,
+    check_labels,
+    check_limit,
 )
-from treevault_schemas.chunks import Blob, Chunk, Extent, check_blob
-from treevault_schemas.content import Content
+from treevault_schemas.chunks import Span, check_pack, hash_of
 from treevault_schemas.descriptions import Description, decode_types, encode_description
-from treevault_schemas.errors import (
-    Conflict,
-    Damaged,
-    Forbidden,
-    InvalidInput,
-    NotFound,
-    StorageFull,
-    Unavailable,
-)
-from treevault_schemas.refs import (
-    MAX_STEP,
-    Ref,
-    check_ref,
-    check_run,
-    check_tag,
-)
-from treevault_schemas.store import Manifest
-from treevault_storage import checkpoints, gc, holds, retention
+from treevault_schemas.errors import Damaged, Forbidden, InvalidInput, StorageFull, Unavailable
+from treevault_schemas.refs import MAX_STEP, Ref, check_ref, check_run, check_step, check_tag
+from treevault_schemas.scalars import Json
+from treevault_schemas.store import ANYWHERE, Manifest, Summary
+from treevault_schemas.values import decode, encode
 from treevault_storage.backends import open_backend
-from treevault_storage.blobs import Blobs, check_chunks
-from treevault_storage.catalog import Transaction
-from treevault_storage.commit import Committer
-from treevault_storage.documents import dumps, read_content
-from treevault_storage.housekeeping import Housekeeping
-from treevault_storage.layout import MARKER, TYPES
-from treevault_storage.opening import database_for, open_catalog
-from treevault_storage.space import with_reserve
-from treevault_storage.verify import verify
+from treevault_storage.caller import Caller
+from treevault_storage.catalog.records import Records
+from treevault_storage.layout import MARKER
+from treevault_storage.opened import Opened
+from treevault_storage.opening import database_for, open_ledger
+from treevault_storage.packs import holds, soundness
+from treevault_storage.packs.manifests import Manifests
+from treevault_storage.packs.uses import Stored
+from treevault_storage.runs import labels, life, listing, receipts, retention, trash
+from treevault_storage.runs.change import Change
+from treevault_storage.runs.find import find
+from treevault_storage.runs.history import page_of_events
+from treevault_storage.runs.resolve import resolve
+from treevault_storage.runs.state import RunState
+from treevault_storage.settings import Settings
+from treevault_storage.upkeep.destroy import destroy
+from treevault_storage.upkeep.verify import verify
+from treevault_storage.upload import LocalUpload
 
 T = TypeVar("T")
+
+_UNWRITABLE = (Forbidden, StorageFull, Unavailable)
 
 
 class Repository:
     """Any number of threads and processes may have one repository open. See `Store`.
 
-    `location` is a directory or `s3://bucket/prefix`. `catalog` is a `postgresql://` or
-    `sqlite:///` URL; left out, it is a SQLite file in the directory.
+    `location` is a directory or a bucket's URL. `catalog` is a `postgresql://` or `sqlite:///` URL;
+    left out, it is a SQLite file in the directory. A new repository with a `namespace` can share
+    its catalog's database with others.
     """
 
     def __init__(
-        self, location: str | os.PathLike[str], catalog: str | None = None, *, create: bool = True
+        self,
+        location: str | os.PathLike[str],
+        catalog: str | None = None,
+        *,
+        create: bool = True,
+        namespace: str = "",
+        timeout: float = 120,
     ) -> None:
-        self._backend = open_backend(location)
-        self._catalog = open_catalog(self._backend, database_for(self._backend, catalog), create)
-        self._blobs = Blobs(self._backend, self._catalog)
-        self._housekeeping = Housekeeping(self._backend, self._catalog)
+        backend = open_backend(location, timeout)
+        self._ledger = open_ledger(backend, database_for(backend, catalog), namespace, create)
+        self._opened, self._caller = Opened(self._ledger), Caller()
+        self._housekeeping = self._opened.housekeeping
 
     def __enter__(self) -> Self:
         return self
@@ -75,201 +83,229 @@ class Repository:
         self.close()
 
     def __repr__(self) -> str:
-        return f"Repository({self._backend.location!r})"
+        return f"Repository({self._ledger.backend.location!r})"
+
+    def acting(self, **caller: Any) -> Self:
+        """A view for one request, with the fields of a `Caller`. It needs no closing."""
+        view = copy.copy(self)
+        view._caller = Caller(**caller)
+        return view
 
     @property
     def scratch(self) -> Path:
         """A directory on disk for temporary files."""
-        return self._backend.scratch
+        return self._ledger.backend.scratch
 
-    def missing(self, upload: str, blobs: Sequence[Blob]) -> list[Blob]:
-        holds.check_hold(upload)
-        blobs = [check_blob(*blob) for blob in blobs]
-        return self._housekeeping.with_room(lambda: self._blobs.missing(upload, blobs))
+    @property
+    def manifests(self) -> Manifests:
+        return self._opened.manifests
 
-    def put(self, upload: str, chunks: Sequence[Chunk]) -> None:
-        holds.check_hold(upload)
-        check_chunks(chunks)
-        self._housekeeping.with_room(lambda: self._blobs.put(upload, chunks))
-
-    def commit(
-        self, upload: str, commit: Commit, content: Content, chunks: Sequence[Chunk] = ()
-    ) -> Checkpoint:
-        holds.check_hold(upload)
-        check_chunks(chunks)
-        committer = Committer(self._backend, self._catalog, upload, commit, content, chunks)
-        try:
-            checkpoint = self._housekeeping.with_room(committer.run)
-        finally:
-            if committer.left_garbage:
-                self._housekeeping.sweep_soon()
-        if commit.tags:
-            self._housekeeping.mirror()
-        return checkpoint
+    def upload(self, id: str, run: str | None = None, *, repeats: bool = False) -> LocalUpload:
+        return LocalUpload(self._opened, self._caller, holds.check_hold(id), run and check_run(run))
 
     def lease(self, lease: str, ref: Ref) -> Manifest:
-        holds.check_hold(lease)
-        ref = check_ref(ref)
+        return Manifest(*self._with_manifest(ref, lease, self.manifests.content))
 
-        def begin(tx: Transaction) -> Checkpoint:
-            checkpoint = checkpoints.resolve(tx, ref)
-            holds.begin_lease(tx, lease, checkpoint.id)
-            return checkpoint
+    def manifest(self, ref: Ref) -> Manifest:
+        return Manifest(*self._with_manifest(ref, None, self.manifests.content))
 
-        try:
-            return self._manifest(lambda: self._catalog.write(begin))
-        except (Forbidden, StorageFull):
-            # Loading goes on where nothing can be written. Without a lease, it is still verified.
-            return self.manifest(ref)
-        except Damaged:
-            self.release(lease)
-            raise
+    def manifest_text(self, ref: Ref, lease: str | None = None) -> tuple[Checkpoint, memoryview]:
+        """The manifest as it is stored, for passing on without decoding it."""
+        return self._with_manifest(ref, lease, self.manifests.text)
 
-    def read(self, reads: Sequence[tuple[Extent, memoryview]]) -> list[Extent]:
-        return self._blobs.read(reads)
+    def fetch(self, reads: Sequence[tuple[Span, memoryview]]) -> None:
+        self._opened.packs.fetch(reads)
+
+    def suspect(self, packs: Sequence[str]) -> None:
+        ids = list(map(check_pack, packs))
+        with suppress(*_UNWRITABLE):
+            self._ledger.change(lambda records: soundness.suspect(records, ids))
 
     def renew(self, hold: str) -> None:
         if holds.is_hold(hold):
             with suppress(Forbidden):
-                self._catalog.write(lambda tx: holds.renew(tx, hold))
+                self._ledger.change(lambda records: holds.renew(records, hold))
 
     def release(self, hold: str) -> None:
         if holds.is_hold(hold):
             with suppress(Forbidden):
-                if self._freeing(lambda tx: holds.end(tx, hold)):
+                if self._ledger.change(lambda records: holds.end(records, hold), freeing=True):
                     self._housekeeping.sweep_soon()
 
     def checkpoint(self, ref: Ref) -> Checkpoint:
-        return self._catalog.read(partial(checkpoints.resolve, ref=check_ref(ref)))
-
-    def manifest(self, ref: Ref) -> Manifest:
-        return self._manifest(lambda: self.checkpoint(ref))
+        name, at = check_ref(ref)
+        return self._of_run(name, lambda run: run.checkpoint(resolve(run, at)))
 
     def runs(self, after: str | None = None, limit: int = 1000) -> Page[Run]:
         start = check_run(after) if after else ""
-        return self._catalog.read(lambda tx: checkpoints.page_of_runs(tx, start, _limit(limit)))
+        return self._ledger.read(lambda r: listing.page_of_runs(r, start, check_limit(limit)))
 
     def checkpoints(
         self, run: str, after: str | None = None, limit: int = 1000
     ) -> Page[Checkpoint]:
-        check_run(run)
-        if after and not (re.fullmatch("[0-9]{1,19}", after) and int(after) <= MAX_STEP):
-            raise InvalidInput(f"{after!r:.80} is not the `next` of a page of checkpoints")
-        start = int(after or -1)
-        return self._catalog.read(
-            lambda tx: checkpoints.page_of_checkpoints(tx, run, start, _limit(limit))
-        )
+        start, limit = _number(after, "checkpoints"), check_limit(limit)
+        return self._of_run(run, lambda state: listing.page_of_checkpoints(state, start, limit))
 
-    def tag(self, ref: Ref, tag: str) -> Checkpoint:
-        ref, tag = check_ref(ref), check_tag(tag)
+    def find(self, search: Search) -> list[Checkpoint]:
+        return self._ledger.read(lambda records: find(records, search))
 
-        def move(tx: Transaction) -> Checkpoint:
-            step = checkpoints.resolve(tx, ref).step
-            checkpoints.set_tags(tx, ref.run, step, [tag])
-            return checkpoints.resolve(tx, Ref(ref.run, step))
+    def events(
+        self, run: str | None = None, after: str | None = None, limit: int = 1000
+    ) -> Page[Event]:
+        name, start = _optional_run(run), _number(after, "events") or 0
+        return self._ledger.read(lambda r: page_of_events(r, name, start, check_limit(limit)))
 
-        checkpoint = self._catalog.write(move)
-        self._housekeeping.mirror()
-        return checkpoint
-
-    def untag(self, run: str, tag: str) -> None:
-        ref = Ref(check_run(run), check_tag(tag))
-
-        def remove(tx: Transaction) -> None:
-            checkpoints.resolve(tx, ref)
-            checkpoints.remove_tags(tx, run, [tag])
-
-        self._freeing(remove)
-        self._housekeeping.mirror()
-
-    def delete(self, ref: Ref, force: bool = False, *, id: str | None = None) -> None:
-        """With an `id`, only that checkpoint: a retry must not take one saved there since."""
-        ref = check_ref(ref)
-
-        def remove(tx: Transaction) -> tuple[Checkpoint, list[str]]:
-            found = checkpoints.resolve(tx, ref)
-            if id not in (None, found.id):
-                raise NotFound(f"{ref} is another checkpoint by now; the one meant is gone")
-            if found.tags and not force:
-                raise Conflict(
-                    f"{found.ref} is tagged {', '.join(map(repr, found.tags))}; "
-                    "pass force to delete it"
-                )
-            checkpoints.remove_tags(tx, found.run, found.tags)
-            checkpoints.remove(tx, found.id)
-            return found, gc.loose_at(tx, found.run, found.step)
-
-        found, manifests = self._freeing(remove)
-        self._housekeeping.sweep_soon()
-        # At once, with those that it overwrote, or a recovery would bring the step back.
-        self._housekeeping.remove_manifests(manifests)
-        if found.tags:
-            self._housekeeping.mirror()
+    def trash(self, run: str | None = None) -> list[Deletion]:
+        return self._ledger.read(lambda records: trash.deletions(records, _optional_run(run)))
 
     def retention(self, run: str) -> Retention:
-        return self._catalog.read(partial(checkpoints.policy_of, run=check_run(run)))
+        return self._of_run(run, lambda state: state.policy)
 
-    def set_retention(self, run: str, policy: Retention, dry_run: bool = False) -> list[Checkpoint]:
-        check_run(run)
+    def summary(self) -> Summary:
+        head = self._ledger.read(lambda records: records.head)
+        return Summary(head.repository, head.stored, head.event)
+
+    def tag(self, ref: Ref, tag: str, expect: int | None = ANYWHERE) -> Checkpoint:
+        if expect is not None and expect != ANYWHERE:
+            check_step(expect)
+        return self._change(labels.tag, check_ref(ref), check_tag(tag), expect)[0]
+
+    def untag(self, run: str, tag: str) -> None:
+        self._change(labels.untag, check_run(run), check_tag(tag), freeing=True)
+
+    def label(
+        self, ref: Ref, metrics: Mapping[str, float | None], meta: Mapping[str, Any]
+    ) -> Checkpoint:
+        check_labels(
+            {name: 0.0 if value is None else value for name, value in metrics.items()}, meta
+        )
+        return self._change(labels.label, check_ref(ref), metrics, meta)[0]
+
+    def fork(self, ref: Ref, run: str) -> Checkpoint:
+        return self._change(life.fork, check_ref(ref), check_run(run))[0]
+
+    def rename(self, run: str, name: str) -> None:
+        self._change(life.rename, check_run(run), check_run(name))
+
+    def delete(
+        self, refs: Sequence[Ref], force: bool = False, *, trash: bool = True, id: str | None = None
+    ) -> list[Checkpoint]:
+        """With an `id`, only that checkpoint, and not one that has been saved in its place."""
+        checked = list(map(check_ref, refs))
+        return self._change(life.delete, checked, force, trash, id, freeing=True)
+
+    def rollback(self, ref: Ref, force: bool = False) -> list[Checkpoint]:
+        return self._change(life.rollback, check_ref(ref), force, freeing=True)
+
+    def delete_run(self, run: str, force: bool = False) -> list[Checkpoint]:
+        return self._change(life.delete_run, check_run(run), force, freeing=True)
+
+    def undelete(self, ref: Ref, force: bool = False) -> list[Checkpoint]:
+        return self._change(trash.undelete, check_ref(ref), force)
+
+    def set_retention(self, run: str, rules: Rules, dry_run: bool = False) -> list[Checkpoint]:
         if dry_run:
-            return self._catalog.read(lambda tx: retention.preview(tx, run, policy))
-        removed = self._freeing(lambda tx: retention.change(tx, run, policy))
-        if removed:
-            self._housekeeping.sweep_soon()
-        self._housekeeping.mirror()
-        return removed
+            return self._of_run(run, lambda state: retention.preview(state, rules))
+        return self._change(retention.set_rules, check_run(run), rules, freeing=True)
 
     def types(self) -> dict[str, Description]:
-        """Those that were put. The built-in ones are not stored."""
-        sql = "SELECT name, description FROM types ORDER BY name"
-        rows = self._catalog.read(lambda tx: tx.rows(sql))
-        return decode_types({name: json.loads(description) for name, description in rows})
+        """The descriptions that were put. The built-in ones are not stored."""
+        found = self._ledger.read(lambda records: [item for _, item in records.scan("type/")])
+        return decode_types(dict(sorted((item["name"], item["description"]) for item in found)))
 
     def put_type(self, name: str, description: Description) -> None:
-        """Add or replace it. Checkpoints keep the descriptions that they were saved with."""
-        encoded = encode_description(description)
+        """Add or replace a description. Checkpoints keep the ones that they were saved with."""
+        record = {"name": name, "description": encode_description(description)}
+        if decode_types({name: record["description"]}):
+            self._ledger.change(lambda r: r.put(f"type/{hash_of(name.encode())}", record))
 
-        def put(tx: Transaction) -> None:
-            checkpoints.store_type(tx, name, dumps(encoded))
-            checkpoints.mark_unmirrored(tx, TYPES, name)
+    def setting(self, name: str) -> Json:
+        return self._ledger.read(lambda r: Settings(Change(r, self._caller)).get(name))
 
-        if decode_types({name: encoded}):
-            self._catalog.write(put)
-            self._housekeeping.mirror()
+    def settings(self, prefix: str = "") -> dict[str, Json]:
+        return self._ledger.read(lambda r: Settings(Change(r, self._caller)).list(prefix))
+
+    def change_settings(self, function: Callable[[Settings], T]) -> T:
+        """Run `function` in one transaction. It works on a full disk, so that revoking does."""
+        return self._ledger.change(
+            lambda records: function(Settings(Change(records, self._caller))), freeing=True
+        )
 
     def verify(self, full: bool = True) -> Verified:
-        return verify(self._backend, self._catalog, full)
+        return verify(self._opened, full)
 
     def gc(self) -> Collected:
-        collected = gc.collect(self._backend, self._catalog)
-        self._housekeeping.mirror()
-        return collected
+        return self._housekeeping.gc()
 
     def ping(self) -> None:
         """Raise unless both the catalog and the files can be reached."""
-        self._catalog.read(lambda tx: tx.value("SELECT id FROM repository"))
-        if self._backend.size(MARKER) is None:
-            raise Unavailable(f"{self._backend.location} has lost its {MARKER}")
+        self.summary()
+        if self._ledger.backend.stat(MARKER) is None:
+            raise Unavailable(f"{self._ledger.backend.location} has lost its {MARKER}")
 
     def close(self) -> None:
         self._housekeeping.close()
-        self._catalog.close()
+        self._ledger.catalog.close()
 
-    def _manifest(self, resolve: Callable[[], Checkpoint]) -> Manifest:
+    def destroy(self) -> None:
+        """Remove all its files and its rows in the catalog, for good, and close it."""
+        self._housekeeping.close(sweep=False)
+        destroy(self._ledger)
+
+    def _of_run(self, name: str, function: Callable[[RunState], T]) -> T:
+        return self._ledger.read(lambda records: function(RunState.load(records, check_run(name))))
+
+    def _with_manifest(
+        self, ref: Ref, lease: str | None, read: Callable[[Stored, str], T]
+    ) -> tuple[Checkpoint, T]:
+        ref, found = check_ref(ref), None
+        if lease is not None:
+            # Loading goes on where nothing can be written. Without a lease, it is still verified.
+            with suppress(*_UNWRITABLE):
+                found = self._opened.hold(holds.check_hold(lease), ref)
+        checkpoint, manifest = found or self._opened.look(ref)
         while True:
-            checkpoint = resolve()
             try:
-                return Manifest(checkpoint, read_content(self._backend, checkpoint))
+                return checkpoint, read(manifest, checkpoint.ref)
             except Damaged:
+                if found and lease:
+                    self.release(lease)
+                    raise
                 # Unless it was deleted a moment ago, and the ref now means another or none.
-                if self._catalog.read(partial(checkpoints.exists, id=checkpoint.id)):
+                damaged, (checkpoint, manifest) = manifest.id, self._opened.look(ref)
+                if manifest.id == damaged:
                     raise
 
-    def _freeing(self, function: Callable[[Transaction], T]) -> T:
-        return with_reserve(self._backend, self._catalog, function)
+    def _change(
+        self,
+        function: Callable[..., Checkpoint | list[Checkpoint] | None],
+        *arguments: object,
+        freeing: bool = False,
+    ) -> list[Checkpoint]:
+        """Call `function(change, *arguments)` in a transaction, once for each idempotency key."""
+        key = self._caller.key and hash_of(f"change {self._caller.key}".encode())[:32]
+        request = hash_of(ascii((function.__name__, arguments)).encode())
+
+        def run(records: Records) -> list[Checkpoint]:
+            if key and (first := receipts.get(records, key, request)) is not None:
+                return [decode(Checkpoint, item) for item in first]
+            result = function(change := Change(records, self._caller), *arguments)
+            change.finish()
+            results = [result] if isinstance(result, Checkpoint) else result or []
+            if key:
+                receipts.put(records, key, request, list(map(encode, results)))
+            return results
+
+        results = self._ledger.change(run, freeing=freeing)
+        self._housekeeping.sweep_soon()
+        return results
 
 
-def _limit(limit: int) -> int:
-    if type(limit) is not int or limit < 1:
-        raise InvalidInput("a page's limit is a whole number from 1 up")
-    return limit
+def _optional_run(name: str | None) -> str | None:
+    return None if name is None else check_run(name)
+
+
+def _number(after: str | None, what: str) -> int | None:
+    if after and not (re.fullmatch("[0-9]{1,19}", after) and int(after) <= MAX_STEP):
+        raise InvalidInput(f"{after!r:.80} is not the `next` of a page of {what}")
+    return int(after) if after else None

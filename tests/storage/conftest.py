@@ -7,7 +7,8 @@ import pytest
 
 from tests.storage.places import Place
 from tests.storage.services import postgres, seaweed  # noqa: F401
-from treevault_storage import catalog, sweeper
+from treevault_storage import clock as repository_clock
+from treevault_storage.upkeep import sweeper
 
 
 @pytest.fixture(params=["directory", "s3"])
@@ -49,7 +50,7 @@ def directory(tmp_path):
 def clock(monkeypatch):
     """The catalog's clock. Add to `ahead`, in seconds, to let time pass."""
     moved = SimpleNamespace(ahead=0, time_ns=lambda: time.time_ns() + int(moved.ahead * 1e9))
-    monkeypatch.setattr(catalog, "time", moved)
+    monkeypatch.setattr(repository_clock, "time", moved)
     return moved
 
 

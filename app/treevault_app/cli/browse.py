@@ -25,14 +25,14 @@ def ls(
     json: AsJson = False,
 ) -> None:
     """List the runs, or the checkpoints of one."""
-    from treevault.client import wire
     from treevault_schemas.checkpoints import encode_checkpoint
     from treevault_schemas.refs import Ref, check_run
+    from treevault_schemas.values import encode
 
     with open_vault(vault, catalog) as opened:
         if run is None:
             runs = opened.runs()
-            return print_json(list(map(wire.encode_run, runs))) if json else _print_runs(runs)
+            return print_json(list(map(encode, runs))) if json else _print_runs(runs)
         latest = opened.store.checkpoint(Ref(check_run(run)))
         checkpoints = opened.checkpoints(run)
     if json:

@@ -18,8 +18,6 @@ from treevault_app.cli.options import (
 )
 from treevault_app.cli.output import print_json, say
 from treevault_schemas.checkpoints import Retention
-from treevault_schemas.errors import InvalidInput
-from treevault_schemas.refs import parse_ref
 
 TagArgument = Annotated[str, typer.Argument(metavar="TAG", help="A name such as prod.")]
 
@@ -72,18 +70,12 @@ def rm(
     """Delete checkpoints."""
     from treevault_schemas.checkpoints import encode_checkpoint
 
-    for ref in refs:
-        if "@" not in ref:
-            raise InvalidInput(f"{ref!r} is a whole run; name a checkpoint, such as {ref}@latest")
     with open_vault(vault, catalog) as opened:
-        # All are looked up first and the tagged ones go first, so that a refusal deletes nothing.
-        found = {each.id: each for each in (opened.store.checkpoint(parse_ref(r)) for r in refs)}
-        for checkpoint in sorted(found.values(), key=lambda each: not each.tags):
-            opened.delete(checkpoint.ref, force=force)
-            if not json:
-                say(f"Deleted {checkpoint.ref}")
+        removed = opened.delete(refs, force=force)
+    for checkpoint in [] if json else removed:
+        say(f"Deleted {checkpoint.ref}")
     if json:
-        print_json(list(map(encode_checkpoint, found.values())))
+        print_json(list(map(encode_checkpoint, removed)))
 
 
 def retention(

@@ -36,7 +36,7 @@ async def repository_of(request: Request) -> Repository:
     if project_of(request):
         raise Forbidden("this server has no projects")
     repository: Repository = request.app.state.repository
-    return repository
+    return repository.acting(key=request.headers.get("idempotency-key"))
 
 
 def caller_of(request: Request) -> Caller:

@@ -18,12 +18,13 @@ from treevault_app.server.capacity import Capacity
 from treevault_app.server.gate import Gate
 from treevault_app.server.routes import (
     analyses,
-    blobs,
     checkpoints,
     docs,
     files,
+    history,
     hub,
     operations,
+    packs,
     runs,
     trees,
     types,
@@ -35,11 +36,12 @@ from treevault_storage.repository import Repository
 # Routes are tried in order, and the client's are the busiest.
 ROUTERS = (
     uploads.router,
-    blobs.router,
+    packs.router,
     trees.router,
     files.router,
     checkpoints.router,
     runs.router,
+    history.router,
     types.router,
     analyses.router,
     operations.router,

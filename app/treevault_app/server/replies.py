@@ -18,7 +18,7 @@ from treevault_schemas.checkpoints import Checkpoint, encode_checkpoint
 from treevault_schemas.chunks import Buffer
 from treevault_schemas.limits import MiB
 from treevault_schemas.refs import Ref
-from treevault_schemas.store import Manifest
+from treevault_schemas.values import encode
 
 _PIECE_BYTES = MiB
 
@@ -33,8 +33,12 @@ def created(checkpoint: Checkpoint) -> Response:
     return JsonReply(encode_checkpoint(checkpoint), 201, {"location": location})
 
 
-def manifest_reply(request: Request, manifest: Manifest) -> Response:
-    data = wire.dumps(wire.encode_manifest(manifest))
+def page_reply(items: Iterable[object], next: str | None = None) -> Response:
+    return JsonReply({"items": list(map(encode, items)), "next": next})
+
+
+def manifest_reply(request: Request, checkpoint: Checkpoint, text: Buffer) -> Response:
+    data = b'{"checkpoint":%s,"content":%s}' % (wire.dumps(encode(checkpoint)), text)
     headers = {"vary": "accept-encoding"}
     accepted = request.headers.get("accept-encoding", "").replace(" ", "").split(",")
     if len(data) > SMALL_BODY and "zstd" in accepted:

@@ -65,5 +65,7 @@ class LocalAnalyses:
                     raise TooLarge(
                         f"these checkpoints have over {_MAX_AVERAGED_LEAVES} leaves together"
                     )
-            writer = exits.enter_context(Writer(self.store, upload, compress=compress))
+            writer = exits.enter_context(
+                Writer(self.store, upload, run=commit.run, compress=compress)
+            )
             return writer.commit(commit, averaged(readers, writer))

@@ -1,33 +1,40 @@
 """Each method of a Store as requests that are safe to repeat."""
 
 import os
-from collections.abc import Sequence
-from dataclasses import asdict
+import uuid
+from collections.abc import Mapping, Sequence
 from functools import partial
 from http.client import HTTPResponse, IncompleteRead
+from typing import Any, TypeVar
 from urllib.parse import urlencode
 
 from treevault.client import wire
+from treevault.client.copies import Copies
 from treevault.client.session import Request, Session, read_json
+from treevault.client.upload import RemoteUpload
 from treevault_schemas.checkpoints import (
     Checkpoint,
     Collected,
-    Commit,
+    Deletion,
+    Event,
     Page,
     Retention,
+    Rules,
     Run,
+    Search,
     Verified,
-    decode_checkpoint,
 )
-from treevault_schemas.chunks import Blob, Chunk, Extent
-from treevault_schemas.content import Content
-from treevault_schemas.errors import NotFound
+from treevault_schemas.chunks import Span
+from treevault_schemas.content import decode_content, dumps
+from treevault_schemas.limits import UNLIMITED
 from treevault_schemas.refs import Ref, check_ref, check_run, check_tag
-from treevault_schemas.scalars import Json
-from treevault_schemas.store import Manifest
+from treevault_schemas.scalars import Json, encode_meta
+from treevault_schemas.store import ANYWHERE, Manifest, Summary
+from treevault_schemas.values import decode, encode
+
+T = TypeVar("T")
 
 _JSON = {"Content-Type": "application/json"}
-_FRAMES = {"Content-Type": wire.FRAMES}
 _SCAN_SECONDS = 24 * 3600
 """`verify`, for one, may go through a whole repository before it answers."""
 _HOLD_PATIENCE = 2.0
@@ -45,41 +52,20 @@ class Client:
         token = os.environ.get("TREEVAULT_TOKEN", "") if token is None else token
         self.url = url
         self._session = Session(url, token.strip(), timeout)
+        self._copies = Copies()
 
-    def missing(self, upload: str, blobs: Sequence[Blob]) -> list[Blob]:
-        return self._session.retry(lambda _: self._missing(upload, blobs))
-
-    def put(self, upload: str, chunks: Sequence[Chunk]) -> None:
-        def attempt(again: bool) -> None:
-            left = chunks
-            if again:
-                missing = set(self._missing(upload, [chunk.blob for chunk in chunks]))
-                left = [chunk for chunk in chunks if chunk.blob in missing]
-            if left:
-                target = f"/v1/uploads/{upload}/blobs"
-                request = Request("POST", target, wire.blob_frames(left), _FRAMES)
-                self._session.send(request, read_json)
-
-        self._session.retry(attempt)
-
-    def commit(
-        self, upload: str, commit: Commit, content: Content, chunks: Sequence[Chunk] = ()
-    ) -> Checkpoint:
-        body = [wire.commit_frame(commit, content), *wire.blob_frames(chunks)]
-        wait = (len(content.leaves) + len(content.blobs)) / 1000
-        request = Request("POST", f"/v1/uploads/{upload}/commit", body, _FRAMES, wait)
-        return decode_checkpoint(self._session.call(request))
+    def upload(self, id: str, run: str | None = None, *, repeats: bool = False) -> RemoteUpload:
+        return RemoteUpload(self._session, id, run, self._copies if repeats and run else None)
 
     def lease(self, lease: str, ref: Ref) -> Manifest:
-        target = _query(f"/v1/leases/{lease}", ref=check_ref(ref))
-        return wire.decode_manifest(self._call("PUT", target))
+        return _manifest(self._call("PUT", _query(f"/v1/leases/{lease}", ref=check_ref(ref))))
 
-    def read(self, reads: Sequence[tuple[Extent, memoryview]]) -> list[Extent]:
-        return [
-            extent
-            for at in range(0, len(reads), wire.MAX_ITEMS)
-            for extent in self._read(reads[at : at + wire.MAX_ITEMS])
-        ]
+    def fetch(self, reads: Sequence[tuple[Span, memoryview]]) -> None:
+        for at in range(0, len(reads), wire.MAX_SPANS):
+            self._fetch(reads[at : at + wire.MAX_SPANS])
+
+    def suspect(self, packs: Sequence[str]) -> None:
+        self._hold(_request("POST", "/v1/packs/suspect", {"packs": packs[: wire.MAX_SPANS]}))
 
     def renew(self, hold: str) -> None:
         self._hold(Request("POST", f"/v1/holds/{hold}/renew"))
@@ -88,52 +74,92 @@ class Client:
         self._hold(Request("DELETE", f"/v1/holds/{hold}"))
 
     def checkpoint(self, ref: Ref) -> Checkpoint:
-        return decode_checkpoint(self._get(wire.checkpoint_path(check_ref(ref), "info")))
+        return decode(Checkpoint, self._get(wire.checkpoint_path(check_ref(ref), "info")))
 
     def manifest(self, ref: Ref) -> Manifest:
-        return wire.decode_manifest(self._get(wire.checkpoint_path(check_ref(ref), "manifest")))
+        return _manifest(self._get(wire.checkpoint_path(check_ref(ref), "manifest")))
 
     def runs(self, after: str | None = None, limit: int = 1000) -> Page[Run]:
-        page = self._get(_query("/v1/runs", after=after, limit=limit))
-        return Page([wire.decode_run(item) for item in page["items"]], page["next"])
+        return _page(Run, self._get(_query("/v1/runs", after=after, limit=limit)))
 
     def checkpoints(
         self, run: str, after: str | None = None, limit: int = 1000
     ) -> Page[Checkpoint]:
         path = wire.run_path(check_run(run), "checkpoints")
-        page = self._get(_query(path, after=after, limit=limit))
-        return Page([decode_checkpoint(item) for item in page["items"]], page["next"])
+        return _page(Checkpoint, self._get(_query(path, after=after, limit=limit)))
 
-    def tag(self, ref: Ref, tag: str) -> Checkpoint:
-        path = wire.run_path(check_ref(ref).run, "tags", check_tag(tag))
-        return decode_checkpoint(self._call("PUT", path, {"at": ref.at}))
+    def find(self, search: Search) -> list[Checkpoint]:
+        query = encode(search) | {"meta": dumps(encode_meta(search.meta)).decode()}
+        return _page(Checkpoint, self._get(_query("/v1/find", **query))).items
 
-    def untag(self, run: str, tag: str) -> None:
-        self._remove(Request("DELETE", wire.run_path(check_run(run), "tags", check_tag(tag))))
+    def events(
+        self, run: str | None = None, after: str | None = None, limit: int = 1000
+    ) -> Page[Event]:
+        return _page(Event, self._get(_query("/v1/history", run=run, after=after, limit=limit)))
 
-    def delete(self, ref: Ref, force: bool = False) -> None:
-        # By step and id: after a delete whose reply was lost, `latest` is another checkpoint.
-        found = self.checkpoint(ref)
-        path = wire.checkpoint_path(Ref(found.run, found.step))
-        self._remove(Request("DELETE", _query(path, force=bool(force), id=found.id)))
+    def trash(self, run: str | None = None) -> list[Deletion]:
+        return _page(Deletion, self._get(_query("/v1/trash", run=run))).items
 
     def retention(self, run: str) -> Retention:
-        return Retention(**self._get(wire.run_path(check_run(run), "retention")))
+        return decode(Retention, self._get(wire.run_path(check_run(run), "retention")))
 
-    def set_retention(self, run: str, policy: Retention, dry_run: bool = False) -> list[Checkpoint]:
+    def summary(self) -> Summary:
+        return decode(Summary, self._get("/v1/summary"))
+
+    def tag(self, ref: Ref, tag: str, expect: int | None = ANYWHERE) -> Checkpoint:
+        path = wire.run_path(check_ref(ref).run, "tags", check_tag(tag))
+        body = {"at": ref.at} | ({} if expect == ANYWHERE else {"expect": expect})
+        return decode(Checkpoint, self._change("PUT", path, body))
+
+    def untag(self, run: str, tag: str) -> None:
+        self._change("DELETE", wire.run_path(check_run(run), "tags", check_tag(tag)))
+
+    def label(
+        self, ref: Ref, metrics: Mapping[str, float | None], meta: Mapping[str, Any]
+    ) -> Checkpoint:
+        body = {"metrics": encode_meta(metrics), "meta": encode_meta(meta)}
+        path = wire.checkpoint_path(check_ref(ref), "label")
+        return decode(Checkpoint, self._change("POST", path, body))
+
+    def fork(self, ref: Ref, run: str) -> Checkpoint:
+        path = wire.checkpoint_path(check_ref(ref), "fork")
+        return decode(Checkpoint, self._change("POST", path, {"run": check_run(run)}))
+
+    def rename(self, run: str, name: str) -> None:
+        self._change("POST", wire.run_path(check_run(run), "rename"), {"run": check_run(name)})
+
+    def delete(
+        self, refs: Sequence[Ref], force: bool = False, *, trash: bool = True
+    ) -> list[Checkpoint]:
+        named = ["{}@{}".format(*check_ref(ref)) for ref in refs]
+        body = {"refs": named, "force": bool(force), "trash": bool(trash)}
+        return _page(Checkpoint, self._change("POST", "/v1/delete", body)).items
+
+    def rollback(self, ref: Ref, force: bool = False) -> list[Checkpoint]:
+        target = _query(wire.checkpoint_path(check_ref(ref), "rollback"), force=bool(force))
+        return _page(Checkpoint, self._change("POST", target)).items
+
+    def delete_run(self, run: str, force: bool = False) -> list[Checkpoint]:
+        target = _query(wire.run_path(check_run(run)), force=bool(force))
+        return _page(Checkpoint, self._change("DELETE", target)).items
+
+    def undelete(self, ref: Ref, force: bool = False) -> list[Checkpoint]:
+        body = {"ref": str(check_ref(ref)), "force": bool(force)}
+        return _page(Checkpoint, self._change("POST", "/v1/undelete", body)).items
+
+    def set_retention(self, run: str, rules: Rules, dry_run: bool = False) -> list[Checkpoint]:
         target = _query(wire.run_path(check_run(run), "retention"), dry_run=bool(dry_run))
-        reply = self._call("PUT", target, asdict(policy))
-        return [decode_checkpoint(item) for item in reply["removed"]]
+        return [decode(Checkpoint, item) for item in self._change("PUT", target, rules)["removed"]]
 
     def verify(self, full: bool = True) -> Verified:
-        return wire.decode_verified(self.ask("POST", "/v1/verify", full=bool(full)))
+        return decode(Verified, self.ask("POST", "/v1/verify", full=bool(full)))
 
     def gc(self) -> Collected:
-        reply = self.ask("POST", "/v1/gc")
-        return Collected(reply["blobs"], reply["nbytes"])
+        return decode(Collected, self.ask("POST", "/v1/gc"))
 
     def close(self) -> None:
         self._session.close()
+        self._copies = Copies()
 
     def ask(
         self,
@@ -159,50 +185,40 @@ class Client:
     def _call(self, method: str, target: str, data: Json = None) -> Json:
         return self._session.call(_request(method, target, data))
 
-    def _missing(self, upload: str, blobs: Sequence[Blob]) -> list[Blob]:
-        missing = []
-        for at in range(0, len(blobs), wire.MAX_ITEMS):
-            asked = {"blobs": list(blobs[at : at + wire.MAX_ITEMS])}
-            request = _request("POST", f"/v1/uploads/{upload}/missing", asked)
-            missing += wire.decode_blobs(self._session.send(request, read_json))
-        return missing
+    def _change(self, method: str, target: str, data: Json = None) -> Json:
+        """Send a change with a key, so that it happens once however often it is tried."""
+        request = _request(method, target, data)
+        headers = {**request.headers, "Idempotency-Key": uuid.uuid4().hex}
+        return self._session.call(request._replace(headers=headers))
 
-    def _read(self, reads: Sequence[tuple[Extent, memoryview]]) -> list[Extent]:
-        asked = {"extents": [wire.encode_extent(extent) for extent, _ in reads]}
-        request = _request("POST", "/v1/blobs/read", asked)
-        return self._session.retry(lambda _: self._session.send(request, partial(_fill, reads)))
+    def _fetch(self, reads: Sequence[tuple[Span, memoryview]]) -> None:
+        request = _request("POST", "/v1/packs/read", {"spans": [span for span, _ in reads]})
+        self._session.retry(lambda _: self._session.send(request, partial(_fill, reads)))
 
     def _hold(self, request: Request) -> None:
         self._session.retry(lambda _: self._session.send(request, read_json), _HOLD_PATIENCE)
 
-    def _remove(self, request: Request) -> None:
-        def attempt(again: bool) -> None:
-            try:
-                self._session.send(request, read_json)
-            except NotFound:
-                if not again:  # Otherwise the try whose reply was lost has removed it.
-                    raise
 
-        self._session.retry(attempt)
-
-
-def _fill(reads: Sequence[tuple[Extent, memoryview]], reply: HTTPResponse) -> list[Extent]:
-    bad = []
-    for extent, buffer in reads:
-        state = reply.read(1)
-        # A reply that breaks off is an outage to retry, not damage to report.
-        if not state or reply.readinto(buffer) < extent.size:
-            raise IncompleteRead(b"")
-        if state != wire.INTACT or not extent.matches(buffer):
-            bad.append(extent)
+def _fill(reads: Sequence[tuple[Span, memoryview]], reply: HTTPResponse) -> None:
+    for span, buffer in reads:
+        if reply.readinto(buffer) < span.size:
+            raise IncompleteRead(b"")  # An outage to retry, and no damage to report.
     reply.read()
-    return bad
+
+
+def _page(cls: type[T], reply: Json) -> Page[T]:
+    return Page([decode(cls, item) for item in reply["items"]], reply["next"])
+
+
+def _manifest(reply: Json) -> Manifest:
+    content = decode_content(reply["content"], UNLIMITED)
+    return Manifest(decode(Checkpoint, reply["checkpoint"]), content)
 
 
 def _request(method: str, target: str, data: Json) -> Request:
     if data is None:
         return Request(method, target)
-    return Request(method, target, [wire.dumps(data)], _JSON)
+    return Request(method, target, [dumps(data)], _JSON)
 
 
 def _query(path: str, /, **parameters: object) -> str:

@@ -1,43 +1,33 @@
-"""What the client and the server say to each other: strict JSON, and blobs in frames."""
+"""What the client and the server say to each other, defined once for both.
 
-import json
+An upload's requests are frames: the length of a zstd frame, that frame with a JSON document, and
+then the bytes of each piece that the document lists, one after the other.
+"""
+
 import struct
 from collections.abc import Sequence
-from datetime import datetime
+from typing import NamedTuple
 from urllib.parse import quote
 
 import zstandard
 
-from treevault_schemas.checkpoints import (
-    Commit,
-    Damage,
-    Run,
-    Verified,
-    decode_checkpoint,
-    encode_checkpoint,
-)
-from treevault_schemas.chunks import Blob, Buffer, Chunk, Extent
-from treevault_schemas.content import Content, decode_content, encode_content
-from treevault_schemas.limits import UNLIMITED
+from treevault_schemas.checkpoints import Commit
+from treevault_schemas.chunks import Buffer, Patches, Piece, check_hash
+from treevault_schemas.content import dumps as dumps
+from treevault_schemas.encodings import WIDTHS
+from treevault_schemas.errors import InvalidInput
 from treevault_schemas.refs import Ref
-from treevault_schemas.scalars import Json, encode_meta
-from treevault_schemas.store import Manifest
+from treevault_schemas.scalars import Json
+from treevault_schemas.slots import MAX_SLOT_LENGTH
+from treevault_schemas.values import encode
 
 API_HEADER = "treevault-api"
 """On every reply, so that one from a proxy or another program is never taken for ours."""
 FRAMES = "application/vnd.treevault.frames"
-BLOB_HEAD = struct.Struct("<32sIB")
-"""Before each blob that is sent: its hash, its size, and the byte planes to compress it in."""
-COMMIT_HEAD = struct.Struct("<Q")
-"""Before a commit's blobs: the size of the zstd frame that holds its JSON."""
-INTACT, DAMAGED = b"\x00", b"\x01"
-"""Before each extent that is read. Zeros stand in for a damaged one."""
-MAX_ITEMS = 4096
-"""Blobs asked about, or extents read, in one request."""
-
-
-def dumps(data: Json) -> bytes:
-    return json.dumps(data, allow_nan=False, check_circular=False, separators=(",", ":")).encode()
+HEAD = struct.Struct("<Q")
+MAX_PIECES = 16_384
+"""The most pieces that one request sends, or asks about."""
+MAX_SPANS = 4096
 
 
 def run_path(run: str, *rest: object) -> str:
@@ -52,73 +42,66 @@ def checkpoint_path(ref: Ref, *rest: str) -> str:
     return run_path(ref.run, "checkpoints", ref.at, *rest)
 
 
-def blob_frames(chunks: Sequence[Chunk]) -> list[Buffer]:
-    """The callers' own buffers, each behind its head."""
-    frames: list[Buffer] = []
-    for blob, data, planes in chunks:
-        frames += [BLOB_HEAD.pack(bytes.fromhex(blob.hash), len(data), planes), data]
-    return frames
+def frames(pieces: Sequence[Piece] = (), **members: bytes) -> list[Buffer]:
+    """A request's body. The members are JSON already, and the pieces' buffers are not copied."""
+    members["pieces"] = dumps(list(map(_encode_piece, pieces)))
+    text = b"{%s}" % b",".join(b'"%s":%s' % (name.encode(), v) for name, v in members.items())
+    packed = zstandard.compress(text, 1)
+    return [HEAD.pack(len(packed)) + packed, *(piece.data for piece in pieces)]
+
+
+class Announced(NamedTuple):
+    """A piece whose bytes are yet to be read."""
+
+    size: int
+    piece: Piece
+
+
+def _encode_piece(piece: Piece) -> Json:
+    return [piece.hash, len(piece.data), piece.width, piece.compress, piece.slot, piece.patches]
+
+
+def decode_pieces(rows: Json) -> list[Announced]:
+    """The inverse of what `frames` lists, for data from anyone."""
+
+    def announced(row: Json) -> Announced:
+        match row:
+            case [hash, size, int(width), bool(compress), slot, None | [_, _, _] as patches] if (
+                width in WIDTHS
+            ):
+                if patches:
+                    base, made, whole = patches
+                    patches = Patches(check_hash(base, whole), check_hash(made, whole), whole)
+                hash = check_hash(hash, size)
+                return Announced(
+                    size, Piece(b"", width, compress, _slot(slot), False, hash, patches)
+                )
+        raise InvalidInput("a piece is [hash, size, width, compress, slot, patches]")
+
+    return list(map(announced, _rows(rows, "pieces")))
+
+
+def decode_wanted(rows: Json) -> list[tuple[str, int, str]]:
+    if not all(type(row) is list and len(row) == 3 for row in _rows(rows, "wanted")):
+        raise InvalidInput("each wanted chunk is [hash, size, slot]")
+    return [(check_hash(hash, size), size, _slot(slot)) for hash, size, slot in rows]
 
 
 def encode_labels(commit: Commit) -> dict[str, Json]:
+    """What a save says about its checkpoint, for a route that has the run in its path."""
+    labels = encode(commit)
     return {
-        "step": commit.step,
-        "metrics": encode_meta(dict(commit.metrics)),
-        "meta": encode_meta(commit.meta),
-        "tags": commit.tags,
-        "overwrite": commit.overwrite,
-        "force": commit.force,
+        name: labels[name] for name in ("step", "metrics", "meta", "tags", "overwrite", "force")
     }
 
 
-def commit_frame(commit: Commit, content: Content) -> bytes:
-    document = {"run": commit.run, **encode_labels(commit), "content": encode_content(content)}
-    packed = zstandard.compress(dumps(document), 1)
-    return COMMIT_HEAD.pack(len(packed)) + packed
+def _rows(rows: Json, name: str) -> list[Json]:
+    if type(rows) is not list or len(rows) > MAX_PIECES:
+        raise InvalidInput(f"{name} is a list of at most {MAX_PIECES}")
+    return rows
 
 
-def encode_extent(extent: Extent) -> Json:
-    return [*extent.blob, extent.offset, extent.size, extent.hash]
-
-
-def decode_blobs(data: Json) -> list[Blob]:
-    return [Blob(*row) for row in data["blobs"]]
-
-
-def encode_manifest(manifest: Manifest) -> dict[str, Json]:
-    return {
-        "checkpoint": encode_checkpoint(manifest.checkpoint),
-        "content": encode_content(manifest.content),
-    }
-
-
-def decode_manifest(data: Json) -> Manifest:
-    content = decode_content(data["content"], UNLIMITED)
-    return Manifest(decode_checkpoint(data["checkpoint"]), content)
-
-
-def encode_run(run: Run) -> dict[str, Json]:
-    return {
-        "name": run.name,
-        "checkpoints": run.checkpoints,
-        "latest_step": run.latest_step,
-        "updated": run.updated.isoformat(),
-        "nbytes": run.nbytes,
-        "stored_bytes": run.stored_bytes,
-    }
-
-
-def decode_run(data: Json) -> Run:
-    return Run(
-        name=data["name"],
-        checkpoints=data["checkpoints"],
-        latest_step=data["latest_step"],
-        updated=datetime.fromisoformat(data["updated"]),
-        nbytes=data["nbytes"],
-        stored_bytes=data["stored_bytes"],
-    )
-
-
-def decode_verified(data: Json) -> Verified:
-    damage = [Damage(item["ref"], tuple(item["paths"]), item["cause"]) for item in data["damage"]]
-    return Verified(data["checkpoints"], data["blobs"], tuple(damage), tuple(data["problems"]))
+def _slot(slot: Json) -> str:
+    if type(slot) is not str or len(slot) > MAX_SLOT_LENGTH:
+        raise InvalidInput(f"a slot is a string of at most {MAX_SLOT_LENGTH} characters")
+    return slot

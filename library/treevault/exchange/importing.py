@@ -62,7 +62,9 @@ class _Importer:
     def save(self, source: Path, commit: Commit, advance: Callable[[int], None]) -> Checkpoint:
         is_step = source.is_dir() and (is_orbax(source) or trainer.is_trainer_step(source))
         stamp = stamp_of(source) if is_step or source.is_file() else None
-        with Writer(self.store, compress=self.compress, limits=_LIMITS, progress=advance) as writer:
+        with Writer(
+            self.store, run=commit.run, compress=self.compress, limits=_LIMITS, progress=advance
+        ) as writer:
             imported = read_source(source, writer)
             files = write_files(writer, list_files(imported.files | self.files))
             if trainer.ARGUMENTS in files:

@@ -20,6 +20,8 @@ class Labels(TypedDict, total=False):
     """Replace a step that exists with other content."""
     force: bool
     """Let `overwrite` replace a step that is tagged."""
+    parent: str | None
+    """The ref of the checkpoint that this one was made from."""
 
 
 def commit_for(
@@ -30,6 +32,7 @@ def commit_for(
     tags: Iterable[str] = (),
     overwrite: bool = False,
     force: bool = False,
+    parent: str | None = None,
 ) -> Commit:
     """Check the labels, and copy them so that later changes to the arguments do not count."""
     try:
@@ -47,7 +50,18 @@ def commit_for(
         tags=(tags,) if isinstance(tags, str) else tuple(dict.fromkeys(tags or ())),
         overwrite=overwrite,
         force=force,
+        parents=() if parent is None else (parent,),
     )
+
+
+def label_changes(
+    metrics: Mapping[str, Any] | None, meta: Mapping[str, Any] | None
+) -> tuple[dict[str, float | None], dict[str, Any]]:
+    """The same checks for `label`, where a metric may be None."""
+    removed = [n for n, v in metrics.items() if v is None] if isinstance(metrics, Mapping) else []
+    given = {**metrics, **dict.fromkeys(removed, 0)} if metrics and removed else metrics
+    checked = commit_for("run", None, given, meta)
+    return {**checked.metrics, **dict.fromkeys(removed)}, dict(checked.meta)
 
 
 def _number(name: str, value: Any) -> float:

@@ -58,7 +58,9 @@ def prepare(
         return Prepared(flat, {}, {}, group, refusal)
 
 
-def save(store: Store, prepared: Prepared, commit: Commit, compress: bool) -> Checkpoint:
+def save(
+    store: Store, prepared: Prepared, commit: Commit, compress: bool, repeats: bool = False
+) -> Checkpoint:
     flat, group = prepared.flat, prepared.group
 
     def intent() -> Json:
@@ -72,7 +74,11 @@ def save(store: Store, prepared: Prepared, commit: Commit, compress: bool) -> Ch
         if group.size == 1:  # Several bars would draw over each other.
             total = sum(live.form.nbytes for live in flat.arrays)
             advance = exits.enter_context(progress(f"saving {commit.run}", total))
-        writer = exits.enter_context(Writer(store, upload, compress=compress, progress=advance))
+        writer = exits.enter_context(
+            Writer(
+                store, upload, run=commit.run, repeats=repeats, compress=compress, progress=advance
+            )
+        )
         return group.exchange(
             partial(_write_part, writer, prepared),
             lambda parts: writer.commit(commit, merge(parts, flat.per_rank)),

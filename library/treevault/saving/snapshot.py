@@ -68,7 +68,7 @@ class Snapshots:
                 copies.append((goal, data))
             else:
                 goal[...] = data
-        return Source((self._memory[start : self._used].data,), borrowed=True)
+        return Source((self._memory[start : self._used].data,), borrowed=True, stable=True)
 
 
 def _sizes(form: Form, held: Captured) -> list[int]:

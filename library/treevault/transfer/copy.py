@@ -1,37 +1,48 @@
-"""Checkpoints from one store to another, blob by blob. Only missing blobs travel."""
+"""Checkpoints from one store to another. Only the chunks that the destination lacks are stored."""
 
-import uuid
 from collections.abc import Callable
-from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 
+from treevault.transfer.boxes import box
 from treevault.transfer.progress import progress
 from treevault.transfer.reader import Reader
-from treevault.transfer.threads import renewing, settle, workers
-from treevault.transfer.writer import planes_for
+from treevault.transfer.sources import Source
+from treevault.transfer.writer import Writer
+from treevault_schemas.arrays import Array, Sharded
 from treevault_schemas.checkpoints import Checkpoint, Commit
-from treevault_schemas.chunks import Blob, Chunk, Extent, scratch
-from treevault_schemas.errors import NotFound, TreevaultError
+from treevault_schemas.content import Content
+from treevault_schemas.errors import NotFound
+from treevault_schemas.limits import UNLIMITED
+from treevault_schemas.nodes import map_leaves
 from treevault_schemas.refs import Ref
 from treevault_schemas.store import Store, every_item
 
-_ASKED_AT_ONCE = 4096
-_SENT_AT_ONCE = 2
-
 
 def copy(source: Store, ref: Ref, destination: Store, compress: bool) -> Checkpoint:
-    upload = uuid.uuid4().hex
-    with Reader(source, ref) as reader, renewing(destination, upload):
-        try:
-            _send_missing(reader, destination, upload, compress)
-            old = reader.checkpoint
-            commit = Commit(old.run, old.step, old.metrics, old.meta, old.tags)
-            return destination.commit(upload, commit, reader.content)
-        except BaseException:
-            with suppress(TreevaultError):
-                destination.release(upload)
-            raise
+    with (
+        Reader(source, ref) as reader,
+        progress(f"copying {reader.checkpoint.ref}", reader.content.nbytes) as advance,
+        Writer(
+            destination, run=ref.run, compress=compress, limits=UNLIMITED, progress=advance
+        ) as writer,
+    ):
+
+        def send(array: Array) -> Array:
+            if not isinstance(array.data, Sharded):
+                return writer.array(array.form, Source(reader.stream(array)))
+            shards = (
+                (start, shape, Source(reader.stream(array, box(start, shape))))
+                for start, shape, _ in array.shards
+            )
+            return writer.sharded(array.form, array.data, shards)
+
+        old, content = reader.checkpoint, reader.content
+        sent = {array: send(array) for array in content.stored}
+        tree = map_leaves(lambda leaf: sent[leaf] if type(leaf) is Array else leaf, content.tree)
+        files = {name: sent[array] for name, array in content.files.items()}
+        commit = Commit(old.run, old.step, old.metrics, old.meta, old.tags)
+        return writer.commit(commit, Content(tree, content.types, files))
 
 
 def copy_run(source: Store, run: str, send: Callable[[Ref], Checkpoint]) -> list[Checkpoint]:
@@ -50,42 +61,3 @@ def copy_run(source: Store, run: str, send: Callable[[Ref], Checkpoint]) -> list
                 checkpoint = send(ref)
                 copied[checkpoint.step] = checkpoint
     return list(copied.values())
-
-
-def _send_missing(reader: Reader, destination: Store, upload: str, compress: bool) -> None:
-    blobs = reader.content.blobs
-    missing = [
-        blob
-        for at in range(0, len(blobs), _ASKED_AT_ONCE)
-        for blob in destination.missing(upload, blobs[at : at + _ASKED_AT_ONCE])
-    ]
-    planes = {
-        extent.blob: planes_for(array.form)
-        for array in reader.content.arrays
-        if compress
-        for extent in array.extents()
-    }
-
-    def send(batch: list[Blob], advance: Callable[[int], None]) -> None:
-        reads = [(Extent.of(blob), scratch(blob.size)) for blob in batch]
-        if bad := {extent.blob for extent in reader.store.read(reads)}:
-            raise reader.damage(
-                [a for a in reader.content.arrays if any(e.blob in bad for e in a.extents())]
-            )
-        destination.put(
-            upload, [Chunk(extent.blob, data, planes.get(extent.blob, 0)) for extent, data in reads]
-        )
-        advance(sum(blob.size for blob in batch))
-
-    with progress(
-        f"copying {reader.checkpoint.ref}", sum(blob.size for blob in missing)
-    ) as advance:
-        futures: list[Future[None]] = [
-            workers().submit(send, missing[at : at + _SENT_AT_ONCE], advance)
-            for at in range(0, len(missing), _SENT_AT_ONCE)
-        ]
-        try:
-            for future in futures:
-                future.result()
-        finally:
-            settle(futures)

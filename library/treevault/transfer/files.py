@@ -10,7 +10,9 @@ from treevault.transfer.reader import Reader
 from treevault.transfer.sources import Source
 from treevault.transfer.writer import Writer
 from treevault_schemas.arrays import Array
+from treevault_schemas.checkpoints import Checkpoint, Commit
 from treevault_schemas.chunks import CHUNK_SIZE, Buffer
+from treevault_schemas.content import Content
 from treevault_schemas.errors import InvalidInput, NotFound
 from treevault_schemas.files import check_file_names, file_form
 from treevault_schemas.refs import Ref
@@ -52,6 +54,15 @@ def read_now(files: Listed) -> Listed:
 
 def write_files(writer: Writer, files: Listed) -> dict[str, Array]:
     return {name: _write(writer, value) for name, value in files.items()}
+
+
+def add_files(
+    store: Store, ref: Ref, files: Listed, compress: bool, overwrite: bool, force: bool
+) -> Checkpoint:
+    step = store.checkpoint(ref).step
+    commit = Commit(ref.run, step, overwrite=overwrite, force=force, attach=True)
+    with Writer(store, compress=compress) as writer:
+        return writer.commit(commit, Content(None, files=write_files(writer, files)))
 
 
 class Files(Mapping[str, bytes]):

@@ -1,4 +1,4 @@
-"""Which blobs a read needs, and where the bytes of each go."""
+"""Which chunks a read needs, and where the bytes of each go."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -20,7 +20,7 @@ from treevault.transfer.boxes import (
 )
 from treevault.transfer.sources import as_raw, bytes_of
 from treevault_schemas.arrays import Array, Shape, Shard, Sharded
-from treevault_schemas.chunks import CHUNK_SIZE, Extent
+from treevault_schemas.chunks import CHUNK_SIZE, Chunk
 from treevault_schemas.dtypes import DType, NDArray, numpy_dtype
 
 
@@ -40,15 +40,15 @@ class Target(NamedTuple):
 
 
 class Step(NamedTuple):
-    """One extent: read straight into a buffer, or into scratch memory that a function then uses."""
+    """One chunk: read straight into a buffer, or into scratch memory that a function then uses."""
 
     array: Array
-    extent: Extent
+    chunk: Chunk
     to: memoryview | Callable[[memoryview], None]
 
 
 def steps(target: Target) -> Iterator[Step]:
-    """The reads that fill a target. A blob that holds none of it is left out."""
+    """The reads that fill a target. A chunk that holds none of it is left out."""
     array, out, selection = target
     data = array.data
     if (
@@ -58,11 +58,10 @@ def steps(target: Target) -> Iterator[Step]:
         and not isinstance(data, Sharded)
     ):
         flat = bytes_of(out)
-        if isinstance(data, Extent):
-            yield Step(array, data, flat)
-        else:
-            for number, blob in enumerate(data):
-                yield Step(array, Extent.of(blob), flat[number * CHUNK_SIZE :][: blob.size])
+        for number, chunk in enumerate(data):
+            yield Step(
+                array, chunk, flat[number * CHUNK_SIZE :][: chunk.size] if len(data) > 1 else flat
+            )
     elif array.form.nbytes:
         yield from _selected(
             array, out, whole(array.form.shape) if selection is None else selection
@@ -77,30 +76,30 @@ def _selected(array: Array, out: NDArray | Sink, selection: Selection) -> Iterat
             as_raw(out), (slice(None, None, 1 if axis.step > 0 else -1) for axis in selection)
         )
         selection = tuple(axis if axis.step > 0 else axis[::-1] for axis in selection)
-        if CHUNK_SIZE % raw.itemsize:  # An item may span two blobs, so count in bytes.
+        if CHUNK_SIZE % raw.itemsize:  # An item may span two chunks, so count in bytes.
             tail, raw = (raw.itemsize,), np.dtype(np.uint8)
             out = out[..., None].view(raw)
     for shard in array.shards:
         shard = Shard(shard.start + (0,) * len(tail), shard.shape + tail, shard.data)
         if found := overlap(selection + whole(tail), box(shard.start, shard.shape)):
-            for extent, to in _from_shard(shard, raw, *found, out):
-                yield Step(array, extent, to)
+            for chunk, to in _from_shard(shard, raw, *found, out):
+                yield Step(array, chunk, to)
 
 
 def _from_shard(
     shard: Shard, raw: DType, taken: Selection, placed: Slices, out: NDArray | Sink
-) -> Iterator[tuple[Extent, memoryview | Callable[[memoryview], None]]]:
+) -> Iterator[tuple[Chunk, memoryview | Callable[[memoryview], None]]]:
     first, end = span(taken, shard.shape)
     flat = None
     if isinstance(out, np.ndarray) and end - first == math.prod(shape_of(taken)):
         part = view(out, placed)
         flat = bytes_of(part) if part.flags.c_contiguous else None
-    per_blob = CHUNK_SIZE // raw.itemsize
-    for number in range(first // per_blob, (end - 1) // per_blob + 1):
-        extent = shard.data if isinstance(shard.data, Extent) else Extent.of(shard.data[number])
-        low, high = number * per_blob, number * per_blob + extent.size // raw.itemsize
+    per_chunk = CHUNK_SIZE // raw.itemsize
+    for number in range(first // per_chunk, (end - 1) // per_chunk + 1):
+        chunk = shard.data[number]
+        low, high = number * per_chunk, number * per_chunk + chunk.size // raw.itemsize
         if flat is not None and first <= low and high <= end:
-            yield extent, flat[(low - first) * raw.itemsize :][: extent.size]
+            yield chunk, flat[(low - first) * raw.itemsize :][: chunk.size]
             continue
         moves, offset = [], 0
         for held in boxes_between(shard.shape, low, high):
@@ -113,7 +112,7 @@ def _from_shard(
                 moves.append((offset, shape_of(held), source, goal))
             offset += math.prod(shape_of(held))
         if moves:
-            yield extent, partial(_scatter, raw, moves, out)
+            yield chunk, partial(_scatter, raw, moves, out)
 
 
 def _scatter(

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
+from itertools import chain
 from typing import Self
 
 import numpy as np
@@ -14,7 +15,8 @@ from treevault.transfer.plan import Step, Target, steps
 from treevault.transfer.sources import bytes_of
 from treevault.transfer.threads import renewing, settle, workers
 from treevault_schemas.arrays import Array, Sharded
-from treevault_schemas.chunks import CHUNK_SIZE, Blob, Extent, scratch
+from treevault_schemas.assembly import read_chunks
+from treevault_schemas.chunks import CHUNK_SIZE, SMALL_LEAF, Chunk, scratch
 from treevault_schemas.dtypes import NDArray, numpy_dtype
 from treevault_schemas.errors import Damaged, TreevaultError
 from treevault_schemas.limits import MiB
@@ -23,7 +25,8 @@ from treevault_schemas.refs import Ref
 from treevault_schemas.store import Manifest, Store
 
 _BATCH_BYTES = 16 * MiB
-_BATCH_BLOBS = 256
+_BATCH_CHUNKS = 256
+_SMALL_BYTES, _SMALL_CHUNKS = 8 * MiB, 8192
 
 
 class Reader:
@@ -33,7 +36,8 @@ class Reader:
         """A manifest that is at hand is read without a lease, which would decode it again."""
         self.store = store
         self.progress: Callable[[int], None] | None = None
-        self._last_pack: tuple[Blob, memoryview] | None = None
+        self.reuse = False
+        """Whether a target may hold its values, or earlier ones, so that less has to be fetched."""
         self._exits = ExitStack()
         manifest = what if isinstance(what, Manifest) else self._lease(what)
         self.checkpoint, self.content = manifest.checkpoint, manifest.content
@@ -56,29 +60,31 @@ class Reader:
 
     def fill(self, targets: Iterable[Target]) -> None:
         """Read into all the targets at once. No job is left running when this returns or raises."""
-        packs: dict[Blob, list[Step]] = {}
         futures: list[Future[list[Array]]] = []
+        damaged: list[Array] = []
         batch: list[Step] = []
-        weight = 0
+        small: list[Step] = []
+        weight = small_bytes = 0
         try:
-            for target in targets:
-                for step in steps(target):
-                    if step.extent.hash != step.extent.blob.hash:
-                        packs.setdefault(step.extent.blob, []).append(step)
-                        continue
-                    batch.append(step)
-                    # Scratch memory weighs more, so that little of it is in use at a time.
-                    weight += step.extent.size * (1 if isinstance(step.to, memoryview) else 4)
-                    if (
-                        weight >= min(_BATCH_BYTES, CHUNK_SIZE * (1 + len(futures) // 4))
-                        or len(batch) == _BATCH_BLOBS
-                    ):
-                        futures.append(workers().submit(self._read, batch))
-                        batch, weight = [], 0
-            if batch and (futures or packs):
-                futures.append(workers().submit(self._read, batch))
-                batch = []
-            damaged = self._read(batch) + self._read_packs(packs)
+            for step in (step for target in targets for step in steps(target)):
+                if step.chunk.size < SMALL_LEAF:
+                    # Small chunks are read in this thread: workers would only fight over the GIL.
+                    small.append(step)
+                    small_bytes += step.chunk.size
+                    if small_bytes >= _SMALL_BYTES or len(small) == _SMALL_CHUNKS:
+                        damaged += self._read(small)
+                        small, small_bytes = [], 0
+                    continue
+                batch.append(step)
+                # Scratch memory weighs more, so that little of it is in use at a time.
+                weight += step.chunk.size * (1 if isinstance(step.to, memoryview) else 4)
+                if (
+                    weight >= min(_BATCH_BYTES, CHUNK_SIZE * (1 + len(futures) // 4))
+                    or len(batch) == _BATCH_CHUNKS
+                ):
+                    futures.append(workers().submit(self._read, batch))
+                    batch, weight = [], 0
+            damaged += self._read(batch + small)
             damaged += [array for future in futures for array in future.result()]
         finally:
             settle(futures)
@@ -87,17 +93,13 @@ class Reader:
 
     def stream(self, array: Array, selection: Selection | None = None) -> Iterator[memoryview]:
         """The stored bytes in C order, a verified piece at a time. Pieces may split an item."""
-        if (
-            selection is None
-            and isinstance(array.data, tuple)
-            and not isinstance(array.data, Extent)
-        ):
-            yield from self._stream_blobs(array, array.data)
+        if selection is None and isinstance(array.data, tuple) and len(array.data) > 1:
+            yield from self._stream_chunks(array, array.data)
             return
         if not array.form.nbytes:
             return
         selection = whole(array.form.shape) if selection is None else selection
-        # A piece of a sharded array may need a blob of every shard, so take more at a time.
+        # A piece of a sharded array may need a chunk of every shard, so take more at a time.
         size = CHUNK_SIZE * (8 if isinstance(array.data, Sharded) else 2)
         if array.form.nbytes <= size and selection == whole(array.form.shape):
             yield bytes_of(self.array(array))
@@ -106,17 +108,17 @@ class Reader:
             part = tuple(axis[cut] for axis, cut in zip(selection, piece, strict=True))
             yield bytes_of(self.array(array, part))
 
-    def _stream_blobs(self, array: Array, blobs: tuple[Blob, ...]) -> Iterator[memoryview]:
-        def read(blob: Blob) -> memoryview:
-            buffer = scratch(blob.size)
-            if self._read([Step(array, Extent.of(blob), buffer)]):
+    def _stream_chunks(self, array: Array, chunks: tuple[Chunk, ...]) -> Iterator[memoryview]:
+        def read(chunk: Chunk) -> memoryview:
+            buffer = scratch(chunk.size)
+            if self._read([Step(array, chunk, buffer)]):
                 raise self.damage([array])
             return buffer
 
         ahead: deque[Future[memoryview]] = deque()
         try:
-            for blob in blobs:
-                ahead.append(workers().submit(read, blob))
+            for chunk in chunks:
+                ahead.append(workers().submit(read, chunk))
                 if len(ahead) > 1:
                     yield ahead.popleft().result()
             if ahead:
@@ -129,49 +131,28 @@ class Reader:
         if not batch:
             return []
         reads = [
-            (extent, to if isinstance(to, memoryview) else scratch(extent.size))
-            for _, extent, to in batch
+            (chunk, to if isinstance(to, memoryview) else scratch(chunk.size))
+            for _, chunk, to in batch
         ]
-        bad = set(self.store.read(reads))
-        for (_, extent, to), (_, buffer) in zip(batch, reads, strict=True):
-            if callable(to) and extent not in bad:
+        bad = set(read_chunks(self.store.fetch, reads, reuse=self.reuse))
+        for (_, chunk, to), (_, buffer) in zip(batch, reads, strict=True):
+            if callable(to) and chunk not in bad:
                 to(buffer)
         if self.progress:
-            self.progress(sum(step.extent.size for step in batch))
-        return [step.array for step in batch if step.extent in bad]
-
-    def _read_packs(self, packs: dict[Blob, list[Step]]) -> list[Array]:
-        """Small leaves are copied out in this thread: workers would only fight over the GIL."""
-        damaged: list[Array] = []
-        blobs = list(packs)
-        for at in range(0, len(blobs), 8):
-            held = dict([self._last_pack] if self._last_pack else [])
-            reads = [
-                (Extent.of(blob), scratch(blob.size))
-                for blob in blobs[at : at + 8]
-                if blob not in held
-            ]
-            bad = self.store.read(reads) if reads else []
-            held.update({extent.blob: buffer for extent, buffer in reads if extent not in bad})
-            for blob in blobs[at : at + 8]:
-                if blob not in held:
-                    # Each leaf has a hash of its own, so those beside the damage still load.
-                    damaged += self._read(packs[blob])
-                    continue
-                data = held[blob]
-                self._last_pack = blob, data
-                for _, (_, offset, size, _), to in packs[blob]:
-                    if isinstance(to, memoryview):
-                        to[:] = data[offset : offset + size]
-                    else:
-                        to(data[offset : offset + size])
-        return damaged
+            self.progress(sum(step.chunk.size for step in batch))
+        if not bad:
+            return []
+        with suppress(TreevaultError):  # The damage is the thing to report.
+            self.store.suspect(sorted({link.pack for chunk in bad for link in chunk.links()}))
+        return [step.array for step in batch if step.chunk in bad]
 
     def damage(self, arrays: list[Array]) -> Damaged:
         bad = set(arrays)
         faults = [
             (path, f"{leaf.form}: its stored bytes are gone or fail their hash")
-            for path, leaf in leaves_with_paths(self.content.tree)
+            for path, leaf in chain(
+                leaves_with_paths(self.content.tree), self.content.files.items()
+            )
             if type(leaf) is Array and leaf in bad
         ]
         return Damaged.at_each(f"{self.checkpoint.ref} is damaged", faults)

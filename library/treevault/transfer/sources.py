@@ -19,6 +19,8 @@ class Source(NamedTuple):
     buffers: Iterable[Buffer]
     borrowed: bool = False
     """Whether they are views of memory that exists anyway, so that holding many costs nothing."""
+    stable: bool = False
+    """Whether borrowed memory is treevault's own, which no thread of the program can change."""
 
 
 def bytes_of(array: NDArray) -> memoryview:

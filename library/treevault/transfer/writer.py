@@ -1,47 +1,40 @@
-"""One upload: array bytes are cut, hashed and stored by the workers, and then committed."""
+"""One upload: arrays are cut into pieces, which the workers store, and are then committed."""
 
-import threading
 import uuid
+import warnings
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 from treevault.transfer.sources import Source
 from treevault.transfer.threads import renewing, settle, workers
 from treevault_schemas.arrays import Array, Form, Shape, Shard, Sharded
 from treevault_schemas.checkpoints import Checkpoint, Commit
-from treevault_schemas.chunks import (
-    CHUNK_SIZE,
-    LEAF_HASH_LENGTH,
-    SMALL_LEAF,
-    Blob,
-    Buffer,
-    Chunk,
-    Extent,
-    hash_of,
-)
+from treevault_schemas.chunks import CHUNK_SIZE, SMALL_LEAF, Buffer, Chunk, Piece, chunk_hash
 from treevault_schemas.content import Content
 from treevault_schemas.dtypes import numpy_dtype
 from treevault_schemas.errors import InvalidInput, TooLarge, TreevaultError
 from treevault_schemas.limits import DEFAULT_LIMITS, Limits, MiB
+from treevault_schemas.slots import Slots
 from treevault_schemas.store import Store
 
-_PACK_BYTES = MiB
-"""Small leaves share blobs of about this size: reading or changing one costs no more than that."""
-_BATCH_BYTES = 32 * MiB
-"""What one worker hashes, asks about and sends at a time. Each batch costs two transactions."""
+_BATCH_PIECES = 16_384
+_MEMORY = 64 * MiB
 
 
 @dataclass(slots=True)
-class _Cut:
-    """The bytes of one blob, and its name once a worker has hashed them."""
+class _Batch:
+    """What one worker stores at a time."""
 
-    data: Buffer
-    planes: int
-    blob: Blob = Blob("", 0)  # noqa: RUF009
+    pieces: list[Piece] = field(default_factory=list)
+    arrays: list[Array] = field(default_factory=list)
+    """The array that each piece belongs to."""
+    nbytes: int = 0
+    copied: int = 0
+    """The bytes that exist only for this batch."""
 
 
 class Writer:
@@ -55,27 +48,28 @@ class Writer:
         store: Store,
         upload: str | None = None,
         *,
+        run: str | None = None,
+        repeats: bool = False,
         compress: bool = False,
         hash_only: bool = False,
         limits: Limits = DEFAULT_LIMITS,
-        memory: int = 64 * MiB,
+        memory: int | None = None,
         progress: Callable[[int], None] | None = None,
     ) -> None:
-        """`memory` bounds the copied bytes in flight; `progress` hears of finished bytes."""
+        """`run` and `repeats` are those of `Store.upload`. `memory` bounds the copied bytes in
+        flight, and `progress` hears of finished bytes."""
         self.store, self.upload, self.limits = store, upload or uuid.uuid4().hex, limits
-        self._compress, self._memory, self._progress = compress, memory, progress
-        self._hash_only = hash_only
-        self._total = 0
-        self._pack = bytearray()
-        self._packed: list[tuple[Array, int, int, str]] = []
-        self._packs: list[tuple[_Cut, list[tuple[Array, int, int, str]]]] = []
-        self._large: list[tuple[Array, list[_Cut]]] = []
+        self._upload = store.upload(self.upload, run, repeats=repeats)
+        self._put = _unplaced if hash_only else self._upload.put
+        self._compress, self._progress, self._hash_only = compress, progress, hash_only
+        self._memory = memory or max(_MEMORY, self._upload.batch_bytes * 5 // 2)
+        self._total = self._batches = 0
+        self._slots = Slots()
+        # Small pieces go together, since the hint for one of them has to lead to the others.
+        self._small, self._large = _Batch(), _Batch()
+        self._running: deque[tuple[Future[list[Chunk]], _Batch]] = deque()
+        self._chunks: dict[Array, list[Chunk]] = {}
         self._sharded: list[tuple[Array, Sharded, list[tuple[Shape, Array]]]] = []
-        self._batch: list[_Cut] = []
-        self._batch_bytes = self._batch_copied = 0
-        self._running: deque[tuple[Future[None], int]] = deque()
-        self._offered: set[Blob] = set()
-        self._lock = threading.Lock()
         self._begun = False
         self._exits = ExitStack()
 
@@ -86,11 +80,12 @@ class Writer:
     def __exit__(self, *_: object) -> None:
         with self._exits:
             settle([future for future, _ in self._running])
+            self._upload.close()
             if self._begun and not self._hash_only:
                 with suppress(TreevaultError):  # It expires anyway; keep the first error in view.
                     self.store.release(self.upload)
 
-    def array(self, form: Form, source: Source) -> Array:
+    def array(self, form: Form, source: Source, start: Shape = ()) -> Array:
         """Take all of `source` now. A caller that learns the dtype later may replace `form`."""
         array, nbytes = Array(form, ()), form.nbytes
         self._total += nbytes
@@ -102,20 +97,19 @@ class Writer:
             data = b"".join(source.buffers)
             _check_size(form, nbytes, len(data))
             if nbytes:
-                self._packed.append(
-                    (array, len(self._pack), nbytes, hash_of(data)[:LEAF_HASH_LENGTH])
-                )
-                self._pack += data
-                if len(self._pack) >= _PACK_BYTES:
-                    self._close_pack()
+                piece = Piece(data, _width(form), True) if self._compress else Piece(data)
+                self._add(self._small, array, piece, nbytes)
             return array
-        planes = planes_for(form)
-        cuts, given = [], 0
-        for part in _recut(source.buffers):
+        self._chunks[array] = []
+        name, width, given = self._slots.next(nbytes, start), _width(form), 0
+        for number, part in enumerate(_recut(source.buffers)):
             given += len(part)
-            cuts.append(self._add(part, planes, source.borrowed))
+            if given > nbytes or (given < nbytes and len(part) < CHUNK_SIZE):
+                continue  # It is about to be refused, and may not hold whole items.
+            volatile = source.borrowed and not source.stable and type(part) is memoryview
+            piece = Piece(part, width, self._compress, f"{name}{number}", volatile)
+            self._add(self._large, array, piece, 0 if source.borrowed else len(part))
         _check_size(form, nbytes, given)
-        self._large.append((array, cuts))
         return array
 
     def sharded(
@@ -123,32 +117,31 @@ class Writer:
     ) -> Array:
         """Take (start, shape, source) shards. `layout` gives the mesh and the spec."""
         parts = [
-            (start, self.array(Form(form.dtype, shape), source)) for start, shape, source in shards
+            (start, self.array(Form(form.dtype, shape), source, start))
+            for start, shape, source in shards
         ]
         array = Array(form, layout)
         self._sharded.append((array, layout, parts))
         return array
 
     def flush(self) -> None:
-        """Wait until every blob is in the store."""
-        self._close_pack()
-        self._submit()
-        while self._running:
-            self._wait_for_oldest()
-        self._complete_records()
+        """Wait until every chunk is durable in the store."""
+        self._drain()
+        self._upload.flush()
 
     def commit(self, commit: Commit, content: Content) -> Checkpoint:
-        self._close_pack()
-        chunks: list[Chunk] = []
-        if not self._begun and self._batch_bytes <= SMALL_LEAF:
-            chunks, self._batch = (
-                self._hash(self._batch),
-                [],
-            )  # Asking would cost more than sending.
-        self.flush()
+        inline: list[Piece] = []
+        if not self._begun and not self._large.pieces and self._small.nbytes <= SMALL_LEAF:
+            # Asking what is stored would cost more than sending.
+            inline = self._small.pieces
+            self._place(self._small, _unplaced(inline))
+            self._small = _Batch()
+        self._drain()
         self._begun = True
-        checkpoint = self.store.commit(self.upload, commit, content, chunks)
+        checkpoint = self._upload.commit(commit, content, inline)
         self._begun = False
+        for warning in checkpoint.warnings:
+            warnings.warn(warning, stacklevel=4)
         return checkpoint
 
     def hand_over(self) -> None:
@@ -156,77 +149,76 @@ class Writer:
         self.flush()
         self._begun = False
 
-    def _close_pack(self) -> None:
-        if self._packed:
-            self._packs.append((self._add(self._pack, 4, borrowed=False), self._packed))
-            self._pack, self._packed = bytearray(), []
+    def _add(self, batch: _Batch, array: Array, piece: Piece, copied: int) -> None:
+        batch.pieces.append(piece)
+        batch.arrays.append(array)
+        batch.nbytes += len(piece.data)
+        batch.copied += copied
+        # Batches start small, so that the store has work from the first moment.
+        size = min(self._upload.batch_bytes, 2 * CHUNK_SIZE << min(self._batches, 8))
+        if (
+            batch.nbytes >= size
+            or batch.copied >= self._memory // 4
+            or len(batch.pieces) == _BATCH_PIECES
+        ):
+            self._submit(batch)
 
-    def _add(self, data: Buffer, planes: int, borrowed: bool) -> _Cut:
-        cut = _Cut(data, planes if self._compress else 0)
-        self._batch.append(cut)
-        self._batch_bytes += len(data)
-        self._batch_copied += 0 if borrowed else len(data)
-        # Batches start small, so that the disk has work from the first moment.
-        size = min(_BATCH_BYTES, CHUNK_SIZE * (1 + len(self._running)))
-        if self._batch_bytes >= size or self._batch_copied >= self._memory // 4:
-            self._submit()
-        return cut
-
-    def _submit(self) -> None:
-        if not self._batch:
+    def _submit(self, batch: _Batch) -> None:
+        if not batch.pieces:
             return
+        self._small, self._large = (
+            _Batch() if b is batch else b for b in (self._small, self._large)
+        )
         self._begun = True
-        self._running.append((workers().submit(self._store, self._batch), self._batch_copied))
-        self._batch, self._batch_bytes, self._batch_copied = [], 0, 0
+        self._batches += 1
+        self._running.append((workers().submit(self._store, batch), batch))
         while (
             len(self._running) > 2 * workers().count
-            or sum(copied for _, copied in self._running) > self._memory * 3 // 4
+            or sum(running.copied for _, running in self._running) > self._memory * 3 // 4
         ):
             self._wait_for_oldest()
 
-    def _wait_for_oldest(self) -> None:
-        self._running[0][0].result()
-        self._running.popleft()
-
-    def _hash(self, batch: list[_Cut]) -> list[Chunk]:
-        """The chunks that this upload has not offered yet."""
-        chunks = []
-        for cut in batch:
-            cut.blob = Blob(hash_of(cut.data), len(cut.data))
-            with self._lock:
-                if cut.blob not in self._offered:
-                    self._offered.add(cut.blob)
-                    chunks.append(Chunk(cut.blob, cut.data, cut.planes))
-            cut.data = b""
+    def _store(self, batch: _Batch) -> list[Chunk]:
+        pieces, batch.pieces = batch.pieces, []
+        chunks = self._put(pieces)
+        if self._progress:
+            self._progress(batch.nbytes)
         return chunks
 
-    def _store(self, batch: list[_Cut]) -> None:
-        chunks = self._hash(batch)
-        if (
-            chunks
-            and not self._hash_only
-            and (missing := set(self.store.missing(self.upload, [c.blob for c in chunks])))
-        ):
-            self.store.put(self.upload, [chunk for chunk in chunks if chunk.blob in missing])
-        if self._progress:
-            self._progress(sum(cut.blob.size for cut in batch))
+    def _wait_for_oldest(self) -> None:
+        future, batch = self._running[0]
+        self._place(batch, future.result())
+        self._running.popleft()
 
-    def _complete_records(self) -> None:
-        for cut, members in self._packs:
-            for array, offset, size, digits in members:
-                array.data = Extent(cut.blob, offset, size, digits)
-        for array, cuts in self._large:
-            array.data = tuple(cut.blob for cut in cuts)
+    def _place(self, batch: _Batch, chunks: Sequence[Chunk]) -> None:
+        for array, chunk in zip(batch.arrays, chunks, strict=True):
+            if array in self._chunks:
+                self._chunks[array].append(chunk)
+            else:
+                array.data = (chunk,)
+
+    def _drain(self) -> None:
+        self._submit(self._small)
+        self._submit(self._large)
+        while self._running:
+            self._wait_for_oldest()
+        for array, chunks in self._chunks.items():
+            array.data = tuple(chunks)
         for array, layout, parts in self._sharded:
-            shards = tuple(
-                Shard(start, part.form.shape, part.shards[0].data) for start, part in parts
-            )
+            shards = tuple(Shard(start, part.form.shape, part.chunks()) for start, part in parts)
             array.data = Sharded(shards, layout.mesh, layout.spec)
-        self._packs, self._large, self._sharded = [], [], []
+        self._chunks, self._sharded = {}, []
 
 
-def planes_for(form: Form) -> int:
-    """How many byte planes compression splits its blobs into: a float's exponents compress well."""
+def _unplaced(pieces: Sequence[Piece]) -> list[Chunk]:
+    """Chunks without a pack, each with its piece's number as its offset."""
+    return [
+        Chunk(chunk_hash(piece.data), len(piece.data), "", number, len(piece.data))
+        for number, piece in enumerate(pieces)
+    ]
+
+
+def _width(form: Form) -> int:
     size = numpy_dtype(form.dtype).itemsize
     return size if size in (2, 4, 8) else 1
 
@@ -237,7 +229,7 @@ def _check_size(form: Form, needed: int, given: int) -> None:
 
 
 def _recut(buffers: Iterable[Buffer]) -> Iterator[Buffer]:
-    """The same bytes in blob-sized buffers, copied only where a blob spans two of them."""
+    """The same bytes in chunk-sized buffers, copied only where a chunk spans two of them."""
     parts: list[memoryview] = []
     held = 0
     for buffer in buffers:

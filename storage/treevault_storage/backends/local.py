@@ -5,23 +5,19 @@ import errno
 import fcntl
 import os
 import sys
-import time
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from itertools import islice
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from treevault_schemas.chunks import Buffer
 from treevault_schemas.errors import Forbidden, RepositoryError, StorageFull
-from treevault_schemas.store import HOLD_SECONDS
+from treevault_schemas.limits import MiB
+from treevault_storage.backends.interface import Stat
 
 SCRATCH, RESERVE = "treevault.tmp", "treevault.reserve"
-_PART = ".part"
-_OPEN_FILES = 16
-"""Of one call. 32 threads then stay well under the usual limit of 1,024."""
-_NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-_UNREADABLE = (errno.ENOENT, errno.EIO, errno.EBADMSG)
+_UNREADABLE = (errno.EIO, errno.EBADMSG)
+_GONE = (errno.ENOENT, errno.ESTALE)
 
 if sys.platform == "linux":
     _sync_file_range = ctypes.CDLL(None).sync_file_range
@@ -29,8 +25,6 @@ if sys.platform == "linux":
 
 
 class Local:
-    late_removal = 0.0
-
     def __init__(self, root: Path) -> None:
         self.location = str(root)
         self._durable_folders: set[str] = set()
@@ -42,7 +36,7 @@ class Local:
             path.mkdir(exist_ok=True)
         return path
 
-    def create(self) -> None:
+    def make_root(self) -> None:
         """Make the directory, and those above it."""
         root = Path(self.location)
         with self._errors():
@@ -51,42 +45,61 @@ class Local:
             for path in new:
                 _sync_folder(str(path.parent))
 
+    def create(self, key: str) -> "_NewFile":
+        with self._errors():
+            return _NewFile(self, key, self._open(key, os.O_EXCL))
+
     def put(self, key: str, data: Buffer) -> None:
         with self._errors():
-            folders = self._make_folders([key])
-            self._replace(key, [data])
-            self._sync_folders(folders)
+            file = self._open(key)
+            try:
+                _write(file, data, 0)
+                # Only now: another writer of the same bytes may have been told that they are safe.
+                if os.fstat(file).st_size > len(data):
+                    os.ftruncate(file, len(data))
+                _sync(file)
+            finally:
+                os.close(file)
+            self._sync_entry(key)
 
-    def add(self, files: Iterable[tuple[str, Iterable[Buffer]]]) -> None:
-        files = iter(files)
-        folders: set[str] = set()
-        with self._errors():
-            while group := list(islice(files, _OPEN_FILES)):
-                folders |= self._make_folders([key for key, _ in group])
-                self._add_group(group)
-            self._sync_folders(folders)
+    def replace(self, key: str, data: Buffer) -> None:
+        part = f"{SCRATCH}/{uuid.uuid4().hex}"
+        try:
+            self.put(part, data)
+            with self._errors():
+                os.replace(self._path(part), self._path(key))
+                self._sync_entry(key)
+        finally:
+            with suppress(OSError):
+                os.unlink(self._path(part))
+
+    def sync(self, key: str) -> None:
+        with self._errors(), suppress(FileNotFoundError), open(self._path(key), "rb", 0) as file:
+            _sync(file.fileno())
+            self._sync_entry(key)
 
     def get(self, key: str) -> bytes | None:
-        with self._errors(), suppress(FileNotFoundError), open(self._path(key), "rb", 0) as file:
+        with self._errors(), _unless_gone(), open(self._path(key), "rb", 0) as file:
             return file.readall()
         return None
 
-    def read_into(self, key: str, size: int, offset: int, into: memoryview) -> bytes | None:
-        with self._errors():
+    def read_into(self, key: str, offset: int, into: memoryview) -> int | None:
+        done = 0
+        with self._errors(), _unless_gone():
             try:
-                with open(self._path(key), "rb") as file:
-                    if os.fstat(file.fileno()).st_size != size:
-                        return file.read(size)
+                with open(self._path(key), "rb", 0) as file:
                     file.seek(offset)
-                    return None if file.readinto(into) == len(into) else b""
+                    while done < len(into) and (count := file.readinto(into[done:])):
+                        done += count
             except OSError as error:
-                if error.errno in _UNREADABLE:
-                    return b""
-                raise
+                if error.errno not in _UNREADABLE:
+                    raise
+            return done
+        return None
 
-    def size(self, key: str) -> int | None:
-        with self._errors(), suppress(FileNotFoundError):
-            return os.stat(self._path(key)).st_size
+    def stat(self, key: str) -> Stat | None:
+        with self._errors(), _unless_gone():
+            return _stat(os.stat(self._path(key)))
         return None
 
     def keys(self, folder: str) -> list[str]:
@@ -107,76 +120,33 @@ class Local:
                     _sync_folder(self._path(folder))
 
     def reserve(self, size: int) -> None:
-        held = self.size(RESERVE) or 0
+        held = found.size if (found := self.stat(RESERVE)) else 0
         if held < size:
-            with self._errors(), ExitStack() as closing:
-                file = os.open(self._path(RESERVE), os.O_WRONLY | os.O_CREAT, 0o666)
-                closing.callback(os.close, file)
-                os.lseek(file, held, os.SEEK_SET)
+            with self._errors(), open(self._path(RESERVE), "ab", 0) as file:
                 # Random, since a file system that compresses would set nothing aside for zeros.
-                _write(file, [os.urandom(size - held)])
+                _write(file.fileno(), os.urandom(size - held), held)
 
     def free_reserve(self) -> None:
         with self._errors(), suppress(FileNotFoundError):
             os.unlink(self._path(RESERVE))
 
-    def tidy(self) -> None:
-        for key in self.keys(SCRATCH):
-            with self._errors(), suppress(FileNotFoundError):
-                path = self._path(key)
-                if key.endswith(_PART) and os.stat(path).st_mtime < time.time() - HOLD_SECONDS:
-                    os.unlink(path)
-
-    def _add_group(self, files: list[tuple[str, Iterable[Buffer]]]) -> None:
-        with ExitStack() as closing:
-            written = []
-            for key, data in files:
-                try:
-                    file = os.open(self._path(key), _NEW_FILE, 0o666)
-                except FileExistsError:
-                    # Another writer may have just finished it, so it must never hold less.
-                    self._replace(key, data)
-                    continue
-                closing.callback(os.close, file)
-                _write(file, data)
-                if sys.platform == "linux" and len(files) > 1:
-                    _sync_file_range(file, 0, 0, 2)  # The disk starts now, not at the first fsync.
-                written.append(file)
-            for file in written:
-                _sync(file)
-
-    def _replace(self, key: str, data: Iterable[Buffer]) -> None:
-        part = self._path(f"{SCRATCH}/{uuid.uuid4().hex}{_PART}")
+    def _open(self, key: str, flags: int = 0) -> int:
+        flags |= os.O_WRONLY | os.O_CREAT
         try:
-            file = os.open(part, _NEW_FILE, 0o666)
+            return os.open(self._path(key), flags, 0o666)
         except FileNotFoundError:
-            file = os.open(self.scratch / os.path.basename(part), _NEW_FILE, 0o666)
-        try:
-            _write(file, data)
-            _sync(file)
-            os.replace(part, self._path(key))
-        except BaseException:
-            with suppress(OSError):
-                os.unlink(part)
-            raise
-        finally:
-            os.close(file)
+            self._durable_folders = set()
+            with suppress(FileExistsError):  # Not the root: a repository that is gone stays gone.
+                os.mkdir(self._path(os.path.dirname(key)))
+            return os.open(self._path(key), flags, 0o666)
 
-    def _make_folders(self, keys: list[str]) -> set[str]:
-        """Returns the folders whose entries have to be synced for these keys to last."""
-        folders = set()
-        for key in keys:
-            folders.add(folder := os.path.dirname(key))
-            # A folder that exists may be another process's, made a moment ago and not yet synced.
-            while folder and folder not in self._durable_folders:
-                os.makedirs(self._path(folder), exist_ok=True)
-                folders.add(folder := os.path.dirname(folder))
-        return folders
-
-    def _sync_folders(self, folders: set[str]) -> None:
-        for folder in sorted(folders):
-            _sync_folder(self._path(folder))
-        self._durable_folders |= folders
+    def _sync_entry(self, key: str) -> None:
+        """Make the file's name durable."""
+        _sync_folder(self._path(folder := os.path.dirname(key)))
+        # A folder that exists may be another process's, made a moment ago and not yet synced.
+        if folder and folder not in self._durable_folders:
+            _sync_folder(self.location)
+            self._durable_folders.add(folder)
 
     def _path(self, key: str) -> str:
         return f"{self.location}/{key}"
@@ -186,7 +156,6 @@ class Local:
         try:
             yield
         except OSError as error:
-            self._durable_folders = set()  # One may have been removed.
             cause = f"{error.filename or self.location}: {error.strerror}"
             if error.errno in (errno.ENOSPC, errno.EDQUOT):
                 raise StorageFull(f"{cause}; delete checkpoints or make room") from error
@@ -195,11 +164,57 @@ class Local:
             raise RepositoryError(cause) from error
 
 
-def _write(file: int, pieces: Iterable[Buffer]) -> None:
-    for piece in pieces:
-        rest = memoryview(piece)
-        while rest:
-            rest = rest[os.write(file, rest) :]
+class _NewFile:
+    def __init__(self, backend: Local, key: str, file: int) -> None:
+        self._backend, self._key, self._file, self._size = backend, key, file, 0
+
+    def write(self, data: Buffer) -> None:
+        with self._backend._errors():
+            _write(self._file, data, self._size)
+        if sys.platform == "linux" and len(data) >= MiB:
+            # The disk starts now, and not at the fsync.
+            _sync_file_range(self._file, self._size, len(data), 2)
+        self._size += len(data)
+
+    def finish(self) -> Stat:
+        with self._backend._errors():
+            if os.fstat(self._file).st_size > self._size:  # The remains of a write that failed.
+                os.ftruncate(self._file, self._size)
+            _sync(self._file)
+            stat = _stat(os.fstat(self._file))
+            self._close()
+            self._backend._sync_entry(self._key)
+        return stat
+
+    def abort(self) -> None:
+        with suppress(OSError):
+            self._close()
+            os.unlink(self._backend._path(self._key))
+
+    def _close(self) -> None:
+        file, self._file = self._file, -1
+        if file >= 0:
+            os.close(file)
+
+
+def _stat(found: os.stat_result) -> Stat:
+    return Stat(found.st_size, f"{found.st_ino} {found.st_mtime_ns} {found.st_ctime_ns}")
+
+
+@contextmanager
+def _unless_gone() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _GONE:
+            raise
+
+
+def _write(file: int, data: Buffer, offset: int) -> None:
+    rest = memoryview(data)
+    while rest:
+        count = os.pwrite(file, rest, offset)
+        rest, offset = rest[count:], offset + count
 
 
 def _sync(file: int) -> None:

@@ -1,35 +1,44 @@
-"""What is known about a checkpoint without reading its arrays, and its removal."""
+"""What is known about a checkpoint without reading its arrays, and changes to it."""
 
 from typing import Annotated
 
 from fastapi import Query, Request, Response
 
-from treevault_app.server.replies import JsonReply, manifest_reply
+from treevault_app.server.replies import JsonReply, created, manifest_reply, page_reply
+from treevault_app.server.roles import needs
 from treevault_app.server.routing import After, Limit, RefInPath, Repo, RunInPath, api_router
 from treevault_schemas import api
-from treevault_schemas.checkpoints import encode_checkpoint
+from treevault_schemas.checkpoints import decode_metrics
 from treevault_schemas.refs import check_run
+from treevault_schemas.scalars import decode_meta
 from treevault_schemas.treespec import encode_treespec
+from treevault_schemas.values import encode
 
 router = api_router("checkpoints")
 
 
+Force = Annotated[bool, Query(description="Needed where a tagged checkpoint would go.")]
+
+
 @router.get("/v1/runs/{run}/checkpoints", response_model=api.Checkpoints)
+@needs("read")
 def list_checkpoints(
     repository: Repo, run: RunInPath, after: After = None, limit: Limit = 1000
 ) -> Response:
     """By step. A run without checkpoints has an empty page."""
     page = repository.checkpoints(check_run(run), after, limit)
-    return JsonReply({"items": list(map(encode_checkpoint, page.items)), "next": page.next})
+    return page_reply(page.items, page.next)
 
 
 @router.get("/v1/runs/{run}/checkpoints/{at}/info", response_model=api.Checkpoint)
+@needs("read")
 def get_info(repository: Repo, ref: RefInPath) -> Response:
     """Its step, tags, metrics, meta and size."""
-    return JsonReply(encode_checkpoint(repository.checkpoint(ref)))
+    return JsonReply(encode(repository.checkpoint(ref)))
 
 
 @router.get("/v1/runs/{run}/checkpoints/{at}/treespec", response_model=api.Treespec)
+@needs("read")
 def get_treespec(repository: Repo, ref: RefInPath) -> Response:
     """Its structure, in protocol 1 of `torch.utils._pytree`."""
     content = repository.manifest(ref).content
@@ -37,19 +46,43 @@ def get_treespec(repository: Repo, ref: RefInPath) -> Response:
 
 
 @router.get("/v1/runs/{run}/checkpoints/{at}/manifest", response_model=api.Manifest)
+@needs("read")
 def get_manifest(request: Request, repository: Repo, ref: RefInPath) -> Response:
-    """Its structure, its types, and the dtype, shape and blobs of each leaf."""
-    return manifest_reply(request, repository.manifest(ref))
+    """Its structure, its types, and the dtype, shape and chunks of each leaf."""
+    return manifest_reply(request, *repository.manifest_text(ref))
 
 
 @router.delete("/v1/runs/{run}/checkpoints/{at}", status_code=204)
+@needs("write")
 def delete_checkpoint(
     repository: Repo,
     ref: RefInPath,
-    force: Annotated[bool, Query(description="Needed for a tagged checkpoint.")] = False,
+    force: Force = False,
     id: Annotated[
         str | None, Query(description="Only if it has this id, so that a repeat is safe.")
     ] = None,
 ) -> None:
-    """Its space comes back within a minute."""
-    repository.delete(ref, force, id=id)
+    """Put it in the trash."""
+    repository.delete([ref], force, id=id)
+
+
+@router.post("/v1/runs/{run}/checkpoints/{at}/label", response_model=api.Checkpoint)
+@needs("save")
+def label(repository: Repo, ref: RefInPath, given: api.Label) -> Response:
+    """Merge metrics and meta into its own. A null removes a key."""
+    changes = decode_metrics(given.metrics), decode_meta(given.meta)
+    return JsonReply(encode(repository.label(ref, *changes)))
+
+
+@router.post("/v1/runs/{run}/checkpoints/{at}/fork", status_code=201, response_model=api.Checkpoint)
+@needs("save")
+def fork(repository: Repo, ref: RefInPath, name: api.Name) -> Response:
+    """Start a new run with this checkpoint, at the same step."""
+    return created(repository.fork(ref, name.run))
+
+
+@router.post("/v1/runs/{run}/checkpoints/{at}/rollback", response_model=api.Checkpoints)
+@needs("write")
+def rollback(repository: Repo, ref: RefInPath, force: Force = False) -> Response:
+    """Make it the run's latest. The reply has the later steps, which go to the trash."""
+    return page_reply(repository.rollback(ref, force))

@@ -1,16 +1,17 @@
 """Runs, with their tags and their retention."""
 
-from dataclasses import asdict
-from typing import Annotated
+from typing import Annotated, cast
 
 from fastapi import Path, Query, Response
 
-from treevault.client import wire
-from treevault_app.server.replies import JsonReply
+from treevault_app.server.replies import JsonReply, page_reply
+from treevault_app.server.roles import needs
 from treevault_app.server.routing import After, Limit, Repo, RunInPath, api_router
 from treevault_schemas import api
-from treevault_schemas.checkpoints import Retention, encode_checkpoint
+from treevault_schemas.checkpoints import Rules
 from treevault_schemas.refs import check_run, check_tag, make_ref
+from treevault_schemas.store import ANYWHERE
+from treevault_schemas.values import encode
 
 router = api_router("runs")
 
@@ -18,38 +19,63 @@ TagInPath = Annotated[str, Path(examples=["prod"])]
 
 
 @router.get("/v1/runs", response_model=api.Runs)
+@needs("read")
 def list_runs(repository: Repo, after: After = None, limit: Limit = 1000) -> Response:
     """Those with a checkpoint, by name."""
     page = repository.runs(after, limit)
-    return JsonReply({"items": list(map(wire.encode_run, page.items)), "next": page.next})
+    return page_reply(page.items, page.next)
+
+
+@router.post("/v1/runs/{run}/rename", status_code=204)
+@needs("write")
+def rename(repository: Repo, run: RunInPath, name: api.Name) -> None:
+    """Give the run another name. Its history, its trash and its children follow."""
+    repository.rename(run, name.run)
+
+
+@router.delete("/v1/runs/{run}", response_model=api.Checkpoints)
+@needs("write")
+def delete_run(
+    repository: Repo,
+    run: RunInPath,
+    force: Annotated[bool, Query(description="Needed for a run that has tags.")] = False,
+) -> Response:
+    """Put the run in the trash, with its tags and its policy."""
+    return page_reply(repository.delete_run(run, force))
 
 
 @router.put("/v1/runs/{run}/tags/{tag}", response_model=api.Checkpoint)
+@needs("save")
 def put_tag(repository: Repo, run: RunInPath, tag: TagInPath, target: api.Tag) -> Response:
     """Point the tag at a checkpoint, moving it if it exists."""
-    tagged = repository.tag(make_ref(run, str(target.at)), check_tag(tag))
-    return JsonReply(encode_checkpoint(tagged))
+    expect = target.expect if "expect" in target.model_fields_set else ANYWHERE
+    tagged = repository.tag(make_ref(run, str(target.at)), check_tag(tag), expect)
+    return JsonReply(encode(tagged))
 
 
 @router.delete("/v1/runs/{run}/tags/{tag}", status_code=204)
+@needs("write")
 def delete_tag(repository: Repo, run: RunInPath, tag: TagInPath) -> None:
     """Remove the tag, not its checkpoint."""
     repository.untag(check_run(run), check_tag(tag))
 
 
 @router.get("/v1/runs/{run}/retention", response_model=api.Retention)
+@needs("read")
 def get_retention(repository: Repo, run: RunInPath) -> Response:
     """The run's policy. One that was never set keeps everything."""
-    return JsonReply(asdict(repository.retention(check_run(run))))
+    return JsonReply(encode(repository.retention(check_run(run))))
 
 
 @router.put("/v1/runs/{run}/retention", response_model=api.Removed)
+@needs("write")
 def put_retention(
     repository: Repo,
     run: RunInPath,
     policy: api.Retention,
     dry_run: Annotated[bool, Query(description="Change nothing; show what would go.")] = False,
 ) -> Response:
-    """Replace the policy. It applies now and after each commit."""
-    removed = repository.set_retention(check_run(run), Retention(**dict(policy)), dry_run)
-    return JsonReply({"removed": list(map(encode_checkpoint, removed)), "dry_run": dry_run})
+    """Change the rules that are given. The policy applies now and after each commit."""
+    rules = cast(Rules, policy.model_dump(exclude_unset=True))
+    removed = repository.set_retention(run, rules, dry_run)
+    return JsonReply({"removed": list(map(encode, removed)), "dry_run": dry_run})

@@ -131,7 +131,7 @@ def _save(
 ) -> Checkpoint:
     with (
         closing(stream),
-        Writer(repository, upload, limits=limits, memory=_WRITER_MEMORY) as writer,
+        Writer(repository, upload, run=commit.run, limits=limits, memory=_WRITER_MEMORY) as writer,
     ):
         content = format.read(stream, writer, repository.types(), repository.scratch)
         return writer.commit(commit, content)

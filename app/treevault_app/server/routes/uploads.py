@@ -1,40 +1,77 @@
-"""The client's save: ask which blobs are missing, send those, commit."""
+"""The client's save: ask which chunks are stored, send the others, commit."""
 
-from fastapi import Request, Response
+from typing import Annotated
+
+from fastapi import Query, Request, Response
 
 from treevault.client import wire
 from treevault_app.server import openapi
 from treevault_app.server.bodies import Body, media_type
 from treevault_app.server.capacity import SMALL_BODY, Capacity
-from treevault_app.server.frames import BATCH_BYTES, CommitFrame, batches
-from treevault_app.server.packs import check_packs
+from treevault_app.server.frames import BATCH_BYTES, Document, batches, decode_commit
 from treevault_app.server.problems import wrong_media_type
 from treevault_app.server.replies import JsonReply, created
+from treevault_app.server.roles import needs
 from treevault_app.server.routing import HoldInPath, Repo, api_router
 from treevault_schemas import api
 from treevault_schemas.checkpoints import Checkpoint
-from treevault_schemas.chunks import Blob, Chunk
-from treevault_schemas.limits import Limits
-from treevault_storage.repository import Repository
+from treevault_schemas.chunks import Chunk, Piece, encode_sized
+from treevault_schemas.errors import TooLarge
+from treevault_schemas.limits import Limits, MiB
 
 router = api_router("client")
 
+RunInQuery = Annotated[
+    str | None, Query(description="The run on whose latest checkpoint chunks may be patches.")
+]
+_LIST_BYTES = 4 * MiB
 
-@router.post("/v1/uploads/{upload}/missing", response_model=api.Missing)
-def find_missing(repository: Repo, upload: HoldInPath, asked: api.Blobs) -> Response:
-    """Pin these blobs against gc, and list those that have to be sent."""
-    return JsonReply({"blobs": repository.missing(upload, [Blob(*row) for row in asked.blobs])})
+
+@router.post(
+    "/v1/uploads/{upload}/look-up", response_model=api.Answers, openapi_extra=openapi.FRAMES
+)
+@needs("save")
+async def look_up_chunks(
+    request: Request, repository: Repo, upload: HoldInPath, run: RunInQuery = None
+) -> Response:
+    """Say which of the document's `wanted` chunks are stored, and keep those from gc."""
+    capacity: Capacity = request.app.state.capacity
+    document = Document(_frames(request), _LIST_BYTES, wire.MAX_PIECES)
+
+    def look_up() -> Response:
+        wanted = wire.decode_wanted(document.decode().get("wanted"))
+        answers = [
+            {"chunk": chunk and encode_sized(chunk), "base": base, "room": room}
+            for chunk, base, room in repository.upload(upload, run).look_up(wanted)
+        ]
+        return JsonReply({"answers": answers})
+
+    async with capacity.parsed.take(await document.measure()):
+        await document.receive()
+        return await capacity.small(look_up)
 
 
-@router.post("/v1/uploads/{upload}/blobs", status_code=204, openapi_extra=openapi.FRAMES)
-async def put_blobs(request: Request, upload: HoldInPath) -> None:
-    """Store blobs, durably. Each is 32 bytes of BLAKE3 hash, its size as a little-endian uint32,
-    one byte with the planes to compress it in (0 for none), and its bytes."""
-    state, body = request.app.state, _frames(request)
-    async with state.capacity.blobs.take(min(body.at_most, BATCH_BYTES)):
-        work = state.capacity.small if body.at_most <= SMALL_BODY else state.capacity.transfer
-        async for batch in batches(body):
-            await work(state.repository.put, upload, batch)
+@router.post("/v1/uploads/{upload}/chunks", response_model=api.Chunks, openapi_extra=openapi.FRAMES)
+@needs("save")
+async def put_chunks(
+    request: Request, repository: Repo, upload: HoldInPath, run: RunInQuery = None
+) -> Response:
+    """Store the pieces durably, having checked each one's hash, and say where they are."""
+    capacity: Capacity = request.app.state.capacity
+    body = _frames(request)
+    document, opened = Document(body, _LIST_BYTES, wire.MAX_PIECES), repository.upload(upload, run)
+    work = capacity.small if body.at_most <= SMALL_BODY else capacity.transfer
+    chunks: list[Chunk] = []
+    async with capacity.blobs.take(await document.measure() + min(body.at_most, BATCH_BYTES)):
+        await document.receive()
+        announced = await work(lambda: wire.decode_pieces(document.decode().get("pieces")))
+        try:
+            async for batch in batches(body, announced):
+                chunks += await work(opened.put, batch)
+            await work(opened.flush)
+        finally:
+            opened.close()
+    return JsonReply({"chunks": list(map(encode_sized, chunks))})
 
 
 @router.post(
@@ -43,24 +80,30 @@ async def put_blobs(request: Request, upload: HoldInPath) -> None:
     response_model=api.Checkpoint,
     openapi_extra=openapi.FRAMES,
 )
-async def commit_upload(request: Request, upload: HoldInPath) -> Response:
-    """Make the checkpoint. The body is a little-endian uint64 size, a zstd frame of that size with
-    a `Commit` in JSON, and any last blobs. A repeat returns the same checkpoint."""
-    repository: Repository = request.app.state.repository
+@needs("save")
+async def commit_upload(request: Request, repository: Repo, upload: HoldInPath) -> Response:
+    """Make the checkpoint from the document's `commit` and `content`, with up to 4 MiB of pieces
+    for its chunks that have no pack. A repeat returns the same checkpoint."""
     capacity: Capacity = request.app.state.capacity
+    limits: Limits = request.app.state.settings.limits
     body = _frames(request)
-    frame = CommitFrame(body, request.app.state.settings.limits)
-    size = await frame.measure() + min(body.at_most, BATCH_BYTES)
+    document = Document(body, limits.manifest_bytes, limits.nodes)
+    size = await document.measure() + min(body.at_most, BATCH_BYTES)
     work = capacity.small if size <= SMALL_BODY else capacity.transfer
+
+    def commit(inline: list[Piece]) -> Checkpoint:
+        labels, content = decode_commit(decoded, limits)
+        decoded.clear()
+        return repository.upload(upload, labels.run).commit(labels, content, inline)
+
     async with capacity.parsed.take(size):
-        await frame.receive()
-        last: list[Chunk] = []
-        async for batch in batches(body):
-            if await body.ended():
-                last = batch
-            else:
-                await work(repository.put, upload, batch)
-        return created(await work(_commit, repository, upload, frame, last))
+        await document.receive()
+        decoded = document.decode() if size <= SMALL_BODY else await work(document.decode)
+        announced = wire.decode_pieces(decoded.get("pieces"))
+        if sum(size for size, _ in announced) > BATCH_BYTES:
+            raise TooLarge(f"a commit brings at most {BATCH_BYTES} bytes; send the others first")
+        inline = [piece async for batch in batches(body, announced) for piece in batch]
+        return created(await work(commit, inline))
 
 
 def _frames(request: Request) -> Body:
@@ -68,11 +111,3 @@ def _frames(request: Request) -> Body:
         raise wrong_media_type(media_type(request), [wire.FRAMES])
     limits: Limits = request.app.state.settings.limits
     return Body(request, limits.checkpoint_bytes + limits.manifest_bytes)
-
-
-def _commit(
-    repository: Repository, upload: str, frame: CommitFrame, chunks: list[Chunk]
-) -> Checkpoint:
-    commit, content = frame.decode()
-    check_packs(repository, content, chunks)
-    return repository.commit(upload, commit, content, chunks)

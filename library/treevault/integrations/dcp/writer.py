@@ -61,7 +61,9 @@ class VaultWriter(StorageWriter):
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
         upload = self._upload_for(plan)
-        with Writer(self._vault.store, upload, compress=self._vault.compress) as writer:
+        with Writer(
+            self._vault.store, upload, run=self._commit.run, compress=self._vault.compress
+        ) as writer:
             parts = [_write_item(writer, item, planner) for item in plan.items]
             writer.hand_over()
         done: Future[list[WriteResult]] = Future()
@@ -87,9 +89,8 @@ class VaultWriter(StorageWriter):
             for key in path[:-1]:
                 level = level.setdefault(key, {})
             level[path[-1]] = by_name[name]
-        self.checkpoint = self._vault.store.commit(
-            self._upload, self._commit, Content(_nested(root), merged.types)
-        )
+        with Writer(self._vault.store, self._upload, run=self._commit.run) as writer:
+            self.checkpoint = writer.commit(self._commit, Content(_nested(root), merged.types))
 
     def _upload_for(self, plan: SavePlan) -> str:
         """The upload that the coordinator named for this save."""

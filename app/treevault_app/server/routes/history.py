@@ -1,0 +1,74 @@
+"""Looking across runs and back in time: find, the history, and the trash."""
+
+from typing import Annotated
+
+from fastapi import Query, Response
+
+from treevault_app.server.replies import JsonReply, page_reply
+from treevault_app.server.roles import needs
+from treevault_app.server.routing import After, Limit, Repo, api_router
+from treevault_schemas import api
+from treevault_schemas.checkpoints import Mode, Search
+from treevault_schemas.refs import parse_checkpoint_ref, parse_ref
+from treevault_schemas.scalars import decode_meta
+from treevault_schemas.strict_json import parse_json
+from treevault_schemas.values import encode
+
+router = api_router("runs")
+
+OneRun = Annotated[str | None, Query(description="Only this run's.")]
+
+
+@router.get("/v1/find", response_model=api.Checkpoints)
+@needs("read")
+def find(
+    repository: Repo,
+    pattern: Annotated[str, Query(description="The runs' names, such as `sweep-*`.")] = "*",
+    metric: Annotated[str | None, Query(description="Without one, the newest is first.")] = None,
+    mode: Mode = "min",
+    tag: str | None = None,
+    meta: Annotated[str, Query(description="A JSON object of keys that it must have.")] = "{}",
+    limit: Annotated[int | None, Query(ge=1)] = None,
+) -> Response:
+    """The checkpoints that match, best first."""
+    wanted = decode_meta(parse_json(meta, "meta", nan=True))
+    return page_reply(repository.find(Search(pattern, metric, mode, tag, wanted, limit)))
+
+
+@router.get("/v1/history", response_model=api.Events)
+@needs("read")
+def history(
+    repository: Repo, run: OneRun = None, after: After = None, limit: Limit = 1000
+) -> Response:
+    """The changes, oldest first. `after` is an event's id."""
+    page = repository.events(run, after, limit)
+    return page_reply(page.items, page.next)
+
+
+@router.get("/v1/trash", response_model=api.Deletions)
+@needs("read")
+def trash(repository: Repo, run: OneRun = None) -> Response:
+    """The deletions that can be brought back, oldest first."""
+    return page_reply(repository.trash(run))
+
+
+@router.post("/v1/delete", response_model=api.Checkpoints)
+@needs("write")
+def delete(repository: Repo, asked: api.Delete) -> Response:
+    """Delete all of these checkpoints or none, as one deletion."""
+    refs = list(map(parse_checkpoint_ref, asked.refs))
+    return page_reply(repository.delete(refs, asked.force, trash=asked.trash))
+
+
+@router.post("/v1/undelete", response_model=api.Checkpoints)
+@needs("write")
+def undelete(repository: Repo, asked: api.Undelete) -> Response:
+    """Bring checkpoints back from the trash, with their labels and tags."""
+    return page_reply(repository.undelete(parse_ref(asked.ref), asked.force))
+
+
+@router.get("/v1/summary", response_model=api.Summary)
+@needs("read")
+def summary(repository: Repo) -> Response:
+    """The repository's id, its stored bytes and its newest event."""
+    return JsonReply(encode(repository.summary()))

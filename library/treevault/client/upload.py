@@ -1,0 +1,95 @@
+"""An upload to a server: ask what it has, send the rest, whole or as patches, and commit."""
+
+from collections.abc import Sequence
+from urllib.parse import urlencode
+
+from treevault.client import wire
+from treevault.client.copies import Copies
+from treevault.client.session import Request, Session, read_json
+from treevault_schemas.checkpoints import Checkpoint, Commit
+from treevault_schemas.chunks import (
+    SMALL_LEAF,
+    Buffer,
+    Chunk,
+    Patches,
+    Piece,
+    chunk_hash,
+    decode_sized,
+)
+from treevault_schemas.content import Content, dumps, manifest_text
+from treevault_schemas.duplicates import Duplicates
+from treevault_schemas.limits import MiB
+from treevault_schemas.scalars import Json
+from treevault_schemas.values import decode, encode
+
+_FRAMES = {"Content-Type": wire.FRAMES}
+
+
+class RemoteUpload:
+    """See `treevault_schemas.store.Upload`."""
+
+    batch_bytes = 64 * MiB
+    """What one request brings becomes one pack, on whichever replica takes it."""
+
+    def __init__(self, session: Session, id: str, run: str | None, copies: Copies | None) -> None:
+        self._session, self._copies = session, copies
+        self._path = f"/v1/uploads/{id}"
+        self._query = f"?{urlencode({'run': run})}" if run else ""
+        self._duplicates = Duplicates()
+        if copies:
+            copies.start()
+
+    def put(self, pieces: Sequence[Piece]) -> list[Chunk]:
+        hashed = _hashed(pieces)
+        chunks = self._duplicates.once(
+            [piece.hash for piece in hashed], lambda new: self._send([hashed[i] for i in new])
+        )
+        if self._copies:
+            for piece in hashed:
+                if len(piece.data) >= SMALL_LEAF:
+                    self._copies.keep(piece, piece.hash)
+        return chunks
+
+    def flush(self) -> None:
+        """What was put is durable already."""
+
+    def commit(self, commit: Commit, content: Content, inline: Sequence[Piece] = ()) -> Checkpoint:
+        text = manifest_text(content)
+        body = wire.frames(_hashed(inline), commit=dumps(encode(commit)), content=text)
+        request = Request("POST", f"{self._path}/commit", body, _FRAMES, len(text) / 50_000)
+        return decode(Checkpoint, self._session.call(request))
+
+    def close(self) -> None:
+        """Nothing is held here."""
+
+    def _send(self, pieces: list[Piece]) -> list[Chunk]:
+        wanted = dumps([[piece.hash, len(piece.data), piece.slot] for piece in pieces])
+
+        def attempt(_: bool) -> list[Chunk]:
+            answers = self._post("look-up", wire.frames(wanted=wanted))["answers"]
+            rows = [answer["chunk"] for answer in answers if answer["chunk"]]
+            lacking = [
+                self._smallest(piece, answer["base"], answer["room"])
+                for piece, answer in zip(pieces, answers, strict=True)
+                if not answer["chunk"]
+            ]
+            rows += self._post("chunks", wire.frames(lacking))["chunks"] if lacking else []
+            return list(map(decode_sized, rows))
+
+        return self._session.retry(attempt)
+
+    def _smallest(self, piece: Piece, base: str, room: int) -> Piece:
+        patch = self._copies.patch(piece, base) if self._copies and room else None
+        if patch is None or len(patch) > room:
+            return piece
+        made = Patches(base, piece.hash, len(piece.data))
+        return piece._replace(data=patch, hash=chunk_hash(patch), patches=made)
+
+    def _post(self, route: str, body: list[Buffer]) -> Json:
+        request = Request("POST", f"{self._path}/{route}{self._query}", body, _FRAMES)
+        return self._session.send(request, read_json)
+
+
+def _hashed(pieces: Sequence[Piece]) -> list[Piece]:
+    """The server hashes what arrives, so an array that changes meanwhile is refused there."""
+    return [piece._replace(hash=chunk_hash(piece.data)) for piece in pieces]

@@ -1,0 +1,39 @@
+"""Slots: names for the places of large chunks that stay the same from checkpoint to checkpoint.
+
+A writer meets an array's bytes before it knows the array's path, or even its dtype. So a slot is
+the array's size, its rank among the arrays of that size, and the chunk's number within it.
+"""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from treevault_schemas.arrays import Array, Shape
+from treevault_schemas.chunks import SMALL_LEAF, Chunk
+
+MAX_SLOT_LENGTH = 2000
+
+
+class Slots:
+    def __init__(self) -> None:
+        self._seen: Counter[str] = Counter()
+
+    def next(self, nbytes: int, start: Shape = ()) -> str:
+        """The name of the next array or shard. A chunk's slot is that name and its number.
+
+        >>> slots = Slots()
+        >>> slots.next(70_000), slots.next(70_000), slots.next(70_000, (8, 0))
+        ('70000#1.', '70000#2.', '70000(8, 0)#1.')
+        """
+        kind = f"{nbytes}{start if any(start) else ''}"
+        self._seen[kind] += 1
+        return f"{kind}#{self._seen[kind]}."
+
+
+def chunks_by_slot(arrays: Iterable[Array]) -> dict[str, Chunk]:
+    slots, found = Slots(), dict[str, Chunk]()
+    for array in arrays:
+        for shard in array.shards if array.form.nbytes >= SMALL_LEAF else ():
+            if (nbytes := sum(chunk.size for chunk in shard.data)) >= SMALL_LEAF:
+                name = slots.next(nbytes, shard.start)
+                found |= {f"{name}{number}": chunk for number, chunk in enumerate(shard.data)}
+    return found

@@ -1,0 +1,84 @@
+"""Hints at where equal data lies: just enough hashes to find it, and none that has to be right.
+
+A large chunk has a hint of its own. Small ones are found through a sample, since one hit leads to a
+pack whose index has its neighbours. A hint that is lost or damaged costs only a second copy.
+"""
+
+import json
+from collections.abc import Iterable, Sequence
+from zlib import crc32
+
+from sqlalchemy import bindparam, select
+
+from treevault_schemas.chunks import SMALL_LEAF, Chunk, decode_sized, encode_sized
+from treevault_schemas.content import dumps
+from treevault_storage.catalog.tables import hints as _table
+from treevault_storage.catalog.transactions import Transaction
+
+_ALL_SMALL, _ALL_LARGE = 256, 16_384
+"""A save with more new chunks than this leaves hints for one in sixteen of the rest."""
+_ASKED_AT_ONCE = 16
+
+_SPACE = _table.c.space == bindparam("_space", "")
+_LOOK_UP = select(_table.c.seal, _table.c.chunk).where(
+    _SPACE, _table.c.prefix.in_([bindparam(f"_{n}", 0) for n in range(_ASKED_AT_ONCE)])
+)
+_DELETE = _table.delete().where(_SPACE, _table.c.prefix == bindparam("_prefix", 0))
+_DELETE_SAME = _DELETE.where(_table.c.seal == bindparam("_seal", 0))
+_CLEAR = _table.delete().where(_SPACE)
+_INSERT = _table.insert().values(
+    {column.name: bindparam(f"_{column.name}", None) for column in _table.c}
+)
+
+
+def look_up(tx: Transaction, wanted: Sequence[tuple[str, int]]) -> list[Chunk]:
+    """The chunks that hints give for these hashes and sizes."""
+    prefixes = [
+        _prefix(hash)
+        for number, (hash, size) in enumerate(wanted)
+        if size >= SMALL_LEAF or number < _ALL_SMALL or _is_sampled(hash)
+    ]
+    found = []
+    for at in range(0, len(prefixes), _ASKED_AT_ONCE):
+        asked = {f"_{n}": prefix for n, prefix in enumerate(prefixes[at : at + _ASKED_AT_ONCE])}
+        for seal, row in tx.rows(_LOOK_UP, **asked):
+            if type(row) is bytes and crc32(row) == seal:
+                found.append(decode_sized(json.loads(row)))
+    return found
+
+
+def sample(chunks: Iterable[Chunk]) -> list[Chunk]:
+    """Those of a save's new chunks that get a hint."""
+    small, large = list[Chunk](), list[Chunk]()
+    for chunk in chunks:
+        (small if chunk.size < SMALL_LEAF else large).append(chunk)
+    rest = small[_ALL_SMALL:] + large[_ALL_LARGE:]
+    return small[:_ALL_SMALL] + large[:_ALL_LARGE] + [c for c in rest if _is_sampled(c.hash)]
+
+
+def add(tx: Transaction, chunks: Iterable[Chunk]) -> None:
+    rows = _rows(chunks)
+    tx.run(_DELETE, rows)
+    tx.run(_INSERT, rows)
+
+
+def remove(tx: Transaction, chunks: Iterable[Chunk]) -> None:
+    """Remove the hints that lead to exactly these chunks."""
+    tx.run(_DELETE_SAME, _rows(chunks))
+
+
+def clear(tx: Transaction) -> None:
+    tx.run(_CLEAR)
+
+
+def _rows(chunks: Iterable[Chunk]) -> list[dict[str, object]]:
+    texts = {_prefix(chunk.hash): dumps(encode_sized(chunk)) for chunk in chunks}
+    return [{"_prefix": p, "_seal": crc32(texts[p]), "_chunk": texts[p]} for p in sorted(texts)]
+
+
+def _prefix(hash: str) -> int:
+    return int(hash[:15], 16)
+
+
+def _is_sampled(hash: str) -> bool:
+    return hash[16] == "0"

@@ -1,0 +1,134 @@
+"""Turning pieces into chunks: each is found stored, or written whole, compressed or as a patch."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Protocol
+
+import numpy as np
+
+from treevault_schemas import encodings
+from treevault_schemas.chunks import SMALL_LEAF, Buffer, Chunk, Piece, Span, chunk_hash, scratch
+from treevault_schemas.duplicates import Duplicates
+from treevault_schemas.errors import InvalidInput, MissingChunks
+from treevault_schemas.limits import KiB
+from treevault_storage.packs.files import Packs
+from treevault_storage.packs.writing import Encoded, PackWriter
+
+_WORTH_COMPRESSING = 4 * KiB
+_SAMPLES = 2
+"""After this many chunks of an array have changed all over, its other chunks are not sampled."""
+
+
+class Known(Protocol):
+    """What is stored already. `Reuse` answers from the catalog."""
+
+    def previous(self, slot: str, size: int) -> Chunk | None: ...
+
+    def look_up(self, wanted: Sequence[tuple[str, int, str]]) -> list[Chunk | None]: ...
+
+    def unsound(self, chunks: Iterable[Chunk]) -> list[Chunk]: ...
+
+    def mend(self, good: Mapping[Chunk, Buffer]) -> None: ...
+
+
+class Encoder:
+    """Safe from any thread. `reserve` hears of bytes before they are written, and may refuse."""
+
+    def __init__(
+        self, packs: Packs, writer: PackWriter, known: Known, reserve: Callable[[int], None]
+    ) -> None:
+        self._packs, self._writer, self._known, self._reserve = packs, writer, known, reserve
+        self._duplicates = Duplicates()
+        self._changed: Counter[str] = Counter()
+        self._expect_new = True
+
+    def put(self, pieces: Sequence[Piece]) -> list[Chunk]:
+        # What is written has to be what was hashed, though another thread may be changing the
+        # array: wrong bytes under a hash would poison every later save of the right ones. So new
+        # bytes are copied and then hashed, once. Bytes that seem to be stored need no copy.
+        if self._expect_new:
+            pieces = list(map(_own, pieces))
+        hashes = list(map(_hash, pieces))
+
+        def store(indexes: list[int]) -> list[Chunk]:
+            return self._store({hashes[index]: pieces[index] for index in indexes})
+
+        return self._duplicates.once(hashes, store)
+
+    def _store(self, pieces: dict[str, Piece]) -> list[Chunk]:
+        whole = {hash: piece for hash, piece in pieces.items() if not piece.patches}
+        wanted = [(hash, len(piece.data), piece.slot) for hash, piece in whole.items()]
+        found = {chunk.hash: chunk for chunk in self._known.look_up(wanted) if chunk}
+        if damaged := self._known.unsound(found.values()):
+            self._known.mend({chunk: _own(whole[chunk.hash], chunk.hash).data for chunk in damaged})
+            for chunk in self._known.unsound(damaged):
+                del found[chunk.hash]
+        if any(size >= SMALL_LEAF for _, size, _ in wanted):
+            self._expect_new = not found
+        new = [self._encode(h, _own(piece, h)) for h, piece in pieces.items() if h not in found]
+        self._reserve(sum(len(item.data) for item in new))
+        return [*found.values(), *self._writer.append(new)]
+
+    def _encode(self, hash: str, piece: Piece) -> Encoded:
+        if piece.patches:
+            return self._given_patch(piece, *piece.patches)
+        data, size = piece.data, len(piece.data)
+        patch = self._patch(hash, piece) if size >= SMALL_LEAF else None
+        if patch and len(patch.data) < size // 4:
+            return patch
+        if piece.compress and size >= _WORTH_COMPRESSING:
+            data = encodings.compress(data, piece.width)
+        return patch if patch and len(patch.data) < len(data) else Encoded(hash, size, data)
+
+    def _patch(self, hash: str, piece: Piece) -> Encoded | None:
+        size, array = len(piece.data), piece.slot.rpartition(".")[0]
+        base = self._known.previous(piece.slot, size)
+        room = encodings.room_for_patch(base, piece.compress) if base else 0
+        if not (base and room) or self._changed[array] >= _SAMPLES:
+            return None
+        before = self._packs.read(base) if piece.compress or self._is_near(base, piece) else None
+        patch = before and encodings.make_patch(before, piece.data, piece.width, piece.compress)
+        self._changed[array] += -1 if patch else 1
+        return Encoded(hash, size, patch, base) if patch and len(patch) <= room else None
+
+    def _is_near(self, base: Chunk, piece: Piece) -> bool:
+        """Whether a sample of the last whole copy is much like the piece's."""
+        *_, whole = base.links()
+        if whole.stored < whole.size:
+            return True  # A compressed copy has no sample to read.
+        ours = encodings.sample_of(piece.data)
+        span = Span(whole.pack, whole.offset + encodings.sample_start(whole.size), len(ours))
+        self._packs.fetch([(span, theirs := scratch(len(ours)))])
+        return encodings.mostly_equal(ours, theirs, piece.width)
+
+    def _given_patch(self, piece: Piece, base_hash: str, hash: str, size: int) -> Encoded:
+        base = self._known.previous(piece.slot, size)
+        if base is None or base.hash != base_hash or self._known.unsound([base]):
+            raise MissingChunks(f"the base of the patch for {hash} is gone; send the whole chunk")
+        if len(piece.data) > encodings.room_for_patch(base):
+            raise InvalidInput(f"the patch for {hash} is too large; send the whole chunk")
+        return Encoded(hash, base.size, piece.data, base, proven=False)
+
+
+def _hash(piece: Piece) -> str:
+    hash = chunk_hash(piece.data)
+    if piece.hash not in ("", hash):
+        raise _mismatch(piece.hash)
+    return piece.patches.hash if piece.patches else hash
+
+
+def _own(piece: Piece, hash: str = "") -> Piece:
+    """The piece in memory that nobody changes. The copy has to have `hash`, if one is given."""
+    if not piece.volatile:
+        return piece
+    copy = np.frombuffer(piece.data, np.uint8).copy().data
+    if hash and chunk_hash(copy) != hash:
+        raise _mismatch(hash)
+    return piece._replace(data=copy, volatile=False)
+
+
+def _mismatch(hash: str) -> InvalidInput:
+    return InvalidInput(
+        f"the bytes given for the chunk {hash} have another hash: they were damaged on the way, "
+        "or an array changed while it was being saved"
+    )

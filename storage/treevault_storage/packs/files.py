@@ -1,0 +1,153 @@
+"""Reading packs, and rewriting one. None of this needs the catalog."""
+
+from collections.abc import Mapping, Sequence
+
+from treevault_schemas.assembly import UNREAD, read_chunks
+from treevault_schemas.chunks import CHUNK_SIZE, Buffer, Chunk, Span, check_pack, scratch
+from treevault_schemas.encodings import decompress, plain_size
+from treevault_schemas.limits import KiB
+from treevault_schemas.ranges import Ranges, contains, pairs
+from treevault_storage.backends import Backend, Stat
+from treevault_storage.layout import REPACKED, is_blob, listing, pack_in, pack_key, repacked_key
+from treevault_storage.packs.index import FOOTER, MAGIC, Index, decode_index, encode_index
+from treevault_storage.packs.recent import Recent
+
+_TAIL = 16 * KiB
+"""Enough to hold most indexes, so that one read gets both the footer and the index."""
+_REPACKS_OUTRUN = 4
+"""How many times a read follows a pack that gc keeps rewriting under it."""
+_indexes: Recent[Index] = Recent(200_000, lambda index: len(index.chunks))
+"""By file. A file never changes and its name is random, so all repositories share this."""
+
+
+class Packs:
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self._repacked: dict[str, list[str]] = {}
+
+    def fetch(self, reads: Sequence[tuple[Span, memoryview]]) -> None:
+        """See `Store.fetch`."""
+        for (pack, offset, _), into in reads:
+            check_pack(pack)
+            for _ in range(_REPACKS_OUTRUN):
+                if any(self._read(pack, key, offset, into) for key in self._files(pack)):
+                    break
+                if not self._look_again(pack):
+                    break
+
+    def read(self, chunk: Chunk) -> memoryview | None:
+        """The chunk's verified bytes, or None if it is damaged."""
+        into = scratch(chunk.size)
+        return None if read_chunks(self.fetch, [(chunk, into)]) else into
+
+    def damaged(self, chunks: Sequence[Chunk]) -> list[Chunk]:
+        """Read these chunks, a few megabytes at a time, and return those that fail."""
+        bad: list[Chunk] = []
+        batch: list[tuple[Chunk, memoryview]] = []
+        size = 0
+        for number, chunk in enumerate(chunks, 1):
+            batch.append((chunk, scratch(chunk.size)))
+            size += chunk.size
+            if size >= CHUNK_SIZE or number == len(chunks):
+                bad += read_chunks(self.fetch, batch)
+                batch, size = [], 0
+        return bad
+
+    def index(self, pack: str, key: str, *, fresh: bool = False) -> Index | None:
+        """The index in this file of the pack. None if it is gone or damaged, or a blob."""
+        if not fresh and (index := _indexes.get(self.backend.location + key)):
+            return index
+        stat = None if key == pack_key(pack) and is_blob(pack) else self.backend.stat(key)
+        if stat is None or stat.size < FOOTER.size:
+            return None
+        tail = self._bytes(key, stat.size, min(stat.size, _TAIL))
+        size = FOOTER.size + FOOTER.unpack(tail[-FOOTER.size :])[0]
+        if len(tail) < size <= stat.size:
+            tail = self._bytes(key, stat.size, size)
+        index = decode_index(pack, tail)
+        if index is None and key != pack_key(pack):
+            # A rewritten file cannot be read without its index, so it has it twice.
+            index = self._first_copy(pack, key, stat.size)
+        return index and self.remember(key, index)
+
+    def remember(self, key: str, index: Index) -> Index:
+        _indexes.put(self.backend.location + key, index)
+        return index
+
+    def rewrite(
+        self, pack: str, old: str, kept: Ranges, hold: str, mends: Mapping[int, Buffer]
+    ) -> tuple[str, Stat]:
+        """Write the `kept` ranges as a new file, with `mends` put over them at their offsets."""
+        known = self.index(pack, old)
+        chunks = [
+            chunk
+            for chunk in (known.chunks if known else ())
+            if contains(kept, chunk.offset, chunk.offset + chunk.stored)
+        ]
+        file = self.backend.create(key := repacked_key(pack, hold))
+        try:
+            for start, end in pairs(kept):
+                for at in range(start, end, CHUNK_SIZE):
+                    self._read(pack, old, at, data := scratch(min(CHUNK_SIZE, end - at)))
+                    for offset, mend in mends.items():
+                        first, last = max(at, offset), min(at + len(data), offset + len(mend))
+                        if first < last:
+                            data[first - at : last - at] = mend[first - offset : last - offset]
+                    file.write(data)
+            file.write(2 * encode_index(pack, Index(chunks, kept)))
+            return key, file.finish()
+        except BaseException:
+            file.abort()
+            raise
+
+    def moved(self, pack: str, key: str) -> None:
+        """Take note of the file that now holds the pack."""
+        self._repacked[pack] = [key]
+
+    def _files(self, pack: str) -> list[str]:
+        """Where the pack may be. A rewritten file that lacks its index is still being written."""
+        return [*self._repacked.get(pack, ()), pack_key(pack)]
+
+    def _look_again(self, pack: str) -> bool:
+        """List the rewritten files anew. Returns whether that is news about this pack."""
+        before, found = self._repacked.get(pack), dict[str, list[str]]()
+        for key in listing(self.backend, REPACKED):
+            found.setdefault(pack_in(key), []).append(key)
+        self._repacked = found
+        return found.get(pack) != before
+
+    def _read(self, pack: str, key: str, offset: int, into: memoryview) -> bool:
+        """Fill `into`, with UNREAD where the file lacks bytes. False if the file is of no use."""
+        if key != pack_key(pack):
+            index = self.index(pack, key)
+            parts = list(index.locate(offset, len(into))) if index else []
+            if sum(size for _, size, _ in parts) < len(into):
+                into[:] = UNREAD * len(into)
+            return index is not None and all(
+                self._fill(key, position, into[first - offset :][:size])
+                for first, size, position in parts
+            )
+        if not pack.endswith("z"):
+            return self._fill(key, offset, into)
+        stored = self.backend.get(key) or b""
+        plain = scratch(plain_size(stored))
+        found = plain[offset : offset + len(into)] if decompress(stored, plain) else b""
+        into[:] = bytes(found).ljust(len(into), UNREAD)
+        return bool(stored)
+
+    def _fill(self, key: str, position: int, into: memoryview) -> bool:
+        count = self.backend.read_into(key, position, into)
+        into[count or 0 :] = UNREAD * (len(into) - (count or 0))
+        return count is not None
+
+    def _bytes(self, key: str, end: int, size: int) -> memoryview:
+        self._fill(key, end - size, data := scratch(size))
+        return data
+
+    def _first_copy(self, pack: str, key: str, file_size: int) -> Index | None:
+        data = self._bytes(key, file_size, min(file_size, 4 * CHUNK_SIZE))
+        text, end = bytes(data), len(data) - 1
+        while (end := text.rfind(MAGIC, 0, end)) >= FOOTER.size:
+            if index := decode_index(pack, data[: end + len(MAGIC)]):
+                return index
+        return None

@@ -1,0 +1,165 @@
+"""Finding stored chunks that an upload can use, keeping them from gc, and making sure of them."""
+
+import threading
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+
+from treevault_schemas.chunks import SMALL_LEAF, Buffer, Chunk
+from treevault_schemas.encodings import WIDTHS, compress
+from treevault_schemas.errors import StorageFull
+from treevault_schemas.store import HOLD_SECONDS
+from treevault_storage.catalog import hints
+from treevault_storage.catalog.records import Records
+from treevault_storage.clock import SECOND, now
+from treevault_storage.log.ledger import Ledger
+from treevault_storage.packs import holds, soundness
+from treevault_storage.packs.files import Packs
+from treevault_storage.packs.holds import Hold
+from treevault_storage.packs.manifests import Manifests
+from treevault_storage.packs.uses import Pack, Stored, get_manifest, get_pack
+from treevault_storage.runs.state import RunState
+
+Wanted = tuple[str, int, str]
+"""A chunk's hash, size and slot."""
+
+
+class Reuse:
+    """Safe from any thread. Until `begin`, nothing that it finds is kept from gc."""
+
+    def __init__(
+        self, ledger: Ledger, packs: Packs, manifests: Manifests, upload: str, run: str | None
+    ) -> None:
+        self._ledger, self._packs, self._manifests = ledger, packs, manifests
+        self._upload, self._run = upload, run
+        self._lock = threading.Lock()
+        self.begun = False
+        self._previous: Stored | None = None
+        self._slots: dict[str, Chunk] | None = None
+        self._pinned: set[str] = set()
+        self._records: dict[str, Pack | None] = {}
+        self._trusted: dict[str, bool] = {}
+        self._neighbours: dict[str, Chunk] = {}
+        self._indexed: set[str] = set()
+
+    def begin(self) -> None:
+        """Start the upload, or join it if it has started. It holds the run's latest manifest."""
+
+        def state(records: Records) -> tuple[Hold | None, Stored | None]:
+            hold = holds.get(records, self._upload)
+            return hold, get_manifest(records, hold.previous) if hold and hold.previous else None
+
+        def start(records: Records) -> tuple[Hold | None, Stored | None]:
+            hold = holds.get(records, self._upload) or Hold()
+            latest = self._run and RunState.load(records, self._run).latest
+            if latest and not hold.previous:
+                hold.previous = latest["manifest"]
+                hold.manifests.append(latest["manifest"])
+            hold.writes = True
+            holds.keep(records, self._upload, hold)
+            return state(records)
+
+        with self._lock:
+            if not self.begun:
+                hold, self._previous = self._ledger.read(state)
+                soon = now() + HOLD_SECONDS * SECOND * 9 // 10
+                if not (hold and hold.writes and hold.expires > soon):
+                    hold, self._previous = self._ledger.change(start)
+                self._pinned = set(hold.packs if hold else ())
+                self.begun = True
+
+    def previous(self, slot: str, size: int) -> Chunk | None:
+        """The chunk in this slot of the run's latest checkpoint."""
+        if not (slot and self._previous):
+            return None
+        with self._lock:
+            if self._slots is None:
+                self._slots = self._manifests.slots(self._previous)
+        chunk = self._slots.get(slot)
+        return chunk if chunk and chunk.size == size else None
+
+    def look_up(self, wanted: Sequence[Wanted]) -> list[Chunk | None]:
+        """For each, a stored chunk with that hash. It may be damaged: see `unsound`."""
+        found: dict[str, Chunk] = {}
+        for hash, size, slot in wanted:
+            if (chunk := self.previous(slot, size)) and chunk.hash == hash:
+                found[hash] = chunk
+        if asked := [(h, size) for h, size, _ in wanted if h not in found]:
+            unknown = [item for item in asked if item[0] not in self._neighbours]
+            hinted = self._ledger.catalog.read(partial(hints.look_up, wanted=unknown))
+            known = {chunk.hash: chunk for chunk in hinted}
+            self._read_neighbours({chunk.pack for chunk in hinted if chunk.size < SMALL_LEAF})
+            candidates = [known.get(hash) or self._neighbours.get(hash) for hash, _ in asked]
+            found |= {chunk.hash: chunk for chunk in self._pin(list(filter(None, candidates)))}
+        chunks = [found.get(hash) for hash, _, _ in wanted]
+        return [c if c and c.size == w[1] else None for c, w in zip(chunks, wanted, strict=True)]
+
+    def unsound(self, chunks: Iterable[Chunk]) -> list[Chunk]:
+        """Those that are damaged. Only a pack that is no longer trusted is read to find out."""
+        doubtful = [c for c in chunks if not all(self.trusts(link.pack) for link in c.links())]
+        return self._packs.damaged(doubtful)
+
+    def trusts(self, id: str) -> bool:
+        if id not in self._trusted:
+            with self._lock:
+                if id not in self._trusted:
+                    pack = self._record(id)
+                    self._trusted[id] = pack is not None and self._is_sound(id, pack)
+        return self._trusted[id]
+
+    def mend(self, good: Mapping[Chunk, Buffer]) -> None:
+        """Put the right bytes over damaged chunks, which heals every checkpoint that has them."""
+        by_pack: dict[str, dict[int, Buffer]] = {}
+        for chunk, data in good.items():
+            if stored := _as_stored(chunk, data):
+                by_pack.setdefault(chunk.pack, {})[chunk.offset] = stored
+        with self._lock, suppress(StorageFull):  # The save itself needs only a new copy.
+            for id, mends in by_pack.items():
+                if pack := self._ledger.read(partial(get_pack, id=id)):
+                    soundness.rewrite(self._ledger, self._packs, id, pack, mends)
+                    self._records.pop(id, None)
+
+    def _is_sound(self, id: str, pack: Pack) -> bool:
+        if soundness.is_trusted(self._packs, pack):
+            return True
+        stat = soundness.recheck(self._packs, id, pack)
+        soundness.record_checks(self._ledger, {id: (pack, stat)})
+        return stat is not None
+
+    def _record(self, id: str) -> Pack | None:
+        if id not in self._records:
+            self._records[id] = self._ledger.read(partial(get_pack, id=id))
+        return self._records.get(id)
+
+    def _read_neighbours(self, ids: set[str]) -> None:
+        for id in ids - self._indexed:
+            if (pack := self._record(id)) and (index := self._packs.index(id, pack.file)):
+                self._neighbours |= index.by_hash
+            self._indexed.add(id)
+
+    def _pin(self, chunks: list[Chunk]) -> list[Chunk]:
+        """Those of the chunks that gc has not given up, and from now on will not."""
+
+        def pin(records: Records) -> dict[str, Pack | None]:
+            hold = holds.get(records, self._upload) or Hold(writes=True)
+            hold.packs = sorted({*hold.packs, *ids})
+            holds.keep(records, self._upload, hold)
+            return {id: get_pack(records, id) for id in ids}
+
+        ids = {link.pack for chunk in chunks for link in chunk.links()} - self._pinned
+        if ids and self.begun:
+            self._records |= self._ledger.change(pin)
+            self._pinned |= ids
+        return [
+            chunk
+            for chunk in chunks
+            if all((pack := self._record(c.pack)) and pack.keeps(c) for c in chunk.links())
+        ]
+
+
+def _as_stored(chunk: Chunk, data: Buffer) -> Buffer | None:
+    """The bytes that the chunk's range should have, if they follow from the chunk's own."""
+    if chunk.stored == chunk.size:
+        return data
+    tries = () if chunk.base else (compress(data, width) for width in WIDTHS)
+    return next((stored for stored in tries if len(stored) == chunk.stored), None)

@@ -1,0 +1,1 @@
+"""Runs and their checkpoints: saving, changing, deleting and finding them."""

@@ -1,0 +1,30 @@
+"""Reading the history: the events that `Change` has written."""
+
+import json
+
+from treevault_schemas.checkpoints import Event, Page
+from treevault_schemas.content import dumps
+from treevault_schemas.values import decode
+from treevault_storage.catalog.records import Records
+from treevault_storage.runs.listing import PAGE_BYTES
+from treevault_storage.runs.state import RunState
+
+
+def page_of_events(records: Records, name: str | None, after: int, limit: int) -> Page[Event]:
+    """A name's events are those of the run that has it now, and of any that had it before."""
+    events: list[Event] = []
+    if after >= records.head.event:
+        return Page(events, None)
+    id = name and RunState.load(records, name).id
+    signs = (b'"run":%s' % dumps(name), b'"run_id":%s' % dumps(id), b'"from":%s' % dumps(name))
+    size = 0
+    for _, text in records.scan_text("event/", f"{after:012}"):
+        if name is None or signs[0] in text or signs[1] in text or signs[2] in text:
+            event = json.loads(text)
+            former = event["details"].get("from") if event["kind"] == "renamed" else ""
+            if name in (None, event["run"], former) or event["run_id"] == id:
+                if len(events) == limit or size > PAGE_BYTES:
+                    return Page(events, str(events[-1].id))
+                events.append(decode(Event, event))
+                size += len(text)
+    return Page(events, None)

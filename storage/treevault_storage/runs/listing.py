@@ -1,0 +1,47 @@
+"""Lists of runs and of a run's checkpoints, a page at a time."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator
+
+from treevault_schemas.checkpoints import Checkpoint, Page, Run
+from treevault_schemas.limits import MiB
+from treevault_storage.catalog.records import Records
+from treevault_storage.runs.state import RunState
+
+PAGE_BYTES = 8 * MiB
+"""A page ends early once its items have this much JSON."""
+
+
+def every_run(records: Records, prefix: str = "", after: str = "") -> Iterator[RunState]:
+    """The runs that have a checkpoint and whose names start with `prefix`."""
+    for rest, state in records.scan(f"run/{prefix}", after):
+        if state["count"]:
+            yield RunState(records, prefix + rest, **state)
+
+
+def page_of_runs(records: Records, after: str, limit: int) -> Page[Run]:
+    runs: list[Run] = []
+    size = 0
+    for run in every_run(records, after=after):
+        if len(runs) == limit or size > PAGE_BYTES:
+            return Page(runs, runs[-1].name)
+        runs.append(run.summary())
+        size += 100 * len(run.best)
+    return Page(runs, None)
+
+
+def page_of_checkpoints(run: RunState, after: int | None, limit: int) -> Page[Checkpoint]:
+    tags = defaultdict(list)
+    for tag, step in sorted(run.tags.items()):
+        tags[step].append(tag)
+    items: list[Checkpoint] = []
+    size = 0
+    start = "" if after is None else f"{after:019}"
+    for _, text in run.records.scan_text(f"step/{run.id}/", start, limit + 1):
+        if len(items) == limit or size > PAGE_BYTES:
+            return Page(items, str(items[-1].step))
+        entry = json.loads(text)
+        items.append(run.checkpoint(entry, tags[entry["step"]]))
+        size += len(text)
+    return Page(items, None)

@@ -1,0 +1,39 @@
+"""Receipts: what a commit, or a change with an idempotency key, returned, for its repeats.
+
+Each lasts for at least a day. They are filed by day, so that old ones go without a search.
+"""
+
+from treevault_schemas.errors import Conflict
+from treevault_schemas.scalars import Json
+from treevault_storage.catalog.records import Records
+from treevault_storage.clock import DAY, now
+
+_AT_ONCE = 10_000
+
+
+def get(records: Records, id: str, request: str) -> list[Json] | None:
+    """What the first such request returned. `request` is the hash of all that it asked for."""
+    today = now() // DAY
+    for day in (today, today - 1):
+        if found := records.get(f"receipt/{day:06}/{id}"):
+            if found["request"] != request:
+                done = "".join(f" ({item['ref']})" for item in found["result"][:1])
+                raise Conflict(
+                    f"this upload or idempotency key has already saved or changed something{done}; "
+                    "another request needs a new one"
+                )
+            return found["result"]  # type: ignore[no-any-return]
+    return None
+
+
+def put(records: Records, id: str, request: str, result: list[Json]) -> None:
+    records.put(f"receipt/{now() // DAY:06}/{id}", {"request": request, "result": result})
+
+
+def expired(records: Records, limit: int = _AT_ONCE) -> list[str]:
+    keys = []
+    for key, _ in records.scan_text("receipt/", limit=limit):
+        if int(key[:6]) >= now() // DAY - 1:
+            break
+        keys.append(f"receipt/{key}")
+    return keys

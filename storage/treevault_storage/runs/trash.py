@@ -1,0 +1,175 @@
+"""Removing checkpoints from a run, and the trash from which they can be brought back."""
+
+from collections.abc import Sequence
+
+from treevault_schemas.checkpoints import Checkpoint, Deletion
+from treevault_schemas.errors import Conflict, NotFound
+from treevault_schemas.refs import LATEST, Ref
+from treevault_schemas.scalars import Json
+from treevault_storage.catalog.records import Records
+from treevault_storage.clock import DAY, as_datetime, now
+from treevault_storage.packs.uses import count_manifest
+from treevault_storage.runs.change import Change
+from treevault_storage.runs.labels import move_tag
+from treevault_storage.runs.state import Entry, RunState
+
+KEPT_DELETIONS = 3
+KEPT_FOR = 7 * DAY
+
+
+def check_untagged(run: RunState, entries: Sequence[Entry], action: str) -> None:
+    tagged = set(run.tags.values())
+    for entry in entries:
+        if entry["step"] in tagged:
+            tags = ", ".join(map(repr, run.tags_at(entry["step"])))
+            raise Conflict(f"{run.name}@{entry['step']} is tagged {tags}; pass force to {action}")
+
+
+def remove(
+    change: Change,
+    run: RunState,
+    entries: Sequence[Entry],
+    cause: str,
+    *,
+    trash: bool = True,
+    **undo: Json,
+) -> list[Checkpoint]:
+    """Take these checkpoints out of the run, as one deletion. An overwrite leaves their tags.
+
+    Without `trash`, only one that has lost a tag goes there. `undo` is kept for `undelete`.
+    """
+    id, removed, kept = change.records.head.event + 1, [], []
+    for entry in entries:
+        removed.append(checkpoint := run.checkpoint(entry))
+        run.remove(entry)
+        trashed = trash or "lost_tag" in entry
+        if trashed:
+            kept.append(entry | {"tags": checkpoint.tags})
+        else:
+            count_manifest(change.records, entry["manifest"], -1)
+        for tag in checkpoint.tags if cause != "overwrite" else ():
+            del run.tags[tag]
+        details = {"by": cause, "id": entry["id"], "tags": checkpoint.tags, "trash": trashed}
+        change.event("deleted", run, entry["step"], **details)
+    if kept:
+        deletion = {"run": run.name, "cause": cause, "time": change.time, "entries": kept, **undo}
+        change.records.put(_key(id), deletion)
+        run.deletions.append(id)
+        for old in run.deletions[:-KEPT_DELETIONS]:
+            _discard(change, run, old)
+    run.settle()
+    return removed
+
+
+def undelete(change: Change, ref: Ref, force: bool) -> list[Checkpoint]:
+    run = change.run(ref.run)
+    id, deletion, chosen = _find(run, ref)
+    whole = len(chosen) == len(deletion["entries"])
+    if whole and deletion["cause"] == "delete_run" and run.count and ref.at == LATEST:
+        raise Conflict(f"a new run is named {run.name!r}; rename that one first")
+    occupants = list(filter(None, (run.get(entry["step"]) for entry in chosen)))
+    if occupants and not force:
+        if deletion.get("successor") != occupants[0]["id"]:
+            raise Conflict(
+                f"{run.name}@{occupants[0]['step']} has been saved again; "
+                "pass force to put that one in the trash instead"
+            )
+        check_untagged(run, occupants, "put it in the trash instead")
+
+    rest = [entry for entry in deletion["entries"] if entry not in chosen] if not whole else []
+    change.records.put(_key(id), deletion | {"entries": rest} if rest else None)
+    if whole:
+        run.deletions.remove(id)
+        _undo(run, deletion)
+    remove(change, run, occupants, "overwrite", successor=chosen[0]["id"])
+    restored = []
+    for trashed in chosen:
+        # Retention may remove it at the next save, and then it returns to the trash.
+        entry = {name: value for name, value in trashed.items() if name != "tags"}
+        run.add(entry := entry | {"lost_tag": True})
+        change.event("restored", run, entry["step"], run.checkpoint(entry))
+        for tag in trashed["tags"]:
+            if tag not in run.tags:  # One that has been put elsewhere since stays there.
+                move_tag(change, run, tag, entry)
+        restored.append(run.checkpoint(entry))
+    run.contenders = None
+    return restored
+
+
+def deletions(records: Records, name: str | None) -> list[Deletion]:
+    if name is None:
+        found = [deletion for _, deletion in records.scan("trash/")]
+    else:
+        found = [records.get(_key(id)) for id in RunState.load(records, name).deletions]
+    listed = []
+    for deletion in found:
+        if not _is_expired(deletion):
+            run = RunState.load(records, deletion["run"])
+            deleted, expires = (as_datetime(deletion["time"] + later) for later in (0, KEPT_FOR))
+            checkpoints = tuple(run.checkpoint(e, e["tags"]) for e in deletion["entries"])
+            listed.append(Deletion(run.name, deletion["cause"], deleted, expires, checkpoints))
+    return listed
+
+
+def has_expired(records: Records) -> bool:
+    return any(_is_expired(deletion) for _, deletion in records.scan("trash/", limit=1))
+
+
+def empty(change: Change, *, only_expired: bool) -> None:
+    for key, deletion in list(change.records.scan("trash/")):
+        if not only_expired or _is_expired(deletion):
+            _discard(change, change.run(deletion["run"]), int(key))
+
+
+def whole_runs(records: Records, ids: list[int]) -> list[int]:
+    """Those of the deletions that took a whole run."""
+    return [id for id in ids if records.get(_key(id))["cause"] == "delete_run"]
+
+
+def hand_over(records: Records, ids: list[int], name: str) -> None:
+    """Make these deletions those of the run with this name."""
+    for id in ids:
+        records.put(_key(id), records.get(_key(id)) | {"run": name})
+
+
+def _find(run: RunState, ref: Ref) -> tuple[int, Json, list[Entry]]:
+    """The last deletion that has what `ref` names, with the checkpoints meant."""
+    steps = []
+    for id in reversed(run.deletions):
+        deletion = run.records.get(_key(id))
+        entries = [] if _is_expired(deletion) else deletion["entries"]
+        if chosen := [e for e in entries if ref.at in (LATEST, e["step"], *e["tags"])]:
+            return id, deletion, chosen
+        steps += [entry["step"] for entry in entries]
+    shown = ", ".join(map(str, sorted(set(steps))[-10:]))
+    has = f"of that run it has {'…, ' * (len(set(steps)) > 10)}{shown}" if steps else ""
+    raise NotFound(
+        f"{ref} is not in the trash; "
+        + (has or "that keeps a run's last three deletions for seven days, or until gc")
+    )
+
+
+def _undo(run: RunState, deletion: Json) -> None:
+    """Put back what else the deleting call changed."""
+    run.rules = run.rules or deletion.get("rules", {})
+    if bumped := deletion.get("bumped"):
+        step, before, after = bumped
+        if (entry := run.get(step)) and entry["sequence"] == after:
+            run.replace(entry, entry | {"sequence": before})
+            run.settle()
+
+
+def _discard(change: Change, run: RunState, id: int) -> None:
+    for entry in change.records.get(_key(id))["entries"]:
+        count_manifest(change.records, entry["manifest"], -1)
+    change.records.put(_key(id), None)
+    run.deletions.remove(id)
+    change.touch(run)
+
+
+def _is_expired(deletion: Json) -> bool:
+    return bool(now() >= deletion["time"] + KEPT_FOR)
+
+
+def _key(id: int) -> str:
+    return f"trash/{id:012}"

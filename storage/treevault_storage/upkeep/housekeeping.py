@@ -1,0 +1,108 @@
+"""What a repository does without being asked: freeing space, and keeping its log short."""
+
+import logging
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar
+
+from treevault_schemas.checkpoints import Collected
+from treevault_schemas.errors import Forbidden, StorageFull, TreevaultError
+from treevault_storage.catalog.records import Head, Records
+from treevault_storage.clock import now
+from treevault_storage.layout import MARKER
+from treevault_storage.log.ledger import Ledger
+from treevault_storage.packs.files import Packs
+from treevault_storage.packs.holds import STRAYS
+from treevault_storage.upkeep import gc, sweeper
+
+T = TypeVar("T")
+
+ENTRIES_PER_SNAPSHOT = 128
+"""At least. A larger repository lets the log grow longer, so that a change costs the same."""
+_AUDIT_SECONDS = 600
+_log = logging.getLogger("treevault")
+
+
+class Housekeeping:
+    """A failure here undoes nothing that was asked for: it is logged, and a sweep tries again."""
+
+    def __init__(self, ledger: Ledger, packs: Packs) -> None:
+        self._ledger, self._packs = ledger, packs
+        self._marker = ledger.backend.get(MARKER)
+        self._audited = time.monotonic()
+        self._closed = False
+        self._complaint = ""
+        sweeper.watch(self)
+
+    def with_room(self, store: Callable[[], T]) -> T:
+        """Run `store`. If space is lacking, free what there is, and then the trash too."""
+        for empty_trash in (False, True):
+            try:
+                return store()
+            except StorageFull:
+                self._try(lambda: self._collect(empty_trash=empty_trash))  # noqa: B023
+        return store()
+
+    def gc(self) -> Collected:
+        self._audit()
+        collected = self._collect(empty_trash=True, strays=True)
+        if self._entries(self._ledger.read(lambda records: records.head)) > 16:
+            with suppress(StorageFull):
+                self._ledger.snapshot()
+        return collected
+
+    def look_for_strays(self) -> None:
+        """Have the next sweep look for packs that a failed commit has left."""
+        self._try(lambda: self._ledger.change(lambda r: r.put(STRAYS, now()), freeing=True))
+        self.sweep_soon()
+
+    def sweep_soon(self) -> None:
+        sweeper.sweep_soon(self)
+
+    def sweep(self) -> None:
+        self._try(self._sweep)
+
+    def close(self, *, sweep: bool = True) -> None:
+        if not self._closed:
+            sweeper.forget(self)
+            if sweep:
+                self.sweep()
+            self._closed = True
+
+    def _sweep(self) -> None:
+        if self._ledger.backend.get(MARKER) != self._marker:
+            return  # The directory was removed while it was open, and may be another's by now.
+        work, head = self._ledger.read(lambda records: (gc.has_work(records), records.head))
+        if not self._ledger.is_flushed(head):
+            self._ledger.flush()
+        # A process that dies in a small save leaves a pack and no word of it.
+        due = self._entries(head) >= ENTRIES_PER_SNAPSHOT
+        if due:
+            self._ledger.snapshot()
+        if work or due:
+            self._collect(empty_trash=False, strays=due)
+
+    def _entries(self, head: Head) -> int:
+        """The entries since the last snapshot, less an allowance for the size of the next."""
+        return head.number - head.snapshot - head.rows // 32
+
+    def _collect(self, *, empty_trash: bool, strays: bool = False) -> Collected:
+        if time.monotonic() > self._audited + _AUDIT_SECONDS:
+            self._audit()
+        return gc.collect(self._ledger, self._packs, empty_trash=empty_trash, strays=strays)
+
+    def _audit(self) -> None:
+        self._ledger.check(thorough=True)
+        self._ledger.read(Records.audit)
+        self._audited = time.monotonic()
+
+    def _try(self, work: Callable[[], object]) -> None:
+        try:
+            work()
+        except Forbidden:
+            pass  # A reader has nothing to clean up.
+        except TreevaultError as error:
+            if not self._closed and str(error) != self._complaint:
+                _log.warning("treevault will try its housekeeping again later: %s", error)
+            self._complaint = str(error)

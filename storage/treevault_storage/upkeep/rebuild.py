@@ -1,0 +1,62 @@
+"""Filling a catalog from what the log says."""
+
+from treevault_schemas.chunks import SMALL_LEAF, Chunk
+from treevault_storage.catalog import hints
+from treevault_storage.catalog.records import Head, Records
+from treevault_storage.catalog.transactions import Transaction
+from treevault_storage.clock import now
+from treevault_storage.layout import is_blob
+from treevault_storage.log.files import Replayed, sealed, write_snapshot
+from treevault_storage.log.ledger import logged_records
+from treevault_storage.packs.files import Packs
+from treevault_storage.packs.holds import STRAYS
+from treevault_storage.packs.uses import REWRITING, SPARSE, UNUSED, Pack, Stored, is_sparse
+from treevault_storage.runs.state import UNCOUNTED, RunState
+from treevault_storage.upkeep.recount import recount
+
+
+def rebuild(
+    tx: Transaction, name: str, head: Head, packs: Packs, state: Replayed, *, count_anew: bool
+) -> Records:
+    """With `count_anew`, nothing that follows from other records is trusted, and the result is
+    written as a new snapshot."""
+    if count_anew:
+        recount(state.records)
+    head = Head(head.repository, head.location, head.marker, strays=now())
+    head.number = head.flushed = state.number + count_anew
+    head.seal, head.snapshot = ("", head.number) if count_anew else (state.seal, state.snapshot)
+    Records.clear(tx, head)
+    hints.clear(tx)
+    records = Records(tx, name)
+    for key, value in state.records.items():
+        records.put(key, value)
+        kind, _, id = key.partition("/")
+        if kind == "event":
+            records.head.event = max(records.head.event, int(id))
+        elif kind == "manifest" and not Stored(**value).count:
+            records.put(UNUSED + id, True)
+        elif kind == "run" and value.get("stored", 0) is None:
+            records.put(UNCOUNTED + id, True)
+        elif kind == "pack":
+            _add_pack(records, packs, id, Pack(**value))
+    records.put(STRAYS, now())
+    if count_anew:
+        for run_name in records.keys("run/"):
+            run = RunState.load(records, run_name)
+            run.settle(always=True)
+            run.stored, run.contenders = run.count_stored(), None
+            run.save()
+        write_snapshot(packs.backend, head.number, sealed(head.number, logged_records(records)))
+    records.write()
+    return records
+
+
+def _add_pack(records: Records, packs: Packs, id: str, pack: Pack) -> None:
+    records.head.stored += pack.size
+    index = packs.index(id, pack.file)
+    if is_sparse(id, pack) or (index and index.kept != pack.kept):
+        records.put(SPARSE + id, REWRITING)
+    if index:
+        hints.add(records.tx, hints.sample(filter(pack.keeps, index.chunks)))
+    elif is_blob(id) and (size := pack.kept[-1]) >= SMALL_LEAF:
+        hints.add(records.tx, [Chunk(id[:64], size, id, 0, size)])

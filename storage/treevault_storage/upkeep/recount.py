@@ -1,0 +1,57 @@
+"""Making records consistent again after some of the log was lost, or never existed."""
+
+from collections import Counter
+
+from treevault_schemas.ranges import covers, merged, pairs
+from treevault_schemas.scalars import Json
+from treevault_storage.layout import pack_key
+from treevault_storage.packs.uses import Pack, Stored
+
+
+def recount(records: dict[str, Json]) -> None:
+    """Drop the records that lack what they refer to, and count every use from the beginning."""
+    manifests, runs = _under(records, "manifest/"), _under(records, "run/")
+    for key in _under(records, "step/"):
+        if records[f"step/{key}"]["manifest"] not in manifests:
+            del records[f"step/{key}"]
+    steps = _under(records, "step/")
+    _name_every_run(records, runs, {key[:32] for key in steps})
+
+    trashed = []
+    for run in runs.values():
+        run["deletions"] = []
+        tags = run.get("tags", {}).items()
+        run["tags"] = {tag: step for tag, step in tags if f"{run['id']}/{step:019}" in steps}
+    for id, deletion in sorted(_under(records, "trash/").items()):
+        deletion["entries"] = [e for e in deletion["entries"] if e["manifest"] in manifests]
+        if deletion["entries"] and deletion["run"] in runs:
+            runs[deletion["run"]]["deletions"].append(int(id))
+            trashed += deletion["entries"]
+        else:
+            del records[f"trash/{id}"]
+
+    counts = Counter(entry["manifest"] for entry in [*steps.values(), *trashed])
+    packs = {id: Pack(**pack | {"uses": []}) for id, pack in _under(records, "pack/").items()}
+    for id, manifest in manifests.items():
+        manifest["count"] = counts[id]
+        for name, ranges in Stored(**manifest).all_uses().items():
+            pack = packs.setdefault(name, Pack(pack_key(name), 0, []))
+            if not covers(pack.kept, ranges):
+                pack.kept = merged([*pairs(pack.kept), *pairs(ranges)])
+            pack.count(ranges, 1)
+    records |= {f"pack/{id}": vars(pack) for id, pack in packs.items()}
+
+
+def _name_every_run(records: dict[str, Json], runs: dict[str, Json], ids: set[str]) -> None:
+    """Give each run that has checkpoints exactly one name."""
+    names: dict[str, str] = {}
+    for name, run in sorted(runs.items(), key=lambda item: item[1].get("events", [])[1:]):
+        if earlier := names.get(run["id"]):
+            del runs[earlier], records[f"run/{earlier}"]
+        names[run["id"]] = name
+    for id in ids - names.keys():
+        records[f"run/recovered-{id}"] = runs[f"recovered-{id}"] = {"id": id}
+
+
+def _under(records: dict[str, Json], prefix: str) -> dict[str, Json]:
+    return {key[len(prefix) :]: value for key, value in records.items() if key.startswith(prefix)}

@@ -1,0 +1,151 @@
+"""Rebuilding a lost, damaged or stale catalog from the repository's files."""
+
+import os
+import uuid
+from contextlib import closing, suppress
+from dataclasses import dataclass
+
+from treevault_schemas.errors import Forbidden, RepositoryError
+from treevault_storage.backends import Backend, open_backend
+from treevault_storage.catalog import tables
+from treevault_storage.catalog.databases import Database
+from treevault_storage.catalog.databases.sqlite import SQLite
+from treevault_storage.catalog.records import Head, Records
+from treevault_storage.catalog.transactions import Catalog, Transaction
+from treevault_storage.catalog.unsound import UnsoundCatalog
+from treevault_storage.layout import DAMAGED, FORMAT, LOG, listing
+from treevault_storage.log.files import Replayed, replay
+from treevault_storage.marker import (
+    Marker,
+    foreign_catalog,
+    has_same_marker,
+    is_served_by,
+    new_head,
+    read_marker,
+    write_marker,
+)
+from treevault_storage.opening import (
+    database_for,
+    is_absent,
+    is_embedded,
+    open_ledger,
+    records_in,
+)
+from treevault_storage.packs.files import Packs
+from treevault_storage.runs.listing import every_run
+from treevault_storage.upkeep import format1
+from treevault_storage.upkeep.rebuild import rebuild
+
+
+@dataclass(frozen=True, slots=True)
+class Recovered:
+    runs: int
+    checkpoints: int
+    tags: int
+    types: int
+    damaged: int
+    """The files that were gone or failed their hash, which are now in the folder `damaged`."""
+
+
+def recover(location: str | os.PathLike[str], catalog: str | None = None) -> Recovered:
+    """Make the catalog say what the files say. Removes no pack.
+
+    Stop whatever writes to the repository first: running uploads and leases are forgotten.
+    """
+    backend = open_backend(location)
+    database = database_for(backend, catalog)
+    marker, has_log = read_marker(backend), bool(listing(backend, LOG))
+    if marker is None and not (has_log or format1.exists(backend)):
+        raise RepositoryError(f"there is no repository at {backend.location}")
+    if isinstance(database, SQLite) and not is_absent(database) and not _is_usable(database):
+        _set_aside(database)
+    known = len(listing(backend, DAMAGED))
+    embedded = is_embedded(backend, database)
+    with closing(Catalog(database, marker.namespace if marker else "")) as opened:
+        if marker.format == 1 if marker else not has_log:
+            format1.upgrade(backend, opened, marker, embedded, recovering=True)
+            marker = read_marker(backend)
+        state = _replay(backend, database)
+        head = None
+        with suppress(UnsoundCatalog):
+            head = opened.read(lambda tx: (r := records_in(tx, database.name)) and r.head)
+        if head and not embedded:
+            _check_own(head, backend, database, marker, state)
+        if marker is None:
+            write_marker(
+                backend, marker := Marker(FORMAT, head.repository if head else uuid.uuid4().hex)
+            )
+        for key in state.damaged:
+            backend.put(f"{DAMAGED}/{key.partition('/')[2]}", backend.get(key) or b"")
+        backend.remove(state.spare)
+
+        def fill(tx: Transaction) -> Recovered:
+            tables.create_tables(tx)
+            new, packs = new_head(backend, marker.id), Packs(backend)
+            records = rebuild(tx, database.name, new, packs, state, count_anew=bool(state.damaged))
+            return _count(records, damaged)
+
+        damaged = len(listing(backend, DAMAGED)) - known
+        # In one transaction: a recovery that is cut short leaves no catalog that seems whole.
+        return opened.write(fill)
+
+
+def _replay(backend: Backend, database: Database) -> Replayed:
+    """Where the log is damaged and the catalog is sound, the catalog mends the log first."""
+    state = replay(backend)
+    if state.damaged or state.spare:
+        with suppress(RepositoryError):
+            ledger = open_ledger(backend, database, "", create=False)
+            ledger.flush()
+            ledger.snapshot()
+            return replay(backend)
+    return state
+
+
+def _check_own(
+    head: Head, backend: Backend, database: Database, marker: Marker | None, state: Replayed
+) -> None:
+    """Refuse the catalog of the repository that this one is a copy of, also under the same name."""
+    is_older_copy = head.flushed > state.number and not has_same_marker(head, backend)
+    if (
+        is_older_copy
+        or not is_served_by(head, backend)
+        or (marker and marker.id != head.repository)
+    ):
+        raise foreign_catalog(database.name, backend, head.location)
+
+
+def _is_usable(database: SQLite) -> bool:
+    """Whether SQLite itself can work with the file. What its rows say does not matter."""
+
+    def probe(tx: Transaction) -> bool:
+        if tx.connection.exec_driver_sql("PRAGMA integrity_check").scalar() != "ok":
+            return False
+        if tables.stored_version(tx) not in (None, format1.CATALOG_VERSION):
+            for table in tables.metadata.tables.values():
+                tx.connection.execute(table.select().limit(1))
+            tx.connection.execute(tables.version.update().values(version_num=tables.VERSION))
+        return True
+
+    with closing(Catalog(database)) as catalog:
+        try:
+            return catalog.write(probe)
+        except (UnsoundCatalog, Forbidden):
+            return False
+
+
+def _set_aside(database: SQLite) -> None:
+    try:
+        os.replace(database.name, f"{database.name}.damaged")
+        with suppress(FileNotFoundError):
+            os.unlink(f"{database.name}-journal")
+    except OSError as error:
+        raise Forbidden(
+            f"the catalog {database.name} cannot be replaced: {error.strerror}"
+        ) from None
+
+
+def _count(records: Records, damaged: int) -> Recovered:
+    runs = list(every_run(records))
+    checkpoints, tags = sum(run.count for run in runs), sum(len(run.tags) for run in runs)
+    return Recovered(len(runs), checkpoints, tags, len(records.keys("type/")), damaged)

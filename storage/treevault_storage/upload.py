@@ -1,0 +1,196 @@
+"""An upload to a repository: chunks go into packs, and a commit makes them a checkpoint.
+
+Packs are durable before the transaction that names them, so a crash in between leaves only files
+that nothing knows, which gc removes once their upload has ended.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
+from treevault_schemas.checkpoints import Checkpoint, Commit
+from treevault_schemas.chunks import CHUNK_SIZE, SMALL_LEAF, Chunk, Piece, hash_of
+from treevault_schemas.content import Content, dumps, manifest_text
+from treevault_schemas.encodings import room_for_patch
+from treevault_schemas.errors import StorageFull, Unavailable
+from treevault_schemas.files import check_file_names
+from treevault_schemas.ranges import uses_of
+from treevault_schemas.refs import Ref
+from treevault_schemas.values import decode, encode
+from treevault_storage.caller import Caller
+from treevault_storage.catalog.records import Records
+from treevault_storage.opened import Opened
+from treevault_storage.packs import holds
+from treevault_storage.packs.admission import Admission, Overtaken
+from treevault_storage.packs.encoder import Encoder
+from treevault_storage.packs.holds import Hold
+from treevault_storage.packs.reuse import Reuse, Wanted
+from treevault_storage.packs.uses import Stored
+from treevault_storage.packs.writing import PackWriter
+from treevault_storage.runs import receipts, saving
+from treevault_storage.runs.change import Change
+from treevault_storage.runs.saving import Staged
+
+_ATTEMPTS = 20
+"""A commit starts again if gc took what it had not held, or its checkpoint got other files."""
+
+
+class LocalUpload:
+    """See `treevault_schemas.store.Upload`."""
+
+    batch_bytes = CHUNK_SIZE
+
+    def __init__(self, opened: Opened, caller: Caller, id: str, run: str | None) -> None:
+        self._opened, self._caller, self._id, self._run = opened, caller, id, run
+        self._ledger, self._with_room = opened.ledger, opened.housekeeping.with_room
+        self._start()
+
+    def _start(self) -> None:
+        opened = self._opened
+        self._reuse = Reuse(self._ledger, opened.packs, opened.manifests, self._id, self._run)
+        self._writer = PackWriter(opened.packs, self._id, self._with_room)
+        self._encoder = Encoder(opened.packs, self._writer, self._reuse, self._reserve)
+
+    def begin(self) -> None:
+        """Start the upload now, so that gc spares the packs that other processes write for it."""
+        if not self._reuse.begun:
+            self._with_room(self._reuse.begin)
+
+    def look_up(self, wanted: Sequence[Wanted]) -> list[tuple[Chunk | None, str, int]]:
+        """For a client: each chunk if it is stored, or else the hash of the base that a patch for
+        it may have, with the most bytes that the patch may have."""
+        self.begin()
+        found = self._with_room(lambda: self._reuse.look_up(wanted))
+        damaged = set(self._reuse.unsound(filter(None, found)))
+        answers: list[tuple[Chunk | None, str, int]] = []
+        for chunk, (_, size, slot) in zip(found, wanted, strict=True):
+            base = None if chunk else self._reuse.previous(slot, size)
+            if base and not self._reuse.unsound([base]):
+                answers.append((None, base.hash, room_for_patch(base)))
+            else:
+                answers.append((None if chunk in damaged else chunk, "", 0))
+        return answers
+
+    def put(self, pieces: Sequence[Piece]) -> list[Chunk]:
+        self.begin()
+        return self._encoder.put(pieces)
+
+    def flush(self) -> None:
+        self._writer.flush()
+
+    def close(self) -> None:
+        self._writer.close()
+
+    def commit(self, commit: Commit, content: Content, inline: Sequence[Piece] = ()) -> Checkpoint:
+        request = hash_of(dumps([content.digest, encode(commit)]))
+        unplaced = [(array, array.data) for array in content.stored] if inline else []
+        self.flush()  # So that a large save's manifest has a pack to itself.
+        try:
+            for _ in range(_ATTEMPTS):
+                if done := self._attempt(commit, content, inline, request):
+                    return done
+                for array, data in unplaced:
+                    array.data = data
+                self._start()
+                self.begin()
+            raise Unavailable(f"other changes keep overtaking this save to {commit.run!r}")
+        except BaseException:
+            self.close()
+            if self._writer.finished:
+                self._opened.housekeeping.look_for_strays()
+            raise
+
+    def _attempt(
+        self, commit: Commit, content: Content, inline: Sequence[Piece], request: str
+    ) -> Checkpoint | None:
+        def repeated(records: Records) -> Checkpoint | None:
+            result = receipts.get(records, self._id, request)
+            return decode(Checkpoint, result[0]) if result else None
+
+        def end(records: Records) -> None:
+            holds.end(records, self._id)
+
+        first, strays = self._ledger.read(lambda records: (repeated(records), records.head.strays))
+        if first:
+            self._ledger.change(end)  # Which also writes the first one's entry, if that failed.
+            self._opened.housekeeping.sweep_soon()
+            return first
+        self._with_room(self._ledger.fill_reserve)
+        content.place_inline(self._encoder.put(inline))
+        apply: Callable[[Change, Commit, Staged], Checkpoint | None] = saving.save
+        if commit.attach:
+            content, apply = self._attaching(commit, content)
+        admission = Admission(self._ledger, self._opened.packs, self._reuse, self._id, strays)
+        manifest = self._store_manifest(content)
+
+        def finish(records: Records) -> Checkpoint | None:
+            if first := repeated(records):
+                return first
+            new = admission.record(records, manifest)
+            change = Change(records, self._caller)
+            done = apply(change, commit, Staged(manifest, content.nbytes, new))
+            if done is None:
+                raise Overtaken
+            change.finish()
+            receipts.put(records, self._id, request, [encode(done)])
+            holds.end(records, self._id, committed=self._writer.finished.keys() <= new)
+            if new:
+                self._check_quota(records, 0)
+            return done
+
+        try:
+            admission.check(manifest, content.chunks(), self._writer.finished)
+            done = self._with_room(lambda: self._ledger.change(finish))
+        except Overtaken:
+            self._opened.housekeeping.look_for_strays()
+            return None
+        if manifest.patchable:
+            self._opened.manifests.note_slots(manifest, content)
+        self._opened.housekeeping.sweep_soon()
+        return done
+
+    def _store_manifest(self, content: Content) -> Stored:
+        text = memoryview(manifest_text(content))
+        cuts = range(0, len(text), CHUNK_SIZE)
+        own = self._encoder.put([Piece(text[at : at + CHUNK_SIZE], compress=True) for at in cuts])
+        self.flush()
+        chunks = content.chunks()
+        patchable = any(chunk.size >= SMALL_LEAF for chunk in chunks)
+        return Stored.of(own, uses_of(chunks), content.digest, patchable)
+
+    def _attaching(
+        self, commit: Commit, given: Content
+    ) -> tuple[Content, Callable[[Change, Commit, Staged], Checkpoint | None]]:
+        """The checkpoint's content with the given files, and the change that makes it so."""
+        self.begin()
+        checkpoint, stored = self._opened.hold(self._id, Ref(commit.run, commit.step or 0))
+        old = self._opened.manifests.content(stored, checkpoint.ref)
+        files = dict(sorted({**old.files, **given.files}.items()))
+        check_file_names(files)
+        added = [
+            name
+            for name, file in given.files.items()
+            if name not in old.files or not file.same_bytes(old.files[name])
+        ]
+        replaces = any(name in old.files for name in added)
+        apply = partial(saving.attach, id=checkpoint.id, added=added, replaces=replaces)
+        return replace(old, files=files), apply
+
+    def _reserve(self, size: int) -> None:
+        def reserve(records: Records) -> None:
+            self._check_quota(records, size)
+            hold = holds.get(records, self._id) or Hold(writes=True)
+            hold.reserved += size
+            holds.keep(records, self._id, hold)
+
+        if size and self._caller.quota is not None and self._reuse.begun:
+            self._with_room(lambda: self._ledger.change(reserve))
+
+    def _check_quota(self, records: Records, more: int) -> None:
+        if self._caller.quota is not None:
+            running = sum(hold.reserved for hold in holds.every(records).values())
+            if (needed := records.head.stored + running + more) > self._caller.quota:
+                raise StorageFull(
+                    f"this save would bring the project to {needed:,} bytes or more, and its quota "
+                    f"is {self._caller.quota:,}; delete checkpoints, or have the quota raised"
+                )

@@ -5,9 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from treevault.exchange.signatures import is_pickle, placeholder
-from treevault.objects.flatten import flatten
-from treevault.saving.capture import capture_all, content_of, write_array
-from treevault.transfer.writer import Writer
 from treevault_schemas.content import Content
 
 _NOT_WORTH_NAMING = (".DS_Store", "Thumbs.db", "desktop.ini", "__pycache__", "__MACOSX")
@@ -30,13 +27,6 @@ class Imported:
             self.left_out[name] = what
         else:
             self.files[name] = file
-
-
-def write_tree(writer: Writer, tree: Any) -> Content:
-    flat = flatten(tree)
-    captured = capture_all(flat)
-    flat.refuse_faults()
-    return content_of(flat, {live: write_array(writer, live, captured[live]) for live in captured})
 
 
 def is_litter(name: str) -> bool:

@@ -10,7 +10,7 @@ from pathlib import Path
 from treevault.exchange import trainer
 from treevault.exchange.errors import naming, read_by, require
 from treevault.exchange.flax import read_flax
-from treevault.exchange.imported import Imported, is_litter, write_tree
+from treevault.exchange.imported import Imported, is_litter
 from treevault.exchange.shards import (
     TORCH_METADATA,
     read_pickled_weights,
@@ -36,6 +36,7 @@ from treevault.exchange.weights import (
     usual_name,
 )
 from treevault.formats.safetensors import METADATA, with_metadata
+from treevault.saving.capture import write_tree
 from treevault.transfer.writer import Writer
 from treevault_schemas.content import Content
 from treevault_schemas.errors import InvalidInput, Unsupported

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from treevault.exchange.errors import read_by, require
-from treevault.exchange.imported import Imported, write_tree
+from treevault.exchange.imported import Imported
+from treevault.saving.capture import write_tree
 from treevault.transfer.files import files_under
 from treevault.transfer.writer import Writer
 from treevault_schemas.errors import InvalidInput, Unsupported

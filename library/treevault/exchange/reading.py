@@ -5,7 +5,7 @@ from pathlib import Path
 
 from treevault.exchange.errors import naming
 from treevault.exchange.flax import flax_step, read_flax
-from treevault.exchange.imported import Imported, write_tree
+from treevault.exchange.imported import Imported
 from treevault.exchange.models import read_folder
 from treevault.exchange.orbax import is_orbax, read_orbax
 from treevault.exchange.shards import read_weights
@@ -15,6 +15,7 @@ from treevault.exchange.weights import is_index, lone_shard, shard_count
 from treevault.formats import npz
 from treevault.formats.safetensors import METADATA
 from treevault.formats.unpack import ExtType
+from treevault.saving.capture import write_tree
 from treevault.transfer.writer import Writer
 
 

@@ -5,11 +5,11 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from treevault.exchange.errors import naming
-from treevault.exchange.imported import write_tree
 from treevault.exchange.signatures import check_downloaded
 from treevault.exchange.torch import read_torch
 from treevault.exchange.weights import ADAPTER_CONFIG, CONFIG, is_index, joined_name
 from treevault.formats.safetensors import read_apart
+from treevault.saving.capture import write_tree
 from treevault.transfer.writer import Writer
 from treevault_schemas.content import Content
 from treevault_schemas.errors import InvalidInput

@@ -53,7 +53,7 @@ def read_state(folder: Path) -> dict[str, Any]:
     check_downloaded(folder / STATE)
     state = parse_json((folder / STATE).read_bytes(), str(folder / STATE), nan=True)
     if type(state) is not dict or type(state.get("global_step")) is not int:
-        raise InvalidInput(f"{folder / STATE} has no global_step")
+        raise InvalidInput(f"{folder / STATE} has no whole number as its global_step")
     return state
 
 

@@ -9,8 +9,11 @@ import pytest
 import safetensors.numpy
 import safetensors.torch
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from transformers import GPT2Config, GPT2LMHeadModel
 
+import treevault
 from treevault.attrs import track
 from treevault_schemas.errors import InvalidInput, Unsupported
 
@@ -336,3 +339,32 @@ def test_a_folder_of_safetensors_comes_and_goes_without_torch(local, tmp_path, m
     """
     NUMPY.run("-c", program, cwd=tmp_path, check=True)
     assert_loads(tmp_path / "out", model)
+
+
+@settings(max_examples=25)
+@given(
+    st.dictionaries(
+        st.tuples(
+            st.sampled_from(["", "unet/", "a/b/"]),
+            st.sampled_from(["model", "adapter_model", "diffusion_pytorch_model"]),
+            st.sampled_from(["", ".fp16", ".ema"]),
+        ),
+        st.tuples(st.sampled_from([".safetensors", ".bin"]), st.booleans()),
+        min_size=1,
+        max_size=5,
+    )
+)
+def test_any_mix_of_weights_goes_out_under_the_names_that_loaders_ask_for(tmp_path_factory, mix):
+    root = tmp_path_factory.mktemp("mix")
+    for value, ((inside, stem, variant), (suffix, sharded)) in enumerate(mix.items()):
+        stem = "pytorch_model" if (stem, suffix) == ("model", ".bin") else stem
+        name = f"{stem}{variant}{'-00001-of-00001' * sharded}{suffix}"
+        index = {f"{stem}{suffix}.index{variant}.json": {"weight_map": {"w": name}}}
+        fill(root / "in" / inside, {name: value, **(index if sharded else {})})
+    with treevault.open(root / "vault") as vault:
+        vault.export(vault.import_file(root / "in", "run").ref, root / "out")
+    for value, (inside, stem, variant) in enumerate(mix):
+        name, folder = f"{stem}{variant}.safetensors", root / "out" / inside
+        if (index := folder / f"{stem}.safetensors.index{variant}.json").exists():
+            name = json.loads(index.read_text())["weight_map"]["w"]
+        assert safetensors.torch.load_file(folder / name) == {"w": value}

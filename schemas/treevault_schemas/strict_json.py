@@ -3,12 +3,15 @@
 Python's own keeps the last of two equal keys, reads 1e999 as infinity, and lets in NaN.
 """
 
+import io
 import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import islice
 from typing import NoReturn
 
+from treevault_schemas.budget import is_large_request
 from treevault_schemas.errors import InvalidInput
 from treevault_schemas.scalars import Json
 
@@ -29,15 +32,19 @@ class Fault:
     cause: str
 
 
-def parse_json(text: str | bytes | bytearray, what: str, *, nan: bool = False) -> Json:
+def parse_json(
+    text: str | bytes | bytearray, what: str, *, nan: bool = False, shared: Json = None
+) -> Json:
     """Parse `text`, which errors call `what`. `nan` lets in NaN and Infinity as Python writes them.
+
+    Every object that equals `shared` becomes that one object, which saves memory.
 
     >>> parse_json('{"a": 1, "a": 2}', "meta")
     Traceback (most recent call last):
     treevault_schemas.errors.InvalidInput: meta is no valid JSON: the key 'a' occurs twice
     """
     try:
-        return _parse(text if isinstance(text, str) else decode_text(text), _refuse, nan)
+        return _parse(text if isinstance(text, str) else decode_text(text), _refuse, nan, shared)
     except InvalidInput as error:
         raise InvalidInput(f"{what} is no valid JSON: {error}") from None
     except RecursionError:
@@ -53,21 +60,31 @@ def parse_with_faults(text: str) -> Json:
     return _parse(text, Fault, nan=True)
 
 
-def decode_text(data: bytes | bytearray) -> str:
+def decode_text(data: bytes | bytearray | memoryview) -> str:
     """Decode JSON as editors and shells save it: UTF-8, 16 or 32, with or without a BOM."""
     try:
-        return data.decode(json.detect_encoding(data))
+        return str(data, json.detect_encoding(bytes(data[:4])))
     except UnicodeDecodeError as error:
         raise InvalidInput(
             f"the JSON is not {error.encoding} text at byte {error.start}; save it as UTF-8"
         ) from None
 
 
-def _parse(text: str, bad: Callable[[str], Fault], nan: bool) -> Json:
+def write_json(encoder: json.JSONEncoder, data: Json) -> bytes:
+    """Encode in UTF-8, escaping lone surrogates. In a large request, other threads get turns."""
+    if not is_large_request():
+        return encoder.encode(data).encode(errors="backslashreplace")
+    out, parts = io.BytesIO(), encoder.iterencode(data)
+    while text := "".join(islice(parts, 4096)):
+        out.write(text.encode(errors="backslashreplace"))
+    return out.getvalue()
+
+
+def _parse(text: str, bad: Callable[[str], Fault], nan: bool, shared: Json = None) -> Json:
     def make_object(pairs: list[tuple[str, Json]]) -> Json:
         data = dict(pairs)
         if len(data) == len(pairs):
-            return data
+            return shared if data == shared and list(data) == list(shared) else data
         twice = next(key for key, _ in pairs if data.pop(key, Fault) is Fault)
         return bad(f"the key {twice!r:.200} occurs twice")
 
@@ -80,6 +97,8 @@ def _parse(text: str, bad: Callable[[str], Fault], nan: bool) -> Json:
             text,
             object_pairs_hook=make_object,
             parse_float=make_float,
+            # Each call into Python lets other threads run, such as a health check's.
+            parse_int=(lambda digits: int(digits)) if is_large_request() else None,
             parse_constant=float if nan else lambda name: bad(f"{name} is no finite float64"),
         )
     except InvalidInput:

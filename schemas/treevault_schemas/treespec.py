@@ -79,7 +79,12 @@ def decode_treespec(
         raise InvalidInput(
             'a treespec is protocol 1: [1, {"type": …, "context": …, "children_spec": […]}]'
         )
-    return decode(spec[1])
+    try:
+        return decode(spec[1])
+    finally:
+        # `decode` refers to itself, so it would keep the caller's leaves until a full collection.
+        next_leaf = object
+        parents.clear()
 
 
 def split_name(name: str) -> tuple[str, str]:

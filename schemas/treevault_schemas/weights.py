@@ -1,0 +1,159 @@
+"""Estimates of the memory that a tree takes, and that parsing a JSON text does.
+
+They follow CPython's sizes and err on the high side, which the server's tests check.
+"""
+
+import json
+from sys import getsizeof
+from typing import Any, NamedTuple
+
+from treevault_schemas.arrays import Array, Form, Sharded
+from treevault_schemas.budget import ACCOUNT, reserve
+from treevault_schemas.chunks import Buffer
+from treevault_schemas.content import Content
+from treevault_schemas.limits import MiB
+from treevault_schemas.nodes import LIST, Node, Tree
+from treevault_schemas.paths import entry
+from treevault_schemas.scalars import Json, Member, Value
+from treevault_schemas.strict_json import decode_text, parse_json
+from treevault_schemas.treespec import LEAF_SPEC
+
+ARRAY_BYTES, CHUNK_BYTES = 130, 300
+_LEAF_SPEC = '{"type":null,"context":null,"children_spec":[]}'
+
+
+class Weight(NamedTuple):
+    nodes: int
+    leaves: int
+    arrays: int
+    """An array counts once for each place that it has."""
+    held: int
+    """The tree's own objects take this many bytes."""
+    text: int
+    """Its keys, scalars, contexts and forms take this many bytes as JSON, wherever they occur."""
+    paths: int
+    """The paths of its nodes and leaves take this many bytes together."""
+
+
+def weigh(tree: Tree) -> Weight:
+    nodes = leaves = arrays = held = text = paths = 0
+    forms: dict[Form, int] = {}
+    large: set[Array] = set()
+    stack: list[tuple[Node, int]] = [(Node(LIST, [tree]), 0)]
+    while stack:
+        node, path = stack.pop()
+        extra, extra_text = (
+            _weigh_data([node.keys, node.context]) if node.keys or node.context else (0, 0)
+        )
+        nodes, held, text = (
+            nodes + 1,
+            held + 200 + 26 * len(node.children) + extra,
+            text + extra_text,
+        )
+        text += len(node.type)
+        paths += (path + 9) * len(node.children) + (extra_text if node.keys else 0)
+        for index, child in enumerate(node.children):
+            if type(child) is Node:
+                stack.append((child, path + _path_bytes(node, index) if child.children else 0))
+                continue
+            leaves += 1
+            if type(child) is not Array:
+                size, length = _weigh_data(child)
+                held, text = held + size, text + length
+                continue
+            if (length := forms.get(child.form)) is None:
+                size, length = _weigh_data(child.form)
+                held, forms[child.form] = held + size, length
+            arrays, text = arrays + 1, text + length
+            if type(child.data) is tuple and len(child.data) == 1 and not child.data[0].base:
+                held += ARRAY_BYTES + CHUNK_BYTES
+            elif child not in large:
+                large.add(child)
+                held += _weigh_records(child)
+    return Weight(nodes, leaves, arrays, held, text, paths)
+
+
+def reserve_for(
+    tree: Tree, *, node: int = 0, leaf: int = 0, array: int = 0, text: int = 0, paths: int = 0
+) -> None:
+    """Reserve so many bytes for each node, leaf and array, and so many copies of text and paths."""
+    if ACCOUNT.get():
+        weight = weigh(tree)
+        items = node * weight.nodes + leaf * weight.leaves + array * weight.arrays
+        reserve(items + text * weight.text + paths * weight.paths)
+
+
+def weigh_content(content: Content) -> Weight:
+    files = Node(LIST, list(content.files.values()), list(content.files))
+    types = Node(LIST, [], context=dict(content.types))
+    return weigh(Node(LIST, [content.tree, files, types]))
+
+
+def weigh_json(text: str, *, shared_leaves: bool = False) -> int:
+    """Estimate the bytes of the parsed data, and of a tree made from it. The text is not included.
+
+    `shared_leaves` says that the parser keeps one copy of a treespec's leaf.
+    """
+    leaves = text.count(_LEAF_SPEC) if shared_leaves else 0
+    length = len(text) - len(_LEAF_SPEC) * leaves
+    objects, lists = text.count("{") - leaves, text.count("[") - leaves
+    commas, keys = text.count(",") - 2 * leaves, text.count(":") - 3 * leaves
+    strings = max(0, text.count('"') // 2 - 3 * leaves - keys)
+    # The parser keeps one copy of equal keys, and these are the ones that come in numbers.
+    for form in ('"children_spec"', '"$array"'):
+        keys -= 3 * (text.count(form) - leaves * (form in _LEAF_SPEC))
+    # Python keeps one copy of each number of one digit.
+    numbers = min(max(0, commas - strings - objects), max(0, length - 2 * commas))
+    width = 1 if text.isascii() and "\\u" not in text else 4
+    containers = 190 * objects + 170 * lists + 20 * commas
+    return width * length + containers + 250 * max(0, keys) + 56 * strings + 32 * numbers
+
+
+def parse_manifest(data: Buffer, what: str) -> Json:
+    """Parse JSON that holds a treespec, once there is memory for it and for its tree."""
+    text = decode_text(data)
+    reserve(weigh_json(text, shared_leaves=True))
+    return parse_json(text, what, shared=LEAF_SPEC)
+
+
+def reserve_row(text: str) -> None:
+    """Reserve for one item of a list and its reply. It never waits, so a transaction may ask."""
+    if ACCOUNT.get():
+        reserve(2000 + (2 * weigh_json(text) if len(text) > 500 else 0), wait=False)
+
+
+def _path_bytes(node: Node, index: int) -> int:
+    text = entry(node, index)
+    return len(text) if text.isascii() else 12 * len(text)
+
+
+def _weigh_records(array: Array) -> int:
+    links = sum(1 for chunk in array.chunks() for _ in chunk.links())
+    shards = len(array.data.shards) if isinstance(array.data, Sharded) else 0
+    return ARRAY_BYTES + CHUNK_BYTES * links + shards * (300 + 80 * len(array.form.shape))
+
+
+def _weigh_data(data: Any) -> tuple[int, int]:
+    """Weigh a scalar or plain data: its bytes in memory, and as JSON."""
+    if data is None or type(data) is bool or (type(data) is int and 0 <= data <= 256):
+        return 0, 5
+    size = getsizeof(data) + 8
+    if type(data) is str:
+        if data.isascii() and data.isalnum():
+            return size, len(data) + 3
+        return size, sum(
+            len(json.dumps(data[at : at + MiB])) for at in range(0, len(data) + 1, MiB)
+        )
+    if isinstance(data, list | tuple | dict | Member | Value):
+        parts = (
+            [*data, *data.values()]
+            if isinstance(data, dict)
+            else data
+            if isinstance(data, list | tuple)
+            else (data.type, data.name if isinstance(data, Member) else data.data)
+        )
+        length = 24
+        for part_size, part_length in map(_weigh_data, parts):
+            size, length = size + part_size, length + part_length
+        return size, length
+    return size, 24 if type(data) is float else 2 * size

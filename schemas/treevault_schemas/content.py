@@ -36,6 +36,7 @@ from treevault_schemas.limits import DEFAULT_LIMITS, Limits
 from treevault_schemas.nodes import Tree, leaves
 from treevault_schemas.scalars import Json, decode_scalar, encode_scalar, is_text
 from treevault_schemas.shards import check_cover
+from treevault_schemas.strict_json import write_json
 from treevault_schemas.treespec import decode_treespec, encode_treespec
 
 _MEMBERS = {
@@ -116,7 +117,7 @@ def _inline(chunk: Chunk, chunks: Sequence[Chunk]) -> Chunk:
 def dumps(data: Json) -> bytes:
     """Strict, compact JSON in ASCII."""
     try:
-        return _ENCODER.encode(data).encode()
+        return write_json(_ENCODER, data)
     except (TypeError, ValueError) as error:
         raise InvalidInput(f"a value is not strict JSON: {error}") from None
 

@@ -4,17 +4,19 @@ import json
 from collections.abc import Callable
 
 from treevault_schemas.assembly import read_chunks
+from treevault_schemas.budget import ACCOUNT, reserve
 from treevault_schemas.chunks import Chunk, scratch
 from treevault_schemas.content import Content, decode_content
-from treevault_schemas.errors import Damaged, InvalidInput
+from treevault_schemas.errors import Damaged, InvalidInput, TooLarge, Unavailable
 from treevault_schemas.limits import UNLIMITED
 from treevault_schemas.slots import chunks_by_slot
+from treevault_schemas.weights import parse_manifest
 from treevault_storage.packs.files import Packs
 from treevault_storage.packs.recent import Recent
 from treevault_storage.packs.uses import Stored
 
-Share = Callable[[str, int, Callable[[], Content]], Content]
-"""Takes a manifest's id, the size of its text and the way to decode it, and gives its content."""
+Share = Callable[[str, Callable[[], Content]], Content]
+"""Takes the hashes of a manifest's text and the way to decode it, and gives its content."""
 
 _slots: Recent[dict[str, Chunk]] = Recent(50_000, len)
 """By manifest. Its id follows from its random places, so all repositories share this."""
@@ -23,39 +25,58 @@ _slots: Recent[dict[str, Chunk]] = Recent(50_000, len)
 class Manifests:
     def __init__(self, packs: Packs) -> None:
         self._packs = packs
-        self.share: Share = lambda id, size, decode: decode()
+        self.share: Share = lambda hashes, decode: decode()
         """A server puts its own here, so that readers share one content within one budget."""
 
     def text(self, manifest: Stored, ref: str) -> memoryview:
         """The manifest's verified JSON."""
         chunks = manifest.chunks
+        reserve(2 * sum(chunk.size for chunk in chunks))  # Whoever asks makes a copy.
         text, reads, at = scratch(sum(chunk.size for chunk in chunks)), [], 0
         for chunk in chunks:
             reads.append((chunk, text[at : at + chunk.size]))
             at += chunk.size
         if read_chunks(self._packs.fetch, reads):
-            raise Damaged(f"the manifest of {ref} is damaged: it is gone or fails its hash")
+            raise _gone(ref)
         return text
 
     def content(self, manifest: Stored, ref: str) -> Content:
+        decoded = False
+
         def decode() -> Content:
+            nonlocal decoded
             try:
-                return decode_content(json.loads(str(self.text(manifest, ref), "ascii")), UNLIMITED)
+                text = self.text(manifest, ref)
+                data = (
+                    parse_manifest(text, "it") if ACCOUNT.get() else json.loads(str(text, "ascii"))
+                )
+                decoded = True
+                return decode_content(data, UNLIMITED)
+            except TooLarge:
+                raise
             except InvalidInput as error:
                 raise Damaged(f"the manifest of {ref} is damaged: {error}") from None
 
-        return self.share(manifest.id, sum(chunk.size for chunk in manifest.chunks), decode)
+        content = self.share("".join(chunk.hash for chunk in manifest.chunks), decode)
+        for chunk in () if decoded else manifest.chunks:  # A kept copy must not hide damage.
+            if read_chunks(self._packs.fetch, [(chunk, scratch(chunk.size))]):
+                raise _gone(ref)
+        return content
 
     def slots(self, manifest: Stored) -> dict[str, Chunk]:
-        """Its large chunks by slot. A damaged manifest has none."""
+        """Its large chunks by slot. A manifest that is damaged, or finds no memory, has none."""
         found = _slots.get(manifest.id) if manifest.patchable else {}
         if found is None:
             try:
                 return self.note_slots(manifest, self.content(manifest, ""))
-            except Damaged:
+            except (Damaged, TooLarge, Unavailable):
                 return {}
         return found
 
     def note_slots(self, manifest: Stored, content: Content) -> dict[str, Chunk]:
         _slots.put(manifest.id, found := chunks_by_slot(content.stored))
         return found
+
+
+def _gone(ref: str) -> Damaged:
+    return Damaged(f"the manifest of {ref} is damaged: it is gone or fails its hash")

@@ -61,7 +61,6 @@ class _Check:
     def damage(self, checkpoint: Checkpoint, manifest: Stored) -> Damage | None:
         self._check_packs([id for id in manifest.all_uses() if id not in self.sound])
         try:
-            self._opened.manifests.text(manifest, checkpoint.ref)  # Not one that a server keeps.
             content = self._opened.manifests.content(manifest, checkpoint.ref)
         except Damaged as error:
             return Damage(checkpoint.ref, (), str(error))

@@ -98,10 +98,10 @@ def test_a_managers_folder_arrives_step_by_step_and_then_only_what_is_new(local,
 
     save_steps(job, [1000], step_prefix="ckpt", step_format_fixed_length=4)
     shutil.copytree(job / "ckpt_1000", job / "ckpt_2000.orbax-checkpoint-tmp")
-    commit, committed = local.store.commit, []
-    local.store.commit = lambda *given, **more: committed.append(1) or commit(*given, **more)
+    upload, uploads = local.store.upload, []
+    local.store.upload = lambda *given, **more: uploads.append(1) or upload(*given, **more)
     assert local.import_file(job, "run").ref == local.import_file(job, "run").ref == "run@1000"
-    assert steps_of(local) == [20, 100, 1000] and len(committed) == 1
+    assert steps_of(local) == [20, 100, 1000] and len(uploads) == 1
     assert "'ckpt_2000.orbax-checkpoint-tmp/' (unfinished)" in caplog.text
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import io
 import random
 import struct
 import types
@@ -122,6 +123,8 @@ def own_facts(value):
             "bytes": held.tobytes() if plain else repr(held.tolist()),
             "fortran": np.isfortran(held),
         }
+    if isinstance(value, io.BytesIO):
+        return {"bytes": value.getvalue(), "position": value.tell()}
     if isinstance(value, float | complex):
         return {"bits": struct.pack("dd", value.real, value.imag)}
     if isinstance(value, int) and not isinstance(value, enum.Enum):

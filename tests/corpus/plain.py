@@ -2,6 +2,7 @@
 
 import argparse
 import datetime as dt
+import io
 import random
 import re
 import struct
@@ -36,7 +37,14 @@ def cycle():
     return tree
 
 
+def read_halfway(data):
+    buffer = io.BytesIO(data)
+    buffer.seek(len(data) // 2)
+    return buffer
+
+
 EXACT = {
+    "BytesIO": lambda: {"small": read_halfway(b"ab"), "large": read_halfway(b"ab" * 200_000)},
     "int keys": lambda: {2: "b", 0: "a", -1: "c"},
     "1 beside '1'": lambda: {1: "int", "1": "str"},
     "float keys": lambda: {0.5: 1, -0.0: 2, float("inf"): 3, 1.0: 4},

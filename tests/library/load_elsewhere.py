@@ -17,10 +17,14 @@ def check(vault, run, name):
     return differences(expected, loaded)
 
 
-if __name__ == "__main__":
-    treevault.register_module(corpus.classes)
+def check_all(runs_by_location):
     found = {}
-    for location, runs in json.load(sys.stdin).items():
+    for location, runs in runs_by_location.items():
         with treevault.open(location) as vault:
             found |= {run: check(vault, run, name) for run, name in runs.items()}
-    print(json.dumps(found))
+    return found
+
+
+if __name__ == "__main__":
+    treevault.register_module(corpus.classes)
+    print(json.dumps(check_all(json.load(sys.stdin))))

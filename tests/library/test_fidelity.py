@@ -14,6 +14,7 @@ import torch
 import treevault
 from tests import corpus
 from tests.corpus.compare import differences
+from tests.library import load_elsewhere
 from tests.servers import Server
 from treevault.formats import FORMATS
 
@@ -40,10 +41,8 @@ def repost(http, source, run, route):
     return reply.json()
 
 
-@pytest.fixture(scope="module")
-def outcomes(tmp_path_factory):
+def outcomes_of(names, folder, load):
     """For each `route: case`, a list of differences or the problem document of a refusal."""
-    folder = tmp_path_factory.mktemp("fidelity")
     directory, refusals = str(folder / "directory"), {}
     with (
         Server(folder / "served") as server,
@@ -52,7 +51,8 @@ def outcomes(tmp_path_factory):
         httpx.Client(base_url=server.url, timeout=120) as http,
     ):
         runs = {directory: {}, server.url: {}}
-        for name, make in SAVED.items():
+        for name in names:
+            make = SAVED[name]
             runs[directory][local.save(f"directory: {name}", make()).run] = name
             runs[directory][local.save_async(f"async: {name}", make()).result().run] = name
             runs[server.url][remote.save(f"url: {name}", make()).run] = name
@@ -61,17 +61,27 @@ def outcomes(tmp_path_factory):
                     refusals[f"{route}: {name}"] = refusal
                 else:
                     runs[server.url][f"{route}: {name}"] = name
-        loader = subprocess.run(
-            [sys.executable, "-m", "tests.library.load_elsewhere"],
-            input=json.dumps(runs),
-            cwd=Path(__file__).parents[2],
-            stdout=subprocess.PIPE,
-            text=True,
-            check=True,
-        )
-    return json.loads(loader.stdout) | refusals
+        return load(runs) | refusals
 
 
+def in_a_new_process(runs):
+    loader = subprocess.run(
+        [sys.executable, "-m", "tests.library.load_elsewhere"],
+        input=json.dumps(runs),
+        cwd=Path(__file__).parents[2],
+        stdout=subprocess.PIPE,
+        text=True,
+        check=True,
+    )
+    return json.loads(loader.stdout)
+
+
+@pytest.fixture(scope="module")
+def outcomes(tmp_path_factory):
+    return outcomes_of(SAVED, tmp_path_factory.mktemp("fidelity"), in_a_new_process)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SAVED)
 def test_a_tree_comes_back_exactly_by_every_route(outcomes, name):
     for route in ("directory", "async", "url", *QUERIES):
@@ -82,15 +92,10 @@ def test_a_tree_comes_back_exactly_by_every_route(outcomes, name):
             assert outcome == [], route
 
 
-def test_flat_formats_hold_a_whole_training_state(outcomes):
-    for route in FLAT_FORMATS:
-        for name in (
-            "torch state_dict",
-            "torch optimizer and scheduler",
-            "optax adamw",
-            "torch tied",
-        ):
-            assert outcomes[f"{route}: {name}"] == []
+def test_every_route_holds_a_whole_training_state(tmp_path):
+    names = ("torch state_dict", "torch optimizer and scheduler", "optax adamw", "torch tied")
+    outcomes = outcomes_of(names, tmp_path, load_elsewhere.check_all)
+    assert list(outcomes.values()) == [[]] * len(names) * (3 + len(QUERIES))
 
 
 @pytest.fixture(scope="module")
@@ -114,7 +119,10 @@ def test_a_tree_is_its_own_template_and_target(shared, name):
     assert differences(SAVED[name](), shared.load(f"own: {name}", into=SAVED[name]())) == []
 
 
-@pytest.mark.parametrize("name", SAVED)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[pytest.mark.slow] * bool(n % 5)) for n, name in enumerate(SAVED)],
+)
 def test_a_tree_loaded_without_its_classes_saves_as_the_same_content(shared, name):
     first = shared.save(f"opaque: {name}", SAVED[name](), step=0)
     assert shared.save(first.run, shared.load(first.ref, unknown="opaque"), step=0).id == first.id

@@ -3,7 +3,7 @@
 They are listed apart from their adapters, because a server averages them without their library.
 """
 
-INTEGERS_WITH_SCALES = frozenset({"torch.quantized"})
+INTEGERS_WITH_SCALES = frozenset({"torch.quantized", "torch.subclass"})
 """The floats of these nodes scale the integers beside them, and mean nothing alone."""
 
 VALUES_WITH_PATTERN = frozenset({"torch.sparse", "numpy.MaskedArray"})

@@ -1,9 +1,24 @@
-"""equinox: its modules are dataclasses, and need only names."""
+"""equinox: its modules are dataclasses, whose modes and static fields are no state."""
 
-import equinox.nn  # noqa: F401
+import dataclasses
+from typing import Any
+
+import equinox.nn
 
 from treevault.adapters.stable_names import stable_names
-from treevault.objects.codecs import Adapter
+from treevault.objects.codecs import Adapter, NodeCodec
+
+
+def _settings(module: Any) -> list[str]:
+    static = [field.name for field in dataclasses.fields(module) if field.metadata.get("static")]
+    return [*static, "inference", *["p"] * isinstance(module, equinox.nn.Dropout)]
+
+
+def _refine(codec: NodeCodec) -> NodeCodec:
+    if not issubclass(codec.cls, equinox.Module):
+        return codec
+    return dataclasses.replace(codec, settings=_settings, stores_only_arrays=True)
+
 
 name_of, class_named = stable_names(["equinox.nn", "equinox"])
-ADAPTER = Adapter(name_of=name_of, class_named=class_named)
+ADAPTER = Adapter(name_of=name_of, class_named=class_named, refine=_refine)

@@ -8,6 +8,7 @@ import flax.training.train_state  # noqa: F401
 from flax import nnx
 from flax.core import FrozenDict, freeze
 from flax.ids import FlaxId
+from flax.nnx import filterlib
 from flax.typing import HashableMapping
 
 from treevault.adapters.jax import pytree
@@ -16,14 +17,29 @@ from treevault.objects.codecs import Adapter, NodeCodec, Parts
 from treevault_schemas.descriptions import Description
 
 
-def _nnx_codec(cls: type, name: str) -> NodeCodec | None:
-    """As JAX sees a variable or a module, but `into=` updates it where it is."""
-    codec = pytree.codec_for(cls, name) if issubclass(cls, (nnx.Variable, nnx.Pytree)) else None
-    if codec is None:
-        return None
-    if issubclass(cls, nnx.Variable):
-        return replace(codec, assign=lambda held, parts: held.set_raw_value(parts.children[0]))
-    return replace(codec, assign=lambda held, parts: vars(held).update(vars(codec.build(parts))))
+def _refine(codec: NodeCodec) -> NodeCodec:
+    """Load as `nnx.update` does: variables and arrays change, in the objects that hold them, and
+    sharing, modes, metadata and other static attributes stay the template's."""
+    if issubclass(codec.cls, nnx.GraphDef):
+        return replace(codec, settings=lambda graph: codec.description.fields)
+    if not issubclass(codec.cls, (nnx.Variable, nnx.Pytree)):
+        return codec
+
+    def assign(held: Any, parts: Parts) -> None:
+        if isinstance(held, nnx.Variable):
+            held.set_raw_value(parts.children[0])
+        else:
+            vars(held).update(vars(codec.build(parts)))
+
+    # The codec of a dataclass has the static attributes as children, and JAX's as its context.
+    is_dataclass = codec.description.kind == "dataclass"
+    return replace(
+        codec,
+        assign=assign,
+        context_from="template",
+        settings=pytree.static_fields if is_dataclass else None,
+        keeps_identity=True,
+    )
 
 
 def _assign_state(state: Any, parts: Parts) -> None:
@@ -59,6 +75,15 @@ ADAPTER = Adapter(
     ],
     name_of=name_of,
     class_named=class_named,
-    codec_for=_nnx_codec,
-    function_classes=(FlaxId,),
+    refine=_refine,
+    # nnx's filters, such as an optimizer's `wrt`, are predicates.
+    function_classes=(
+        FlaxId,
+        nnx.All,
+        nnx.Any,
+        nnx.Not,
+        nnx.Everything,
+        nnx.Nothing,
+        filterlib.PathIn,
+    ),
 )

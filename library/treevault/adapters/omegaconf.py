@@ -42,7 +42,8 @@ def _from_data(data: Any) -> Any:
 def _parts(config: Any, keys: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:
     """Yield each container in a config with its keys, parents first, resolving nothing."""
     yield keys, config
-    for key in config if isinstance(config, DictConfig) else range(len(config)):
+    children: Any = config if isinstance(config, DictConfig) else range(len(config))
+    for key in children:
         unresolved = OmegaConf.is_interpolation(config, key) or OmegaConf.is_missing(config, key)
         if not unresolved and isinstance(config[key], Container):
             yield from _parts(config[key], (*keys, key))

@@ -1,9 +1,10 @@
 """State that lives in objects, as a part of a tree."""
 
+from functools import partial
 from typing import Any
 
 from treevault.objects import adapters
-from treevault.objects.codecs import StateTemplate
+from treevault.objects.codecs import LoadRules, StateTemplate
 from treevault.objects.flatten import flatten
 from treevault.objects.markers import AsSaved, Tracked
 from treevault.objects.stand_ins import needs_functions
@@ -21,13 +22,15 @@ def track(obj: Any, *names: str) -> Tracked:
     {'epoch': 3}
     """
     if names:
-        return Tracked(lambda: _read(obj, names), lambda _: _attributes(obj, names))
+        return Tracked(lambda: _read(obj, names), lambda *_: _attributes(obj, names))
     if not _has_state_dict(obj):
         raise InvalidInput(
             f"a {type(obj).__name__} has no state_dict and load_state_dict; "
             "name the attributes to track, as in track(obj, 'step')"
         )
-    return Tracked(obj.state_dict, lambda saved: _state_dict(obj, saved))
+    return Tracked(
+        partial(_state_of, obj), partial(_state_template, obj), partial(_live_arrays, obj)
+    )
 
 
 def track_rng() -> Tracked:
@@ -38,7 +41,7 @@ def track_rng() -> Tracked:
             name: pair for adapter in adapters.in_use() for name, pair in adapter.global_rng.items()
         }
 
-    def prepare(saved: Tree) -> StateTemplate:
+    def prepare(saved: Tree, rules: LoadRules) -> StateTemplate:
         # A library that was imported after the save has no state to go back to.
         names = (
             [name for name in saved.keys or () if name in adapters.LIBRARIES or name == "python"]
@@ -59,8 +62,18 @@ def _has_state_dict(obj: Any) -> bool:
     return all(callable(getattr(obj, name, None)) for name in ("state_dict", "load_state_dict"))
 
 
-def _state_dict(obj: Any, saved: Tree) -> StateTemplate:
-    known = (adapter.state_template(obj, saved) for adapter in adapters.in_use())
+def _state_of(obj: Any) -> Any:
+    known = (adapter.state_of(obj) for adapter in adapters.in_use())
+    return next(filter(None, known), None) or obj.state_dict()
+
+
+def _live_arrays(obj: Any) -> Any:
+    known = (adapter.live_arrays_of(obj) for adapter in adapters.in_use())
+    return next(filter(None, known), None) or obj.state_dict()
+
+
+def _state_template(obj: Any, saved: Tree, rules: LoadRules) -> StateTemplate:
+    known = (adapter.state_template(obj, saved, rules) for adapter in adapters.in_use())
     if state := next(filter(None, known), None):
         return state
     # Asking may have effects, such as starting a data loader's workers.

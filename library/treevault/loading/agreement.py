@@ -31,7 +31,7 @@ def _spans_ranks(template: Any) -> bool:
             return True
         with suppress(InvalidInput):  # The load itself reports it, with its path.
             if type(value) is Tracked:
-                waiting.append(value.read())
+                waiting.append((value.live_arrays or value.read)())
             elif codec := splitter.node_codec(value):
                 waiting += codec.split(value).children
     return False

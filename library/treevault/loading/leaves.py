@@ -1,5 +1,6 @@
 """One stored leaf against one leaf of a template."""
 
+from collections.abc import Hashable
 from typing import Any, Final
 
 import numpy as np
@@ -19,6 +20,9 @@ from treevault_schemas.nodes import Node, Tree, form_of, zero_form
 from treevault_schemas.scalars import show
 
 ABSENT: Final[Tree] = object()
+"""Stands for the saved side of a path that only the template has."""
+KEPT: Final[Tree] = object()
+"""Stands for the saved side of a part of the template that is no state, and stays as it is."""
 _NUMBERS = (bool, int, float, complex)
 
 
@@ -39,8 +43,8 @@ class LeafMatcher:
         self._slots = rebuilder.slots
 
     def array(self, saved: Tree, template: Any, framework: Framework, path: str) -> Plan:
-        if saved is ABSENT and self._options.missing == "keep":
-            if framework.is_abstract(template):
+        if saved is ABSENT and self._options.missing != "zeros":
+            if self._options.missing == "keep" and framework.is_abstract(template):
                 raise TreeMismatch(
                     'only in the template, which has no values to keep; pass missing="zeros"'
                 )
@@ -53,11 +57,12 @@ class LeafMatcher:
         if isinstance(values, Array) and values.form.framework == form.framework:
             form = form._replace(weak_type=values.form.weak_type)
         converted = self._rebuilder.converted(form)
-        return self._slots.new(values, converted, template if converted is form else None)
+        like = template if converted is form else None
+        return self._slots.new(values, converted, like, _owner(template, framework, form))
 
     def zero(self, saved: Tree, template: Zero, path: str) -> Plan:
         """Plan the array for a Zero in a template, which says its shape and dtype only."""
-        if saved is ABSENT and self._options.missing == "keep":
+        if saved is ABSENT and self._options.missing != "zeros":
             return constant(template)
         form = Form(template.dtype, template.shape)
         values = self._values(saved, form)
@@ -120,6 +125,13 @@ class LeafMatcher:
         if item.item() != saved and saved == saved and not self._options.cast:
             raise TreeMismatch(f"{misfit}; pass cast=True to round it")
         return item
+
+
+def _owner(template: Any, framework: Framework, form: Form) -> Hashable:
+    """JAX cannot donate one buffer twice, so its arrays are shared only as the template's are."""
+    if form.framework != "jax":
+        return None
+    return object() if framework.is_abstract(template) else id(template)
 
 
 def _shown(template: Any) -> str:

@@ -1,11 +1,14 @@
 """One load, from a leased checkpoint to the tree that the caller gets."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
+from treevault.loading.agreement import agreed_reader, group_loading
 from treevault.loading.match import Matcher
 from treevault.loading.options import Options
 from treevault.loading.rebuild import Plan, Rebuilder
+from treevault.loading.rename import renamed
 from treevault.transfer.cycle_collector import collector_paused
 from treevault.transfer.progress import progress
 from treevault.transfer.reader import Reader
@@ -16,25 +19,51 @@ from treevault_schemas.refs import Ref
 from treevault_schemas.store import Store
 
 
-def load(store: Store, ref: Ref, path: str, like: Any, into: Any, options: Options) -> Any:
+def load(
+    store: Store,
+    ref: Ref,
+    path: str,
+    like: Any,
+    into: Any,
+    options: Options,
+    rank_timeout: float = 600,
+) -> Any:
     if like is not None and into is not None:
         raise InvalidInput("pass like= or into=, not both")
     in_place = into is not None
-    with collector_paused(), Reader(store, ref) as reader:
-        return load_from(reader, path or "", into if in_place else like, in_place, options)
+    template = into if in_place else like
+    group = group_loading(template, rank_timeout)
+    with collector_paused(), agreed_reader(store, ref, path or "", group) as reader:
+        return load_from(reader, path or "", template, in_place, options)
 
 
 def load_from(reader: Reader, path: str, template: Any, in_place: bool, options: Options) -> Any:
     """Load the subtree at `path` of an open checkpoint; as it was saved, if `template` is None."""
     path, saved = locate(reader.content.tree, path)
+    if options.rename is not None:
+        saved = renamed(saved, path, options.rename, reader.content.types)
     rebuilder = Rebuilder(reader.content.types, options, template)
     if template is None:
         return _run(reader, rebuilder, rebuilder.rebuild(saved, path))
-    plan = Matcher(rebuilder, in_place).match(saved, template, path)
-    if any(type(error) is TreeMismatch for _, error in rebuilder.faults):
-        headline = f"{reader.checkpoint.ref} does not fit the template"
-        raise TreeMismatch.at_each(headline, _causes(rebuilder))
-    return _run(reader, rebuilder, plan, in_place)
+    matcher = Matcher(rebuilder, in_place, partial(_fill_now, reader))
+    with matcher.unpaired.something_must_match(path, "the template"):
+        plan = matcher.match(saved, template, path)
+
+    def check() -> None:
+        matcher.unpaired.explain()
+        _raise_faults(reader, rebuilder)
+
+    def build() -> Any:
+        result = plan()
+        check()  # A module with loading code of its own finds its misfits only now.
+        return result
+
+    check()
+    for place, cause in rebuilder.slots.conflicts(reader):
+        rebuilder.fault(place, TreeMismatch(cause))
+    result = _run(reader, rebuilder, build, in_place)
+    matcher.unpaired.log(reader.checkpoint.ref)
+    return result
 
 
 def load_subtrees(reader: Reader, subtrees: Sequence[tuple[str, Tree]]) -> list[Any]:
@@ -44,19 +73,31 @@ def load_subtrees(reader: Reader, subtrees: Sequence[tuple[str, Tree]]) -> list[
     return list(_run(reader, rebuilder, lambda: [plan() for plan in plans]))
 
 
-def _causes(rebuilder: Rebuilder) -> list[tuple[str, str]]:
-    return [(path, str(error)) for path, error in rebuilder.faults]
+def _fill_now(reader: Reader, saved: Tree, path: str, array: Any) -> None:
+    rebuilder = Rebuilder(reader.content.types, Options())
+    Matcher(rebuilder, True, partial(_fill_now, reader)).match(saved, array, path)
+    _raise_faults(reader, rebuilder)
+    rebuilder.slots.read(reader)
+
+
+def _raise_faults(reader: Reader, rebuilder: Rebuilder) -> None:
+    ref, errors = reader.checkpoint.ref, [type(error) for _, error in rebuilder.faults]
+    causes = [(path, str(error)) for path, error in rebuilder.faults]
+    if TreeMismatch in errors and rebuilder.has_template:
+        raise TreeMismatch.at_each(f"{ref} does not fit the template", causes)
+    if errors:
+        raise errors[0].at_each(f"{ref} cannot be loaded", causes)
 
 
 def _run(reader: Reader, rebuilder: Rebuilder, plan: Plan, in_place: bool = False) -> Any:
-    ref = reader.checkpoint.ref
-    if rebuilder.faults:
-        raise type(rebuilder.faults[0][1]).at_each(f"{ref} cannot be loaded", _causes(rebuilder))
+    _raise_faults(reader, rebuilder)
     touched = rebuilder.slots.overwrites
     try:
-        with progress(f"loading {ref}", rebuilder.slots.nbytes) as reader.progress:
+        with progress(
+            f"loading {reader.checkpoint.ref}", rebuilder.slots.nbytes
+        ) as reader.progress:
             rebuilder.slots.read(reader)
-        touched = in_place
+        touched, reader.progress = in_place, None
         return plan()
     except TreevaultError as error:
         if not touched:

@@ -1,39 +1,66 @@
 """A stored tree laid over a template (`like=`) or a live tree (`into=`), path by path."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import partial
 from operator import is_
 from typing import Any
 
-from treevault.loading.leaves import ABSENT, LeafMatcher, summary
+from treevault.loading.foreign import Respeller, unboxed
+from treevault.loading.leaves import ABSENT, KEPT, LeafMatcher, summary
+from treevault.loading.levels import (
+    check_one_value,
+    is_history,
+    loaded_context,
+    same_values,
+    spelled_keys,
+)
+from treevault.loading.markers import MARKERS, match_marker
 from treevault.loading.rebuild import Plan, Rebuilder, constant
+from treevault.loading.unpaired import Unpaired
 from treevault.objects.codecs import NodeCodec, Parts
 from treevault.objects.flatten import Splitter
-from treevault.objects.job import rank_and_size
-from treevault.objects.markers import AsSaved, PerRank, Tracked
-from treevault.objects.stand_ins import needs_functions, without_functions, without_numbers
-from treevault.objects.values import Freezer, is_function
+from treevault.objects.markers import AsSaved
+from treevault.objects.stand_ins import without_functions
+from treevault.objects.state_dicts import is_state_dict
+from treevault.objects.values import is_function
 from treevault.objects.zero import Zero
 from treevault_schemas.descriptions import BUILT_IN, type_names
-from treevault_schemas.errors import (
-    InvalidInput,
-    TooLarge,
-    TreeMismatch,
-    TreevaultError,
-    UnknownType,
-)
+from treevault_schemas.errors import InvalidInput, TooLarge, TreeMismatch
 from treevault_schemas.limits import DEFAULT_LIMITS
-from treevault_schemas.nodes import LIST, ZERO, Node, Tree
+from treevault_schemas.nodes import ORDERED_DICT, ZERO, Node, Tree, descendants, form_of
 from treevault_schemas.paths import entry
-from treevault_schemas.scalars import FUNCTION, Value, encode_scalar, show
+from treevault_schemas.scalars import FUNCTION, Value, encode_scalar
+
+
+@dataclass(slots=True)
+class _Shared:
+    """A container that the template may hold at several paths, and that is loaded once."""
+
+    template: Any
+    saved: Tree
+    path: str
+    plan: Plan
+
+    def __call__(self) -> Any:
+        self.plan = constant(self.plan())
+        return self.plan()
 
 
 class Matcher:
-    def __init__(self, rebuilder: Rebuilder, in_place: bool) -> None:
-        self._rebuilder, self._options, self._in_place = rebuilder, rebuilder.options, in_place
-        self._splitter = Splitter()
-        self._leaves = LeafMatcher(rebuilder, in_place)
+    def __init__(
+        self, rebuilder: Rebuilder, in_place: bool, fill_now: Callable[[Tree, str, Any], None]
+    ) -> None:
+        self.rebuilder, self.in_place, self.fill_now = rebuilder, in_place, fill_now
+        self.splitter = Splitter()
+        self.leaves = LeafMatcher(rebuilder, in_place)
+        self.unpaired = Unpaired(rebuilder)
+        self._respeller = Respeller(self.splitter, rebuilder.types)
+        self._shared: dict[int, _Shared] = {}
 
     def match(self, saved: Tree, template: Any, path: str, depth: int = 0) -> Plan:
-        """`saved` is ABSENT for a part of the template that `missing=` lets pass."""
+        """Plan one subtree, noting its misfits as faults. `saved` may be ABSENT or KEPT."""
         if depth > DEFAULT_LIMITS.depth:
             raise TooLarge.at(path, f"the template nests deeper than {DEFAULT_LIMITS.depth} levels")
         try:
@@ -41,187 +68,169 @@ class Matcher:
         except TooLarge:
             raise
         except InvalidInput as error:
-            return self._rebuilder.fault(path, error)
+            return self.rebuilder.fault(path, error)
 
-    def _match(self, saved: Tree, template: Any, path: str, depth: int) -> Plan:
-        if type(template) is Tracked:
-            return self._tracked(saved, template, path, depth)
-        if type(template) is PerRank:
-            return self._per_rank(saved, template, path, depth)
-        if type(template) is AsSaved:
-            return self._as_saved(saved, template, path, depth)
-        codec = self._splitter.node_codec(template)
-        framework = self._splitter.framework_for(type(template))
-        is_node = type(saved) is Node and saved.type != ZERO
-        if framework and (codec is None or (framework.is_abstract(template) and not is_node)):
-            return self._leaves.array(saved, template, framework, path)
-        if type(template) is Zero:
-            return self._leaves.zero(saved, template, path)
-        if codec is None:
-            if type(saved) is Value and self._supplies(saved, template):
-                return constant(template)
-            return self._leaves.scalar(saved, template, path)
-        if saved is not ABSENT and not is_node:
-            raise TreeMismatch(f"saved {summary(saved)}, template {codec.name}")
-        if codec.adopt:
-            return self._whole(saved, template, codec, path)
-        return self._node(saved, template, codec, path, depth)
-
-    def _supplies(self, saved: Value, template: Any) -> bool:
-        """Whether it is the function, or the set of functions, that was left out here."""
-        if saved.type == FUNCTION:
-            return is_function(template)
-        if FUNCTION not in type_names(saved) or template is None:
-            return False
-        wanted = self._splitter.freeze(template, functions=True)
-        return bool(
-            without_functions(encode_scalar(saved)) == without_functions(encode_scalar(wanted))
-        )
-
-    def _tracked(self, saved: Tree, tracked: Tracked, path: str, depth: int) -> Plan:
-        if saved is ABSENT:
-            return constant(tracked)
-        state = tracked.prepare(saved)
-        for below, cause in state.faults:
-            self._rebuilder.fault(path + below, TreeMismatch(cause))
-        plan = self.match(saved, state.template, path, depth)
-        restore = (self._options.cast and state.load_cast) or state.load
-
-        def load() -> Tracked:
-            values = plan()
-            try:
-                restore(values)
-            except TreevaultError:
-                raise
-            except Exception as error:
-                raise TreeMismatch.at(
-                    path, f"the object refused its saved state: {error!r}"
-                ) from error
-            return tracked
-
-        return load if self._in_place else plan
-
-    def _per_rank(self, saved: Tree, template: PerRank, path: str, depth: int) -> Plan:
-        rank, size = rank_and_size()
-        if saved is not ABSENT and not (type(saved) is Node and saved.type == LIST):
-            raise TreeMismatch(f"saved {summary(saved)}, template PerRank")
-        if saved is not ABSENT and len(saved.children) != size:
-            if template.if_resized == "error":
-                raise TreeMismatch(
-                    f"saved by {len(saved.children)} ranks, loaded by {size}; "
-                    "PerRank(…, if_resized='keep') leaves it as it is"
-                )
-            return constant(template)
-        plan = self.match(
-            saved if saved is ABSENT else saved.children[rank],
-            template.tree,
-            f"{path}[{rank}]",
-            depth + 1,
-        )
-        return lambda: PerRank(plan(), template.if_resized)
-
-    def _as_saved(self, saved: Tree, template: AsSaved, path: str, depth: int) -> Plan:
-        if saved is ABSENT:
-            return constant(template.otherwise)
-        if framework := self._splitter.framework_for(type(template.beside)):
-            return self._leaves.beside(saved, template.beside, framework)
-        if template.otherwise is not None and needs_functions(saved):
-            return self._with_functions(saved, template.otherwise, path, depth)
-        return self._rebuilder.rebuild(saved, path, convert=False)
-
-    def _with_functions(self, saved: Tree, current: Any, path: str, depth: int) -> Plan:
-        """As saved, with the functions that `current` has in the same places."""
-        codec = self._splitter.node_codec(current)
+    def with_functions(self, saved: Tree, current: Any, path: str, depth: int) -> Plan:
+        """Plan a subtree as it was saved, with the functions that `current` has there."""
+        codec = self.splitter.node_codec(current)
         if not (codec and type(saved) is Node and saved.type == codec.name in BUILT_IN):
             return self.match(saved, current, path, depth)
         parts = codec.split(current)
-        wanted = self._splitter.node(codec, parts)
+        wanted = self.splitter.node(codec, parts)
         held = dict(zip(self._keys(wanted), parts.children, strict=True))
         plans = [
             self.match(child, AsSaved(otherwise=held.get(key)), path + entry(saved, i), depth + 1)
             for i, (key, child) in enumerate(zip(self._keys(saved), saved.children, strict=True))
         ]
-        keys = saved.keys and [self._rebuilder.value(key) for key in saved.keys]
-        new = Parts([], keys, saved.named, self._context(saved, wanted, codec, parts))
-        return lambda: self._rebuilder.build(
-            codec, new._replace(children=[plan() for plan in plans]), path
+        keys = saved.keys and [self.rebuilder.value(key) for key in saved.keys]
+        context = loaded_context(saved, wanted, codec, parts, self.rebuilder)
+        return lambda: self.rebuilder.build(
+            codec, Parts([plan() for plan in plans], keys, saved.named, context), path
         )
 
-    def _whole(self, saved: Tree, template: Any, codec: NodeCodec, path: str) -> Plan:
-        if saved is ABSENT:
+    def _match(self, saved: Tree, template: Any, path: str, depth: int) -> Plan:
+        if type(template) in MARKERS and saved is not KEPT:
+            return match_marker(self, saved, template, path, depth)
+        codec = self.splitter.node_codec(template)
+        if saved is KEPT and not (codec and codec.keeps_identity):
             return constant(template)
-        wanted = self._splitter.node(codec, codec.split(template))
-        if (saved.type, saved.context) != (wanted.type, wanted.context):
-            raise TreeMismatch(f"saved {summary(saved)}, template {summary(wanted)}")
-        plan, adopt = self._rebuilder.rebuild(saved, path), codec.adopt
-        assert adopt is not None
-        return lambda: adopt(template, plan(), self._in_place)
+        framework = self.splitter.framework_for(type(template))
+        if framework or type(template) is Zero:
+            saved = unboxed(saved)
+            self.unpaired.note_array(path, tuple(template.shape), saved is not ABSENT)
+            if framework is None:
+                return self.leaves.zero(saved, template, path)
+            if codec is None or (framework.is_abstract(template) and not _is_node(saved)):
+                return self.leaves.array(saved, template, framework, path)
+        if codec is None:
+            self.unpaired.note_leaf(saved is not ABSENT)
+            if type(saved) is Value and self._supplies(saved, template):
+                return constant(template)
+            return self.leaves.scalar(saved, template, path)
+        is_mutable = codec.assign or (codec.adopt and not framework)
+        if codec.keeps_identity or (self.in_place and is_mutable):
+            return self._once(saved, template, codec, path, depth)
+        return self._container(saved, template, codec, path, depth)
 
-    def _node(self, saved: Tree, template: Any, codec: NodeCodec, path: str, depth: int) -> Plan:
+    def _supplies(self, saved: Value, template: Any) -> bool:
+        """Whether the template is the function, or the set of functions, that was left out here."""
+        if saved.type == FUNCTION:
+            return is_function(template)
+        if FUNCTION not in type_names(saved) or template is None:
+            return False
+        wanted = self.splitter.freeze(template, functions=True)
+        return bool(
+            without_functions(encode_scalar(saved)) == without_functions(encode_scalar(wanted))
+        )
+
+    def _once(self, saved: Tree, template: Any, codec: NodeCodec, path: str, depth: int) -> Plan:
+        shared = self._shared.get(id(template))
+        if shared is None or shared.saved is ABSENT or shared.saved is KEPT:
+            plan = self._container(saved, template, codec, path, depth)
+            shared = self._shared.setdefault(id(template), _Shared(template, saved, path, plan))
+            shared.saved, shared.path, shared.plan = saved, path, plan
+        elif saved is ABSENT or saved is KEPT:
+            self.unpaired.note_shared()
+        elif not same_values(shared.saved, saved):
+            raise TreeMismatch(
+                f"it is tied to {shared.path} in the target, but their saved values differ"
+            )
+        return shared
+
+    def _container(
+        self, saved: Tree, template: Any, codec: NodeCodec, path: str, depth: int
+    ) -> Plan:
+        if saved is ABSENT and codec.adopt:
+            return constant(template)
         parts = codec.split(template)
-        wanted = self._splitter.node(codec, parts)
-        saved_keys, wanted_keys = [] if saved is ABSENT else self._keys(saved), self._keys(wanted)
-        places = {key: index for index, key in enumerate(saved_keys)}
-        plans = []
-        for index, (key, child) in enumerate(zip(wanted_keys, parts.children, strict=True)):
-            below = path + entry(wanted, index)
-            if key in places:
-                plans.append(self.match(saved.children[places.pop(key)], child, below, depth + 1))
-            elif self._options.missing != "error":
-                plans.append(self.match(ABSENT, child, below, depth + 1))
-            else:
-                cause = 'only in the template; pass missing="keep" to leave it as it is'
-                self._rebuilder.fault(below, TreeMismatch(cause))
-        if self._options.extra == "error":
-            for index in places.values():
-                cause = 'only in the checkpoint; pass extra="ignore" to leave it out'
-                self._rebuilder.fault(path + entry(saved, index), TreeMismatch(cause))
+        wanted = self.splitter.node(codec, parts)
+        if saved is not ABSENT and saved is not KEPT:
+            saved = self._respeller.respell(saved, template, codec, wanted)
+            if saved is not KEPT and not _is_node(saved):
+                raise TreeMismatch(f"saved {summary(saved)}, template {codec.name}")
+        if not _is_node(saved):
+            plans = [
+                self.match(saved, child, path + entry(wanted, index), depth + 1)
+                for index, child in enumerate(parts.children)
+            ]
+            return partial(self._build, template, codec, parts, plans, path)
+        if codec.adopt or codec.context_from == "both":
+            check_one_value(saved, wanted, same_parts=not codec.adopt)
+        if adopt := codec.adopt:
+            self.unpaired.note_leaf(is_saved=True)
+            whole = self.rebuilder.rebuild(saved, path, owner=id(template))
+            return lambda: adopt(template, whole(), self.in_place)
+        if is_history(saved, wanted, codec, self.rebuilder.options.extra):
+            keys = saved.keys and [self.rebuilder.value(key) for key in saved.keys]
+            plans = self.rebuilder.children(saved, path)
+            return partial(self._build, template, codec, parts, plans, path, keys=keys)
+        with self._checking_weights(template, path):
+            plans = self._children(saved, template, codec, wanted, path, depth)
         context = parts.context
-        if saved is not ABSENT and saved_keys == wanted_keys:
-            context = self._context(saved, wanted, codec, parts)
+        if self._has_same_keys(saved, wanted):
+            context = loaded_context(saved, wanted, codec, parts, self.rebuilder)
+        return partial(self._build, template, codec, parts, plans, path, context=context)
 
-        def build() -> Any:
-            new = parts._replace(children=[plan() for plan in plans], context=context)
-            same = context is parts.context and all(map(is_, new.children, parts.children))
-            if self._in_place and codec.assign and not same:
-                codec.assign(template, new)
-            if self._in_place and (codec.assign or same):
-                return template
-            return self._rebuilder.build(codec, new, path)
+    def _checking_weights(self, template: Any, path: str) -> AbstractContextManager[None]:
+        if not is_state_dict(template):
+            return nullcontext()
+        absent = self.splitter.abstract_keys(template) if self.in_place else []
+        if 0 < len(absent) < len(template):
+            raise TreeMismatch(
+                f"{absent[0]!r} is on the meta device, so filling this state dict would load only "
+                "a part of its model; load into treevault.attrs.track(model)"
+            )
+        return self.unpaired.something_must_match(path, "this state dict")
 
-        return build
+    def _children(
+        self, saved: Node, template: Any, codec: NodeCodec, wanted: Node, path: str, depth: int
+    ) -> list[Plan]:
+        places = {key: index for index, key in enumerate(self._keys(saved))}
+        settings = {repr(key) for key in codec.settings(template)} if codec.settings else ()
+        plans = []
+        for index, (key, child) in enumerate(zip(self._keys(wanted), wanted.children, strict=True)):
+            below = path + entry(wanted, index)
+            stored = saved.children[places.pop(key)] if key in places else ABSENT
+            if key in settings and not any(map(form_of, descendants(stored))):
+                stored = KEPT
+            with self.unpaired.only_in_template(below) if stored is ABSENT else nullcontext():
+                plans.append(self.match(stored, child, below, depth + 1))
+        for index in places.values():
+            below = path + entry(saved, index)
+            self.unpaired.only_in_checkpoint(below, saved.children[index], not wanted.children)
+        return plans
 
-    def _context(self, saved: Node, wanted: Node, codec: NodeCodec, parts: Parts) -> Any:
-        """What was saved, with the template's functions."""
-        if saved.type != wanted.type:
-            return parts.context
-        if without_functions(saved.context) == without_functions(wanted.context):
-            return parts.context
-        differs = TreeMismatch(f"saved {summary(saved)}, template {summary(wanted)}")
-        if saved.keys is None and saved.children and saved.type not in BUILT_IN:
-            raise differs  # Its context may be what says which child is which.
-        functions = None
-        if not codec.dump_context and without_numbers(saved.context) == without_numbers(
-            wanted.context
+    def _has_same_keys(self, saved: Node, wanted: Node) -> bool:
+        """Whether the saved context fits the template's children. Most depend on their order."""
+        arrange: Any = set if wanted.type == ORDERED_DICT else list
+        return bool(arrange(self._keys(saved)) == arrange(self._keys(wanted)))
+
+    def _build(
+        self,
+        template: Any,
+        codec: NodeCodec,
+        old: Parts,
+        plans: list[Plan],
+        path: str,
+        **changes: Any,
+    ) -> Any:
+        new = old._replace(children=[plan() for plan in plans], **changes)
+        if not self.in_place:
+            return self.rebuilder.build(codec, new, path)
+        if (
+            new.context is old.context
+            and len(new.children) == len(old.children)
+            and all(map(is_, new.children, old.children))
         ):
-            freezer = Freezer()
-            freezer.freeze(parts.context, functions=True)
-            functions = iter(freezer.functions)
-        try:
-            return self._rebuilder.context(codec, saved, functions)
-        except UnknownType:
-            if saved.type in BUILT_IN:
-                return parts.context
-            raise differs from None
+            return template
+        if codec.assign is None:
+            return self.rebuilder.build(codec, new, path)
+        codec.assign(template, new)
+        return template
 
     def _keys(self, node: Node) -> list[str]:
-        """Spelled so that a field matches the dict key of its name."""
-        if node.keys is None:
-            return [str(index) for index in range(len(node.children))]
-        return [repr(key) if type(key) is str else show(self._renamed(key)) for key in node.keys]
+        return spelled_keys(node, self.rebuilder, self.splitter)
 
-    def _renamed(self, key: Any) -> Any:
-        try:
-            return self._splitter.freeze(self._rebuilder.thaw(key))
-        except InvalidInput:
-            return key
+
+def _is_node(saved: Tree) -> bool:
+    return type(saved) is Node and saved.type != ZERO

@@ -1,9 +1,13 @@
 """How a load may differ from what was saved."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, TypeAlias, TypedDict
 
 from treevault_schemas.errors import InvalidInput
+
+Rename: TypeAlias = Mapping[str, str | None] | Callable[[str], str | None]
+"""From saved names to the template's: key prefixes, or a function of the path. None drops one."""
 
 _CHOICES = {
     "framework": (None, "numpy", "torch", "jax"),
@@ -21,6 +25,7 @@ class LoadOptions(TypedDict, total=False):
     missing: Literal["error", "keep", "zeros"]
     extra: Literal["error", "ignore"]
     cast: bool
+    rename: Rename | None
     unknown: Literal["error", "opaque"]
 
 
@@ -31,6 +36,7 @@ class Options:
     missing: Literal["error", "keep", "zeros"] = "error"
     extra: Literal["error", "ignore"] = "error"
     cast: bool = False
+    rename: Rename | None = None
     unknown: Literal["error", "opaque"] = "error"
 
     def __post_init__(self) -> None:
@@ -38,3 +44,14 @@ class Options:
             if getattr(self, name) not in choices:
                 listed = ", ".join(repr(choice) for choice in choices if choice)
                 raise InvalidInput(f"{name} is one of {listed}, not {getattr(self, name)!r}")
+        if not (self.rename is None or callable(self.rename) or _are_prefixes(self.rename)):
+            raise InvalidInput(
+                "rename is a dict from key prefixes to new ones or None, or a function of the "
+                f"path, not {self.rename!r:.200}"
+            )
+
+
+def _are_prefixes(rename: Any) -> bool:
+    return isinstance(rename, Mapping) and all(
+        isinstance(old, str) and isinstance(new, str | None) for old, new in rename.items()
+    )

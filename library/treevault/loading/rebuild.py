@@ -1,6 +1,6 @@
 """A stored tree as it was saved, with classes from the registry."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -35,16 +35,18 @@ class Rebuilder:
         self.types, self.options = types, options
         self.slots = Slots(options.device)
         self.faults: list[tuple[str, InvalidInput]] = []
-        self._template = template
+        self._template, self.has_template = template, template is not None
         self._codecs: dict[str, NodeCodec] = {}
 
-    def rebuild(self, saved: Tree, path: str, convert: bool = True) -> Plan:
-        """Plan a subtree as it was saved. `convert` says whether `framework=` applies to it."""
+    def rebuild(self, saved: Tree, path: str, convert: bool = True, owner: Hashable = None) -> Plan:
+        """Plan a subtree as it was saved. `convert` says whether `framework=` applies to it, and
+        its arrays share no memory with those of another `owner`."""
         try:
             if type(saved) is Array:
-                return self.slots.new(saved, self.converted(saved.form) if convert else saved.form)
+                form = self.converted(saved.form) if convert else saved.form
+                return self.slots.new(saved, form, owner=owner)
             if type(saved) is Node:
-                return self._node(saved, path, convert)
+                return self._node(saved, path, convert, owner)
             return constant(self.value(saved))
         except InvalidInput as error:
             return self.fault(path, error)
@@ -93,7 +95,7 @@ class Rebuilder:
                 path, f"the stored data does not make a {codec.name}: {error}"
             ) from error
 
-    def _node(self, node: Node, path: str, convert: bool) -> Plan:
+    def _node(self, node: Node, path: str, convert: bool, owner: Hashable) -> Plan:
         try:
             codec = self._codec(node.type)
             parts = Parts(
@@ -103,19 +105,22 @@ class Rebuilder:
                 self.context(codec, node),
             )
         except InvalidInput as error:
-            plans = self._children(node, path, convert)
+            plans = self.children(node, path, convert, owner)
             if not (isinstance(error, UnknownType) and self.options.unknown == "opaque"):
                 raise
             types = self._descriptions({node.type} | type_names(tuple(node.keys or ())))
             return lambda: Opaque(
                 node.type, replace(node, children=[plan() for plan in plans]), types
             )
-        plans = self._children(node, path, convert and codec.adopt is None)
+        is_one_value = codec.adopt is not None or codec.context_from == "both"
+        plans = self.children(node, path, convert and not is_one_value, owner)
         return lambda: self.build(codec, parts._replace(children=[plan() for plan in plans]), path)
 
-    def _children(self, node: Node, path: str, convert: bool) -> list[Plan]:
+    def children(
+        self, node: Node, path: str, convert: bool = True, owner: Hashable = None
+    ) -> list[Plan]:
         return [
-            self.rebuild(child, path + entry(node, i), convert)
+            self.rebuild(child, path + entry(node, i), convert, owner)
             for i, child in enumerate(node.children)
         ]
 

@@ -7,7 +7,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from treevault.objects.adapters import framework_named
+from treevault.loading.overlaps import Written, conflicts
+from treevault.objects.adapters import adapter, framework_named
 from treevault.objects.codecs import Destination, Framework
 from treevault.transfer.boxes import Selection, Slices, pieces, shape_of, view
 from treevault.transfer.plan import Sink, Target
@@ -61,8 +62,10 @@ class Slots:
     def overwrites(self) -> bool:
         return bool(self._overwritten)
 
-    def new(self, values: Values, form: Form, like: Any = None) -> Callable[[], Any]:
-        """Ask for a new array of this form. Arrays that were saved tied share their memory."""
+    def new(
+        self, values: Values, form: Form, like: Any = None, owner: Hashable = None
+    ) -> Callable[[], Any]:
+        """Ask for a new array. Those that were saved tied and have one `owner` share memory."""
         if form.framework == "bytes":
             return self._add(values, form, _bytes_destination, form)
         framework = framework_named(form.framework)
@@ -79,7 +82,8 @@ class Slots:
         )
         # Only flags may differ between arrays that share memory.
         layout = form._replace(requires_grad=False, parameter=False, attributes=None, memory=None)
-        key = (origin, self._shared(layout), None if like is None else framework.placement(like))
+        placement = None if like is None else framework.placement(like)
+        key = (origin, self._shared(layout), placement, owner)
         twin = self._tied.get(key)
         if twin is None:
             twin = self._tied[key] = self._add(values, form, prepare, like)
@@ -103,6 +107,17 @@ class Slots:
             )
         slot = self._overwritten[identity][0]
         return slot if slot.like is existing else lambda: existing
+
+    def conflicts(self, reader: Reader) -> list[tuple[str, str]]:
+        """List (path, cause) for each target that another would overwrite with other values."""
+        return list(
+            conflicts(
+                Written(path, slot.form, region, partial(_fill, reader, slot))
+                for slot, path in self._overwritten.values()
+                if slot.form.nbytes
+                and (region := adapter(slot.form.framework).region_of(slot.like))
+            )
+        )
 
     def read(self, reader: Reader) -> None:
         waiting = iter(self._slots)
@@ -140,6 +155,13 @@ def _targets(
         staged += destination.staged + _OVERHEAD_BYTES
         if staged >= _STAGED_BYTES:
             return
+
+
+def _fill(reader: Reader, slot: Slot, out: NDArray) -> None:
+    if isinstance(slot.values, Array):
+        reader.fill([target(slot.values, slot.form.dtype, out, None)])
+    else:
+        _spread(slot.values, out, slot.form, None)
 
 
 def target(array: Array, dtype: str, out: NDArray | Sink, selection: Selection | None) -> Target:

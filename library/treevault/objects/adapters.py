@@ -14,6 +14,7 @@ LIBRARIES = {
     "flax": "treevault.adapters.flax",
     "equinox": "treevault.adapters.equinox",
     "omegaconf": "treevault.adapters.omegaconf",
+    "tensordict": "treevault.adapters.tensordict",
     "torch": "treevault.adapters.torch",
     "jax": "treevault.adapters.jax",
 }

@@ -1,8 +1,8 @@
 """The three ways in which a class is saved: as a node, as a value, or as an array."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from treevault.ranks.group import Group
 from treevault.transfer.boxes import Selection
@@ -42,7 +42,7 @@ class NodeCodec:
     """Takes an instance apart. Raises Unsupported for one that could not be built again."""
     build: Callable[[Parts], Any]
     assign: Callable[[Any, Parts], object] | None = None
-    """Gives a mutable instance these children, under the keys that it has."""
+    """Gives a mutable instance these children."""
     dump_context: Callable[[Any], Json] | None = None
     load_context: Callable[[Json, Thaw], Any] | None = None
     """This pair replaces `encode_context` and `decode_context`."""
@@ -50,6 +50,17 @@ class NodeCodec:
     """Set for a node that users think of as one value, such as a sparse tensor or a generator. Its
     children load as they were saved, and a template must have the same context. Called with the
     template, the loaded value and whether to work in place; returns the result."""
+    context_from: Literal["saved", "template", "both"] = "saved"
+    """Whose context a load with a template gives. With "both", they must agree, and the children
+    are the parts of one array, which no option may leave out or convert."""
+    settings: Callable[[Any], Collection[Any]] | None = None
+    """Lists the keys of the children that are no state, such as a mode. A template keeps them."""
+    keeps_identity: bool = False
+    """Whether an instance that a template holds in two places is one in the result too."""
+    static_fields: Callable[[Any], Collection[Any]] | None = None
+    """Set for a node of JAX's. Lists the keys of the children that JAX's own tools never store."""
+    stores_only_arrays: bool = False
+    """Whether those tools store None for each leaf below it that is no array."""
 
 
 @dataclass(frozen=True)
@@ -83,7 +94,15 @@ class Destination(NamedTuple):
     """How many bytes `finish` frees."""
 
 
-Room = Destination
+class Region(NamedTuple):
+    """Where the items of an array lie. The address and the strides are in bytes."""
+
+    device: str
+    address: int
+    strides: tuple[int, ...]
+    conjugate: bool = False
+    negative: bool = False
+    """These two say that the memory holds the conjugates, or the negatives, of the values."""
 
 
 class Framework(Protocol):
@@ -127,15 +146,40 @@ class Framework(Protocol):
         """Return an array on the same memory as `value`, with the flags of `form`."""
 
 
+class LoadRules(NamedTuple):
+    """The options of a load that bear on a tracked object."""
+
+    in_place: bool
+    missing: str
+    extra: str
+    cast: bool
+
+
+class UnpairedKeys(NamedTuple):
+    """The keys that only an object had, and only its saved state, as it found while loading."""
+
+    missing: Sequence[str]
+    extra: Sequence[str]
+    none_loaded: bool
+
+
 class StateTemplate(NamedTuple):
     """How a saved `state_dict` goes back into one object."""
 
     template: Any
     load: Callable[[Any], object]
+    """Gives the object the filled template. May return UnpairedKeys."""
     faults: Sequence[tuple[str, str]] = ()
     """(path below the object, cause) for each misfit that the template cannot show."""
-    load_cast: Callable[[Any], object] | None = None
-    """Takes the place of `load` under `cast=True`."""
+
+
+class Zeros(NamedTuple):
+    """How a framework makes arrays of zeros."""
+
+    arrays: type
+    """The class of all that `like` takes, with subclasses and tracers."""
+    like: Callable[[Any], Any]
+    of_form: Callable[[Form], Any]
 
 
 @dataclass(frozen=True)
@@ -144,6 +188,7 @@ class Adapter:
 
     codecs: Sequence[Codec] = ()
     framework: Framework | None = None
+    zeros: Zeros | None = None
     specials: Sequence[NodeCodec] = ()
     """The codecs that `Framework.special` returns."""
     classes: Mapping[str, type] = field(default_factory=dict)
@@ -154,7 +199,15 @@ class Adapter:
     class_named: Callable[[str], type | None] = lambda name: None
     codec_for: Callable[[type, str], Codec | None] = lambda cls, name: None
     """Makes a codec for a class that has no other, given the name that the class goes by."""
-    state_template: Callable[[Any, Tree], StateTemplate | None] = lambda obj, saved: None
+    refine: Callable[[NodeCodec], NodeCodec] = lambda codec: codec
+    """Adds what the library knows of a class to the codec that was found for it."""
+    region_of: Callable[[Any], Region | None] = lambda array: None
+    """Locates one of the framework's writable arrays."""
+    state_of: Callable[[Any], Any] = lambda obj: None
+    """Reads a tracked object whose `state_dict()` does not give all of its state."""
+    live_arrays_of: Callable[[Any], Any] = lambda obj: None
+    """Gives `Tracked.live_arrays` for a tracked object."""
+    state_template: Callable[[Any, Tree, LoadRules], StateTemplate | None] = lambda *_: None
     global_rng: Mapping[str, tuple[Callable[[], Any], Callable[[Any], object]]] = field(
         default_factory=dict
     )

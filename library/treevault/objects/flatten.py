@@ -8,14 +8,15 @@ from treevault.objects.codecs import Framework, NodeCodec, Parts
 from treevault.objects.lookup import framework_for
 from treevault.objects.markers import PerRank, Tracked
 from treevault.objects.opaque import Opaque
+from treevault.objects.state_dicts import is_state_dict
 from treevault.objects.values import NATIVE, Freezer, encode_context
 from treevault_schemas.arrays import Form
 from treevault_schemas.chunks import SMALL_LEAF
 from treevault_schemas.descriptions import BUILT_IN, Description, check_keys
 from treevault_schemas.errors import InvalidInput, TooLarge, Unsupported
-from treevault_schemas.limits import DEFAULT_LIMITS, Limits
+from treevault_schemas.limits import DEFAULT_LIMITS, UNLIMITED, Limits
 from treevault_schemas.nodes import LIST, Node, Tree
-from treevault_schemas.paths import path_below
+from treevault_schemas.paths import check_key_lengths, path_below
 from treevault_schemas.scalars import Json
 
 
@@ -80,6 +81,14 @@ class Splitter(Freezer):
             check_keys(keys)
         return Node(codec.name, parts.children, keys, parts.named, self._context(codec, parts))
 
+    def abstract_keys(self, state_dict: Any) -> list[str]:
+        """List the keys of the arrays that have a shape but no values."""
+        return [
+            key
+            for key, value in state_dict.items()
+            if (framework := self.framework_for(type(value))) and framework.is_abstract(value)
+        ]
+
     def _context(self, codec: NodeCodec, parts: Parts) -> Json:
         if codec.dump_context:
             return codec.dump_context(parts.context)
@@ -123,6 +132,7 @@ class _Flattener(Splitter):
                 raise Unsupported(f"this {cls.__name__} holds itself; a tree has no cycles")
             if len(self._parents) >= self._limits.depth:
                 raise TooLarge(f"the tree nests deeper than {self._limits.depth} levels")
+            check_key_lengths(node.keys, self._limits)
             if self._count > self._limits.nodes:
                 raise TooLarge(f"the tree has more than {self._limits.nodes} nodes and leaves")
         except TooLarge as error:
@@ -133,6 +143,11 @@ class _Flattener(Splitter):
         return self._descend(value, node, known or node.type not in BUILT_IN)
 
     def _node(self, value: Any, codec: NodeCodec | None) -> Node | None:
+        if is_state_dict(value) and (absent := self.abstract_keys(value)):
+            raise Unsupported(
+                f"this state dict lacks the weights {absent[0]!r}, which are on the meta device; "
+                "if the model is offloaded, save treevault.attrs.track(model), which reads them"
+            )
         if codec is not None:
             return self.node(codec, codec.split(value))
         if type(value) is PerRank:
@@ -196,6 +211,6 @@ def flatten(tree: Any, limits: Limits = DEFAULT_LIMITS) -> Flat:
 
 def classes_in(template: Any) -> dict[str, type]:
     """The classes of a template's nodes, keys and values, by type name."""
-    flattener = _Flattener(DEFAULT_LIMITS)
+    flattener = _Flattener(replace(DEFAULT_LIMITS, key_length=UNLIMITED.key_length))
     flattener.visit(template)
     return flattener.classes

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from treevault.objects import adapters, registry
-from treevault.objects.codecs import Adapter, Codec, Framework
+from treevault.objects.codecs import Adapter, Codec, Framework, NodeCodec
 from treevault.objects.records import custom_codec, record_codec
 from treevault_schemas.descriptions import BUILT_IN
 from treevault_schemas.errors import UnknownType, did_you_mean
@@ -34,7 +34,11 @@ def codec_for(cls: type) -> Codec | None:
                 return codec
     name = name_of(cls)
     found = (adapter.codec_for(cls, name) for adapter in in_use)
-    return record_codec(cls, name) or next(filter(None, found), None)
+    result = record_codec(cls, name) or next(filter(None, found), None)
+    if isinstance(result, NodeCodec):
+        for adapter in in_use:
+            result = adapter.refine(result)
+    return result
 
 
 def framework_for(cls: type) -> Framework | None:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from treevault.objects.codecs import StateTemplate
+from treevault.objects.codecs import LoadRules, StateTemplate
 from treevault_schemas.errors import InvalidInput
 from treevault_schemas.nodes import Tree
 
@@ -14,8 +14,11 @@ class Tracked:
     """State that lives elsewhere. A checkpoint holds what `read` gives, with no trace of this."""
 
     read: Callable[[], Any]
-    prepare: Callable[[Tree], StateTemplate]
+    prepare: Callable[[Tree, LoadRules], StateTemplate]
     """Says how the saved subtree that it is given goes back into the object."""
+    live_arrays: Callable[[], Any] | None = None
+    """Gives a tree of the arrays that say where the state lives, where `read` may not: a new
+    optimizer has no state yet, but its parameters may be sharded."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,3 +44,11 @@ class AsSaved:
     beside: Any = None
     otherwise: Any = None
     """What is there now: `missing="keep"` leaves it, and it supplies functions."""
+
+
+@dataclass(frozen=True, eq=False)
+class Deferred:
+    """In a tracked object's template: an array that is read only when the object asks for it."""
+
+    wrap: Callable[[Callable[[Any], object]], Any]
+    """Makes the value for this place, given a function that fills an array with the saved one."""

@@ -46,9 +46,10 @@ def register(*, name: str | None = None, aliases: Iterable[str] = ()) -> Callabl
 def register(
     cls: C | None = None, *, name: str | None = None, aliases: Iterable[str] = ()
 ) -> C | Callable[[C], C]:
-    """Let checkpoints that name this dataclass, namedtuple or enum load. Also a decorator.
+    """Let checkpoints that name this dataclass, namedtuple, enum or tensor subclass load.
 
-    `name` defaults to `module.qualname`; `aliases` are names that it was saved under before.
+    It is also a decorator. `name` defaults to `module.qualname`; `aliases` are names that it was
+    saved under before.
 
     >>> @register(name="demo.Point", aliases=["old.Point"])
     ... class Point(NamedTuple):
@@ -59,9 +60,9 @@ def register(
     if cls is None:
         return lambda later: register(later, name=name, aliases=aliases)
     known = by_class(cls) if isinstance(cls, type) else None
-    if known is None and not describes_itself(cls):
+    if known is None and not (describes_itself(cls) or hasattr(cls, "__tensor_unflatten__")):
         raise InvalidInput(
-            f"{cls!r} is no dataclass, namedtuple or enum; "
+            f"{cls!r} is no dataclass, namedtuple, enum or tensor subclass that flattens itself; "
             "register other classes with treevault.tree.register_pytree_node"
         )
     known = known or Registration(cls, default_name(cls))

@@ -90,6 +90,7 @@ class Freezer:
                 self.describe(name, description)
             return value.stored  # type: ignore[no-any-return]
         if isinstance(value, type) and self._is_known_class(value):
+            self.classes.setdefault(name_of(value), value)
             return Value(CLASS, name_of(value))
         codec = self.codec_for(cls)
         if codec is not None:

@@ -99,6 +99,7 @@ def test_symbolic_zeros_of_jax_save_as_zero(local):
     assert local.load("run") == [treevault.Zero((2,), "float32")] * 2
 
 
+@pytest.mark.slow
 def test_library_types_have_public_names_and_load_before_their_library_is_imported(local, tmp_path):
     local.save(
         "run",
@@ -148,6 +149,7 @@ def test_a_stored_number_is_never_taken_for_an_amount_of_memory(value):
         thaw(value)
 
 
+@pytest.mark.slow
 def test_tensors_on_a_device_without_addresses_are_not_taken_for_tied(tmp_path):
     # The lazy backend cannot be turned off again, so it gets a process of its own.
     script = """if True:

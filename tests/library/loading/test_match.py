@@ -1,6 +1,6 @@
 """`like=` and `into=`."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -220,19 +220,6 @@ def test_generators_are_set_where_they_are(local):
     assert ours.random() == np.random.default_rng(1).random() and theirs.initial_seed() == 1
 
 
-def test_an_nnx_model_takes_its_saved_mode_and_plain_arrays_where_it_is(local):
-    saved, model = frameworks.Net(1), frameworks.Net(2)
-    saved.mean, model.mean = jnp.ones(2), jnp.zeros(2)
-    saved.eval()
-    local.save("run", saved)
-    assert local.load("run", like=model).norm.use_running_average
-    assert not model.norm.use_running_average
-    norm = model.norm
-    assert local.load("run", into=model) is model
-    assert model.norm is norm and norm.use_running_average and model.mean.tolist() == [1, 1]
-    assert jax.tree.structure(model) == jax.tree.structure(saved)
-
-
 def test_a_template_supplies_an_nnx_graph_and_a_linen_module(local):
     local.save("run", [nnx.split(frameworks.Net(1)), frameworks.DENSE])
     parts, dense = local.load("run", like=[nnx.split(frameworks.Net(2)), linen.Dense(5)])
@@ -263,3 +250,64 @@ def test_a_target_keeps_attributes_that_could_not_be_saved(local):
     weight.main_grad = gradient = torch.zeros(2)
     local.load("run", into=weight)
     assert weight.tolist() == [1, 1] and weight.main_grad is gradient
+
+
+def test_overlapping_targets_load_only_values_that_agree(local):
+    a = torch.arange(6.0).view(2, 3)
+    views = {
+        "transposed": lambda w: w.T,
+        "a row": lambda w: w[1],
+        "flat": lambda w: w.view(-1),
+        "through NumPy": lambda w: w.numpy()[::-1],
+        "as integers": lambda w: w.view(torch.int32),
+    }
+    for view in views.values():
+        w = torch.zeros(2, 3)
+        unequal, equal = (local.save("run", {"a": a, "b": view(b)}).ref for b in (a + 10, a))
+        with pytest.raises(TreeMismatch, match=r"it is tied to \['[ab]'\] in the target"):
+            local.load(unequal, into={"a": w, "b": view(w)})
+        assert not w.any()
+        local.load(equal, into={"a": w, "b": view(w)})
+        assert torch.equal(w, a)
+
+
+def test_interleaved_targets_do_not_overlap_and_a_window_overlaps_itself(local):
+    local.save("run", [torch.ones(3, 2), torch.arange(6.0).view(3, 2)])
+    w = torch.zeros(3, 4)
+    local.load("run", into=[w[:, :2], w[:, 2:]])
+    assert w[2].tolist() == [1, 1, 4, 5]
+    with pytest.raises(TreeMismatch, match="its items share memory"):
+        local.load("run", path="[1]", into=torch.zeros(4).unfold(0, 2, 1))
+
+
+def test_one_container_or_generator_in_two_places_takes_only_equal_values(local):
+    for make in (lambda n: {"n": n}, np.random.default_rng):
+        shared = make(0)
+        with pytest.raises(TreeMismatch, match=r"\[1\]  it is tied to \[0\]"):
+            local.load(local.save("run", [make(1), make(2)]).ref, into=[shared, shared])
+        local.load(local.save("run", [make(1), make(1)]).ref, into=[shared, shared])
+        assert differences(make(1), shared) == []
+
+
+@pytest.mark.parametrize(
+    ("saved", "held"),
+    [
+        ([0.5, 0.25], []),
+        ([0.5], [9.0, np.float32(8)]),
+        ([], [1]),
+        ([{"step": 1, "loss": np.float32(2)}, jnp.float32(1)], []),
+        (deque([1, 2], 3), deque(maxlen=3)),
+        ({"train": [1.0]}, {}),
+    ],
+)
+def test_plain_data_of_another_length_takes_what_was_saved(local, saved, held):
+    local.save("run", {"losses": saved})
+    assert differences(saved, local.load("run", like={"losses": held})["losses"]) == []
+    local.load("run", into={"losses": held}, missing="keep")
+    assert differences(saved, held) == []
+
+
+def test_a_list_of_arrays_and_a_tuple_do_not_change_their_length(local):
+    for saved, held in (([np.ones(2)], []), ([1, 2], [np.ones(())]), ((1, 2), (1,))):
+        with pytest.raises(TreeMismatch, match="only in the checkpoint"):
+            local.load(local.save("run", saved).ref, like=held)

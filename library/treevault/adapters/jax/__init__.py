@@ -1,19 +1,27 @@
 """JAX."""
 
+import jax
+import jax.numpy as jnp
+from jax.sharding import AbstractMesh, Mesh
 from jax.tree_util import PyTreeDef
 
 from treevault.adapters.jax import pytree, values
 from treevault.adapters.jax.arrays import JaxArrays
 from treevault.adapters.jax.group import current_group
-from treevault.objects.codecs import Adapter
+from treevault.objects.codecs import Adapter, Zeros
+from treevault_schemas.dtypes import numpy_dtype
 
 ADAPTER = Adapter(
     codecs=values.CODECS,
     framework=JaxArrays(),
+    zeros=Zeros(
+        jax.Array, jnp.zeros_like, lambda form: jnp.zeros(form.shape, numpy_dtype(form.dtype))
+    ),
     specials=[values.KEY],
     classes=values.SCALAR_TYPES,
-    function_classes=(PyTreeDef,),
+    function_classes=(PyTreeDef, Mesh, AbstractMesh),
     class_named=pytree.class_named,
     codec_for=pytree.codec_for,
+    refine=pytree.refine,
     group=current_group,
 )

@@ -4,6 +4,10 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from jax._src.distributed import global_state
+from jax._src.tree_util import _registry
+
+NODE_TYPES: dict[type, Any] = _registry
+"""Each class that is registered as a pytree node, oldest first, with its `from_iter`."""
 
 
 def coordination_client() -> Any:

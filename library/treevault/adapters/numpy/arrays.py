@@ -7,7 +7,7 @@ import numpy as np
 
 from treevault.adapters.layout import dense_order, inverse
 from treevault.adapters.numpy.values import SCALAR_TYPES, STRINGS
-from treevault.objects.codecs import Destination, NodeCodec
+from treevault.objects.codecs import Destination, NodeCodec, Region
 from treevault.transfer.sources import Source, is_big_endian, source_of
 from treevault_schemas.arrays import Form
 from treevault_schemas.dtypes import RAW, NDArray, dtype_name, numpy_dtype
@@ -76,6 +76,10 @@ class NumpyArrays:
 
     def alias(self, value: Any, form: Form) -> Any:
         return value
+
+
+def region_of(array: NDArray) -> Region:
+    return Region("cpu", array.ctypes.data, array.strides)
 
 
 def _destination(array: NDArray, scalar: bool) -> Destination:

@@ -5,7 +5,7 @@ from typing import Any
 
 from numpy import random
 
-from treevault.adapters.standard.containers import generator_codec
+from treevault.adapters.standard.containers import stateful_codec
 
 _BIT_GENERATORS: dict[str, Any] = {
     cls.__name__: cls
@@ -31,7 +31,7 @@ def _build_legacy(state: Any) -> random.RandomState:
 
 CODECS = [
     *(
-        generator_codec(
+        stateful_codec(
             cls,
             f"numpy.random.{name}",
             lambda bits: {"state": bits.state, "seed_seq": bits.seed_seq},
@@ -40,21 +40,21 @@ CODECS = [
         )
         for name, cls in _BIT_GENERATORS.items()
     ),
-    generator_codec(
+    stateful_codec(
         random.SeedSequence,
         "numpy.random.SeedSequence",
         lambda sequence: dict(sequence.state),
         random.SeedSequence,
         lambda sequence, loaded: sequence.__init__(**loaded.state),
     ),
-    generator_codec(
+    stateful_codec(
         random.Generator,
         "numpy.random.Generator",
         lambda generator: {"bit_generator": generator.bit_generator},
         random.Generator,
         lambda generator, loaded: _copy_bits(generator.bit_generator, loaded.bit_generator),
     ),
-    generator_codec(
+    stateful_codec(
         random.RandomState,
         "numpy.random.RandomState",
         lambda generator: {"state": generator.get_state(legacy=False)},

@@ -1,6 +1,7 @@
 """The standard library's containers, and Zero."""
 
 import argparse
+import io
 import random
 import types
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -14,7 +15,7 @@ from treevault.objects.values import CLASS, Freezer, freeze
 from treevault.objects.zero import Zero
 from treevault_schemas.arrays import Form, decode_form, encode_form
 from treevault_schemas.descriptions import BUILT_IN, Description
-from treevault_schemas.errors import InvalidInput
+from treevault_schemas.errors import InvalidInput, Unsupported
 from treevault_schemas.nodes import ZERO
 from treevault_schemas.scalars import FUNCTION, Json, Value, decode_scalar, encode_scalar
 
@@ -30,11 +31,16 @@ def _codec(
 
 
 def _set_items(container: Any, parts: Parts) -> Any:
-    for key, child in zip(parts.keys or range(len(parts.children)), parts.children, strict=True):
+    for key, child in zip(parts.keys or (), parts.children, strict=True):
         container[key] = child
     if len(container) < len(parts.children):
         raise InvalidInput("two of its keys are equal")
     return container
+
+
+def _replace_items(sequence: Any, parts: Parts) -> None:
+    sequence.clear()
+    sequence.extend(parts.children)
 
 
 def _split_counter(counter: Counter[Any]) -> Parts:
@@ -85,17 +91,20 @@ def zero_codec(cls: type, as_zero: Callable[[Any], Zero]) -> NodeCodec:
     )
 
 
-def generator_codec(
+def stateful_codec(
     cls: type,
     name: str,
     state: Callable[[Any], dict[str, Any]],
     build: Callable[..., Any],
     copy_state: Callable[[Any, Any], object],
 ) -> NodeCodec:
-    """Make the codec for a random generator, which `build(**state(generator))` duplicates."""
+    """Make the codec for an object that is loaded whole, such as a random generator.
 
-    def split(generator: Any) -> Parts:
-        return Parts.of(state(generator), named=True)
+    `build(**state(obj))` duplicates it, and `copy_state(target, loaded)` sets one that exists.
+    """
+
+    def split(obj: Any) -> Parts:
+        return Parts.of(state(obj), named=True)
 
     def adopt(template: Any, loaded: Any, in_place: bool) -> Any:
         if in_place:
@@ -113,16 +122,31 @@ def _build_random(state: Any) -> random.Random:
     return generator
 
 
+def _buffer_state(buffer: io.BytesIO) -> dict[str, Any]:
+    if buffer.closed:
+        raise Unsupported("this BytesIO is closed")
+    refuse_attributes(buffer)
+    return {"data": buffer.getvalue(), "position": buffer.tell()}
+
+
+def _set_buffer(buffer: io.BytesIO, data: bytes, position: int) -> io.BytesIO:
+    buffer.seek(0)
+    buffer.truncate()
+    buffer.write(data)
+    buffer.seek(position)
+    return buffer
+
+
 CODECS = [
     _codec(dict, Parts.of, lambda parts: _set_items({}, parts), _set_items),
-    _codec(list, lambda items: Parts(list(items)), lambda parts: parts.children, _set_items),
+    _codec(list, lambda items: Parts(list(items)), lambda parts: parts.children, _replace_items),
     _codec(tuple, lambda items: Parts(list(items)), lambda parts: tuple(parts.children), None),
     _codec(Counter, _split_counter, lambda parts: _set_items(Counter(), parts), _set_items),
     _codec(
         deque,
         lambda items: Parts(list(items), context=items.maxlen),
         lambda parts: deque(parts.children, parts.context),
-        _set_items,
+        _replace_items,
     ),
     replace(
         _codec(
@@ -144,7 +168,14 @@ CODECS = [
     _namespace(argparse.Namespace),
     _namespace(types.SimpleNamespace),
     zero_codec(Zero, lambda zero: zero),
-    generator_codec(
+    stateful_codec(
+        io.BytesIO,
+        "io.BytesIO",
+        _buffer_state,
+        lambda **state: _set_buffer(io.BytesIO(), **state),
+        lambda buffer, loaded: _set_buffer(buffer, **_buffer_state(loaded)),
+    ),
+    stateful_codec(
         random.Random,
         "random.Random",
         lambda generator: {"state": generator.getstate()},

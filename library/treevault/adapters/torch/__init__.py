@@ -1,17 +1,27 @@
 """PyTorch."""
 
-from treevault.adapters.torch import pytree, special, state, values
-from treevault.adapters.torch.arrays import TorchArrays
+import torch
+
+from treevault.adapters.torch import offload, pytree, special, state, subclasses, values
+from treevault.adapters.torch.arrays import TorchArrays, region_of
 from treevault.adapters.torch.group import current_group
-from treevault.objects.codecs import Adapter
+from treevault.objects.codecs import Adapter, Zeros
 
 ADAPTER = Adapter(
     codecs=values.CODECS,
     framework=TorchArrays(),
-    specials=special.CODECS,
+    specials=[*special.CODECS, subclasses.SUBCLASS],
+    zeros=Zeros(
+        torch.Tensor,
+        torch.zeros_like,
+        lambda form: torch.zeros(form.shape, dtype=getattr(torch, form.dtype)),
+    ),
+    region_of=region_of,
+    state_of=offload.state_of,
     name_of=pytree.name_of,
     class_named=pytree.class_named,
     codec_for=pytree.codec_for,
+    live_arrays_of=state.live_arrays_of,
     state_template=state.state_template,
     global_rng=state.GLOBAL_RNG,
     group=current_group,

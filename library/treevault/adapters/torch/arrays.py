@@ -9,13 +9,14 @@ import torch
 
 from treevault.adapters.layout import dense_order
 from treevault.adapters.torch import dtensor, memory, special
-from treevault.objects.codecs import Destination, NodeCodec, Shards
+from treevault.objects.codecs import Destination, NodeCodec, Region, Shards
 from treevault.objects.values import freeze, thaw
 from treevault.transfer.boxes import Selection
 from treevault.transfer.sources import Source
 from treevault_schemas.arrays import Form
 from treevault_schemas.errors import InvalidInput, Unsupported
 from treevault_schemas.scalars import decode_scalar, encode_scalar
+from treevault_schemas.strict_json import parse_json
 
 
 class TorchArrays:
@@ -132,6 +133,13 @@ class TorchArrays:
         return _flagged(value.detach(), form)
 
 
+def region_of(tensor: torch.Tensor) -> Region | None:
+    if dtensor.is_dtensor_class(type(tensor)) or not tensor.data_ptr():
+        return None
+    strides = tuple(stride * tensor.element_size() for stride in tensor.stride())
+    return Region(str(tensor.device), tensor.data_ptr(), strides, tensor.is_conj(), tensor.is_neg())
+
+
 @lru_cache(maxsize=256)
 def _interned(view: Hashable) -> Hashable:
     """Return one shared copy of equal descriptions, since a tree's many tensors have few."""
@@ -166,7 +174,7 @@ def _dump_attributes(attributes: dict[str, Any]) -> str:
 
 def _load_attributes(text: str) -> dict[str, Any]:
     try:
-        return {**thaw(decode_scalar(json.loads(text)))}
+        return {**thaw(decode_scalar(parse_json(text, "a tensor's attributes")))}
     except InvalidInput:
         raise
     except (ValueError, TypeError, RecursionError):

@@ -30,3 +30,20 @@ def set_in_state_dict(state_dict: Any, path: tuple[str | int, ...], value: Any) 
     from torch.distributed.checkpoint._traverse import set_element
 
     set_element(state_dict, path, value)
+
+
+def loading_code(module: torch.nn.Module) -> list[Any]:
+    """List the hooks and the override that run when this module, not its children, is loaded."""
+    hooks = [
+        *module._load_state_dict_pre_hooks.values(),
+        *module._load_state_dict_post_hooks.values(),
+    ]
+    code = [getattr(hook, "hook", hook) for hook in hooks]
+    method = module._load_from_state_dict
+    if getattr(method, "__func__", None) is not torch.nn.Module._load_from_state_dict:
+        code.append(method)
+    return [getattr(function, "func", function) for function in code]
+
+
+def has_load_hooks(optimizer: Any) -> bool:
+    return bool(getattr(optimizer, "_optimizer_load_state_dict_pre_hooks", None))

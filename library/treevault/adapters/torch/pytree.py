@@ -1,7 +1,8 @@
-"""Types that a program has registered with `torch.utils._pytree`."""
+"""Types that a program has registered with torch: as pytree nodes, or as safe to load."""
 
 from torch.utils import _pytree
 
+from treevault.adapters.torch.subclasses import SUBCLASS, allowed_class, flattens_itself
 from treevault.objects.codecs import NodeCodec
 from treevault.objects.records import custom_codec
 from treevault.objects.registry import NodeFunctions, default_name
@@ -27,13 +28,13 @@ def class_named(name: str) -> type | None:
             if isinstance(c, type) and name in (name_of(c), default_name(c))
         ),
         None,
-    )
+    ) or allowed_class(name)
 
 
 def codec_for(cls: type, name: str) -> NodeCodec | None:
     node = _pytree.SUPPORTED_NODES.get(cls)
     if node is None:
-        return None
+        return SUBCLASS if flattens_itself(cls) else None
     serialized = _pytree.SUPPORTED_SERIALIZED_TYPES.get(cls)
     dump, load = (
         (serialized.to_dumpable_context, serialized.from_dumpable_context)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.torch_version import TorchVersion
 
-from treevault.adapters.standard.containers import generator_codec
+from treevault.adapters.standard.containers import stateful_codec
 from treevault.objects.codecs import Codec, ValueCodec
 
 
@@ -26,7 +26,7 @@ CODECS: list[Codec] = [
     ValueCodec(torch.device, "torch.device", str, torch.device),
     ValueCodec(torch.Size, "torch.Size", tuple, torch.Size),
     ValueCodec(TorchVersion, "torch.TorchVersion", str, TorchVersion),
-    generator_codec(
+    stateful_codec(
         torch.Generator,
         "torch.Generator",
         lambda generator: {"device": generator.device, "state": generator.get_state()},

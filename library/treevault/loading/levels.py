@@ -1,0 +1,109 @@
+"""One saved node against one container of a template: their keys, contexts and lengths."""
+
+from typing import Any
+
+import numpy as np
+
+from treevault.loading.leaves import summary
+from treevault.loading.rebuild import Rebuilder
+from treevault.objects.codecs import NodeCodec, Parts
+from treevault.objects.flatten import Splitter
+from treevault.objects.stand_ins import without_functions, without_numbers
+from treevault.objects.values import NATIVE, Freezer
+from treevault_schemas.arrays import Array
+from treevault_schemas.descriptions import BUILT_IN
+from treevault_schemas.errors import InvalidInput, TreeMismatch, UnknownType
+from treevault_schemas.nodes import DEQUE, Node, Tree, descendants
+from treevault_schemas.scalars import encode_scalar, show
+
+
+def spelled_keys(node: Node, rebuilder: Rebuilder, splitter: Splitter) -> list[str]:
+    """Spell a node's keys so that a field matches the dict key of its name, and a key of a class
+    that was renamed matches its new spelling."""
+
+    def current(key: Any) -> Any:
+        try:
+            return splitter.freeze(rebuilder.thaw(key))
+        except InvalidInput:
+            return key
+
+    if node.keys is None:
+        return [str(index) for index in range(len(node.children))]
+    return [repr(key) if type(key) is str else show(current(key)) for key in node.keys]
+
+
+def check_one_value(saved: Node, wanted: Node, same_parts: bool) -> None:
+    """Refuse a node that is one value, such as a quantized tensor, of another kind or shape."""
+    if (saved.type, saved.context) != (wanted.type, wanted.context):
+        raise _misfit(saved, wanted)
+    if same_parts and saved.keys != wanted.keys:
+        raise TreeMismatch(f"saved with the parts {saved.keys}, template {wanted.keys}")
+
+
+def _misfit(saved: Tree, wanted: Node) -> TreeMismatch:
+    return TreeMismatch(f"saved {summary(saved)}, template {summary(wanted)}")
+
+
+def loaded_context(
+    saved: Node, wanted: Node, codec: NodeCodec, parts: Parts, rebuilder: Rebuilder
+) -> Any:
+    """Return the context of the result: as a rule the saved one, with the template's functions."""
+    if saved.type != wanted.type:
+        return parts.context
+    if without_functions(saved.context) == without_functions(wanted.context):
+        return parts.context
+    if saved.keys is None and saved.children and saved.type not in BUILT_IN:
+        raise _misfit(saved, wanted)  # Its context may be what says which child is which.
+    if codec.context_from == "template":
+        return parts.context
+    functions = None
+    if not codec.dump_context and without_numbers(saved.context) == without_numbers(wanted.context):
+        freezer = Freezer()
+        freezer.freeze(parts.context, functions=True)
+        functions = iter(freezer.functions)
+    try:
+        return rebuilder.context(codec, saved, functions)
+    except UnknownType:
+        if saved.type in BUILT_IN:
+            return parts.context
+        raise _misfit(saved, wanted) from None
+
+
+def is_history(saved: Node, wanted: Node, codec: NodeCodec, extra: str) -> bool:
+    """Whether a container of plain data, such as a list of losses, has another length than it was
+    saved with, and so takes the saved items. A dict does only while it is empty."""
+    if len(saved.children) == len(wanted.children) or not codec.assign:
+        return False
+    kinds = {
+        BUILT_IN[node.type].kind if node.type in BUILT_IN else None for node in (saved, wanted)
+    }
+    if kinds == {"sequence"}:
+        fits = (
+            wanted.type != DEQUE or wanted.context is None or len(saved.children) <= wanted.context
+        )
+    else:
+        fits = kinds == {"mapping"} and not wanted.children and extra == "error"
+    return (
+        fits
+        and _is_plain(wanted.children)
+        and not any(type(item) is Array and item.form.shape for item in descendants(saved))
+    )
+
+
+def _is_plain(items: Any, depth: int = 0) -> bool:
+    if type(items) in (list, tuple, dict) and depth < 8:
+        values = items.values() if type(items) is dict else items
+        return all(_is_plain(value, depth + 1) for value in values)
+    return type(items) in NATIVE or isinstance(items, np.generic)
+
+
+def same_values(first: Tree, second: Tree) -> bool:
+    """Whether two saved subtrees have the same keys and the same leaves."""
+    if type(first) is Node and type(second) is Node:
+        return (first.keys, len(first.children)) == (second.keys, len(second.children)) and all(
+            map(same_values, first.children, second.children)
+        )
+    if type(first) is Array and type(second) is Array:
+        return first is second or first.same_bytes(second)
+    is_scalar = type(first) is type(second)
+    return is_scalar and bool(encode_scalar(first) == encode_scalar(second))

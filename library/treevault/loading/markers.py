@@ -1,0 +1,107 @@
+"""The markers in a template: tracked objects, per-rank subtrees, and places that take anything."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from treevault.loading.leaves import ABSENT, LeafMatcher, summary
+from treevault.loading.rebuild import Plan, Rebuilder, constant
+from treevault.loading.unpaired import Unpaired
+from treevault.objects.codecs import LoadRules, UnpairedKeys
+from treevault.objects.flatten import Splitter
+from treevault.objects.job import rank_and_size
+from treevault.objects.markers import AsSaved, Deferred, PerRank, Tracked
+from treevault.objects.stand_ins import needs_functions
+from treevault_schemas.errors import TreeMismatch, TreevaultError
+from treevault_schemas.nodes import LIST, Node, Tree, descendants, form_of
+
+MARKERS = (Tracked, PerRank, AsSaved, Deferred)
+
+
+class Walk(Protocol):
+    """The walk over a template, as the markers and the containers in it see it."""
+
+    rebuilder: Rebuilder
+    splitter: Splitter
+    leaves: LeafMatcher
+    unpaired: Unpaired
+    in_place: bool
+    fill_now: Callable[[Tree, str, Any], None]
+    """Reads one saved array, which has that path, into an array."""
+
+    def match(self, saved: Tree, template: Any, path: str, depth: int) -> Plan: ...
+
+    def with_functions(self, saved: Tree, current: Any, path: str, depth: int) -> Plan: ...
+
+
+def match_marker(walk: Walk, saved: Tree, marker: Any, path: str, depth: int) -> Plan:
+    if type(marker) is Tracked:
+        return _tracked(walk, saved, marker, path, depth)
+    if type(marker) is PerRank:
+        return _per_rank(walk, saved, marker, path, depth)
+    if type(marker) is AsSaved:
+        return _as_saved(walk, saved, marker, path, depth)
+    walk.unpaired.note_array(path, None, is_saved=True)
+    return lambda: marker.wrap(lambda array: walk.fill_now(saved, path, array))
+
+
+def _tracked(walk: Walk, saved: Tree, tracked: Tracked, path: str, depth: int) -> Plan:
+    if saved is ABSENT:
+        walk.unpaired.note_array(path, None, is_saved=False)
+        return constant(tracked)
+    options = walk.rebuilder.options
+    rules = LoadRules(walk.in_place, options.missing, options.extra, options.cast)
+    with walk.unpaired.something_must_match(path, "this object", even_without_arrays=True):
+        state = tracked.prepare(saved, rules)
+        for below, cause in state.faults:
+            walk.rebuilder.fault(path + below, TreeMismatch(cause))
+        plan = walk.match(saved, state.template, path, depth)
+    walk.unpaired.note_leaf(is_saved=True)
+
+    def load() -> Tracked:
+        values = plan()
+        try:
+            late = state.load(values)
+        except TreevaultError:
+            raise
+        except Exception as error:
+            cause = f"the object refused its saved state: {type(error).__name__}: {error}"
+            raise TreeMismatch.at(path, cause) from error
+        if isinstance(late, UnpairedKeys):
+            for keys, in_template in ((late.missing, True), (late.extra, False)):
+                for key in keys:
+                    walk.unpaired.found_late(f"{path}[{key!r}]", in_template)
+            if late.none_loaded:
+                walk.unpaired.none_loaded(path, "this object")
+        return tracked
+
+    return load if walk.in_place else plan
+
+
+def _per_rank(walk: Walk, saved: Tree, template: PerRank, path: str, depth: int) -> Plan:
+    rank, size = rank_and_size()
+    if saved is not ABSENT:
+        if not (type(saved) is Node and saved.type == LIST):
+            raise TreeMismatch(f"saved {summary(saved)}, template PerRank")
+        if len(saved.children) != size:
+            if template.if_resized == "keep":
+                return constant(template)
+            raise TreeMismatch(
+                f"saved by {len(saved.children)} ranks, loaded by {size}; "
+                "PerRank(…, if_resized='keep') leaves it as it is"
+            )
+        saved = saved.children[rank]
+    plan = walk.match(saved, template.tree, f"{path}[{rank}]", depth + 1)
+    return lambda: PerRank(plan(), template.if_resized)
+
+
+def _as_saved(walk: Walk, saved: Tree, template: AsSaved, path: str, depth: int) -> Plan:
+    if saved is ABSENT:
+        return constant(template.otherwise)
+    walk.unpaired.note_leaf(is_saved=True)
+    if any(map(form_of, descendants(saved))):
+        walk.unpaired.note_array(path, None, is_saved=True)
+    if framework := walk.splitter.framework_for(type(template.beside)):
+        return walk.leaves.beside(saved, template.beside, framework)
+    if template.otherwise is not None and needs_functions(saved):
+        return walk.with_functions(saved, template.otherwise, path, depth)
+    return walk.rebuilder.rebuild(saved, path, convert=False)

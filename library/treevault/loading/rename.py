@@ -1,0 +1,153 @@
+"""`rename=`: a stored tree under other names, before anything is matched or read."""
+
+import ast
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from treevault.loading.options import Rename
+from treevault.objects.state_dicts import renamed_context
+from treevault_schemas.descriptions import Types, describe
+from treevault_schemas.errors import InvalidInput
+from treevault_schemas.nodes import DICT, ORDERED_DICT, Node, Tree
+from treevault_schemas.paths import entry
+from treevault_schemas.scalars import show
+
+_STRING = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+_ENTRY = re.compile(rf"\[({_STRING})\]|\[(-?\d+)\]|\.([^.\[]+)|\[(?:{_STRING}|[^\]'\"])+\]")
+
+_Trail = tuple[tuple[Node, Any], ...]
+"""The nodes above a leaf, each with the key that leads on from it."""
+
+
+@dataclass
+class _Branch:
+    """A node of the renamed tree, while its children come in."""
+
+    source: Node | None
+    """The saved node that it takes its type from, if it has one."""
+    children: dict[Any, Any] = field(default_factory=dict)
+    new_keys: dict[str, str] = field(default_factory=dict)
+
+
+def renamed(saved: Tree, path: str, rename: Rename, types: Types) -> Tree:
+    """Move each leaf of the subtree at `path` to its new place, or drop it."""
+    if type(saved) is not Node or not saved.children:
+        return saved
+    new_keys = _by_function(rename, path) if callable(rename) else _by_prefixes(rename)
+    root = _Branch(saved)
+    for place, trail, leaf in _leaves(saved, path, ()):
+        if (keys := new_keys(place, trail)) is not None:
+            _insert(root, keys, trail, leaf, place)
+    return _node(root, types)
+
+
+def _leaves(tree: Tree, path: str, trail: _Trail) -> Iterator[tuple[str, _Trail, Tree]]:
+    if type(tree) is not Node or not tree.children:
+        yield path, trail, tree
+        return
+    for index, child in enumerate(tree.children):
+        key = index if tree.keys is None else tree.keys[index]
+        yield from _leaves(child, path + entry(tree, index), (*trail, (tree, key)))
+
+
+def _by_prefixes(prefixes: Mapping[str, str | None]) -> Callable[[str, _Trail], list[Any] | None]:
+    longest_first = sorted(prefixes.items(), key=lambda pair: -len(pair[0]))
+
+    def new_keys(path: str, trail: _Trail) -> list[Any] | None:
+        keys = [key for _, key in trail]
+        for depth, (node, key) in enumerate(trail):
+            for old, new in longest_first if type(key) is str else ():
+                # Every key starts with "", which is meant for the names of a model's weights.
+                if key.startswith(old) and (old or _names_weights(node, key, trail[depth + 1 :])):
+                    if new is None:
+                        return None
+                    keys[depth] = new + key.removeprefix(old)
+                    break
+        return keys
+
+    return new_keys
+
+
+def _names_weights(node: Node, key: str, below: _Trail) -> bool:
+    return (node.type == ORDERED_DICT and node.context is not None) or ("." in key and not below)
+
+
+def _by_function(
+    function: Callable[[str], str | None], root: str
+) -> Callable[[str, _Trail], list[Any] | None]:
+    def new_keys(path: str, trail: _Trail) -> list[Any] | None:
+        new = function(path)
+        if new is None:
+            return None
+        if new == path:
+            return [key for _, key in trail]
+        fits = isinstance(new, str) and new.startswith(root)
+        keys = _parse(new.removeprefix(root), trail) if fits else []
+        if not keys:
+            wanted = f"a path below {root}" if root else "a path, such as ['model']['weight']"
+            raise InvalidInput.at(path, f"rename gave {new!r:.200}, and must give None or {wanted}")
+        return keys
+
+    return new_keys
+
+
+def _parse(path: str, trail: _Trail) -> list[Any]:
+    """Return the keys of a path, or none if it is no path. New keys are strings or integers."""
+    known = {f"[{show(key)}]": key for _, key in trail}
+    entries = list(_ENTRY.finditer(path))
+    if "".join(found[0] for found in entries) != path:
+        return []
+    try:
+        return [
+            known[found[0]]
+            if found[0] in known
+            else found[3] or ast.literal_eval(found[1] or found[2])
+            for found in entries
+        ]
+    except (ValueError, SyntaxError):
+        return []
+
+
+def _insert(branch: _Branch, keys: list[Any], trail: _Trail, leaf: Tree, path: str) -> None:
+    for depth, key in enumerate(keys):
+        from_end = depth - len(keys)
+        if -from_end <= len(trail) and trail[from_end][0] is branch.source:
+            old = trail[from_end][1]
+            if type(old) is type(key) is str and old != key:
+                branch.new_keys[old] = key
+        if from_end == -1 and key not in branch.children:
+            branch.children[key] = leaf
+            return
+        if key not in branch.children:
+            branch.children[key] = _Branch(_source(keys, trail, depth + 1))
+        branch = branch.children[key]
+        if from_end == -1 or type(branch) is not _Branch:
+            place = "".join(f"[{show(key)}]" for key in keys[: depth + 1])
+            raise InvalidInput.at(path, f"rename gives it the place {place}, which another has")
+
+
+def _source(keys: list[Any], trail: _Trail, depth: int) -> Node | None:
+    """Find the saved node for a depth of a new path: the one with the same path, or else the one
+    that is as far from the leaf."""
+    if depth < len(trail) and keys[:depth] == [key for _, key in trail[:depth]]:
+        return trail[depth][0]
+    from_end = depth - len(keys)
+    return trail[from_end][0] if -from_end <= len(trail) else None
+
+
+def _node(branch: _Branch, types: Types) -> Node:
+    items = {
+        key: _node(child, types) if type(child) is _Branch else child
+        for key, child in branch.children.items()
+    }
+    if source := branch.source:
+        old_keys = range(len(source.children)) if source.keys is None else source.keys
+        if items.keys() == set(old_keys) and not branch.new_keys:
+            return replace(source, children=[items[key] for key in old_keys])
+        if describe(source.type, types).kind == "mapping":
+            context = renamed_context(source, branch.new_keys)
+            return Node(source.type, list(items.values()), list(items), context=context)
+    # A class cannot be built from other fields than its own, but a template can match a dict.
+    return Node(DICT, list(items.values()), list(items))

@@ -1,0 +1,204 @@
+"""The paths that only the template or only the checkpoint has, and what to tell the user."""
+
+import logging
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import combinations, islice, takewhile
+
+from treevault.loading.rebuild import Rebuilder
+from treevault_schemas.arrays import Shape
+from treevault_schemas.errors import TreeMismatch
+from treevault_schemas.nodes import Tree, form_of
+from treevault_schemas.paths import walk
+
+_log = logging.getLogger("treevault")
+_WORD = re.compile(r"[^\W\d_]+|\d+")
+_LAST_KEY = re.compile(r"(.*)\['([^'\\]*)'\]")
+_ARRAYS_COMPARED = 2000
+_WORDS_COMPARED = 24
+
+Arrays = list[tuple[str, Shape | None]]
+"""Paths, each with the shape of its array if that is known."""
+
+
+@dataclass(eq=False)
+class _Place:
+    """The root of a subtree that one side has."""
+
+    path: str
+    in_template: bool
+    arrays: Arrays
+    advice: str
+    fault: int | None = None
+    """Its place among the load's faults, unless an option lets it pass."""
+
+
+@dataclass
+class _Tally:
+    arrays: int = 0
+    paired_arrays: int = 0
+    paired: int = 0
+    places: list[_Place] = field(default_factory=list)
+
+
+class Unpaired:
+    def __init__(self, rebuilder: Rebuilder) -> None:
+        self._faults, self._options = rebuilder.faults, rebuilder.options
+        self._tally = _Tally()
+        self._unsaved: Arrays = []
+        self._shared = 0
+
+    def note_leaf(self, is_saved: bool) -> None:
+        self._tally.paired += is_saved
+
+    def note_array(self, path: str, shape: Shape | None, is_saved: bool) -> None:
+        self._tally.arrays += 1
+        self._tally.paired_arrays += is_saved
+        if not is_saved:
+            self._unsaved.append((path, shape))
+
+    def note_shared(self) -> None:
+        """Count a part of the template that was not saved here, but loads from another path."""
+        self._shared += 1
+
+    @contextmanager
+    def only_in_template(self, path: str) -> Iterator[None]:
+        """Wraps the walk over a part of the template that the checkpoint lacks."""
+        first, shared = len(self._unsaved), self._shared
+        yield
+        if self._shared == shared or len(self._unsaved) > first:
+            advice = 'pass missing="keep" to leave it as it is'
+            self._add(_Place(path, True, self._unsaved[first:], advice), self._options.missing)
+
+    def only_in_checkpoint(self, path: str, saved: Tree, template_is_empty: bool = False) -> None:
+        arrays: Arrays = [
+            (at, form.shape) for at, item in walk(saved, path) if (form := form_of(item))
+        ]
+        advice = 'pass extra="ignore" to leave it out'
+        if template_is_empty and arrays:
+            advice = "the template is empty there; if it is a new optimizer's, load into track(it)"
+        self._add(_Place(path, False, arrays, advice), self._options.extra)
+
+    def found_late(self, path: str, in_template: bool) -> None:
+        """Add a key that a tracked object could report only once it had loaded."""
+        advice = (
+            'pass missing="keep" to leave it as it is'
+            if in_template
+            else 'pass extra="ignore" to leave it out'
+        )
+        option = self._options.missing if in_template else self._options.extra
+        self._add(_Place(path, in_template, [(path, None)], advice), option)
+
+    @contextmanager
+    def something_must_match(
+        self, path: str, what: str, even_without_arrays: bool = False
+    ) -> Iterator[None]:
+        """Wraps the walk over a subtree of which a load that takes nothing is a fault."""
+        outer, inner = self._tally, _Tally()
+        self._tally, first_fault = inner, len(self._faults)
+        try:
+            yield
+        finally:
+            self._tally = outer
+            outer.arrays += inner.arrays
+            outer.paired_arrays += inner.paired_arrays
+            outer.paired += inner.paired
+            outer.places += inner.places
+        lacks_all = even_without_arrays and not inner.paired and inner.places
+        if not inner.paired_arrays and (inner.arrays or lacks_all):
+            self._refuse(path, what, inner.places, said=len(self._faults) > first_fault)
+
+    def none_loaded(self, path: str, what: str) -> None:
+        places = [place for place in self._tally.places if place.path.startswith(path)]
+        self._refuse(path, what, places, said=False)
+
+    def explain(self) -> None:
+        """Word the faults, now that both sides are known."""
+        places = self._tally.places
+        hints = _hints(places) if self._faults else {}
+        for place in places:
+            if place.fault is not None:
+                side = "only in the template" if place.in_template else "only in the checkpoint"
+                cause = "; ".join(filter(None, [side, hints.get(place, place.advice)]))
+                self._faults[place.fault] = place.path, TreeMismatch(cause)
+
+    def log(self, ref: str) -> None:
+        """Say in one line what the options let the load skip."""
+        verb = "zeroed" if self._options.missing == "zeros" else "kept"
+        clauses = []
+        for in_template, what in (
+            (True, f"{verb} what only the template has"),
+            (False, "left out what only the checkpoint has"),
+        ):
+            if paths := [p.path for p in self._tally.places if p.in_template == in_template]:
+                more = f" and {len(paths) - 3} more" * (len(paths) > 3)
+                clauses.append(f"{what}: {', '.join(paths[:3])}{more}")
+        if clauses:
+            _log.warning("loading %s %s", ref, "; ".join(clauses))
+
+    def _add(self, place: _Place, option: str) -> None:
+        self._tally.places.append(place)
+        if option == "error":
+            self._report(place)
+
+    def _report(self, place: _Place) -> None:
+        if place.fault is None:
+            place.fault = len(self._faults)
+            self._faults.append((place.path, TreeMismatch(place.advice)))
+
+    def _refuse(self, path: str, what: str, places: list[_Place], said: bool) -> None:
+        if not said:
+            cause = f"nothing in {what} matches what was saved, whatever missing= and extra= say"
+            self._faults.append((path, TreeMismatch(cause)))
+        for place in places:
+            place.advice = "" if place.advice.startswith("pass") else place.advice
+            self._report(place)
+
+
+def _hints(places: list[_Place]) -> dict[_Place, str]:
+    """Find the places whose arrays the other side has under nearly the same path."""
+    wanted, saved = (
+        list(islice(_spelled(places, in_template), _ARRAYS_COMPARED))
+        for in_template in (True, False)
+    )
+    hints: dict[_Place, str] = {}
+    for longer, shorter in ((saved, wanted), (wanted, saved)):
+        index = {(words, shape): (place, path) for place, path, words, shape in shorter}
+        for place, path, words, shape in longer:
+            twins = (index.get((rest, shape)) for rest in _shortened(words))
+            if twin := next(filter(None, twins), None):
+                new, old = sorted([(place, path), twin], key=lambda side: not side[0].in_template)
+                advice = _how_to_rename(old[1], new[1])
+                hints.setdefault(new[0], f"the checkpoint has {old[1]}: {advice}")
+                hints.setdefault(old[0], f"the template has {new[1]}: {advice}")
+    return hints
+
+
+def _spelled(
+    places: list[_Place], in_template: bool
+) -> Iterator[tuple[_Place, str, tuple[str, ...], Shape | None]]:
+    for place in places:
+        for path, shape in place.arrays if place.in_template == in_template else ():
+            yield place, path, tuple(_WORD.findall(path.lower())[-_WORDS_COMPARED:]), shape
+
+
+def _shortened(words: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
+    """Yield the words, then what is left of them without any one run before the last."""
+    yield words
+    for start, end in combinations(range(len(words)), 2):
+        yield words[:start] + words[end:]
+
+
+def _how_to_rename(saved: str, wanted: str) -> str:
+    if saved.endswith(wanted):
+        return f'pass path="{saved.removesuffix(wanted)}"'
+    if wanted.endswith(saved):
+        return f"load into the template's {wanted.removesuffix(saved)}"
+    old, new = _LAST_KEY.fullmatch(saved), _LAST_KEY.fullmatch(wanted)
+    if not (old and new and old[1] == new[1]):
+        return "pass a function as rename="
+    ends = zip(old[2].split(".")[::-1], new[2].split(".")[::-1], strict=False)
+    suffix = ".".join([end for end, _ in takewhile(lambda pair: pair[0] == pair[1], ends)][::-1])
+    return f"pass rename={ {old[2].removesuffix(suffix): new[2].removesuffix(suffix)}!r}"

@@ -1,0 +1,63 @@
+"""A module's `state_dict()`: an OrderedDict whose `_metadata` has each submodule's version.
+
+A program without torch loads and renames one too, so this is no part of that adapter.
+"""
+
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Any
+
+from treevault.objects.values import freeze, thaw
+from treevault_schemas.nodes import ORDERED_DICT, Node, Tree
+from treevault_schemas.scalars import Json, decode_scalar, encode_scalar
+
+
+def is_state_dict(value: Any) -> bool:
+    return type(value) is OrderedDict and hasattr(value, "_metadata")
+
+
+def saved_items(saved: Tree) -> dict[Any, Tree]:
+    """Return the children of a stored mapping by key, and none for anything else."""
+    return (
+        dict(zip(saved.keys, saved.children, strict=True))
+        if type(saved) is Node and saved.keys
+        else {}
+    )
+
+
+def saved_attributes(saved: Tree) -> dict[str, Any]:
+    """Return the attributes that a stored state dict had, `_metadata` among them."""
+    if type(saved) is not Node or saved.type != ORDERED_DICT:
+        return {}
+    return thaw(decode_scalar(saved.context)) or {}
+
+
+def renamed_context(saved: Node, new_keys: Mapping[str, str]) -> Json:
+    """Return the context of a stored mapping whose keys change, with the versions moved along.
+
+    A module that did not find its version would take its weights for an old version's.
+    """
+    attributes = saved_attributes(saved)
+    versions = attributes.get("_metadata")
+    if not isinstance(versions, dict):
+        return saved.context
+    moves: dict[str, str] = {}
+    for old, new in new_keys.items():
+        old_parts, new_parts = old.split(".")[:-1], new.split(".")[:-1]
+        while old_parts != new_parts:
+            moves.setdefault(".".join(old_parts), ".".join(new_parts))
+            if not old_parts or old_parts[-1:] != new_parts[-1:]:
+                break
+            old_parts, new_parts = old_parts[:-1], new_parts[:-1]
+    moved = {_moved(name, moves): held for name, held in versions.items()}
+    moved |= {new: versions[old] for old, new in moves.items() if old in versions}
+    return encode_scalar(freeze(attributes | {"_metadata": OrderedDict(moved)}))
+
+
+def _moved(module: str, moves: Mapping[str, str]) -> str:
+    """Return a module's new name. One without weights moves with the nearest one around it."""
+    parts = module.split(".")
+    for depth in range(len(parts), -1, -1):
+        if (outer := ".".join(parts[:depth])) in moves:
+            return ".".join(filter(None, [moves[outer], *parts[depth:]]))
+    return module

@@ -14,6 +14,7 @@ from treevault.transfer.reader import Reader
 from treevault.transfer.sources import Source, bytes_of
 from treevault.transfer.writer import Writer
 from treevault_schemas.arrays import Array, Shard, Sharded
+from treevault_schemas.checkpoints import Checkpoint, Commit
 from treevault_schemas.content import Content
 from treevault_schemas.dtypes import NDArray, numpy_dtype
 from treevault_schemas.errors import InvalidInput, TreeMismatch
@@ -21,10 +22,18 @@ from treevault_schemas.nodes import Node, Tree, form_of
 
 MAX_AVERAGED = 1000
 
+_FOLDER_META = "__metadata__", "weights_file", "weights_path"
 _COMPONENTS = {"complex32": np.dtype(np.float16)}
 
 _Terms = Sequence[Tree]
 """The terms of a mean are what each checkpoint has at one path."""
+
+
+def with_sources(commit: Commit, sources: Sequence[Checkpoint]) -> Commit:
+    """Add the sources as parents, and the meta by which the last one is exported as a folder."""
+    layout = {key: value for key, value in sources[-1].meta.items() if key in _FOLDER_META}
+    parents = tuple(dict.fromkeys([*commit.parents, *(source.ref for source in sources)]))
+    return replace(commit, meta={**layout, **commit.meta}, parents=parents)
 
 
 def check_count(count: int) -> None:
@@ -57,7 +66,7 @@ def averaged(readers: Sequence[Reader], writer: Writer) -> Content:
             return item
         return replace(item, children=[rebuild() for _ in item.children])
 
-    return Content(rebuild(), last.types)
+    return Content(rebuild(), last.types, last.files)
 
 
 def _key(terms: _Terms) -> tuple[int, ...]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-from treevault.analysis.averaging import averaged, check_count
+from treevault.analysis.averaging import averaged, check_count, with_sources
 from treevault.analysis.differences import compare
 from treevault.analysis.nonfinite import search
 from treevault.analysis.places import values_with_paths
@@ -68,4 +68,5 @@ class LocalAnalyses:
             writer = exits.enter_context(
                 Writer(self.store, upload, run=commit.run, compress=compress)
             )
+            commit = with_sources(commit, [reader.checkpoint for reader in readers])
             return writer.commit(commit, averaged(readers, writer))

@@ -37,6 +37,7 @@ class RemoteAnalyses:
 
     def average(self, refs: Sequence[Ref], commit: Commit, compress: bool = False) -> Checkpoint:
         check_count(len(refs))
-        body = {"refs": list(map(str, refs)), **wire.encode_labels(commit), "compress": compress}
+        body = {"refs": list(map(str, refs)), "parents": commit.parents, "compress": compress}
+        body |= wire.encode_labels(commit)
         route = wire.run_path(commit.run, "average")
         return decode_checkpoint(self.client.ask("POST", route, body, key=uuid.uuid4().hex))

@@ -18,12 +18,12 @@ def tiny_batches(monkeypatch):
 
 @pytest.fixture
 def reads(local, monkeypatch):
-    """The extents that `local` reads."""
-    extents, read = [], local.store.read
+    """The spans that `local` fetches for its readers."""
+    spans, read = [], local.store.fetch
 
     def recording(wanted):
-        extents.extend(extent for extent, _ in wanted)
+        spans.extend(span for span, _ in wanted)
         return read(wanted)
 
-    monkeypatch.setattr(local.store, "read", recording)
-    return extents
+    monkeypatch.setattr(local.store, "fetch", recording)
+    return spans

@@ -129,3 +129,15 @@ def test_torch_tensors_that_are_more_than_one_float_array(local):
     assert local.stats("mean", path="['chalf']")[0].max == 3
     with pytest.raises(TreeMismatch, match="indexes"):
         mean_of(local, torch.tensor([0.0, 1]).to_sparse(), torch.tensor([1.0, 0]).to_sparse())
+
+
+def test_an_average_has_its_sources_as_parents_and_the_last_ones_files(vault):
+    for step in range(2):
+        meta = {"weights_file": "model.safetensors", "seed": step}
+        files = {"config.json": b"%d" % step}
+        vault.save("r", np.full(2, 1.0 * step), tags=["last"], meta=meta, files=files)
+    mean = vault.average(["r@0", "r@0", "r@last"], "soup", meta={"note": "x"})
+    assert mean.parents == vault.checkpoints("soup")[0].parents == ("r@0", "r@1")
+    assert mean.meta == {"weights_file": "model.safetensors", "note": "x"}
+    assert dict(vault.files("soup")) == {"config.json": b"1"}
+    assert vault.average(["r@0"], "other", parent="soup").parents == ("soup@0", "r@0")

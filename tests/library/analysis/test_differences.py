@@ -112,7 +112,7 @@ def test_leaves_with_equal_hashes_are_not_read(local, reads):
     frozen = {"large": np.arange(100_000.0), "small": np.arange(5.0)}
     diff = diff_of(local, frozen | {"w": np.zeros(9000)}, frozen | {"w": np.ones(9000)})
     assert diff.unchanged == 2
-    assert [extent.size for extent in reads] == [72_000, 72_000]
+    assert [span.size for span in reads] == [72_000, 72_000]
 
 
 def test_tied_leaves_are_read_once_and_named_twice(local, reads):

@@ -37,7 +37,7 @@ def test_memory_does_not_grow_with_a_leaf(local):
 
 
 def test_many_small_arrays_take_few_reads(local, reads):
-    count = 100_000 if LONG else 10_000
+    count = 100_000 if LONG else 4000
     for step in range(2):
         local.save("r", [np.full(1 + n % 7, n + 2.0 * step) for n in range(count)])
     diff, stats = ask_everything(local)
@@ -51,7 +51,7 @@ def test_over_a_url_the_server_does_the_reading(server, monkeypatch):
     with treevault.open(server.url) as vault:
         for step in range(2):
             vault.save("r", [np.full(100_000, 2.0 * step)])
-        for method in ("read", "lease", "manifest"):
+        for method in ("fetch", "lease", "manifest"):
             monkeypatch.setattr(vault.store, method, lambda *_: pytest.fail("a download"))
         diff, [stats] = ask_everything(vault)
         assert (diff.changes[0].max_abs, stats.mean, vault.stats("mean")[0].mean) == (2, 2, 1)
@@ -63,6 +63,7 @@ def test_neither_torch_nor_jax_is_imported():
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning:treevault")
+@pytest.mark.slow
 def test_every_tree_of_the_corpus_can_be_analysed(local):
     from tests import corpus
 

@@ -64,7 +64,7 @@ def test_bytes_that_were_seen_are_not_read_again(local, reads, monkeypatch, reme
     frozen, integers = np.arange(10_000.0), np.arange(20_000)
     trees = [[frozen, integers, np.full(9000, float(step))] for step in range(3)]
     assert first(local, *trees) is None
-    assert sorted(extent.size for extent in reads) == [72_000] * 3 + [80_000]
+    assert sorted(span.size for span in reads) == [72_000] * 3 + [80_000]
 
 
 def test_the_same_bytes_in_another_dtype_are_looked_at(local):

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import treevault
+from tests.damage import flip_a_bit
 from tests.library.analysis.exact import REAL, arrays, python_values, root, save_sharded, shapes
 from tests.library.analysis.exact import squares as sum_of_squares
 from treevault.analysis import LeafStats
@@ -44,7 +45,7 @@ def test_figures_agree_with_exact_arithmetic(local, tiny_batches, dtype, data):
         assert stats.std == pytest.approx(spread, rel=1e-12, abs=0)
 
 
-def test_a_leaf_of_several_blobs_agrees_with_numpy(local):
+def test_a_leaf_of_several_chunks_agrees_with_numpy(local):
     array = np.random.default_rng(0).normal(3, 2, (1500, 1999)).astype(np.float32)
     stats, wide = stats_of(local, array), array.astype(np.float64)
     assert (stats.min, stats.max) == (wide.min(), wide.max())
@@ -121,7 +122,6 @@ def test_every_kind_of_leaf_has_a_row(vault):
 
 def test_damage_names_the_leaf(local, tmp_path):
     local.save("r", {"w": np.ones(100_000)})
-    [blob] = (tmp_path / "vault" / "blobs").glob("*/*")
-    blob.unlink()
+    flip_a_bit(local, tmp_path / "vault", "r", "['w']")
     with pytest.raises(Damaged, match=r"\['w'\]"):
         local.stats("r")

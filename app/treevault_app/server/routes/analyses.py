@@ -10,14 +10,13 @@ from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, Strict
 from treevault import analysis
 from treevault.analysis import LocalAnalyses
 from treevault.analysis.averaging import MAX_AVERAGED
-from treevault.analysis.distances import ratio
 from treevault_app.server.replies import JsonReply, created
 from treevault_app.server.roles import needs
 from treevault_app.server.routing import KeyedUpload, RefInPath, Repo, RunInPath, api_router
 from treevault_schemas import api
-from treevault_schemas.checkpoints import Commit
+from treevault_schemas.checkpoints import Commit, decode_metrics
 from treevault_schemas.refs import parse_ref
-from treevault_schemas.scalars import decode_meta, decode_scalar
+from treevault_schemas.scalars import decode_meta
 
 RefInQuery = Annotated[str, Query(description="`run@step`, `run@tag` or `run`.", examples=["gpt2"])]
 Subtree = Annotated[str, Query(description="Only this subtree.", examples=["['model']"])]
@@ -36,6 +35,7 @@ class Average(BaseModel):
     metrics: dict[str, Any] = {}
     meta: dict[str, Any] = {}
     tags: list[StrictStr] = []
+    parents: list[StrictStr] = Field([], description="Parents to record before `refs`.")
     overwrite: StrictBool = False
     force: StrictBool = False
     compress: StrictBool = False
@@ -81,10 +81,8 @@ async def average(
     request: Request, repository: Repo, run: RunInPath, body: Average, upload: KeyedUpload
 ) -> Response:
     """Save the mean of some checkpoints' floating-point arrays. All else comes from the last."""
-    given = {name: decode_scalar(value) for name, value in body.metrics.items()}
-    metrics: Any = {name: ratio(v, 1) if type(v) is int else v for name, v in given.items()}
-    meta = decode_meta(body.meta)
-    commit = Commit(run, body.step, metrics, meta, tuple(body.tags), body.overwrite, body.force)
+    labels = decode_metrics(body.metrics), decode_meta(body.meta), tuple(body.tags)
+    commit = Commit(run, body.step, *labels, body.overwrite, body.force, tuple(body.parents))
     refs = [parse_ref(ref) for ref in body.refs]
     work = partial(LocalAnalyses(repository).average, refs, commit, body.compress, upload)
     return created(await request.app.state.capacity.long(work))

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from treevault_app.cli import analyse, browse, maintain, move, organise
+from treevault_app.cli import analyse, browse, maintain, move, organise, projects, serve, tokens
 from treevault_app.cli.options import CATALOG_HELP, JSON_HELP, VAULT_HELP
 from treevault_app.display import printable
 from treevault_schemas.errors import InvalidInput, TreevaultError
@@ -22,7 +22,7 @@ _new_app = partial(
 )
 
 _COMMANDS: dict[str, Callable[..., None]] = {
-    "serve": maintain.serve,
+    "serve": serve.serve,
     "ls": browse.ls,
     "show": browse.show,
     "diff": analyse.diff,
@@ -39,10 +39,24 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "verify": maintain.verify,
     "gc": maintain.gc,
     "recover": maintain.recover,
+    "project create": projects.create,
+    "project ls": projects.ls,
+    "project set": projects.set_quota,
+    "project rm": projects.rm,
+    "token create": tokens.create,
+    "token ls": tokens.ls,
+    "token revoke": tokens.revoke,
+}
+_GROUPS = {
+    "project": _new_app(help="Create, list, change and erase a server's projects."),
+    "token": _new_app(help="Create, list and revoke a server's tokens."),
 }
 app = _new_app()
 for _name, _command in _COMMANDS.items():
-    app.command(_name)(_command)
+    _group, _, _verb = _name.rpartition(" ")
+    _GROUPS.get(_group, app).command(_verb)(_command)
+for _name, _commands in _GROUPS.items():
+    app.add_typer(_commands, name=_name)
 
 
 @app.callback(invoke_without_command=True)
@@ -86,12 +100,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _run(arguments: Sequence[str]) -> Any:
+    # Help goes past the root: to convert its options, typer would import pydantic.
     match arguments:
-        case [name, "-h" | "--help"] if name in _COMMANDS:
-            # Past the root: to convert its options, typer would import pydantic.
+        case [*words, "-h" | "--help"] if (name := " ".join(words)) in _COMMANDS:
             alone = _new_app()
             alone.command(name)(_COMMANDS[name])
             return alone(["--help"], prog_name=f"treevault {name}", standalone_mode=False)
+        case [name] | [name, "-h" | "--help"] if name in _GROUPS:
+            return _GROUPS[name](["--help"], prog_name=f"treevault {name}", standalone_mode=False)
     return app(arguments, prog_name="treevault", standalone_mode=False)
 
 

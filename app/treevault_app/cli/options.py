@@ -1,6 +1,10 @@
 """The options that commands share, and the vault that they name."""
 
+import re
+import secrets
+from contextlib import closing
 from typing import TYPE_CHECKING, Annotated, Any
+from urllib.parse import quote
 
 import typer
 
@@ -13,6 +17,7 @@ if TYPE_CHECKING:
 VAULT_HELP = "A directory, a server's URL, or s3://bucket/prefix."
 CATALOG_HELP = "The catalog, if it is not the SQLite file in the directory."
 JSON_HELP = "Print JSON, for scripts."
+PROJECT_IN_URL = re.compile(r"(?<!/)/p/[^/,]+/*(?=,|$)")
 
 
 def _inherit(context: typer.Context, parameter: typer.CallbackParam, value: Any) -> Any:
@@ -59,6 +64,31 @@ def open_vault(
         raise InvalidInput("the vault's location is empty; give a directory or a URL")
     catalog = None if is_url(location) else catalog
     return treevault.open(location, token=token, catalog=catalog, create=create)
+
+
+def ask_server(
+    location: str,
+    method: str,
+    path: str,
+    data: Any = None,
+    *,
+    project: str | None = None,
+    **query: object,
+) -> Any:
+    """Return the JSON reply of a route. `project` replaces the one in the URL; "" is the root."""
+    from treevault.client import Client
+
+    if not is_url(location):
+        raise InvalidInput(
+            "projects and tokens belong to a server; name it with --vault or TREEVAULT_URL, "
+            "such as http://127.0.0.1:8700"
+        )
+    if project is not None:
+        within = project and f"/p/{quote(project, safe='', errors='replace')}"
+        urls = PROJECT_IN_URL.sub("", location).split(",")
+        location = ",".join(url.strip().rstrip("/") + within for url in urls)
+    with closing(Client(location)) as client:
+        return client.ask(method, path, data, key=secrets.token_hex(16), **query)
 
 
 def parse_metrics(given: list[str] | None) -> dict[str, float]:

@@ -1,61 +1,98 @@
-"""Who may ask for what: the Host and Origin checks, and the two tokens."""
+"""Who sent a request: the holder of a token, or on a server without one, its own account."""
 
+import getpass
+import os
 from base64 import b64decode
+from contextlib import suppress
 from dataclasses import replace
 from hashlib import sha256
 from hmac import compare_digest
-from urllib.parse import unquote
 
 from starlette.requests import Request
 
+from treevault_app.server import cookies
 from treevault_app.server.roles import Caller
+from treevault_app.server.service import Service
 from treevault_app.server.settings import Settings
-from treevault_schemas.errors import Forbidden, Unauthorized
+from treevault_app.server.tokens import SECRET, use_token
+from treevault_schemas.errors import Forbidden, ProjectNotFound, Unauthorized
 
-COOKIE = "treevault"
+ADMINISTRATOR = Caller("TREEVAULT_TOKEN", "service")
+READER = Caller("TREEVAULT_READ_TOKEN", "read")
+
+_WRONG = (
+    "the token is absent or wrong: set TREEVAULT_TOKEN, or send it as "
+    "'Authorization: Bearer <token>'"
+)
 
 
 class Access:
-    def __init__(self, settings: Settings) -> None:
-        self._open = settings.token is None and not settings.needs_token
-        self._write, self._read = (
-            token and sha256(token.encode()).digest()
-            for token in (settings.token, settings.read_token)
-        )
+    def __init__(self, settings: Settings, service: Service) -> None:
+        self._service = service
+        tokenless = settings.token is None and not settings.needs_token
+        self._owner = Caller(_account_name(), "service") if tokenless else None
+        configured = (settings.token, ADMINISTRATOR), (settings.read_token, READER)
+        self._configured = [(_digest(token), caller) for token, caller in configured if token]
 
     async def identify(self, request: Request) -> Caller:
-        if self._open:
-            if not await request.state.peer.is_owner():
-                raise Forbidden(
-                    "this server has no token, so only the account that runs it may use it; to "
-                    "let others in, start it with TREEVAULT_TOKEN set, and give them that token"
-                )
-            return Caller("owner", "service")
-        given = _token(request.headers.get("authorization", ""))
-        session = request.cookies.get(COOKIE, "")
-        if session and not given:
-            return replace(await self.holder(unquote(session).encode()), signed_in=True)
-        return await self.holder(given)
+        """Return the caller, or raise Unauthorized or Forbidden."""
+        scheme, token = _authorization(request)
+        # A proxy's own password box also makes a browser send Basic.
+        if scheme != "bearer" and (cookie := cookies.cookie_of(request)):
+            try:
+                service = self._service
+                behind = await service.recent.get(cookies.token_behind, service.root, cookie)
+                return replace(await self.holder(behind), signed_in=True)
+            except Unauthorized:
+                if not (token or self._owner):
+                    raise
+        if self._owner is None or SECRET.fullmatch(token):
+            return await self.holder(token)
+        if not await request.state.peer.is_owner():
+            raise Forbidden(
+                "this server has no token, so only the account that runs it may use it; to let "
+                "others in, start it with TREEVAULT_TOKEN set, and give them that token"
+            )
+        return self._owner
 
-    async def holder(self, token: bytes) -> Caller:
+    async def holder(self, token: str) -> Caller:
+        """Return the caller whom the token stands for, or raise Unauthorized."""
         # Digests, so that the time taken does not even tell a token's length.
-        given = sha256(token).digest()
-        if self._write and compare_digest(given, self._write):
-            return Caller("TREEVAULT_TOKEN", "service")
-        if self._read and compare_digest(given, self._read):
-            return Caller("TREEVAULT_READ_TOKEN", "read")
-        raise Unauthorized(
-            "the token is absent or wrong: set TREEVAULT_TOKEN, or send it as "
-            "'Authorization: Bearer <token>'"
-        )
+        given = _digest(token)
+        for digest, caller in self._configured:
+            if compare_digest(given, digest):
+                return caller
+        if named := SECRET.fullmatch(token):
+            found = self._service.recent.get(self._named, named["project"], named["name"], token)
+            return await found
+        raise Unauthorized(_WRONG)
+
+    def _named(self, project: str, name: str, secret: str) -> Caller:
+        # The refusal is the same for every cause, so that it tells no stranger what exists.
+        with suppress(ProjectNotFound), self._service.repository(project) as repository:
+            if token := use_token(repository, project, name, secret):
+                return Caller(token.name, token.role, token.project)
+        raise Unauthorized(_WRONG)
 
 
-def _token(authorization: str) -> bytes:
-    """A bearer token, or the password of HTTP Basic, with which browsers sign in."""
-    scheme, _, value = authorization.partition(" ")
-    if scheme.lower() == "bearer":
-        return value.strip().encode()
+def _authorization(request: Request) -> tuple[str, str]:
+    """Return the scheme and the token, which for HTTP Basic is the password."""
+    scheme, _, value = request.headers.get("authorization", "").partition(" ")
+    match scheme.lower():
+        case "bearer":
+            return "bearer", value.strip()
+        case "basic":
+            with suppress(ValueError):
+                return "basic", b64decode(value).partition(b":")[2].decode()
+    return "", ""
+
+
+def _digest(token: str) -> bytes:
+    return sha256(token.encode(errors="surrogatepass")).digest()
+
+
+def _account_name() -> str:
     try:
-        return b64decode(value).partition(b":")[2] if scheme.lower() == "basic" else b""
-    except ValueError:
-        return b""
+        return getpass.getuser()
+    except (KeyError, OSError):  # A container may run under a number that has no name.
+        return str(os.geteuid())

@@ -1,56 +1,91 @@
 """What a route knows of its request: the caller, the vault, and the path that links start with."""
 
-import re
+from functools import partial
 
+from anyio import to_thread
 from fastapi import Request
 
+from treevault_app.server.access import Access
 from treevault_app.server.gate import Exchange
-from treevault_app.server.roles import Caller, Role, declared_role
-from treevault_schemas.errors import Forbidden
+from treevault_app.server.roles import Caller, declared_role
+from treevault_app.server.service import Service
+from treevault_schemas.errors import Forbidden, InvalidInput
 from treevault_storage.repository import Repository
 
-_READS = re.compile(r"(GET|HEAD) .*|POST /v1/blobs/read|\w+ /v1/(leases|holds)/.*", re.DOTALL)
+_LONGEST_KEY = 255
 
 
 async def admit(request: Request) -> None:
     """Refuse a caller who lacks the route's role. The app runs this before every route."""
-    if not _exchange(request).admitted:
+    exchange = _exchange(request)
+    if exchange.check_again is None:
         await check_again(request)
-        _exchange(request).admitted = True
+        exchange.check_again = partial(check_again, request)
 
 
 async def check_again(request: Request) -> None:
-    """Raise if the caller may no longer use the route. A stream calls this every second."""
-    exchange, route = _exchange(request), request.scope["route"]
-    role: Role = declared_role(route.endpoint) or (
-        "read" if _READS.fullmatch(f"{request.method} {route.path}") else "write"
-    )
-    if role != "anyone":
-        exchange.caller = await request.app.state.access.identify(request)
-        if not exchange.caller.may(role):
-            raise Forbidden("this token is read-only")
+    """Raise if the caller may not use the route now. The gate calls this while bytes flow."""
+    role = declared_role(request.scope["route"].endpoint)
+    if role == "anyone":
+        return
+    access: Access = request.app.state.access
+    caller = _exchange(request).caller = await access.identify(request)
+    if caller.role != "service" and caller.project != project_of(request):
+        home = f"the project {caller.project!r}" if caller.project else "the root vault"
+        raise Forbidden(
+            f"the token {caller.name!r} is only for {home}, "
+            f"at {base_path(request, caller.project) or '/'} on this server"
+        )
+    if not caller.may(role):
+        has = "is read-only" if caller.role == "read" else f"has the role {caller.role!r}"
+        needed = "the server's TREEVAULT_TOKEN" if role == "service" else f"the role {role!r}"
+        raise Forbidden(f"the token {caller.name!r} {has}, and this needs {needed}")
+    if project := project_of(request):  # It may not exist, or no longer.
+        service = service_of(request)
+        await service.recent.get(service.folder_and_quota, project)
 
 
 async def repository_of(request: Request) -> Repository:
-    """The repository of the request's project, acting for its caller. Routes take it as `Repo`."""
-    if project_of(request):
-        raise Forbidden("this server has no projects")
-    repository: Repository = request.app.state.repository
-    return repository.acting(key=request.headers.get("idempotency-key"))
+    """Return the request's repository, acting for its caller. Routes take it as `Repo`."""
+    caller, service = caller_of(request), service_of(request)
+    if not caller.may("read"):
+        raise Forbidden("a route that anyone may use has no repository")
+    repository, quota = service.root, None
+    if project := project_of(request):
+        folder, quota = await service.recent.get(service.folder_and_quota, project)
+        pool = service.pool
+        repository = pool.take_if_open(folder) or await to_thread.run_sync(pool.take, folder)
+        _exchange(request).at_end.callback(pool.give_back, folder)
+    return repository.acting(
+        actor=caller.name, key=key_of(request), may_remove=caller.may("write"), quota=quota
+    )
+
+
+def service_of(request: Request) -> Service:
+    service: Service = request.app.state.service
+    return service
 
 
 def caller_of(request: Request) -> Caller:
-    """The admitted caller. On a route that `anyone` may use, it is always the stranger."""
+    """Return the admitted caller. On a route that `anyone` may use, it is the stranger."""
     return _exchange(request).caller
 
 
 def project_of(request: Request) -> str:
-    """The name of the project in the request's URL, or "" for the root."""
+    """Return the name of the project in the request's URL, or "" for the root."""
     return _exchange(request).place.project
 
 
+def key_of(request: Request) -> str | None:
+    """Return the Idempotency-Key, which makes a change safe to repeat."""
+    key = request.headers.get("idempotency-key")
+    if key is not None and not 0 < len(key) <= _LONGEST_KEY:
+        raise InvalidInput(f"an Idempotency-Key has 1 to {_LONGEST_KEY} characters")
+    return key
+
+
 def base_path(request: Request, project: str | None = None) -> str:
-    """What goes before "/v1/…" or "/runs/…" in a link: "", "/vault" or "/vault/p/vision".
+    """Return what goes before "/v1/…" or "/runs/…" in a link: "", "/vault" or "/vault/p/vision".
 
     `project` names another project than the request's, and "" the root.
     """

@@ -1,4 +1,4 @@
-"""The app of one worker: its repository, its routes and the gate before them."""
+"""The app of one worker: its repositories, its routes and the gate before them."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
@@ -25,13 +25,15 @@ from treevault_app.server.routes import (
     hub,
     operations,
     packs,
+    projects,
     runs,
+    tokens,
     trees,
     types,
     uploads,
 )
+from treevault_app.server.service import Service
 from treevault_app.server.settings import Settings, read_settings
-from treevault_storage.repository import Repository
 
 # Routes are tried in order, and the client's are the busiest.
 ROUTERS = (
@@ -45,6 +47,8 @@ ROUTERS = (
     types.router,
     analyses.router,
     operations.router,
+    projects.router,
+    tokens.router,
     docs.router,
     web.router,
     hub.router,  # Last, since its routes begin with any run's name.
@@ -67,7 +71,6 @@ def create_app(settings: Settings | None = None) -> FastAPI:
     )
     app.state.settings = settings or read_settings()
     app.add_middleware(Gate, settings=app.state.settings, error_page=web.error_page)
-    app.state.access = Access(app.state.settings)
     for router in ROUTERS:
         app.include_router(router)
     return app
@@ -79,7 +82,8 @@ async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
     collect_less_often()
     settings: Settings = app.state.settings
     app.state.capacity = Capacity(settings)
-    with closing(Repository(settings.data, settings.catalog)) as app.state.repository:
+    with closing(Service(settings.data, settings.catalog)) as app.state.service:
+        app.state.access = Access(settings, app.state.service)
         yield
 
 

@@ -5,7 +5,8 @@ import logging
 import re
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack, suppress
 
 from starlette.datastructures import Headers
 from starlette.requests import Request
@@ -21,10 +22,11 @@ from treevault_app.server.roles import STRANGER
 from treevault_app.server.settings import Settings
 from treevault_app.server.sites import check_site
 from treevault_app.server.urls import Place, locate
-from treevault_schemas.errors import InvalidInput, TooLarge
+from treevault_schemas.errors import InvalidInput, TooLarge, TreevaultError, Unavailable
 from treevault_schemas.limits import KiB, MiB
 
 _REQUEST_ID = re.compile(r"[A-Za-z0-9._-]{1,64}")
+_CHECK_SECONDS = 1.0
 _PROGRESS_BYTES = 16 * KiB
 """A body that brings less than this has stalled, so that a trickle cannot hold a turn for ever."""
 _REPLY_HEADERS = [
@@ -51,16 +53,16 @@ class Exchange:
         )
         """The bytes of the request's body, or None if it is chunked."""
         self.caller = STRANGER
-        self.admitted = False
+        self.check_again: Callable[[], Awaitable[None]] | None = None
+        """Set once the caller is admitted. It raises if the caller no longer would be."""
         self.place = Place()
+        self.at_end = ExitStack()
+        """Closed after the reply's last byte."""
         self.status = self.received = self.sent = 0
         self._limit, self._advice = 2 * MiB, ""
         self._receive, self._send = receive, send
         self._stall, self._waited, self._complete = stall, 0.0, False
-
-    @property
-    def may_write(self) -> bool:
-        return self.caller.may("save")
+        self._checked = time.monotonic()
 
     def allow(self, limit: int, advice: str = "") -> None:
         """Take a body of up to `limit` bytes, where the default suits only small JSON."""
@@ -84,6 +86,7 @@ class Exchange:
         moved = self.received // _PROGRESS_BYTES > before // _PROGRESS_BYTES
         self._waited = 0 if moved else self._waited + time.monotonic() - began
         self._check_size()
+        await self._check_caller()
         return message
 
     async def send(self, message: Message) -> None:
@@ -94,8 +97,20 @@ class Exchange:
                 *_REPLY_HEADERS,
                 (b"x-request-id", self.id.encode()),
             ]
+        elif message.get("more_body"):
+            await self._check_caller()
         self.sent += len(message.get("body", b""))
         await self._send(message)
+
+    async def _check_caller(self) -> None:
+        """End a long upload, download or stream of events once its token is revoked."""
+        if self.check_again and time.monotonic() - self._checked > _CHECK_SECONDS:
+            self._checked = time.monotonic()
+            try:
+                with suppress(Unavailable):  # An outage of the catalog revokes nothing.
+                    await self.check_again()
+            except TreevaultError as error:
+                raise problem_of(error) from None
 
     def _check_size(self) -> None:
         if max(self.size or 0, self.received) > self._limit:
@@ -134,6 +149,9 @@ class Gate:
             _record(scope, exchange, time.perf_counter() - began, problem, error)
         else:
             _record(scope, exchange, time.perf_counter() - began)
+        finally:
+            exchange.at_end.close()
+            exchange.check_again = None  # It refers to the request, which refers to the exchange.
 
 
 def _check_version(headers: Headers) -> None:
@@ -164,6 +182,8 @@ def _record(
     fields = {
         "request_id": exchange.id,
         "client": (scope["client"] or [None])[0],
+        "actor": exchange.caller.name or None,
+        "project": exchange.place.project or None,
         "method": method,
         "path": scope["path"][:1000],
         "status": exchange.status,

@@ -5,6 +5,8 @@ import logging
 from datetime import UTC, datetime
 from typing import Any
 
+from treevault_app.server.tokens import without_secrets
+
 log = logging.getLogger("treevault.server")
 
 
@@ -19,7 +21,7 @@ class JsonLines(logging.Formatter):
         }
         if record.exc_info:
             line["traceback"] = self.formatException(record.exc_info)
-        return json.dumps(line)
+        return without_secrets(json.dumps(line))
 
 
 def log_config(level: str) -> dict[str, Any]:

@@ -43,5 +43,8 @@ def needs(role: Role) -> Callable[[Endpoint], Endpoint]:
     return declare
 
 
-def declared_role(endpoint: Callable[..., Any]) -> Role | None:
-    return vars(endpoint).get("role")
+def declared_role(endpoint: Callable[..., Any]) -> Role:
+    if "role" not in vars(endpoint):
+        raise TypeError(f"the route {endpoint.__name__} must declare its role with @needs")
+    role: Role = vars(endpoint)["role"]
+    return role

@@ -10,6 +10,7 @@ from treevault_app.server.admission import admit, repository_of
 from treevault_app.server.bodies import media_type, parse_json
 from treevault_app.server.problems import PROBLEM_JSON, problem_of, wrong_media_type
 from treevault_app.server.replies import JsonReply
+from treevault_app.server.roles import declared_role
 from treevault_schemas.chunks import hash_of
 from treevault_schemas.errors import InvalidInput, did_you_mean
 from treevault_schemas.refs import Ref, make_ref
@@ -68,6 +69,12 @@ def api_router(tag: str) -> APIRouter:
 
 class _StrictRoute(APIRoute):
     """FastAPI ignores a parameter that it does not know, but `?dryrun=true` must not delete."""
+
+    def __init__(self, path: str, endpoint: Callable[..., Any], **options: Any) -> None:
+        role = declared_role(endpoint)
+        extra = {"x-role": role, **({"security": []} if role == "anyone" else {})}
+        options["openapi_extra"] = extra | (options.get("openapi_extra") or {})
+        super().__init__(path, endpoint, **options)
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()

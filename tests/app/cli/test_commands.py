@@ -17,13 +17,18 @@ from tests.servers import Server, free_port
 from treevault_app.cli.commands import app
 
 ROOT = typer.main.get_command(app)
+COMMANDS = {
+    f"{name} {verb}".strip(): command
+    for name, entry in ROOT.commands.items()
+    for verb, command in getattr(entry, "commands", {"": entry}).items()
+}
 COMMAND = [sys.executable, "-m", "treevault_app.cli"]
 
 
 def test_help_imports_nothing_slow():
     code = (
         "import sys; from treevault_app.cli import main\n"
-        f"for words in [[], *([name] for name in {list(ROOT.commands)})]:\n"
+        f"for words in [[], *map(str.split, {[*ROOT.commands, *COMMANDS]})]:\n"
         "    assert main([*words, '--help']) == 0\n"
         "print(*sys.modules, file=sys.stderr)"
     )
@@ -33,8 +38,8 @@ def test_help_imports_nothing_slow():
 
 
 def test_a_commands_help_is_the_same_behind_a_shared_option(cli):
-    for name in ROOT.commands:
-        assert cli(name, "-h").words == cli("--json", name, "--help").words
+    for words in map(str.split, {*ROOT.commands, *COMMANDS}):
+        assert cli(*words, "-h").words == cli("--json", *words, "--help").words
 
 
 def test_the_docs_have_every_command_and_option_and_no_others():
@@ -43,10 +48,10 @@ def test_the_docs_have_every_command_and_option_and_no_others():
 
     page = (Path(__file__).parents[3] / "docs" / "cli.md").read_text()
     shared, *sections = re.split(r"^### ", page, flags=re.MULTILINE)
-    named = {text.split()[0].strip("`"): text.split("\n## ")[0] for text in sections}
-    assert list(named) == list(ROOT.commands)
+    named = {re.match("`([a-z]+( [a-z]+)?)", text)[1]: text.split("\n## ")[0] for text in sections}
+    assert sorted(named) == sorted(COMMANDS)
     assert options(ROOT) <= set(re.findall(r"--[a-z-]+", shared))
-    for name, command in ROOT.commands.items():
+    for name, command in COMMANDS.items():
         documented = set(re.findall(r"--[a-z][a-z-]*", named[name]))
         assert options(command) - options(ROOT) <= documented <= options(command), name
 
@@ -66,6 +71,8 @@ def test_the_docs_have_every_command_and_option_and_no_others():
         (["export", "gpt2", "model.xyz"], 2, ".safetensors"),
         (["ls", "--vault", ""], 2, "empty"),
         (["recover", "--vault", "http://127.0.0.1:8700"], 2, "stop the server"),
+        (["project", "ls"], 2, "TREEVAULT_URL"),
+        (["token", "create", "ci", "--role", "read", "--expires", "30"], 2, "30d"),
         (["serve", "--workers", "0"], 2, "workers"),
         (["--vault", "elsewhere", "serve"], 2, "--data"),
     ],

@@ -1,5 +1,6 @@
 """Looking after a server: health, metrics, verify and gc."""
 
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Annotated
 
@@ -8,8 +9,10 @@ from fastapi.responses import PlainTextResponse
 from pydantic import BaseModel
 
 from treevault.client.session import API_VERSION
+from treevault_app.server import metrics
+from treevault_app.server.access import READER
+from treevault_app.server.admission import caller_of, project_of, service_of
 from treevault_app.server.logs import log
-from treevault_app.server.metrics import exposition
 from treevault_app.server.replies import JsonReply
 from treevault_app.server.roles import needs
 from treevault_app.server.routing import Repo, api_router
@@ -42,12 +45,12 @@ async def gc(request: Request, repository: Repo) -> Response:
     return JsonReply(asdict(await request.app.state.capacity.long(repository.gc)))
 
 
-@router.get("/healthz", response_model=api.Health, openapi_extra={"security": []})
+@router.get("/healthz", response_model=api.Health)
 @needs("anyone")
-async def health(request: Request, repository: Repo) -> Response:
+async def health(request: Request) -> Response:
     """Answer 200 while the repository can be reached, else 503. It needs no token."""
     try:
-        await request.app.state.capacity.probe(repository.ping)
+        await request.app.state.capacity.probe(service_of(request).root.ping)
     except TreevaultError as error:
         # Anyone may ask, so the addresses in the cause go only to the log.
         log.error("the health check failed: %s", error)
@@ -55,7 +58,7 @@ async def health(request: Request, repository: Repo) -> Response:
     return JsonReply({"status": "ok"})
 
 
-@router.get("/v1/version", response_model=Version, openapi_extra={"security": []})
+@router.get("/v1/version", response_model=Version)
 @needs("anyone")
 async def version() -> Response:
     """Get the version of the Python client's protocol. It needs no token."""
@@ -64,6 +67,17 @@ async def version() -> Response:
 
 @router.get("/metrics", response_class=PlainTextResponse)
 @needs("read")
-def metrics() -> Response:
-    """Get the counters and histograms in Prometheus's text format."""
-    return Response(exposition(), media_type="text/plain; version=0.0.4; charset=utf-8")
+def get_metrics(request: Request) -> Response:
+    """Get the server's traffic and each project's use, in Prometheus's text format.
+
+    Under a project, it has only that project's use.
+    """
+    service, project = service_of(request), project_of(request)
+    caller, projects = caller_of(request), []
+    # The counters matter most during an outage, so they are sent without the gauges then.
+    with suppress(TreevaultError):
+        projects.append(service.project(project))
+        if not project and (caller.may("service") or caller.name == READER.name):
+            projects += service.projects()
+    text = (b"" if project else metrics.traffic()) + metrics.usage(projects)
+    return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")

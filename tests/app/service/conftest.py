@@ -1,0 +1,80 @@
+"""Two replicas of one service, on the embedded default and on S3 with PostgreSQL."""
+
+import uuid
+from contextlib import ExitStack
+
+import httpx
+import pytest
+
+import treevault
+from tests.app.server.probes import bearer
+from tests.servers import Server
+from tests.storage.services import postgres, seaweed  # noqa: F401
+
+ADMIN, READER = "admin-4f9c2e7b1a", "reader-8d3b6a5c0e"
+BACKENDS = ["embedded", pytest.param("cluster", marks=pytest.mark.slow)]
+
+
+def new_place(request, folder):
+    """The settings of a server on empty storage of the kind `request.param`."""
+    settings = {"data": folder / "data", "token": ADMIN, "read_token": READER}
+    if request.param == "cluster":
+        s3, database = request.getfixturevalue("seaweed"), request.getfixturevalue("postgres")
+        settings |= {"data": s3.location(), "catalog": database.database()}
+        settings["environment"] = s3.environment
+    return settings
+
+
+class Administered:
+    """A running server, as its administrator uses it."""
+
+    def __init__(self, server):
+        self.server, self.url = server, server.url
+        self.http = httpx.Client(
+            base_url=server.url, headers=bearer(ADMIN), timeout=120, trust_env=False
+        )
+
+    def project(self, quota=None, name=None):
+        name = name or f"team-{uuid.uuid4().hex[:8]}"
+        self.http.post("/v1/projects", json={"name": name, "quota": quota}).raise_for_status()
+        return name
+
+    def token(self, project, role, name=None, **more):
+        new = {"name": name or f"{role}-{uuid.uuid4().hex[:8]}", "role": role, **more}
+        reply = self.http.post(f"{base(project)}/v1/tokens", json=new)
+        return reply.raise_for_status().json()["token"]
+
+    def open(self, project, token=ADMIN):
+        return treevault.open(self.url + base(project), token)
+
+    def get(self, project, token, path="/v1/runs"):
+        return self.http.get(base(project) + path, headers=bearer(token))
+
+
+def base(project):
+    return project and f"/p/{project}"
+
+
+@pytest.fixture(scope="session", params=BACKENDS)
+def replicas(request, tmp_path_factory):
+    settings = new_place(request, tmp_path_factory.mktemp("service"))
+    with ExitStack() as running:
+        pair = [Administered(running.enter_context(Server(**settings))) for _ in range(2)]
+        yield pair
+        for replica in pair:
+            replica.http.close()
+
+
+@pytest.fixture
+def service(replicas):
+    return replicas[0]
+
+
+@pytest.fixture
+def other(replicas):
+    return replicas[1]
+
+
+@pytest.fixture(params=BACKENDS)
+def place(request, tmp_path):
+    return new_place(request, tmp_path)

@@ -1,0 +1,130 @@
+"""Every route and page against every role, and what the role `save` cannot get done."""
+
+import re
+
+import pytest
+from fastapi.routing import iter_route_contexts
+
+from tests.app.server.probes import bearer, problem
+from tests.app.service.conftest import ADMIN, READER, base
+from treevault_app.server.app import create_app
+from treevault_app.server.roles import ROLES, declared_role
+from treevault_app.server.routing import api_router
+from treevault_app.server.settings import read_settings
+from treevault_schemas.errors import Forbidden
+
+EXPECTED = {
+    "anyone": r"GET /(healthz|v1/version|assets/.*)|\w+ /sign-(in|out)",
+    "service": r"\w+ (/v1)?/projects.*",
+    "admin": r"\w+ (/v1)?/tokens.*",
+    "read": r"(GET|HEAD) .*|\w+ /v1/(leases|holds|packs)/.*|POST /api/models/.*",
+    "save": r"\w+ /v1/uploads/.*|POST /v1/runs/{run}/(checkpoints|average)|PUT .*/tags/{tag}"
+    r"|POST .*/(label|fork)",
+    "write": r".*",
+}
+"""The first pattern that fits gives the role. It is stated apart from the routes on purpose."""
+
+
+DECLARED = {
+    (method, route.path_format): declared_role(route.endpoint)
+    for route in iter_route_contexts(create_app(read_settings()).routes)
+    for method in route.methods
+}
+
+
+def test_each_route_declares_the_role_that_its_kind_needs():
+    assert {
+        (method, path): next(
+            role for role, kind in EXPECTED.items() if re.fullmatch(kind, f"{method} {path}")
+        )
+        for method, path in DECLARED
+    } == DECLARED
+    assert {("GET", "/"), ("GET", "/runs/{run}"), ("GET", "/docs")} <= set(DECLARED)
+
+
+def test_a_route_without_a_role_cannot_be_added():
+    with pytest.raises(TypeError, match="must declare its role"):
+        api_router("runs").get("/v1/forgotten")(lambda: None)
+
+
+def test_the_openapi_document_states_each_role(service):
+    paths = service.http.get("/openapi.json").json()["paths"]
+    stated = {(m.upper(), path): paths[path][m]["x-role"] for path in paths for m in paths[path]}
+    assert stated.items() <= DECLARED.items()
+    assert {route for route in DECLARED if route[1].startswith("/v1/")} <= set(stated)
+
+
+@pytest.mark.parametrize("within", ["a project", "the root"])
+def test_every_route_and_page_lets_in_exactly_the_roles_that_it_should(service, within):
+    project, foreign = service.project() if within == "a project" else "", service.project()
+    callers = [(service.token(project, role), role, 403) for role in ROLES[1:-1]] + [
+        (ADMIN, "service", None),
+        (READER, "anyone" if project else "read", 403),
+        (service.token(foreign, "admin"), "anyone", 403),
+        (None, "anyone", 401),
+    ]
+    if project:
+        callers.append((service.token("", "admin"), "anyone", 403))
+    wrong = []
+    for (method, path), needed in DECLARED.items():
+        if (method, path) == ("POST", "/sign-in"):
+            continue  # Its 401 is about the token in its form.
+        url = base(project) + re.sub(r"{\w+}", "absent", path)
+        for token, role, refusal in callers:
+            request = service.http.build_request(method, url, headers=bearer(token))
+            if token is None:
+                del request.headers["authorization"]
+            reply = service.http.send(request, stream=True)
+            reply.close() if "event-stream" in reply.headers.get(
+                "content-type", ""
+            ) else reply.read()
+            allowed = ROLES.index(role) >= ROLES.index(needed)
+            if allowed:
+                right = reply.status_code not in (401, 403, 405) and reply.status_code < 500
+            else:
+                right = reply.status_code == refusal
+            if not right:
+                wrong.append((method, path, token, reply.status_code))
+    assert wrong == []
+
+
+def test_only_the_service_lists_every_projects_tokens(service):
+    project = service.project()
+    for where in project, "":
+        reply = service.get(where, service.token(where, "admin"), "/v1/tokens?all=true")
+        problem(reply, 403, "forbidden")
+
+
+def test_a_saver_adds_but_gets_nothing_deleted_or_replaced(service):
+    project = service.project()
+    with (
+        service.open(project) as owner,
+        service.open(project, service.token(project, "save")) as ci,
+    ):
+        for step, loss in enumerate([1.0, 2.0, 3.0]):
+            ci.save("run", step, step=step, metrics={"loss": loss})
+        ci.tag("run@1", "prod")
+        ci.label("run@0", metrics={"accuracy": 0.5})
+        owner.set_retention("run", keep_last=1, keep_best=1, metric="loss")
+        before = owner.checkpoints("run")
+        for attempt in (
+            lambda: ci.delete("run@0"),
+            lambda: ci.delete_run("run", force=True),
+            lambda: ci.rollback("run@0", force=True),
+            lambda: ci.rename("run", "elsewhere"),
+            lambda: ci.save("run", "other", step=0, overwrite=True),
+            lambda: ci.save("run", "other", step=1, overwrite=True, force=True),
+            lambda: ci.set_retention("run", keep_best=None),
+            lambda: ci.untag("run", "prod"),
+            lambda: ci.tag("run@2", "prod"),
+            lambda: ci.save("run", 9, step=9, tags=["prod"]),
+            lambda: ci.label("run@0", metrics={"loss": 9.0}),
+            lambda: ci.label("run@0", metrics={"loss": None}),
+            lambda: ci.save("run", 0, step=0, metrics={"loss": 9.0}),
+            ci.gc,
+        ):
+            with pytest.raises(Forbidden):
+                attempt()
+        assert owner.checkpoints("run") == before
+        ci.save("run", 3, step=3, metrics={"loss": 4.0})
+        assert [kept.step for kept in owner.checkpoints("run")] == [0, 1, 3]

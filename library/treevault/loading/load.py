@@ -28,13 +28,17 @@ def load(
     options: Options,
     rank_timeout: float = 600,
 ) -> Any:
-    if like is not None and into is not None:
-        raise InvalidInput("pass like= or into=, not both")
-    in_place = into is not None
-    template = into if in_place else like
+    template, in_place = template_of(like, into)
     group = group_loading(template, rank_timeout)
     with collector_paused(), agreed_reader(store, ref, path or "", group) as reader:
         return load_from(reader, path or "", template, in_place, options)
+
+
+def template_of(like: Any, into: Any) -> tuple[Any, bool]:
+    """Return the template, or None, and whether it is to be filled in place."""
+    if like is not None and into is not None:
+        raise InvalidInput("pass like= or into=, not both")
+    return (like, False) if into is None else (into, True)
 
 
 def load_from(reader: Reader, path: str, template: Any, in_place: bool, options: Options) -> Any:

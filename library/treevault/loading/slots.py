@@ -53,6 +53,7 @@ class Slots:
         self._overwritten: dict[Hashable, tuple[Slot, str]] = {}
         self._allocators: dict[Form, Callable[[Any], Destination]] = {}
         self._forms: dict[Form, Form] = {}
+        self._overlap = False
 
     @property
     def nbytes(self) -> int:
@@ -112,7 +113,7 @@ class Slots:
         """List (path, cause) for each target that another would overwrite with other values."""
         return list(
             conflicts(
-                Written(path, slot.form, region, partial(_fill, reader, slot))
+                Written(path, slot.form, region, partial(self._try_out, reader, slot))
                 for slot, path in self._overwritten.values()
                 if slot.form.nbytes
                 and (region := adapter(slot.form.framework).region_of(slot.like))
@@ -120,14 +121,30 @@ class Slots:
         )
 
     def read(self, reader: Reader) -> None:
-        waiting = iter(self._slots)
+        # Patches that were applied to overlapping targets would be applied twice.
+        lasting = (
+            {slot for slot, _ in self._overwritten.values()}
+            if reader.held and not self._overlap
+            else set()
+        )
+        self._read(reader, (slot for slot in self._slots if slot in lasting), in_place=True)
+        self._read(reader, (slot for slot in self._slots if slot not in lasting), in_place=False)
+
+    def _read(self, reader: Reader, waiting: Iterator[Slot], in_place: bool) -> None:
         while True:
             unfinished: list[tuple[Slot, Callable[[], Any]]] = []
-            reader.fill(_targets(waiting, unfinished))
+            reader.fill(_targets(waiting, unfinished), in_place)
             if not unfinished:
                 return
             for slot, finish in unfinished:
                 slot.result = finish()
+
+    def _try_out(self, reader: Reader, slot: Slot, scratch: NDArray) -> None:
+        self._overlap = True
+        if isinstance(slot.values, Array):
+            reader.fill([target(slot.values, slot.form.dtype, scratch, None)])
+        else:
+            _spread(slot.values, scratch, slot.form, None)
 
     def _add(
         self, values: Values, form: Form, prepare: Callable[[Any], Destination], like: Any
@@ -155,13 +172,6 @@ def _targets(
         staged += destination.staged + _OVERHEAD_BYTES
         if staged >= _STAGED_BYTES:
             return
-
-
-def _fill(reader: Reader, slot: Slot, out: NDArray) -> None:
-    if isinstance(slot.values, Array):
-        reader.fill([target(slot.values, slot.form.dtype, out, None)])
-    else:
-        _spread(slot.values, out, slot.form, None)
 
 
 def target(array: Array, dtype: str, out: NDArray | Sink, selection: Selection | None) -> Target:

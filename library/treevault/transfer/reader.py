@@ -5,12 +5,14 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
+from functools import partial
 from itertools import chain
 from typing import Self
 
 import numpy as np
 
 from treevault.transfer.boxes import Selection, pieces, shape_of, whole
+from treevault.transfer.held import HeldChunks
 from treevault.transfer.plan import Step, Target, steps
 from treevault.transfer.sources import bytes_of
 from treevault.transfer.threads import renewing, settle, workers
@@ -36,8 +38,8 @@ class Reader:
         """A manifest that is at hand is read without a lease, which would decode it again."""
         self.store = store
         self.progress: Callable[[int], None] | None = None
-        self.reuse = False
-        """Whether a target may hold its values, or earlier ones, so that less has to be fetched."""
+        self.held: HeldChunks | None = None
+        """Set by a follower, for which only what it lacks is fetched."""
         self._exits = ExitStack()
         manifest = what if isinstance(what, Manifest) else self._lease(what)
         self.checkpoint, self.content = manifest.checkpoint, manifest.content
@@ -58,8 +60,12 @@ class Reader:
         self.fill([Target(array, out, selection)])
         return out
 
-    def fill(self, targets: Iterable[Target]) -> None:
-        """Read into all the targets at once. No job is left running when this returns or raises."""
+    def fill(self, targets: Iterable[Target], in_place: bool = False) -> None:
+        """Read into all the targets at once. No job is left running when this returns or raises.
+
+        `in_place` says that they still hold what a follower read last, unless someone changed them.
+        """
+        read = partial(self._read, in_place=in_place)
         futures: list[Future[list[Array]]] = []
         damaged: list[Array] = []
         batch: list[Step] = []
@@ -72,7 +78,7 @@ class Reader:
                     small.append(step)
                     small_bytes += step.chunk.size
                     if small_bytes >= _SMALL_BYTES or len(small) == _SMALL_CHUNKS:
-                        damaged += self._read(small)
+                        damaged += read(small)
                         small, small_bytes = [], 0
                     continue
                 batch.append(step)
@@ -82,9 +88,9 @@ class Reader:
                     weight >= min(_BATCH_BYTES, CHUNK_SIZE * (1 + len(futures) // 4))
                     or len(batch) == _BATCH_CHUNKS
                 ):
-                    futures.append(workers().submit(self._read, batch))
+                    futures.append(workers().submit(read, batch))
                     batch, weight = [], 0
-            damaged += self._read(batch + small)
+            damaged += read(batch + small)
             damaged += [array for future in futures for array in future.result()]
         finally:
             settle(futures)
@@ -126,7 +132,7 @@ class Reader:
         finally:
             settle(list(ahead))
 
-    def _read(self, batch: list[Step]) -> list[Array]:
+    def _read(self, batch: list[Step], in_place: bool = False) -> list[Array]:
         """Do the steps. Returns the arrays that are damaged."""
         if not batch:
             return []
@@ -134,7 +140,11 @@ class Reader:
             (chunk, to if isinstance(to, memoryview) else scratch(chunk.size))
             for _, chunk, to in batch
         ]
-        bad = set(read_chunks(self.store.fetch, reads, reuse=self.reuse))
+        if self.held:
+            lasting = [in_place and isinstance(step.to, memoryview) for step in batch]
+            bad = self.held.read(self.store.fetch, reads, lasting)
+        else:
+            bad = set(read_chunks(self.store.fetch, reads))
         for (_, chunk, to), (_, buffer) in zip(batch, reads, strict=True):
             if callable(to) and chunk not in bad:
                 to(buffer)

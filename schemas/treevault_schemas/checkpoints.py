@@ -239,6 +239,8 @@ class Verified:
     damage: tuple[Damage, ...] = ()
     problems: tuple[str, ...] = ()
     """Faults of the repository as a whole."""
+    repaired: tuple[str, ...] = ()
+    """The checkpoints that were damaged, and have been mended from a copy."""
 
     computed: ClassVar = ("ok",)
 

@@ -19,6 +19,7 @@ from treevault_schemas.checkpoints import (
 )
 from treevault_schemas.chunks import Chunk, Piece, Span
 from treevault_schemas.content import Content
+from treevault_schemas.descriptions import Description
 from treevault_schemas.refs import Ref
 
 T = TypeVar("T")
@@ -40,6 +41,14 @@ class Upload(Protocol):
 
     batch_bytes: int
     """How many bytes one `put` should be given."""
+
+    def look_up(
+        self, wanted: Sequence[tuple[str, int, str]]
+    ) -> list[tuple[Chunk | None, str, int]]:
+        """For each hash, size and slot, find a sound stored chunk, and keep it from gc.
+
+        Where there is none, give the hash of a base for a patch, and the most bytes it may have.
+        """
 
     def put(self, pieces: Sequence[Piece]) -> list[Chunk]:
         """Store the pieces, or find them stored, and keep them from gc. Safe from any thread."""
@@ -110,6 +119,11 @@ class Store(Protocol):
         """What can be brought back, oldest first."""
 
     def retention(self, run: str) -> Retention: ...
+
+    def types(self) -> dict[str, Description]:
+        """The descriptions that were put, for bodies that only name their types."""
+
+    def put_type(self, name: str, description: Description) -> None: ...
 
     def summary(self) -> "Summary": ...
 

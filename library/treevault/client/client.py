@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from http.client import HTTPResponse, IncompleteRead
 from typing import Any, TypeVar
-from urllib.parse import urlencode
+from urllib.parse import quote, urlencode
 
 from treevault.client import wire
 from treevault.client.copies import Copies
@@ -26,10 +26,11 @@ from treevault_schemas.checkpoints import (
 )
 from treevault_schemas.chunks import Span
 from treevault_schemas.content import decode_content, dumps
+from treevault_schemas.descriptions import Description, decode_types, encode_description
 from treevault_schemas.limits import UNLIMITED
 from treevault_schemas.refs import Ref, check_ref, check_run, check_tag
 from treevault_schemas.scalars import Json, encode_meta
-from treevault_schemas.store import ANYWHERE, Manifest, Summary
+from treevault_schemas.store import ANYWHERE, Manifest, Summary, every_item
 from treevault_schemas.values import decode, encode
 
 T = TypeVar("T")
@@ -102,6 +103,17 @@ class Client:
 
     def retention(self, run: str) -> Retention:
         return decode(Retention, self._get(wire.run_path(check_run(run), "retention")))
+
+    def types(self) -> dict[str, Description]:
+        def page(after: str | None) -> Page[Json]:
+            reply = self._get(_query("/v1/types", after=after))
+            return Page(reply["items"], reply["next"])
+
+        put = [item for item in every_item(page) if not item.pop("built_in")]
+        return decode_types({item.pop("name"): item for item in put})
+
+    def put_type(self, name: str, description: Description) -> None:
+        self._call("PUT", f"/v1/types/{quote(name, safe='')}", encode_description(description))
 
     def summary(self) -> Summary:
         return decode(Summary, self._get("/v1/summary"))

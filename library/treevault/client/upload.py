@@ -39,6 +39,11 @@ class RemoteUpload:
         if copies:
             copies.start()
 
+    def look_up(
+        self, wanted: Sequence[tuple[str, int, str]]
+    ) -> list[tuple[Chunk | None, str, int]]:
+        return self._session.retry(lambda _: self._look_up(wanted))
+
     def put(self, pieces: Sequence[Piece]) -> list[Chunk]:
         hashed = _hashed(pieces)
         chunks = self._duplicates.once(
@@ -62,19 +67,24 @@ class RemoteUpload:
     def close(self) -> None:
         """Nothing is held here."""
 
+    def _look_up(
+        self, wanted: Sequence[tuple[str, int, str]]
+    ) -> list[tuple[Chunk | None, str, int]]:
+        answers = self._post("look-up", wire.frames(wanted=dumps(wanted)))["answers"]
+        return [(a["chunk"] and decode_sized(a["chunk"]), a["base"], a["room"]) for a in answers]
+
     def _send(self, pieces: list[Piece]) -> list[Chunk]:
-        wanted = dumps([[piece.hash, len(piece.data), piece.slot] for piece in pieces])
+        wanted = [(piece.hash, len(piece.data), piece.slot) for piece in pieces]
 
         def attempt(_: bool) -> list[Chunk]:
-            answers = self._post("look-up", wire.frames(wanted=wanted))["answers"]
-            rows = [answer["chunk"] for answer in answers if answer["chunk"]]
+            answers = self._look_up(wanted)
             lacking = [
-                self._smallest(piece, answer["base"], answer["room"])
-                for piece, answer in zip(pieces, answers, strict=True)
-                if not answer["chunk"]
+                self._smallest(piece, base, room)
+                for piece, (chunk, base, room) in zip(pieces, answers, strict=True)
+                if not chunk
             ]
-            rows += self._post("chunks", wire.frames(lacking))["chunks"] if lacking else []
-            return list(map(decode_sized, rows))
+            rows = self._post("chunks", wire.frames(lacking))["chunks"] if lacking else []
+            return [*(chunk for chunk, _, _ in answers if chunk), *map(decode_sized, rows)]
 
         return self._session.retry(attempt)
 

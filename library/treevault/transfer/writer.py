@@ -124,6 +124,17 @@ class Writer:
         self._sharded.append((array, layout, parts))
         return array
 
+    def look_up(self, wanted: Sequence[tuple[str, int, str]]) -> list[Chunk | None]:
+        """For each hash, size and slot, find the chunk if the store has it."""
+        self._begun = True
+        return [chunk for chunk, _, _ in self._upload.look_up(wanted)]
+
+    def chunk(self, form: Form, data: Buffer, slot: str) -> Array:
+        """Take one chunk of an array of this form. The result learns of that chunk alone."""
+        array, piece = Array(form, ()), Piece(data, _width(form), self._compress, slot)
+        self._add(self._small if len(data) < SMALL_LEAF else self._large, array, piece, len(data))
+        return array
+
     def flush(self) -> None:
         """Wait until every chunk is durable in the store."""
         self._drain()

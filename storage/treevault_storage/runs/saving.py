@@ -66,7 +66,7 @@ def attach(
         "new_bytes": old["new_bytes"] + staged.new_bytes,
     }
     if added:
-        entry["id"] = uuid.uuid4().hex
+        entry |= {"id": uuid.uuid4().hex, "source": None}  # It is no mere copy any more.
     count_manifest(change.records, entry["manifest"], 1)
     if replaces:
         _check_may_replace(change, run, old, commit)

@@ -14,9 +14,11 @@ from treevault.loading.options import LoadOptions, Options
 from treevault.saving.background import Background
 from treevault.saving.labels import Labels, commit_for, label_changes
 from treevault.saving.save import prepare, save
-from treevault.transfer.copy import copy, copy_run
+from treevault.transfer.copy import Copy
 from treevault.transfer.cycle_collector import collector_paused
 from treevault.transfer.files import Files, GivenFiles, add_files, list_files
+from treevault.transfer.mirror import Mirror
+from treevault.transfer.repair import repair
 from treevault_schemas.checkpoints import (
     Checkpoint,
     Collected,
@@ -260,8 +262,13 @@ class Vault:
         """
         return self.store.set_retention(self._run(run), check_rules(rules), dry_run)
 
-    def verify(self, *, full: bool = True) -> Verified:
-        """Check every hash or, if not `full`, only the files that show a change."""
+    def verify(self, *, full: bool = True, repair_from: "Vault | None" = None) -> Verified:
+        """Check every hash or, if not `full`, only the files that show a change.
+
+        With `repair_from`, mend the damage from that copy, and report what is left.
+        """
+        if repair_from is not None:
+            return repair(self.store, repair_from.store, full, self.compress)
         return self.store.verify(full)
 
     def gc(self) -> Collected:
@@ -296,14 +303,16 @@ class Vault:
 
         export(self.store, self._ref(ref), file, **options)
 
-    def copy(self, destination: "Vault", refs: Iterable[str] | None = None) -> list[Checkpoint]:
-        """Copy these checkpoints, or all, with their labels. Only missing chunks are sent."""
-        send = partial(
-            copy, self.store, destination=destination.store, compress=destination.compress
-        )
-        if refs is not None:
-            return [send(ref) for ref in self._refs(refs)]
-        return [copied for run in self.runs() for copied in copy_run(self.store, run.name, send)]
+    def copy(
+        self, destination: "Vault", refs: Iterable[str] | None = None, *, mirror: bool = False
+    ) -> list[Checkpoint]:
+        """Copy these checkpoints, or all, with their labels. Only missing chunks are sent.
+
+        `mirror` makes the destination's runs equal to this vault's, through its trash.
+        """
+        self._background.wait()
+        copy = (Mirror if mirror else Copy)(self.store, destination.store, destination.compress)
+        return copy.carry_out(None if refs is None else self._refs(refs))
 
     def close(self) -> None:
         """Finish an asynchronous save, raising its failure if nobody has seen it."""

@@ -9,6 +9,7 @@ import typer
 from treevault_app import display
 from treevault_app.cli.options import AsJson, Catalog, Location, RefArgument, Subtree, open_vault
 from treevault_app.cli.output import Styled, print_json, print_table, say
+from treevault_schemas.values import encode
 
 if TYPE_CHECKING:
     from treevault.analysis.outline import Row
@@ -25,9 +26,7 @@ def ls(
     json: AsJson = False,
 ) -> None:
     """List the runs, or the checkpoints of one."""
-    from treevault_schemas.checkpoints import encode_checkpoint
     from treevault_schemas.refs import Ref, check_run
-    from treevault_schemas.values import encode
 
     with open_vault(vault, catalog) as opened:
         if run is None:
@@ -36,7 +35,7 @@ def ls(
         latest = opened.store.checkpoint(Ref(check_run(run)))
         checkpoints = opened.checkpoints(run)
     if json:
-        return print_json(list(map(encode_checkpoint, checkpoints)))
+        return print_json(list(map(encode, checkpoints)))
     _print_checkpoints(checkpoints, latest)
 
 
@@ -49,9 +48,8 @@ def show(
     catalog: Catalog = None,
     json: AsJson = False,
 ) -> None:
-    """Show a checkpoint's tree, with dtypes, shapes and sizes."""
+    """Show a checkpoint's labels, descent, tree and files."""
     from treevault.analysis.outline import outline
-    from treevault_schemas.checkpoints import encode_checkpoint
     from treevault_schemas.paths import locate
 
     with open_vault(vault, catalog) as opened:
@@ -60,12 +58,24 @@ def show(
     place, tree = locate(inspection.content.tree, path)
     rows = outline(tree, place)
     shown = [row for row in rows if depth is None or row.depth <= depth]
+    files = (
+        {} if place else {name: file.form.nbytes for name, file in inspection.content.files.items()}
+    )
     if json:
-        return print_json(encode_checkpoint(checkpoint) | {"tree": list(map(_encode_row, shown))})
+        return print_json(
+            encode(checkpoint) | {"tree": list(map(_encode_row, shown)), "files": files}
+        )
+    parents = checkpoint.parents
     facts = [
         ("created", display.moment(checkpoint.created)),
         ("size", f"{display.size(checkpoint.nbytes)}, {display.size(checkpoint.new_bytes)} new"),
         *([("tags", ", ".join(checkpoint.tags))] if checkpoint.tags else []),
+        *([("descent", " ← ".join(checkpoint.descent))] if checkpoint.descent else []),
+        *(
+            [("parents", ", ".join(parents))]
+            if parents and parents != checkpoint.descent[:1]
+            else []
+        ),
         *((name, display.number(value)) for name, value in checkpoint.metrics.items()),
         *((display.plain(key), display.plain(value)) for key, value in checkpoint.meta.items()),
     ]
@@ -73,6 +83,9 @@ def show(
     print_table([], [[Styled(name, "dim"), text] for name, text in facts])
     say("")
     print_table(["", "", ">", ""], _tree_lines(shown))
+    if files:
+        say("")
+        print_table(["file", ">size"], [[name, display.size(size)] for name, size in files.items()])
 
 
 def _print_runs(runs: Sequence["Run"]) -> None:

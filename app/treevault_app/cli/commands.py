@@ -8,7 +8,19 @@ from typing import Annotated, Any
 
 import typer
 
-from treevault_app.cli import analyse, browse, maintain, move, organise, projects, serve, tokens
+from treevault_app.cli import (
+    analyse,
+    browse,
+    labels,
+    maintain,
+    move,
+    organise,
+    projects,
+    remove,
+    search,
+    serve,
+    tokens,
+)
 from treevault_app.cli.options import CATALOG_HELP, JSON_HELP, VAULT_HELP
 from treevault_app.display import printable
 from treevault_schemas.errors import InvalidInput, TreevaultError
@@ -25,6 +37,8 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "serve": serve.serve,
     "ls": browse.ls,
     "show": browse.show,
+    "find": search.find,
+    "history": search.history,
     "diff": analyse.diff,
     "stats": analyse.stats,
     "nonfinite": analyse.nonfinite,
@@ -32,9 +46,17 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "import": move.import_file,
     "export": move.export,
     "copy": move.copy,
-    "tag": organise.tag,
-    "untag": organise.untag,
-    "rm": organise.rm,
+    "tag": labels.tag,
+    "untag": labels.untag,
+    "label": labels.label,
+    "add-files": labels.add_files,
+    "fork": organise.fork,
+    "rename": organise.rename,
+    "rm": remove.rm,
+    "rollback": remove.rollback,
+    "delete-run": remove.delete_run,
+    "trash": remove.trash,
+    "undelete": remove.undelete,
     "retention": organise.retention,
     "verify": maintain.verify,
     "gc": maintain.gc,

@@ -1,11 +1,14 @@
 """`verify`, `gc` and `recover`."""
 
+import os
+from contextlib import nullcontext
 from dataclasses import asdict
 from typing import Annotated
 
 import typer
 
 from treevault_app import display
+from treevault_app.cli.move import SideCatalog
 from treevault_app.cli.options import AsJson, Catalog, Location, open_vault
 from treevault_app.cli.output import print_json, say, waiting
 from treevault_schemas.errors import Damaged, InvalidInput, RepositoryError
@@ -16,17 +19,33 @@ _PATHS_SHOWN = 20
 
 def verify(
     *,
-    quick: Annotated[bool, typer.Option("--quick", help="Check only presence and size.")] = False,
+    quick: Annotated[bool, typer.Option("--quick", help="Read only files that changed.")] = False,
+    repair_from: Annotated[
+        str | None, typer.Option(metavar="LOCATION", help="Mend the damage from this copy.")
+    ] = None,
+    source_catalog: SideCatalog = None,
     vault: Location,
     catalog: Catalog = None,
     json: AsJson = False,
 ) -> None:
-    """Check every hash, and name what is damaged."""
-    with open_vault(vault, catalog) as opened, waiting("Verifying"):
-        found = opened.verify(full=not quick)
+    """Check every hash, and name what is damaged.
+
+    A copy on a server with another token takes TREEVAULT_SOURCE_TOKEN.
+    """
+    token = os.environ.get("TREEVAULT_SOURCE_TOKEN")
+    with (
+        open_vault(vault, catalog) as opened,
+        nullcontext()
+        if repair_from is None
+        else open_vault(repair_from, source_catalog, token=token) as backup,
+        waiting("Verifying", shown=backup is None),
+    ):
+        found = opened.verify(full=not quick, repair_from=backup)
     if json:
         print_json({"ok": found.ok, **asdict(found)})
     else:
+        for ref in found.repaired:
+            say(f"Repaired {ref}", "green")
         for damage in found.damage:
             say(f"{damage.ref}: {damage.cause}", "red")
             for path in damage.paths[:_PATHS_SHOWN]:
@@ -37,7 +56,7 @@ def verify(
             say(problem, "red")
         checked = (
             display.counted(found.checkpoints, "checkpoint"),
-            display.counted(found.blobs, "blob"),
+            display.counted(found.blobs, "pack"),
         )
         outcome = (
             "no damage"
@@ -50,12 +69,12 @@ def verify(
 
 
 def gc(*, vault: Location, catalog: Catalog = None, json: AsJson = False) -> None:
-    """Free now the space that no checkpoint needs."""
+    """Empty the trash, and free now the space that no checkpoint needs."""
     with open_vault(vault, catalog) as opened, waiting("Collecting"):
         freed = opened.gc()
     if json:
         return print_json(asdict(freed))
-    say(f"Freed {display.size(freed.nbytes)} in {display.counted(freed.blobs, 'blob')}")
+    say(f"Freed {display.size(freed.nbytes)} in {display.counted(freed.blobs, 'pack')}")
 
 
 def recover(*, vault: Location, catalog: Catalog = None, json: AsJson = False) -> None:

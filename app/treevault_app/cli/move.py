@@ -22,8 +22,9 @@ from treevault_app.cli.options import (
     open_vault,
     parse_metrics,
 )
-from treevault_app.cli.output import print_json, report_saved, say
+from treevault_app.cli.output import print_json, say
 from treevault_schemas.refs import check_run, parse_ref
+from treevault_schemas.values import encode
 
 SideCatalog = Annotated[str | None, typer.Option(metavar="URL", help="As --catalog elsewhere.")]
 
@@ -67,10 +68,14 @@ def import_file(
             steps=steps,
         )
         new = [checkpoint for checkpoint in opened.checkpoints(run) if checkpoint.id not in before]
+        files = [sum(opened.files(checkpoint.ref).sizes.values()) for checkpoint in new]
     if json:
-        return report_saved(last, json)
-    for checkpoint in new:
-        report_saved(checkpoint, json)
+        return print_json(encode(last))
+    for checkpoint, beside in zip(new, files, strict=True):
+        size = display.size(checkpoint.nbytes) + f" and {display.size(beside)} of files" * (
+            beside > 0
+        )
+        say(f"Saved {checkpoint.ref}: {size}, of which {display.size(checkpoint.new_bytes)} new")
     if not new:
         say(f"Nothing is new: {last.ref} is there already")
 
@@ -112,22 +117,23 @@ def copy(
         list[str] | None, typer.Argument(metavar="[REF]...", help="Left out: everything.")
     ] = None,
     *,
+    mirror: Annotated[
+        bool, typer.Option("--mirror", help="Make DST's runs equal to SRC's, through its trash.")
+    ] = False,
     source_catalog: SideCatalog = None,
     destination_catalog: SideCatalog = None,
     json: AsJson = False,
 ) -> None:
-    """Copy checkpoints between vaults, sending only missing blobs.
+    """Copy checkpoints between vaults, sending only the chunks that are missing.
 
     Servers with different tokens take TREEVAULT_SOURCE_TOKEN and TREEVAULT_DESTINATION_TOKEN.
     """
-    from treevault_schemas.checkpoints import encode_checkpoint
-
     tokens = [os.environ.get(f"TREEVAULT_{side}_TOKEN") for side in ("SOURCE", "DESTINATION")]
     with (
         open_vault(source, source_catalog, token=tokens[0]) as origin,
         open_vault(destination, destination_catalog, token=tokens[1], create=True) as target,
     ):
-        copied = origin.copy(target, refs or None)
+        copied = origin.copy(target, refs or None, mirror=mirror)
     if json:
-        return print_json(list(map(encode_checkpoint, copied)))
+        return print_json(list(map(encode, copied)))
     say(f"{destination} now has {display.counted(len(copied), 'checkpoint')} from {source}")

@@ -1,8 +1,8 @@
-"""`tag`, `untag`, `rm` and `retention`."""
+"""`fork`, `rename` and `retention`."""
 
 from dataclasses import asdict
 from enum import StrEnum
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import typer
 
@@ -10,16 +10,16 @@ from treevault_app import display
 from treevault_app.cli.options import (
     AsJson,
     Catalog,
-    Force,
     Location,
     RefArgument,
     RunArgument,
     open_vault,
 )
 from treevault_app.cli.output import print_json, say
-from treevault_schemas.checkpoints import Retention
+from treevault_schemas.checkpoints import Retention, Rules
+from treevault_schemas.values import encode
 
-TagArgument = Annotated[str, typer.Argument(metavar="TAG", help="A name such as prod.")]
+NewRun = Annotated[str, typer.Argument(metavar="NAME", help="A name that no run has.")]
 
 
 class Mode(StrEnum):
@@ -27,55 +27,32 @@ class Mode(StrEnum):
     max = "max"
 
 
-def tag(
+def fork(
     ref: RefArgument,
-    name: TagArgument,
+    name: NewRun,
     *,
     vault: Location,
     catalog: Catalog = None,
     json: AsJson = False,
 ) -> None:
-    """Tag a checkpoint. A tag that the run has already moves."""
-    from treevault_schemas.checkpoints import encode_checkpoint
-
+    """Start a new run from a checkpoint. No array is copied."""
     with open_vault(vault, catalog) as opened:
-        tagged = opened.tag(ref, name)
-    if json:
-        return print_json(encode_checkpoint(tagged))
-    say(f"{tagged.run}@{name} is {tagged.ref}")
+        forked = opened.fork(ref, name)
+    print_json(encode(forked)) if json else say(f"Forked {forked.ref} from {forked.parent}")
 
 
-def untag(
+def rename(
     run: RunArgument,
-    name: TagArgument,
+    name: NewRun,
     *,
     vault: Location,
     catalog: Catalog = None,
     json: AsJson = False,
 ) -> None:
-    """Remove a tag, but not its checkpoint."""
+    """Give a run another name."""
     with open_vault(vault, catalog) as opened:
-        opened.untag(run, name)
-    print_json({"run": run, "tag": name}) if json else say(f"Removed the tag {name} from {run}")
-
-
-def rm(
-    refs: Annotated[list[str], typer.Argument(metavar="REF...", help="run@step or run@tag.")],
-    *,
-    force: Force = False,
-    vault: Location,
-    catalog: Catalog = None,
-    json: AsJson = False,
-) -> None:
-    """Delete checkpoints."""
-    from treevault_schemas.checkpoints import encode_checkpoint
-
-    with open_vault(vault, catalog) as opened:
-        removed = opened.delete(refs, force=force)
-    for checkpoint in [] if json else removed:
-        say(f"Deleted {checkpoint.ref}")
-    if json:
-        print_json(list(map(encode_checkpoint, removed)))
+        opened.rename(run, name)
+    print_json({"run": name, "from": run}) if json else say(f"Renamed {run} to {name}")
 
 
 def retention(
@@ -100,8 +77,6 @@ def retention(
 
     A change applies at once. Rules that are not given stay as they are.
     """
-    from treevault_schemas.checkpoints import encode_checkpoint
-
     rules: dict[str, Any] = {
         "keep_last": keep_last,
         "keep_every": keep_every,
@@ -110,12 +85,15 @@ def retention(
         "mode": mode and mode.value,
     }
     rules = {name: value for name, value in rules.items() if value is not None}
+    if clear:
+        rules = dict.fromkeys(asdict(Retention())) | rules
     with open_vault(vault, catalog) as opened:
-        policy = Retention(**({} if clear else asdict(opened.retention(run))) | rules)
-        changing = rules or clear or dry_run
-        removed = opened.set_retention(run, **asdict(policy), dry_run=dry_run) if changing else []
+        removed = opened.set_retention(run, **rules, dry_run=dry_run) if rules or dry_run else []
+        policy = opened.retention(run)
+    if dry_run:
+        policy = policy.changed(cast(Rules, rules))
     if json:
-        gone = list(map(encode_checkpoint, removed))
+        gone = list(map(encode, removed))
         return print_json({"retention": asdict(policy), "removed": gone, "dry_run": dry_run})
     say(f"{run} {'would keep' if dry_run else 'keeps'} {display.rules(policy)}")
     for checkpoint in removed:

@@ -1,63 +1,251 @@
-"""Checkpoints from one store to another. Only the chunks that the destination lacks are stored."""
+"""Checkpoints from one store to another, with their labels, their tags and their order.
 
-from collections.abc import Callable
-from contextlib import suppress
+A plain copy removes no checkpoint, and changes only what the destination got from this source.
+`mirror.py` builds on it to make the two equal.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
-from treevault.transfer.boxes import box
-from treevault.transfer.progress import progress
+from treevault.transfer.past import Past
 from treevault.transfer.reader import Reader
-from treevault.transfer.sources import Source
+from treevault.transfer.resend import resend
 from treevault.transfer.writer import Writer
-from treevault_schemas.arrays import Array, Sharded
 from treevault_schemas.checkpoints import Checkpoint, Commit
-from treevault_schemas.content import Content
-from treevault_schemas.errors import NotFound
+from treevault_schemas.errors import (
+    Conflict,
+    Damaged,
+    Forbidden,
+    InvalidInput,
+    NotFound,
+    TreevaultError,
+)
 from treevault_schemas.limits import UNLIMITED
-from treevault_schemas.nodes import map_leaves
 from treevault_schemas.refs import Ref
 from treevault_schemas.store import Store, every_item
 
+_FAILURES_SHOWN = 50
 
-def copy(source: Store, ref: Ref, destination: Store, compress: bool) -> Checkpoint:
-    with (
-        Reader(source, ref) as reader,
-        progress(f"copying {reader.checkpoint.ref}", reader.content.nbytes) as advance,
-        Writer(
-            destination, run=ref.run, compress=compress, limits=UNLIMITED, progress=advance
-        ) as writer,
-    ):
 
-        def send(array: Array) -> Array:
-            if not isinstance(array.data, Sharded):
-                return writer.array(array.form, Source(reader.stream(array)))
-            shards = (
-                (start, shape, Source(reader.stream(array, box(start, shape))))
-                for start, shape, _ in array.shards
+def ref_of(checkpoint: Checkpoint) -> Ref:
+    return Ref(checkpoint.run, checkpoint.step)
+
+
+def by_step(store: Store, run: str) -> dict[int, Checkpoint]:
+    return {found.step: found for found in every_item(partial(store.checkpoints, run))}
+
+
+def is_up_to_date(copy: Checkpoint, wanted: Checkpoint) -> bool:
+    """Compare all that a copy keeps but its tags. As text, so that a NaN equals itself."""
+
+    def kept(checkpoint: Checkpoint) -> str:
+        labels = [sorted(map(repr, each.items())) for each in (checkpoint.metrics, checkpoint.meta)]
+        rest = replace(checkpoint, metrics={}, meta={}, tags=(), new_bytes=0, warnings=())
+        return repr((labels, rest))
+
+    return kept(copy) == kept(wanted)
+
+
+class Copy:
+    """One call of `Vault.copy`. It goes on past a failure, and raises them all at the end."""
+
+    def __init__(self, source: Store, destination: Store, compress: bool) -> None:
+        self.source, self.destination, self._compress = source, destination, compress
+        self.source_id, self._past = source.summary().id, Past(source)
+        self.failures: dict[str, TreevaultError] = {}
+        self._copied: dict[str, Checkpoint] = {}
+
+    def carry_out(self, refs: Sequence[Ref] | None) -> list[Checkpoint]:
+        """Copy these checkpoints, or all. Returns them as the destination has them."""
+        return self._everything() if refs is None else self._some(refs)
+
+    def _some(self, refs: Sequence[Ref]) -> list[Checkpoint]:
+        originals = [self.source.checkpoint(ref) for ref in refs]
+        with self._reporting():
+            for original in originals:
+                with self.going_on(original.ref):
+                    self.bring(original, self._find(ref_of(original)))
+                    if self._find(ref_of(original)) is None:
+                        del self._copied[original.ref]
+                        raise Conflict("the destination's retention removed it as it arrived")
+        return [self._copied[original.ref] for original in originals]
+
+    def _everything(self) -> list[Checkpoint]:
+        with self._reporting():
+            with self.going_on("the types"):
+                present = self.destination.types()
+                for name, description in self.source.types().items():
+                    if present.get(name) != description and self.may_replace(present.get(name)):
+                        self.destination.put_type(name, description)
+            self.copy_runs([run.name for run in every_item(self.source.runs)])
+        return list(self._copied.values())
+
+    def copy_runs(self, runs: Sequence[str]) -> None:
+        for run in runs:
+            with self.going_on(run):
+                self.copy_run(run)
+
+    def copy_run(self, run: str) -> None:
+        originals = self.bring_all(by_step(self.source, run), by_step(self.destination, run))
+        if originals:
+            self.follow_tags(run, originals)
+            self._follow_latest(run, originals)
+            policy, own = self.source.retention(run), self.destination.retention(run)
+            # Only what `run@best` needs: the rules would have a backup delete what it was given.
+            if policy.metric and not own.metric:
+                self.destination.set_retention(run, {"metric": policy.metric, "mode": policy.mode})
+
+    def bring_all(
+        self, originals: Mapping[int, Checkpoint], present: Mapping[int, Checkpoint]
+    ) -> list[Checkpoint]:
+        """Bring a run's checkpoints in the order of their commits. Returns those that it tried."""
+        found = []
+        ordered = sorted(originals.values(), key=lambda original: original.sequence)
+        for original in ordered:
+            with self.going_on(original.ref), suppress(NotFound):  # It went after it was listed.
+                found.append(original)
+                self.bring(original, present.get(original.step))
+        # A run whose retention outpaces the copy still arrives, with its latest.
+        with suppress(NotFound):
+            latest = self.source.checkpoint(Ref(ordered[0].run)) if ordered else None
+            if latest and latest.id != ordered[-1].id:
+                found.append(latest)
+                with self.going_on(latest.ref), suppress(NotFound):
+                    self.bring(latest, self._find(ref_of(latest)))
+        return found
+
+    def bring(self, original: Checkpoint, present: Checkpoint | None) -> None:
+        if present and present.id == original.id:
+            copied = self.update(present, self.merged(original, present))
+        else:
+            with Reader(self.source, ref_of(original)) as reader:
+                # Both sides are looked at anew, since either may have changed after it was listed.
+                commit = self._commit_for(reader, self._find(ref_of(original)))
+                copied = resend(reader, self.destination, commit, self._compress)
+        for tag in set(original.tags) - set(copied.tags):
+            copied = self.destination.tag(ref_of(copied), tag)
+        self._copied[copied.ref] = copied
+
+    def update(self, present: Checkpoint, wanted: Checkpoint) -> Checkpoint:
+        """Give a checkpoint of the destination other labels or another place. No chunk moves."""
+        if is_up_to_date(present, wanted):
+            return present
+        with (
+            Reader(self.destination, ref_of(present)) as reader,
+            Writer(self.destination, limits=UNLIMITED) as writer,
+        ):
+            if reader.checkpoint.id != present.id:
+                raise Conflict("it was saved again in the destination during the copy")
+            return writer.commit(_commit(replace(wanted, tags=()), overwrite=True), reader.content)
+
+    def merged(self, original: Checkpoint, present: Checkpoint) -> Checkpoint:
+        """Work out what the destination's checkpoint of the same content is to be."""
+
+        def labels(kind: str) -> dict[Any, Any]:
+            theirs, ours = getattr(original, kind), getattr(present, kind)
+            was_removed = partial(self._past.changed_label, original.run, original.step, kind)
+            return {k: v for k, v in ours.items() if k in theirs or not was_removed(k)} | theirs
+
+        # The destination's own checkpoint keeps its place. One made by an older `copy` has no
+        # source and an id of its own, but is known by being the younger.
+        is_older_kind = present.id != original.id and present.created >= original.created
+        is_copy = present.source is not None or is_older_kind
+        base = replace(original, source=self.source_id) if is_copy else present
+        return replace(base, metrics=labels("metrics"), meta=labels("meta"))
+
+    def may_replace(self, present: object) -> bool:
+        """Whether the destination's checkpoint or type, if any, gives way to the source's."""
+        if not isinstance(present, Checkpoint):
+            return present is None
+        # A vault that was restored from this backup has had what its forerunner sent here.
+        return present.source == self.source_id or bool(
+            present.source and self._past.had_checkpoint(present.id)
+        )
+
+    def may_untag(self, present: Checkpoint, tag: str) -> bool:
+        return self.may_replace(present) and self._past.had_tag(present.run, tag)
+
+    def follow_tags(self, run: str, originals: Sequence[Checkpoint]) -> None:
+        """Remove the tags that the source has withdrawn."""
+        current = {tag for original in originals for tag in original.tags}
+        for present in by_step(self.destination, run).values():
+            gone = [t for t in present.tags if t not in current and self.may_untag(present, t)]
+            for tag in gone:
+                self.destination.untag(run, tag)
+            if present.ref in self._copied:
+                tags = tuple(tag for tag in present.tags if tag not in gone)
+                self._copied[present.ref] = replace(present, tags=tags)
+
+    @contextmanager
+    def going_on(self, what: str) -> Iterator[None]:
+        """Note a failure of this one thing. An outage or a full disk ends the whole copy."""
+        try:
+            yield
+        except (Conflict, Damaged, Forbidden, InvalidInput, NotFound) as error:
+            self.failures[what] = error
+
+    def _commit_for(self, reader: Reader, present: Checkpoint | None) -> Commit:
+        original = replace(reader.checkpoint, source=self.source_id)
+        if present is None:
+            return _commit(original)
+        with suppress(Damaged):
+            if self.destination.manifest(ref_of(present)).content.digest == reader.content.digest:
+                return _commit(self.merged(reader.checkpoint, present), overwrite=True)
+        if not self.may_replace(present):
+            raise Conflict(
+                "the destination has another checkpoint there, which it did not get from this "
+                "source; delete that one, or rename its run"
             )
-            return writer.sharded(array.form, array.data, shards)
+        # An overwrite leaves a step's tags, which would then vouch for other weights.
+        for tag in set(present.tags) - set(original.tags):
+            if not self.may_untag(present, tag):
+                raise Conflict(f"the source has replaced it, but the destination tagged it {tag!r}")
+        return _commit(original, overwrite=True)
 
-        old, content = reader.checkpoint, reader.content
-        sent = {array: send(array) for array in content.stored}
-        tree = map_leaves(lambda leaf: sent[leaf] if type(leaf) is Array else leaf, content.tree)
-        files = {name: sent[array] for name, array in content.files.items()}
-        commit = Commit(old.run, old.step, old.metrics, old.meta, old.tags)
-        return writer.commit(commit, Content(tree, content.types, files))
+    def _follow_latest(self, run: str, originals: Sequence[Checkpoint]) -> None:
+        """Put behind the source's latest what the source has deleted or rolled back."""
+        steps, latest = {original.step for original in originals}, originals[-1]
+        ahead = [
+            present
+            for present in by_step(self.destination, run).values()
+            if present.step not in steps and present.sequence >= latest.sequence
+        ]
+        for present in filter(self.may_replace, ahead):
+            self.update(present, replace(present, sequence=latest.sequence - 1))
+
+    def _find(self, ref: Ref) -> Checkpoint | None:
+        with suppress(NotFound):
+            return self.destination.checkpoint(ref)
+        return None
+
+    @contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except TreevaultError as error:
+            if not self.failures:
+                raise
+            self.failures = {"the rest": error} | self.failures
+        if self.failures:
+            lines = [f"{what}: {error}" for what, error in self.failures.items()]
+            more = len(lines) - _FAILURES_SHOWN
+            lines[_FAILURES_SHOWN:] = [f"and {more} more"] * (more > 0)
+            headline = f"the destination has {len(self._copied)} of the checkpoints, but not these:"
+            first = next(iter(self.failures.values()))
+            raise type(first)("\n  ".join([headline, *lines])) from first
 
 
-def copy_run(source: Store, run: str, send: Callable[[Ref], Checkpoint]) -> list[Checkpoint]:
-    """`send` each checkpoint of a run that may be in use, oldest first.
-
-    The latest is resolved at the end, so that it is the latest of the copy too, and so that a run
-    whose retention outpaces the copy still arrives.
-    """
-    listed = every_item(partial(source.checkpoints, run))
-    copied: dict[int, Checkpoint] = {}
-    with suppress(NotFound):
-        latest = source.checkpoint(Ref(run))
-        older = sorted((c for c in listed if c.step != latest.step), key=lambda c: c.created)
-        for ref in [*(Ref(run, c.step) for c in (*older, latest)), Ref(run)]:
-            with suppress(NotFound):  # It was removed after it was listed.
-                checkpoint = send(ref)
-                copied[checkpoint.step] = checkpoint
-    return list(copied.values())
+def _commit(original: Checkpoint, overwrite: bool = False) -> Commit:
+    return Commit(
+        original.run,
+        original.step,
+        original.metrics,
+        original.meta,
+        original.tags,
+        overwrite=overwrite,
+        force=overwrite,
+        original=original,
+    )

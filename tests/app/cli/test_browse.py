@@ -40,3 +40,45 @@ def test_show_takes_a_depth_and_a_path(cli, filled):
     assert cli("show", "gpt2", "--path", '["model"]["b"]', "--json").json["tree"] == [
         {"path": "['model']['b']", "dtype": "float64", "shape": [4], "nbytes": 32}
     ]
+
+
+def test_show_has_the_line_of_descent_and_the_files(cli, filled):
+    filled.fork("gpt2@10", "tuned")
+    filled.save("chat", 1, parent="tuned@10", files={"config.json": b"{}"})
+    lines = cli("show", "chat").words
+    assert ["descent", "tuned@10", "←", "gpt2@10"] in lines
+    assert lines[-1] == ["config.json", "2", "bytes"]
+    assert cli("show", "chat", "--json").json["files"] == {"config.json": 2}
+
+
+def test_find_ranks_and_filters(cli, filled):
+    filled.save("other", 0, metrics={"loss": 2}, meta={"lr": 0.1})
+
+    def refs(*words):
+        return [found["ref"] for found in cli("find", *words, "--json").json]
+
+    assert [line[:2] for line in cli("find", "g*", "--metric", "loss").words[1:]] == [
+        ["gpt2@20", "1"],
+        ["gpt2@10", "3"],
+    ]
+    assert refs("--metric", "loss", "--mode", "max", "--limit", 2) == ["gpt2@10", "other@0"]
+    assert refs("--tag", "warm") + refs("--meta", "lr=0.1") == ["gpt2@10", "other@0"]
+    assert cli("find", "none-*").out == "No checkpoint matches\n"
+
+
+def test_history_tells_each_change_and_who_made_it(cli, filled):
+    with treevault.Vault(filled.store.acting(actor="ana")) as ana:
+        ana.label("gpt2@20", metrics={"mmlu": 0.5})
+        ana.set_retention("gpt2", keep_last=5)
+        ana.rename("gpt2", "base")
+        ana.delete("base@20")
+        ana.store.change_settings(lambda settings: settings.event("token_created", name="ci"))
+    assert [" ".join(line[4:]) for line in cli("history", "--limit", 6).words[1:]] == [
+        "tagged gpt2@10 warm: none → 10",
+        "ana labelled gpt2@20 metrics {'mmlu': 0.5}",
+        "ana policy_changed gpt2 keeps the last 5",
+        "ana renamed base from gpt2",
+        "ana deleted base@20 by delete, to the trash",
+        "ana token_created name ci",
+    ]
+    assert cli("history", "gpt2", "--json").json[0]["kind"] == "saved"

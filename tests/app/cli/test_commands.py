@@ -48,7 +48,7 @@ def test_the_docs_have_every_command_and_option_and_no_others():
 
     page = (Path(__file__).parents[3] / "docs" / "cli.md").read_text()
     shared, *sections = re.split(r"^### ", page, flags=re.MULTILINE)
-    named = {re.match("`([a-z]+( [a-z]+)?)", text)[1]: text.split("\n## ")[0] for text in sections}
+    named = {re.match("`([a-z-]+( [a-z]+)?)", text)[1]: text.split("\n## ")[0] for text in sections}
     assert sorted(named) == sorted(COMMANDS)
     assert options(ROOT) <= set(re.findall(r"--[a-z-]+", shared))
     for name, command in COMMANDS.items():

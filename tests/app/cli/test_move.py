@@ -4,6 +4,7 @@ import numpy as np
 from safetensors.numpy import load_file, save_file
 
 import treevault
+from tests.damage import flip_a_bit
 
 
 def test_a_file_is_imported_into_a_new_vault_and_exported_again(cli):
@@ -51,3 +52,18 @@ def test_a_folder_of_steps_is_imported_and_a_model_exported(cli, caplog):
     assert (
         load_file("out/model.safetensors")["w"][0] == 5 and Path("out/trainer_state.json").exists()
     )
+
+
+def test_a_mirror_follows_a_deletion_and_mends_damage(cli, filled, tmp_path):
+    assert cli("copy", "checkpoints", "backup").code == 0
+    filled.delete("gpt2@30")
+    assert cli("copy", "checkpoints", "backup", "--mirror").code == 0
+    assert [found["step"] for found in cli("ls", "gpt2", "--vault", "backup", "--json").json] == [
+        10,
+        20,
+    ]
+    flip_a_bit(filled, tmp_path / "checkpoints", "gpt2@20", "['model']['w']")
+    failed = cli("copy", "checkpoints", "second")
+    assert failed.code == 5 and "gpt2@20" in failed.err and "\\n" not in failed.err
+    repaired = cli("verify", "--repair-from", "backup")
+    assert (repaired.code, repaired.out.splitlines()[0]) == (0, "Repaired gpt2@20")

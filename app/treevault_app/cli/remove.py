@@ -1,0 +1,137 @@
+"""`rm`, `rollback` and `delete-run`, and the way back: `trash` and `undelete`."""
+
+import shlex
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from treevault_app import display
+from treevault_app.cli.options import (
+    AsJson,
+    Catalog,
+    Force,
+    Location,
+    RefArgument,
+    RunArgument,
+    open_vault,
+)
+from treevault_app.cli.output import print_json, print_table, say
+from treevault_schemas.checkpoints import Checkpoint
+from treevault_schemas.refs import Ref, parse_ref
+from treevault_schemas.values import encode
+
+_STEPS_SHOWN = 6
+
+
+def rm(
+    refs: Annotated[list[str], typer.Argument(metavar="REF...", help="run@step or run@tag.")],
+    *,
+    force: Force = False,
+    vault: Location,
+    catalog: Catalog = None,
+    json: AsJson = False,
+) -> None:
+    """Put checkpoints in the trash."""
+    with open_vault(vault, catalog) as opened:
+        removed = opened.delete(refs, force=force)
+    _report(removed, json)
+
+
+def rollback(
+    ref: RefArgument,
+    *,
+    force: Force = False,
+    vault: Location,
+    catalog: Catalog = None,
+    json: AsJson = False,
+) -> None:
+    """Make a checkpoint its run's latest, and put the later steps in the trash."""
+    with open_vault(vault, catalog) as opened:
+        removed = opened.rollback(ref, force=force)
+        latest = opened.store.checkpoint(Ref(parse_ref(ref).run))
+    if not json:
+        say(f"The latest of {latest.run} is {latest.ref}")
+    _report(removed, json)
+
+
+def delete_run(
+    run: RunArgument,
+    *,
+    force: Force = False,
+    vault: Location,
+    catalog: Catalog = None,
+    json: AsJson = False,
+) -> None:
+    """Put a whole run in the trash, with its tags and its policy."""
+    with open_vault(vault, catalog) as opened:
+        removed = opened.delete_run(run, force=force)
+    _report(removed, json)
+
+
+def trash(
+    run: Annotated[str | None, typer.Argument(metavar="[RUN]", help="Left out: all runs.")] = None,
+    *,
+    vault: Location,
+    catalog: Catalog = None,
+    json: AsJson = False,
+) -> None:
+    """List what can be brought back, and until when."""
+    with open_vault(vault, catalog) as opened:
+        deletions = opened.trash(run)
+    if json:
+        return print_json(list(map(encode, deletions)))
+    if not deletions:
+        return say(f"The trash has nothing{f' of {run}' if run else ''}")
+    rows = [
+        [
+            deletion.run,
+            _steps(deletion.checkpoints),
+            deletion.cause,
+            display.size(sum(checkpoint.nbytes for checkpoint in deletion.checkpoints)),
+            display.moment(deletion.deleted),
+            display.moment(deletion.expires),
+        ]
+        for deletion in deletions
+    ]
+    print_table(["run", "steps", "by", ">size", "deleted", "kept until"], rows)
+
+
+def undelete(
+    ref: Annotated[
+        str, typer.Argument(metavar="REF", help="run@step, or run for its last deletion.")
+    ],
+    *,
+    force: Annotated[
+        bool, typer.Option("--force", help="Even if the step was saved again.")
+    ] = False,
+    vault: Location,
+    catalog: Catalog = None,
+    json: AsJson = False,
+) -> None:
+    """Bring checkpoints back from the trash, with their labels and tags."""
+    with open_vault(vault, catalog) as opened:
+        restored = opened.undelete(ref, force=force)
+    if json:
+        return print_json(list(map(encode, restored)))
+    for checkpoint in restored:
+        say(f"Restored {checkpoint.ref}")
+
+
+def _report(removed: Sequence[Checkpoint], as_json: bool) -> None:
+    if as_json:
+        return print_json(list(map(encode, removed)))
+    for checkpoint in removed:
+        say(f"Deleted {checkpoint.ref}")
+    if removed:
+        meant = [removed[0].ref] if len(removed) == 1 else sorted({each.run for each in removed})
+        undo = "; ".join(f"treevault undelete {shlex.quote(name)}" for name in meant)
+        say(f"To undo it: {undo}", "dim")
+        say("To empty the trash and free the space now: treevault gc", "dim")
+
+
+def _steps(checkpoints: Sequence[Checkpoint]) -> str:
+    steps = [str(step) for step in sorted(checkpoint.step for checkpoint in checkpoints)]
+    if len(steps) > _STEPS_SHOWN:
+        return f"{len(steps):,} from {steps[0]} to {steps[-1]}"
+    return ", ".join(steps)

@@ -1,0 +1,107 @@
+"""`find` and `history`."""
+
+from typing import Annotated, Any
+
+import typer
+
+from treevault_app import display
+from treevault_app.cli.labels import Meta, parse_meta
+from treevault_app.cli.options import (
+    AsJson,
+    Catalog,
+    Location,
+    open_vault,
+)
+from treevault_app.cli.organise import Mode
+from treevault_app.cli.output import Styled, print_json, print_table, say
+from treevault_schemas.checkpoints import Event, Retention
+from treevault_schemas.values import encode
+
+Limit = Annotated[int | None, typer.Option(min=1, metavar="N", help="Show at most this many.")]
+
+
+def find(
+    pattern: Annotated[
+        str, typer.Argument(metavar="[PATTERN]", help="Runs, such as 'sweep-*'.")
+    ] = "*",
+    *,
+    metric: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The metric to rank by.")
+    ] = None,
+    mode: Annotated[Mode, typer.Option(help="Which end of the metric is best.")] = Mode.min,
+    tag: Annotated[
+        str | None, typer.Option("--tag", metavar="TAG", help="Only with this tag.")
+    ] = None,
+    meta: Meta = None,
+    limit: Limit = None,
+    vault: Location,
+    catalog: Catalog = None,
+    json: AsJson = False,
+) -> None:
+    """List checkpoints across runs: the best first, or else the newest."""
+    wanted = parse_meta(meta)
+    with open_vault(vault, catalog) as opened:
+        found = opened.find(
+            pattern, metric=metric, mode=mode.value, tag=tag, meta=wanted, limit=limit
+        )
+    if json:
+        return print_json(list(map(encode, found)))
+    if not found:
+        return say("No checkpoint matches")
+    names = [metric] if metric else []
+    digits = display.digits_for(each.metrics.get(name) for each in found for name in names)
+    rows: list[list[str | Styled]] = [
+        [
+            each.ref,
+            *(display.number(each.metrics.get(name), digits) for name in names),
+            display.moment(each.created),
+            Styled(", ".join(each.tags), "green"),
+        ]
+        for each in found
+    ]
+    print_table(["ref", *(f">{name}" for name in names), "created", "tags"], rows)
+
+
+def history(
+    run: Annotated[str | None, typer.Argument(metavar="[RUN]", help="Left out: all runs.")] = None,
+    *,
+    limit: Limit = None,
+    vault: Location,
+    catalog: Catalog = None,
+    json: AsJson = False,
+) -> None:
+    """List the changes, oldest first, and who made them. A limit takes the newest."""
+    with open_vault(vault, catalog) as opened:
+        events = opened.history(run)[-(limit or 0) :]
+    if json:
+        return print_json(list(map(encode, events)))
+    if not events:
+        return say(f"The history has nothing{f' of {run}' if run else ''}")
+    has_actors = any(event.actor for event in events)
+    rows = [
+        [
+            str(event.id),
+            display.moment(event.time),
+            *[event.actor or ""] * has_actors,
+            event.kind,
+            (event.run or "") + ("" if event.step is None else f"@{event.step}"),
+            _details(event),
+        ]
+        for event in events
+    ]
+    print_table([">id", "time", *["actor"] * has_actors, "event", "ref", "details"], rows)
+
+
+def _details(event: Event) -> str:
+    details: dict[str, Any] = dict(event.details)
+    match event.kind:
+        case "tagged":
+            places = ["none" if details[end] is None else details[end] for end in ("from", "to")]
+            return f"{details['tag']}: {places[0]} → {places[1]}"
+        case "deleted":
+            return f"by {details['by']}{', to the trash' * details['trash']}"
+        case "renamed":
+            return f"from {details['from']}"
+        case "policy_changed":
+            return f"keeps {display.rules(Retention(**details['to']))}"
+    return ", ".join(f"{key} {display.plain(value)}" for key, value in details.items() if value)

@@ -1,0 +1,90 @@
+"""A copy that makes the destination's runs equal to the source's, through its trash."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from typing import cast
+
+from treevault.transfer.copy import Copy, by_step, is_up_to_date, ref_of
+from treevault_schemas.checkpoints import Checkpoint, Retention, Rules
+from treevault_schemas.errors import InvalidInput
+from treevault_schemas.refs import Ref
+from treevault_schemas.store import every_item
+
+_SINGLE_OVERWRITES = 2
+"""A run's trash keeps three deletions, and one is needed for the steps that the source lacks."""
+
+
+class Mirror(Copy):
+    """Removes nothing from a run until all of the source's checkpoints have arrived in it."""
+
+    def carry_out(self, refs: Sequence[Ref] | None) -> list[Checkpoint]:
+        if refs is not None:
+            raise InvalidInput("a mirror is of the whole vault; leave out the refs")
+        if not self.source.runs(limit=1).items and self.destination.runs(limit=1).items:
+            raise InvalidInput(
+                "the source has no runs, so a mirror would empty the destination; "
+                "are the two the right way round?"
+            )
+        return super().carry_out(None)
+
+    def merged(self, original: Checkpoint, present: Checkpoint) -> Checkpoint:
+        is_own = present.id == original.id and present.source is None
+        return replace(original, source=None if is_own else self.source_id)
+
+    def may_replace(self, present: object) -> bool:
+        return True
+
+    def may_untag(self, present: Checkpoint, tag: str) -> bool:
+        return True
+
+    def copy_runs(self, runs: Sequence[str]) -> None:
+        super().copy_runs(runs)
+        # A run that is gone may have been renamed to one that has just failed.
+        if not self.failures:
+            for name in sorted({run.name for run in every_item(self.destination.runs)} - {*runs}):
+                with self.going_on(name):
+                    self.destination.delete_run(name, force=True)
+
+    def copy_run(self, run: str) -> None:
+        listed, present = by_step(self.source, run), by_step(self.destination, run)
+        policy, failed = self.source.retention(run), len(self.failures)
+        if not all(
+            step in present and is_up_to_date(present[step], self.merged(original, present[step]))
+            for step, original in listed.items()
+        ):
+            # Retention would remove, past the trash, what the new checkpoints push out.
+            self._set_policy(run, replace(policy, keep_last=None, keep_every=None, keep_best=None))
+        replaced = [c for s, c in present.items() if s in listed and listed[s].id != c.id]
+        together = replaced if len(replaced) > _SINGLE_OVERWRITES else []
+        if together:
+            self.destination.delete(list(map(ref_of, together)), force=True)
+            present = by_step(self.destination, run)
+        try:
+            originals = self.bring_all(listed, present)
+        finally:
+            arrived = by_step(self.destination, run)
+            for checkpoint in together:
+                if checkpoint.step not in arrived:
+                    self.destination.undelete(ref_of(checkpoint))
+        if not originals:
+            return
+        if len(self.failures) == failed and (gone := arrived.keys() - {o.step for o in originals}):
+            self.destination.delete([Ref(run, step) for step in sorted(gone)], force=True)
+        self.follow_tags(run, originals)
+        if len(self.failures) == failed:
+            self._set_policy(run, policy)
+
+    def _set_policy(self, run: str, policy: Retention) -> None:
+        """Set the policy without applying it: the source, too, applies it only at its next save."""
+        if self.destination.retention(run) == policy:
+            return
+        rules = cast(Rules, asdict(policy))
+        try:
+            spared = self.destination.set_retention(run, rules, dry_run=True)
+        except InvalidInput:  # Its metric ranks no checkpoint yet.
+            spared = list(by_step(self.destination, run).values())
+        for checkpoint in spared:
+            self.destination.tag(ref_of(checkpoint), f"mirror~{checkpoint.step}")
+        self.destination.set_retention(run, rules)
+        for checkpoint in spared:
+            self.destination.untag(run, f"mirror~{checkpoint.step}")

@@ -1,0 +1,40 @@
+"""What a store's history says that it once had, so that a copy can tell withdrawn from foreign."""
+
+from functools import cached_property, partial
+from typing import Any
+
+from treevault_schemas.store import Store, every_item
+
+
+class Past:
+    """Reads the history when it is first asked. What that has forgotten counts as never had."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def had_checkpoint(self, id: str) -> bool:
+        return ("checkpoint", id) in self._facts
+
+    def had_tag(self, run: str, tag: str) -> bool:
+        return ("tag", run, tag) in self._facts
+
+    def changed_label(self, run: str, step: int, kind: str, key: Any) -> bool:
+        """`kind` is `metrics` or `meta`."""
+        return (kind, run, step, key) in self._facts
+
+    @cached_property
+    def _facts(self) -> set[tuple[Any, ...]]:
+        facts: set[tuple[Any, ...]] = set()
+        for event in every_item(partial(self._store.events, None)):
+            details = event.details
+            if event.checkpoint:
+                facts.add(("checkpoint", event.checkpoint.id))
+            if event.kind == "deleted":
+                facts.add(("checkpoint", details["id"]))
+                facts |= {("tag", event.run, tag) for tag in details["tags"]}
+            elif event.kind == "tagged":
+                facts.add(("tag", event.run, details["tag"]))
+            elif event.kind == "labelled":
+                for kind in ("metrics", "meta"):
+                    facts |= {(kind, event.run, event.step, key) for key in details.get(kind, ())}
+        return facts

@@ -6,12 +6,11 @@ from types import SimpleNamespace
 import pytest
 
 from tests.storage.places import Place
-from tests.storage.services import postgres, seaweed  # noqa: F401
 from treevault_storage import clock as repository_clock
 from treevault_storage.upkeep import sweeper
 
 
-@pytest.fixture(params=["directory", "s3"])
+@pytest.fixture(params=["directory", pytest.param("s3", marks=pytest.mark.slow)])
 def new_place(request, tmp_path):
     """Makes places: a directory with SQLite, or SeaweedFS with PostgreSQL."""
     made = []
@@ -48,7 +47,7 @@ def directory(tmp_path):
 
 @pytest.fixture
 def clock(monkeypatch):
-    """The catalog's clock. Add to `ahead`, in seconds, to let time pass."""
+    """The repository's clock. Add to `ahead`, in seconds, to let time pass."""
     moved = SimpleNamespace(ahead=0, time_ns=lambda: time.time_ns() + int(moved.ahead * 1e9))
     monkeypatch.setattr(repository_clock, "time", moved)
     return moved

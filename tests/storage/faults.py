@@ -12,10 +12,10 @@ from pathlib import Path
 import pytest
 
 from treevault_storage.backends import local
-from treevault_storage.catalog import Transaction
+from treevault_storage.catalog.transactions import Transaction
 
-_FILE_CALLS = ("open", "write", "fsync", "replace", "unlink", "makedirs", "stat", "scandir")
-_S3_CALLS = ("put", "get", "get_range", "head", "list", "delete")
+_FILE_CALLS = ("open", "pwrite", "fsync", "replace", "unlink", "mkdir", "stat", "scandir")
+_BUCKET_CALLS = ("put", "get", "read_into", "stat", "keys", "remove", "create")
 
 
 class _Watched:
@@ -36,16 +36,25 @@ def operations(around):
     """Have `around(name, args, do)` run each operation. A statement's name is its first word."""
 
     def statement(real):
-        return lambda tx, sql, *rows, **values: around(
-            sql.split()[0], (), lambda: real(tx, sql, *rows, **values)
-        )
+        def run(tx, sql, *rows, **values):
+            if rows and not rows[0]:
+                return None
+            name = sql.split()[0] if type(sql) is str else type(sql).__name__.upper()
+            return around(name, (), lambda: real(tx, sql, *rows, **values))
+
+        return run
+
+    def request(name, real):
+        return lambda *args: around(name, args, lambda: real(*args))
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(local, "os", _Watched(os, _FILE_CALLS, around))
-        patch.setattr(Transaction, "run", statement(Transaction.run))
-        patch.setattr(Transaction, "run_for_each", statement(Transaction.run_for_each))
-        if s3 := sys.modules.get("treevault_storage.backends.s3"):
-            patch.setattr(s3, "obstore", _Watched(s3.obstore, _S3_CALLS, around))
+        for method in ("run", "rows", "command"):
+            patch.setattr(Transaction, method, statement(getattr(Transaction, method)))
+        if bucket := sys.modules.get("treevault_storage.backends.bucket"):
+            for name in _BUCKET_CALLS:
+                real = getattr(bucket.Bucket, name)
+                patch.setattr(bucket.Bucket, name, request(f"bucket.{name}", real))
         yield
 
 

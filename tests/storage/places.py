@@ -7,25 +7,21 @@ import os
 import random
 import shutil
 import uuid
+from contextlib import closing
 from pathlib import Path
 
 from treevault_schemas.arrays import Array, Form
+from treevault_schemas.assembly import read_chunks
 from treevault_schemas.checkpoints import Commit
-from treevault_schemas.chunks import (
-    CHUNK_SIZE,
-    LEAF_HASH_LENGTH,
-    SMALL_LEAF,
-    Blob,
-    Chunk,
-    Extent,
-    hash_of,
-)
+from treevault_schemas.chunks import CHUNK_SIZE, SMALL_LEAF, Chunk, Piece, chunk_hash
 from treevault_schemas.content import Content
 from treevault_schemas.errors import Damaged
 from treevault_schemas.nodes import DICT, Node
 from treevault_schemas.refs import parse_ref
+from treevault_schemas.slots import Slots
 from treevault_storage.backends import open_backend
-from treevault_storage.layout import BLOBS, MANIFESTS, blob_key, listing
+from treevault_storage.layout import PACKS, REPACKED, listing, pack_in, pack_key
+from treevault_storage.packs.files import Packs
 from treevault_storage.repository import Repository
 
 LONG = os.environ.get("TREEVAULT_LONG") == "1"
@@ -46,11 +42,19 @@ class Place:
         while self._opened:
             self._opened.pop().close()
 
-    def blobs(self):
-        return set(listing(self.files, BLOBS))
+    def packs(self):
+        return listing(self.files, PACKS) + listing(self.files, REPACKED)
 
-    def manifests(self):
-        return set(listing(self.files, MANIFESTS))
+    def large_chunks(self):
+        """The hashes of the large chunks in its files, each as often as it is there."""
+        indexes = [Packs(self.files).index(pack_in(key), key, fresh=True) for key in self.packs()]
+        return sorted(c.hash for index in indexes for c in index.chunks if c.size >= SMALL_LEAF)
+
+    def pack_bytes(self):
+        return sum(self.files.stat(key).size for key in self.packs())
+
+    def flip_in(self, chunk, at=0):
+        self.flip_bit(pack_key(chunk.pack), chunk.offset + at % chunk.stored)
 
     def flip_bit(self, key, at=0):
         data = bytearray(self.files.get(key))
@@ -89,64 +93,76 @@ def new_id():
 
 
 def large(seed, size=SMALL_LEAF):
-    """Bytes that get a blob of their own."""
+    """Bytes that make a large chunk."""
     return random.Random(seed).randbytes(size)
 
 
-def chunk_of(data, planes=0):
-    return Chunk(Blob(hash_of(data), len(data)), data, planes)
-
-
-def key_of(data):
-    return blob_key(hash_of(data))
-
-
-def cut(tree, planes=0):
-    """The tree's content, and the chunks that hold its bytes."""
-    pack = chunk_of(b"".join(data for data in tree.values() if len(data) < SMALL_LEAF), planes)
-    chunks, arrays, offset = [pack] if pack.data else [], [], 0
+def cut(tree, width=0):
+    """The tree's content, whose chunks have no pack yet, and their pieces."""
+    pieces, arrays, slots = [], [], Slots()
     for data in tree.values():
-        if len(data) < SMALL_LEAF:
-            place = Extent(pack.blob, offset, len(data), hash_of(data)[:LEAF_HASH_LENGTH])
-            offset += len(data)
-        else:
-            own = [
-                chunk_of(data[at : at + CHUNK_SIZE], planes)
-                for at in range(0, len(data), CHUNK_SIZE)
-            ]
-            chunks += own
-            place = tuple(chunk.blob for chunk in own)
-        arrays.append(Array(Form("uint8", (len(data),)), place))
-    return Content(Node(DICT, arrays, list(tree))), chunks
+        name, chunks = len(data) >= SMALL_LEAF and slots.next(len(data)), []
+        for number, at in enumerate(range(0, len(data), CHUNK_SIZE)):
+            part = data[at : at + CHUNK_SIZE]
+            chunks.append(Chunk(chunk_hash(part), len(part), "", len(pieces), len(part)))
+            pieces.append(Piece(part, width or 1, bool(width), f"{name}{number}" if name else ""))
+        arrays.append(Array(Form("uint8", (len(data),)), tuple(chunks)))
+    return Content(Node(DICT, arrays, list(tree))), pieces
 
 
 def hashes_of(*trees):
-    return {chunk.blob.hash for tree in trees for chunk in cut(tree)[1]}
+    """What `Place.large_chunks` gives if it holds these trees and no more."""
+    pieces = [piece for tree in trees for piece in cut(tree)[1]]
+    return sorted({chunk_hash(piece.data) for piece in pieces if len(piece.data) >= SMALL_LEAF})
 
 
-def send(repository, upload, chunks):
-    missing = repository.missing(upload, [chunk.blob for chunk in chunks])
-    repository.put(upload, [chunk for chunk in chunks if chunk.blob in missing])
+def send(repository, upload, tree, run=None, width=0):
+    """Store the tree's bytes durably. Returns the content to commit."""
+    (content, pieces), opened = cut(tree, width), repository.upload(upload, run)
+    with closing(opened):
+        content.place_inline(opened.put(pieces))
+        opened.flush()
+    return content
 
 
-def save(repository, run, tree, step=None, *, planes=0, inline=False, upload=None, **options):
-    (content, chunks), upload = cut(tree, planes), upload or new_id()
+def commit(repository, upload, content, run="r", step=None, **options):
+    return repository.upload(upload, run).commit(Commit(run, step, **options), content)
+
+
+def save(repository, run, tree, step=None, *, width=0, inline=False, upload=None, **options):
+    """With a `width`, it is compressed as items of that size."""
+    upload = upload or new_id()
     try:
-        if not inline:
-            send(repository, upload, chunks)
-        commit = Commit(run, step, **options)
-        return repository.commit(upload, commit, content, chunks if inline else ())
+        if inline:
+            content, pieces = cut(tree, width)
+        else:
+            content, pieces = send(repository, upload, tree, run, width), ()
+        return repository.upload(upload, run).commit(Commit(run, step, **options), content, pieces)
     except Exception:
         repository.release(upload)
         raise
+
+
+def delete(repository, ref, **options):
+    return repository.delete([parse_ref(ref)], **options)
+
+
+def chunk_of(repository, ref, name):
+    tree = repository.manifest(parse_ref(ref)).content.tree
+    return tree.children[tree.keys.index(name)].chunks()[0]
+
+
+def manifest_chunk(repository, ref):
+    return repository._opened.look(parse_ref(ref))[1].chunks[0]
 
 
 def read(repository, content, only=None):
     tree = {}
     for name, array in zip(content.tree.keys, content.tree.children, strict=True):
         if only in (None, name):
-            reads = [(extent, memoryview(bytearray(extent.size))) for extent in array.extents()]
-            if repository.read(reads):
+            reads = [(chunk, memoryview(bytearray(chunk.size))) for chunk in array.chunks()]
+            if bad := read_chunks(repository.fetch, reads):
+                repository.suspect([link.pack for chunk in bad for link in chunk.links()])
                 raise Damaged(name)
             tree[name] = b"".join(buffer for _, buffer in reads)
     return tree

@@ -8,10 +8,9 @@ import sys
 import threading
 from contextlib import suppress
 
-from tests.storage.places import LONG, large, load, save, steps
-from treevault_schemas.checkpoints import Retention
+import treevault
+from tests.storage.places import LONG, delete, large, load, save, steps
 from treevault_schemas.errors import Forbidden, NotFound, RepositoryError, StorageFull
-from treevault_schemas.refs import Ref
 from treevault_storage.repository import Repository
 
 ROUNDS = 100 if LONG else 6
@@ -19,7 +18,7 @@ TREES = [{"a": large(n), "b": large((n + 1) % 5)} for n in range(5)]
 
 
 def work(repository, number):
-    """Saves to a run that all share, while fighting over a few blobs that keep being collected."""
+    """Saves to a run that all share, while fighting over a few chunks that keep being collected."""
     dice = random.Random(number)
     for round in range(ROUNDS):
         save(repository, "shared", {"by": f"{number} {round}".encode()}, inline=True)
@@ -28,7 +27,7 @@ def work(repository, number):
         with suppress(NotFound):
             assert load(repository, "contested") in TREES
         with suppress(NotFound):
-            repository.delete(Ref("contested", dice.randrange(3)))
+            delete(repository, f"contested@{dice.randrange(3)}")
         repository.gc()
 
 
@@ -41,7 +40,7 @@ def alone(location, catalog, *numbers):
 def forking(location, catalog, *numbers):
     """The children use the parent's Repository, forked while a thread is writing through it."""
     repository, done = Repository(location, catalog or None), threading.Event()
-    repository.set_retention("busy", Retention(keep_last=1))
+    repository.set_retention("busy", {"keep_last": 1})
 
     def keep_busy():
         while not done.is_set():
@@ -92,10 +91,20 @@ def fill(location):
     assert [load(repository, f"r@{step}") for step in range(len(saved))] == saved
     assert repository.verify().ok
     for step in (0, 1):
-        repository.delete(Ref("r", step), force=True)
+        delete(repository, f"r@{step}", force=True)
     save(repository, "r", tree := {"w": large(-1000, 1 << 20)})
     assert load(repository, "r") == tree and repository.verify().ok
     assert os.path.getsize(f"{location}/treevault.reserve") > 0
+
+
+def read_only_format_1(location):
+    from tests.storage.test_format1 import check_values
+
+    with treevault.open(location) as vault:
+        check_values(vault)
+        with suppress(Forbidden):
+            vault.save("plain", {"w": 1})
+            raise AssertionError("it should have been refused")
 
 
 def read_only(location):
@@ -104,7 +113,7 @@ def read_only(location):
         assert repository.verify().ok
         for change in (
             lambda: save(repository, "r", TREES[1]),
-            lambda: repository.delete(Ref("r")),
+            lambda: delete(repository, "r"),
         ):
             with suppress(Forbidden):
                 change()

@@ -1,4 +1,4 @@
-"""The recipe of docs/reliability.md, while a job keeps saving and retention keeps deleting."""
+"""The recipe of docs/runs.md, while a job keeps saving and retention keeps deleting."""
 
 import itertools
 import threading
@@ -7,7 +7,6 @@ from contextlib import contextmanager
 
 import treevault
 from tests.storage.places import contents, large, save
-from treevault_schemas.checkpoints import Retention
 from treevault_schemas.refs import parse_ref
 
 
@@ -17,7 +16,7 @@ def tree_at(step):
 
 @contextmanager
 def training(repository):
-    repository.set_retention("r", Retention(keep_last=3))
+    repository.set_retention("r", {"keep_last": 3})
     save(repository, "r", tree_at(0), 0, tags=("prod",))
     stop = threading.Event()
 

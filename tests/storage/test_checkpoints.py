@@ -1,6 +1,6 @@
 import pytest
 
-from tests.storage.places import large, load, save, steps
+from tests.storage.places import delete, large, load, save, steps
 from treevault_schemas.descriptions import Description
 from treevault_schemas.errors import Conflict, InvalidInput, NotFound
 from treevault_schemas.refs import Ref
@@ -15,7 +15,7 @@ def test_what_is_not_found_comes_with_a_hint(repository):
         (Ref("gpt2", 10), "no step 10; it has 100"),
         (Ref("gpt2", "prdo"), "did you mean 'prod'"),
     ]:
-        for call in (repository.checkpoint, repository.manifest, repository.delete):
+        for call in (repository.checkpoint, repository.manifest, lambda r: repository.delete([r])):
             with pytest.raises(NotFound, match=hint):
                 call(ref)
 
@@ -36,18 +36,18 @@ def test_a_tag_moves_and_can_be_set_through_any_ref(repository):
 def test_deleting_a_tagged_checkpoint_needs_force_and_takes_its_tags(repository):
     save(repository, "r", TREE, 1, tags=("prod",))
     with pytest.raises(Conflict, match="tagged 'prod'; pass force"):
-        repository.delete(Ref("r", 1))
-    repository.delete(Ref("r", "prod"), force=True)
+        delete(repository, "r@1")
+    delete(repository, "r@prod", force=True)
     assert repository.runs().items == []
     assert save(repository, "r", TREE, 1).tags == ()
 
 
 def test_a_delete_by_id_spares_a_later_checkpoint_at_that_step(repository):
     first = save(repository, "r", TREE, 1)
-    repository.delete(Ref("r", 1), id=first.id)
+    delete(repository, "r@1", id=first.id)
     save(repository, "r", TREE, 1)
     with pytest.raises(NotFound):
-        repository.delete(Ref("r", 1), id=first.id)
+        delete(repository, "r@1", id=first.id)
     assert steps(repository, "r") == [1]
 
 
@@ -84,16 +84,18 @@ def test_a_run_counts_its_bytes_with_and_without_sharing(repository):
     run = repository.runs("other").items[0]
     assert (run.checkpoints, run.latest_step, run.updated) == (2, 3, last.created)
     assert (run.nbytes, run.stored_bytes) == (4 * size, 3 * size)
-    repository.delete(Ref("r"))
-    run = repository.runs("other").items[0]
-    assert (run.latest_step, run.nbytes, run.stored_bytes) == (5, 2 * size, 2 * size)
+    delete(repository, "r")
+    for _ in range(2):  # Counted when asked, and then by gc.
+        run = repository.runs("other").items[0]
+        assert (run.latest_step, run.nbytes, run.stored_bytes) == (5, 2 * size, 2 * size)
+        repository.gc()
 
 
 def test_names_stay_text(place, repository):
     name = "'); DROP TABLE runs; -- :run %s \\..\\"
     save(repository, name, TREE, tags=(name,))
     assert load(repository, f"{name}@{name}") == TREE
-    assert all("DROP" not in key for key in place.files.keys("runs"))
+    assert all("DROP" not in key for key in place.files.keys("log") + place.packs())
 
 
 def test_types_are_kept_and_built_in_ones_cannot_change(place, repository):

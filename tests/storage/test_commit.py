@@ -4,15 +4,26 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.storage.places import chunk_of, cut, key_of, large, load, new_id, save, send, steps
-from treevault_schemas.checkpoints import Commit
-from treevault_schemas.chunks import CHUNK_SIZE, Blob, Chunk
+from tests.storage.places import (
+    chunk_of,
+    commit,
+    cut,
+    delete,
+    hashes_of,
+    large,
+    load,
+    new_id,
+    save,
+    send,
+    steps,
+)
+from treevault_schemas.chunks import CHUNK_SIZE, Piece, Span, chunk_hash
 from treevault_schemas.content import Content, encode_content
-from treevault_schemas.errors import Conflict, InvalidInput, MissingBlobs, NotFound
+from treevault_schemas.errors import Conflict, InvalidInput, MissingChunks, NotFound
 from treevault_schemas.nodes import LIST, Node
 from treevault_schemas.refs import MAX_STEP, Ref
-from treevault_storage import blobs
-from treevault_storage.blobs import Blobs
+from treevault_storage.layout import pack_key
+from treevault_storage.packs import encoder
 
 A = {"w": large(1), "b": b"bias"}
 B = {"w": large(2), "b": b"bias"}
@@ -31,21 +42,30 @@ def test_a_checkpoint_comes_back_after_reopening(place):
 
 
 @pytest.mark.parametrize("inline", [False, True])
-def test_equal_blobs_are_stored_once_across_runs(place, repository, inline):
-    save(repository, "one", A, inline=inline)
+def test_equal_chunks_are_stored_once_across_runs(place, repository, inline):
+    save(repository, "one", A | {"twin": A["w"]}, inline=inline)
     assert save(repository, "two", B, inline=inline).new_bytes == len(B["w"])
-    assert save(repository, "two", A, inline=inline).new_bytes == 0
-    assert len(place.blobs()) == 3
+    assert save(place.open(), "two", A, inline=inline).new_bytes == 0
+    assert place.large_chunks() == hashes_of(A, B)
+
+
+def test_an_unchanged_tree_adds_no_pack(place, repository):
+    save(repository, "r", A)
+    packs = place.packs()
+    save(repository, "r", A), save(repository, "other", A)
+    assert place.packs() == packs
+
+
+@pytest.mark.parametrize("run", ["r", "other"])
+def test_a_small_array_put_before_a_thousand_stores_only_itself(repository, run):
+    tree = {str(n): large(n, 400) for n in range(1000)}
+    save(repository, "r", tree)
+    assert save(repository, run, {"new": b"new", **tree}).new_bytes == 3
 
 
 def test_no_step_means_the_highest_plus_one_and_latest_means_committed_last(repository):
-    assert [save(repository, "r", A, step).step for step in (None, 9, 4, None, 5)] == [
-        0,
-        9,
-        4,
-        10,
-        5,
-    ]
+    taken = [save(repository, "r", A, step).step for step in (None, 9, 4, None, 5)]
+    assert taken == [0, 9, 4, 10, 5]
     assert repository.checkpoint(Ref("r")).step == 5
     save(repository, "r", A, MAX_STEP)
     with pytest.raises(Conflict, match="highest step"):
@@ -81,29 +101,34 @@ def test_saves_that_race_for_one_step_leave_one_checkpoint(place, repository, ov
     kept = repository.checkpoint(Ref("r", 0)).id
     assert load(repository, "r") == {"n": b"%d" % ids.index(kept)}
     repository.gc()
-    assert (place.manifests(), len(place.blobs())) == ({kept}, 1)
+    assert len(place.packs()) == 1
 
 
-def test_saving_the_same_content_again_is_a_retry_that_applies_its_tags(place, repository):
-    first = save(repository, "r", A, 1)
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_the_same_content_only_merges_its_labels_and_never_moves_latest(repository, overwrite):
+    repository.set_retention("r", {"keep_last": 2})
+    first = save(repository, "r", A, 1, metrics={"loss": 2.0, "acc": 0.5}, meta={"a": 1})
     save(repository, "r", B, 2)
-    again = save(repository, "r", A, 1, tags=("warm",))
-    assert (again.id, again.tags) == (first.id, ("warm",))
-    assert repository.checkpoint(Ref("r")).step == 2
-    assert len(place.manifests()) == 2
+    labels = {"metrics": {"loss": 1.0, "mmlu": 0.3}, "meta": {"b": 2}, "tags": ("warm",)}
+    again = save(repository, "r", A, 1, overwrite=overwrite, **labels)
+    assert (again.id, again.tags, again.meta) == (first.id, ("warm",), {"a": 1, "b": 2})
+    assert again.metrics == {"loss": 1.0, "acc": 0.5, "mmlu": 0.3}
+    assert repository.checkpoints("r").items[0] == again
+    assert (repository.checkpoint(Ref("r")).step, repository.trash()) == (2, [])
 
 
-def test_same_content_does_not_depend_on_how_small_leaves_were_packed(repository):
-    first = save(repository, "r", {"a": b"1", "b": b"2"}, 0)
-    content, chunks = cut({"b": b"2", "a": b"1"})
-    content.tree.children.reverse()
-    content.tree.keys.reverse()
-    assert repository.commit(new_id(), Commit("r", 0), content, chunks) == first
+def test_same_content_does_not_depend_on_how_it_is_stored(repository):
+    tree = {"w": bytes(70_000)}
+    first = save(repository, "r", tree, 0, width=4)
+    repository._ledger.catalog.write(lambda tx: tx.command("DELETE FROM treevault_hints"))
+    assert save(repository, "r", tree, 0, inline=True).id == first.id
 
 
 def test_other_content_needs_overwrite_and_on_a_tagged_step_force_too(repository):
     first = save(repository, "r", A, 1)
-    with pytest.raises(Conflict, match="r@1 exists with other content; pass overwrite"):
+    with pytest.raises(
+        Conflict, match=r"r@1 exists with other content.*`rollback`.*pass overwrite"
+    ):
         save(repository, "r", B, 1, force=True)
     assert save(repository, "r", B, 1, overwrite=True, tags=("prod",)).id != first.id
     with pytest.raises(Conflict, match="tagged 'prod'"):
@@ -113,23 +138,12 @@ def test_other_content_needs_overwrite_and_on_a_tagged_step_force_too(repository
     assert load(repository, "r@prod") == A
 
 
-def test_overwriting_with_the_same_content_replaces_the_metrics(repository):
-    save(repository, "r", A, 1, metrics={"loss": 2.0})
-    save(repository, "r", A, 1, metrics={"loss": 1.0}, overwrite=True)
-    assert repository.checkpoint(Ref("r")).metrics == {"loss": 1.0}
-
-
-def test_a_tag_set_during_an_overwrite_protects_the_step(repository, monkeypatch):
+def test_a_tag_set_during_an_overwrite_protects_the_step(repository):
     save(repository, "r", A, 1)
-    write = Blobs.write
-
-    def tag_first(*args):
-        repository.tag(Ref("r", 1), "prod")
-        return write(*args)
-
-    monkeypatch.setattr(Blobs, "write", tag_first)
+    content = send(repository, upload := new_id(), B)
+    repository.tag(Ref("r", 1), "prod")
     with pytest.raises(Conflict, match="tagged"):
-        save(repository, "r", B, 1, overwrite=True, inline=True)
+        commit(repository, upload, content, "r", 1, overwrite=True)
     assert load(repository, "r@prod") == A
 
 
@@ -140,102 +154,122 @@ def test_a_repeated_commit_never_makes_a_second_checkpoint(place, repository):
             pool.map(lambda _: save(repository, "r", A, upload=upload, inline=True), range(4))
         )
     assert len({reply.id for reply in replies}) == 1
-    repository.delete(Ref("r"))
+    delete(repository, "r")
     assert save(place.open(), "r", A, upload=upload) == replies[0]
     repository.gc()
-    assert (steps(repository, "r"), place.blobs(), place.manifests()) == ([], set(), set())
+    assert (steps(repository, "r"), place.packs()) == ([], [])
 
 
 def test_an_upload_id_used_for_another_checkpoint_is_refused(repository):
     upload = new_id()
     save(repository, "r", A, 0, upload=upload)
     for run, tree, step in [("r", B, 0), ("other", A, 0), ("r", A, 1)]:
-        with pytest.raises(Conflict, match="already saved r@0"):
+        with pytest.raises(Conflict, match=r"already saved.*r@0"):
             save(repository, run, tree, step, upload=upload)
-    with pytest.raises(Conflict, match="already saved r@0"):
+    with pytest.raises(Conflict, match=r"already saved.*r@0"):
         save(repository, "r", A, 0, upload=upload, metrics={"loss": 1.0})
 
 
 def test_several_processes_share_an_upload(place):
     one, two, upload = place.open(), place.open(), new_id()
-    content, chunks = cut(A)
-    send(one, upload, chunks[:1])
-    send(two, upload, chunks[1:])
-    assert one.commit(upload, Commit("r"), content).new_bytes == content.nbytes
+    content = send(one, upload, {"w": A["w"]})
+    content.tree.children += send(two, upload, {"b": A["b"]}).tree.children
+    content = Content(Node(content.tree.type, content.tree.children, ["w", "b"]))
+    assert commit(one, upload, content).new_bytes == content.nbytes
     assert load(two, "r") == A
 
 
-def test_a_commit_that_lacks_blobs_leaves_nothing_and_can_be_repeated(place, repository):
-    (content, chunks), upload = cut(A), new_id()
-    repository.missing(upload, content.blobs)
-    with pytest.raises(MissingBlobs, match="lacks 2"):
-        repository.commit(upload, Commit("r"), content)
+def test_a_commit_that_lacks_chunks_leaves_nothing_and_can_be_repeated(place, repository):
+    content = send(repository, upload := new_id(), A)
+    place.files.remove(place.packs())
+    with pytest.raises(MissingChunks, match="save again"):
+        commit(repository, upload, content)
     with pytest.raises(NotFound):
         repository.checkpoint(Ref("r"))
-    assert not place.manifests()
-    repository.put(upload, chunks)
-    assert repository.commit(upload, Commit("r"), content).step == 0
-
-
-def test_a_commit_checks_the_files_of_blobs_that_it_never_asked_about(place, repository):
-    save(repository, "r", A)
-    assert repository.commit(new_id(), Commit("copy"), cut(A)[0]).new_bytes == 0
-    place.files.remove([key_of(A["w"])])
-    with pytest.raises(MissingBlobs):
-        repository.commit(new_id(), Commit("copy"), cut(A)[0])
-
-
-@pytest.mark.parametrize("planes", [0, 4])
-def test_bytes_that_fail_their_hash_are_refused_and_poison_nothing(repository, planes):
-    blob = chunk_of(A["w"]).blob
-    for data in (B["w"], bytearray(B["w"]), b"short"):
-        with pytest.raises(InvalidInput, match="another hash or size"):
-            repository.put(new_id(), [Chunk(blob, data, planes)])
-    assert repository.missing(new_id(), [blob]) == [blob]
-    save(repository, "r", A)
-    with pytest.raises(InvalidInput, match="another hash or size"):
-        repository.put(new_id(), [Chunk(blob, B["w"], planes)])
+    assert commit(repository, upload, send(repository, upload, A)).step == 0
     assert load(repository, "r") == A
 
 
-def test_what_is_hashed_is_what_is_written_though_the_array_changes(repository, monkeypatch):
-    data, checked = bytearray(A["w"]), blobs._checked
-
-    def meddle(*args):
-        for piece in checked(*args):
-            data[0] ^= 1
-            yield piece
-
-    monkeypatch.setattr(blobs, "_checked", meddle)
-    repository.put(new_id(), [chunk_of(data)])
-    assert save(repository, "r", {"w": A["w"]}).new_bytes == 0
-    assert load(repository, "r") == {"w": A["w"]}
+def test_a_commit_cannot_take_the_pack_of_another_upload(repository):
+    content = send(repository, new_id(), A)
+    with pytest.raises(MissingChunks):
+        commit(repository, new_id(), content)
 
 
-def test_a_wrong_size_for_a_stored_blob_harms_nothing(repository):
+def test_a_commit_checks_the_files_of_chunks_that_it_never_asked_about(place, repository):
     save(repository, "r", A)
-    lie = Blob(chunk_of(A["w"]).blob.hash, 70_000)
-    assert repository.missing(new_id(), [lie]) == [lie]
-    content, _ = cut({"w": large(0, 70_000)})
-    content.tree.children[0].data = (lie,)
-    with pytest.raises(MissingBlobs):
-        repository.commit(new_id(), Commit("r"), content)
-    assert save(repository, "r", A).new_bytes == 0
+    content = repository.manifest(Ref("r")).content
+    assert commit(repository, new_id(), content, "copy").new_bytes == 0
+    place.files.remove([pack_key(chunk_of(repository, "r", "w").pack)])
+    with pytest.raises(MissingChunks):
+        commit(repository, new_id(), content, "copy")
 
 
-def test_malformed_ids_and_hashes_are_refused(place, repository):
+@pytest.mark.parametrize("lie", [{"hash": "0" * 64}, {"offset": 4}, {"offset": 10**6}])
+@pytest.mark.parametrize("committed", [False, True])
+def test_a_chunk_that_is_not_what_its_pack_holds_is_refused(repository, lie, committed):
+    if committed:
+        save(repository, "first", A)
+    content = send(repository, upload := new_id(), A)
+    array = content.tree.children[0]
+    array.data = (array.data[0]._replace(**lie),)
+    with pytest.raises((InvalidInput, MissingChunks), match="pack"):
+        commit(repository, upload, content)
+    assert steps(repository, "r") == []
+
+
+@pytest.mark.parametrize("compress", [False, True])
+def test_bytes_that_fail_their_hash_are_refused_and_poison_nothing(repository, compress):
+    for _ in range(2):  # Before the right ones are stored, and after.
+        for data in (B["w"], bytearray(B["w"]), b"short"):
+            piece = Piece(data, 1, compress, hash=chunk_hash(A["w"]))
+            with pytest.raises(InvalidInput, match="another hash"):
+                repository.upload(new_id()).put([piece])
+        save(repository, "r", A)
+        assert load(repository, "r") == A
+
+
+@pytest.mark.parametrize("seems_stored", [False, True])
+def test_what_is_hashed_is_what_is_written_though_the_array_changes(
+    repository, monkeypatch, seems_stored
+):
+    save(repository, "other", B)
+    data, upload, hashed = bytearray(A["w"]), repository.upload(new_id()), []
+
+    def meddle(given):
+        hashed.append(chunk_hash(given))
+        data[0] ^= 1
+        return hashed[-1]
+
+    if seems_stored:
+        upload.put([Piece(B["w"])])
+    monkeypatch.setattr(encoder, "chunk_hash", meddle)
+    piece = Piece(memoryview(data), volatile=True)
+    if seems_stored:  # Then it is hashed where it lies, and the copy is found to differ.
+        with pytest.raises(InvalidInput, match="an array changed"):
+            upload.put([piece])
+    else:
+        (chunk,) = upload.put([piece])
+        upload.flush()
+        assert repository._opened.packs.read(chunk) == A["w"] and len(hashed) == 1
+    upload.close()
+
+
+def test_malformed_ids_are_refused(place, repository):
     with pytest.raises(InvalidInput, match="32 hex digits"):
-        repository.missing("../x", [])
-    with pytest.raises(InvalidInput, match="no blob hash"):
-        repository.put(new_id(), [Chunk(Blob("../../outside", 1), b"x")])
+        repository.upload("../x")
+    with pytest.raises(InvalidInput, match="not the id of a pack"):
+        repository.fetch([(Span("../treevault.json", 0, 1), memoryview(bytearray(1)))])
+    with pytest.raises(InvalidInput, match="did not come with the commit"):
+        commit(repository, new_id(), cut(A)[0])
     repository.renew("\0")
     repository.release("\0")
-    assert not place.blobs()
+    assert not place.packs()
 
 
 def test_a_stored_tree_is_read_whatever_limits_it_was_saved_under(repository):
     tree = 1
     for _ in range(100):
         tree = Node(LIST, [tree])
-    repository.commit(new_id(), Commit("deep"), Content(tree))
+    commit(repository, new_id(), Content(tree), "deep")
     assert encode_content(repository.manifest(Ref("deep")).content) == encode_content(Content(tree))

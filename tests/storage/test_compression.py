@@ -7,9 +7,9 @@ import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.storage.places import key_of, large, load, save
+from tests.storage.places import chunk_of, large, load, save
 from treevault_schemas.errors import Damaged
-from treevault_storage.compression import MAGIC, compress, decompress
+from treevault_schemas.encodings import COMPRESSED, compress, decompress
 
 WEIGHTS = np.random.default_rng(0).normal(0, 0.02, 50_000).astype("float32").tobytes()
 
@@ -38,34 +38,35 @@ def test_a_bomb_is_refused_without_being_unpacked(declared):
     into = memoryview(bytearray(70_000))
     tracemalloc.start()
     try:
-        assert not decompress(MAGIC + b"\1" + struct.pack("<I", len(frame)) + frame, into)
+        assert not decompress(COMPRESSED + b"\1" + struct.pack("<I", len(frame)) + frame, into)
         assert tracemalloc.get_traced_memory()[1] < 1 << 20
     finally:
         tracemalloc.stop()
 
 
 @pytest.mark.parametrize(("first", "second"), [(4, 0), (0, 4)])
-def test_compressed_and_plain_saves_share_blobs(place, repository, first, second):
+def test_compressed_and_plain_saves_share_chunks(place, repository, first, second):
     tree = {"w": WEIGHTS, "a": bytes(999), "b": b"tail"}
-    assert save(repository, "r", tree, planes=first).new_bytes == len(WEIGHTS) + 1003
-    assert (place.files.size(key_of(WEIGHTS)) < 0.9 * len(WEIGHTS)) == bool(first)
-    assert save(repository, "r", tree, planes=second).new_bytes == 0
+    saved, stored = save(repository, "r", tree, width=first), chunk_of(repository, "r", "w").stored
+    assert saved.new_bytes == stored + 1003 < place.pack_bytes() < stored + 3000
+    assert (stored < 0.9 * len(WEIGHTS)) == bool(first)
+    assert save(repository, "r", tree, width=second).new_bytes == 0
     assert load(repository, "r") == tree
     assert repository.verify(full=False).ok and repository.verify().ok
 
 
 def test_what_does_not_shrink_stays_plain_even_if_it_looks_compressed(place, repository):
     data = compress(large(0, 300_000) + bytes(300_000), 1)
-    save(repository, "r", {"w": data, "noise": large(1)}, planes=1)
-    assert place.files.get(key_of(large(1))) == large(1)
-    assert place.files.get(key_of(data)).startswith(MAGIC)
+    save(repository, "r", {"w": data, "noise": large(1)}, width=1)
+    assert data.startswith(COMPRESSED)
+    assert chunk_of(repository, "r", "noise").stored == len(large(1))
     assert load(repository, "r") == {"w": data, "noise": large(1)}
 
 
-@pytest.mark.parametrize("at", [0, 4, 5, 1000, -1])
-def test_a_flipped_bit_in_a_compressed_blob_is_damage(place, repository, at):
-    save(repository, "r", {"w": WEIGHTS}, planes=4)
-    place.flip_bit(key_of(WEIGHTS), at)
+@pytest.mark.parametrize("at", [0, 4, 5, 1000, -2])
+def test_a_flipped_bit_in_a_compressed_chunk_is_damage(place, repository, at):
+    save(repository, "r", {"w": WEIGHTS}, width=4)
+    place.flip_in(chunk_of(repository, "r", "w"), at)
     with pytest.raises(Damaged):
         load(repository, "r")
     save(repository, "r", {"w": WEIGHTS})

@@ -10,7 +10,9 @@ import pytest
 
 from tests.storage.places import (
     LONG,
-    cut,
+    commit,
+    contents,
+    delete,
     hashes_of,
     large,
     load,
@@ -20,42 +22,96 @@ from tests.storage.places import (
     send,
     steps,
 )
-from treevault_schemas.checkpoints import Collected, Commit, Retention
-from treevault_schemas.errors import MissingBlobs, NotFound, Unavailable
+from treevault_schemas.checkpoints import Collected
+from treevault_schemas.errors import MissingChunks, NotFound, Unavailable
 from treevault_schemas.refs import Ref
 from treevault_schemas.store import HOLD_SECONDS
-from treevault_storage import sweeper
-from treevault_storage.blobs import Blobs
+from treevault_storage.packs.admission import Admission
+from treevault_storage.packs.files import Packs
+from treevault_storage.packs.manifests import Manifests
+from treevault_storage.upkeep import housekeeping, sweeper
 
 A = {"shared": large(0), "own": large(1)}
 B = {"shared": large(0), "own": large(2)}
 EXPIRY = HOLD_SECONDS + 10
 
 
+def once(monkeypatch, owner, name, *, before=None, after=None):
+    """Run something around the next call of a method."""
+    real = getattr(owner, name)
+
+    def around(*args):
+        monkeypatch.setattr(owner, name, real)
+        before and before()
+        result = real(*args)
+        after and after()
+        return result
+
+    monkeypatch.setattr(owner, name, around)
+
+
 def test_gc_frees_exactly_what_nothing_uses(place, repository):
     save(repository, "a", A)
     save(repository, "b", B)
-    repository.delete(Ref("a"))
-    assert repository.gc() == Collected(1, len(A["own"]))
+    delete(repository, "a")
+    before, collected = place.pack_bytes(), repository.gc()
+    assert collected == Collected(2, before - place.pack_bytes())
     assert repository.gc() == Collected(0, 0)
-    assert (place.blobs(), load(repository, "b")) == (hashes_of(B), B)
+    assert (place.large_chunks(), load(place.open(), "b")) == (hashes_of(B), B)
+    assert repository.summary().stored_bytes == place.pack_bytes()
+    assert save(repository, "c", A).new_bytes == len(A["own"])
+
+
+def test_after_gc_the_packs_are_within_a_quarter_of_the_live_bytes(place, repository):
+    dice, tree = random.Random(0), {str(n): large(n) for n in range(24)}
+    repository.set_retention("r", {"keep_last": 1})
+    for step in range(1, 13):
+        tree |= {name: large(100 * step + int(name)) for name in dice.sample(sorted(tree), 3)}
+        save(repository, "r", tree)
+        repository.gc()
+        assert place.pack_bytes() <= 1.25 * sum(map(len, tree.values()))
+        assert load(repository, "r") == tree
+    assert repository.verify().ok
+
+
+def test_a_load_follows_a_pack_that_is_rewritten_under_it(place, repository):
+    tree = {str(n): large(n) for n in range(4)}
+    save(repository, "r", tree)
+    reader = place.open()
+    for _ in range(3):
+        tree.popitem()
+        save(repository, "r", tree, 0, overwrite=True)
+        content = reader.lease(lease := new_id(), Ref("r")).content
+        assert repository.gc().nbytes >= len(large(0))
+        assert read(reader, content) == tree
+        reader.release(lease)
+
+
+def test_two_collectors_may_rewrite_one_pack_at_once(place, repository, monkeypatch):
+    save(repository, "a", A), save(repository, "b", B), delete(repository, "a")
+    once(monkeypatch, Packs, "rewrite", after=place.open().gc)
+    repository.gc()
+    assert (place.large_chunks(), load(repository, "b")) == (hashes_of(B), B)
+
+
+def test_a_save_does_not_reuse_a_range_that_a_rewrite_is_dropping(place, repository, monkeypatch):
+    save(repository, "a", A), save(repository, "b", B), delete(repository, "a")
+    once(monkeypatch, Packs, "rewrite", before=lambda: save(place.open(), "c", A))
+    repository.gc()
+    assert load(repository, "c") == A and repository.verify().ok
 
 
 def leave_by_delete(repository):
-    repository.delete(Ref("r", 0))
+    delete(repository, "r@0", trash=False)
     save(repository, "r", B)
-
-
-def leave_by_overwrite(repository):
-    save(repository, "r", B, 0, overwrite=True)
 
 
 def leave_by_retention(repository):
-    repository.set_retention("r", Retention(keep_last=1))
+    repository.set_retention("r", {"keep_last": 1})
     save(repository, "r", B)
 
 
-@pytest.mark.parametrize("leave", [leave_by_delete, leave_by_overwrite, leave_by_retention])
+@pytest.mark.parametrize("leave", [leave_by_delete, leave_by_retention])
 @pytest.mark.parametrize("closing", [False, True])
 def test_space_comes_back_within_a_minute_or_by_close(place, repository, sweep_due, leave, closing):
     save(repository, "r", A)
@@ -64,17 +120,17 @@ def test_space_comes_back_within_a_minute_or_by_close(place, repository, sweep_d
         repository.close()
     else:
         sweep_due(time.monotonic() + 15)
-    assert (place.blobs(), len(place.manifests())) == (hashes_of(B), 1)
+    assert place.large_chunks() == hashes_of(B)
 
 
 def test_the_background_thread_frees_an_abandoned_upload(place, sweep_due, monkeypatch):
     monkeypatch.setattr(sweeper, "sweep_due", sweep_due)
     monkeypatch.setattr(sweeper, "SOON_SECONDS", 0)
     repository, upload = place.open(), new_id()
-    send(repository, upload, cut(A)[1])
-    assert place.blobs()
+    send(repository, upload, A)
+    assert place.packs()
     repository.release(upload)
-    while place.blobs():
+    while place.packs():
         time.sleep(0.05)
 
 
@@ -84,35 +140,43 @@ def test_a_script_that_never_closes_frees_space_when_it_exits(directory):
 import sys
 from treevault_schemas.refs import Ref
 from treevault_storage.repository import Repository
-Repository(sys.argv[1]).delete(Ref("r"))
-assert "alembic" not in sys.modules, "a current catalog needs no Alembic"
+Repository(sys.argv[1]).delete([Ref("r")], trash=False)
 """
     subprocess.run([sys.executable, "-c", script, directory.location], check=True)
-    assert not directory.blobs()
+    assert not directory.packs()
 
 
-def test_an_upload_holds_its_blobs_until_it_expires(place, repository, clock, sweep_due):
-    (content, chunks), upload = cut(A), new_id()
-    send(repository, upload, chunks)
+def test_the_log_stays_short_and_still_has_everything(place, repository, monkeypatch):
+    monkeypatch.setattr(housekeeping, "ENTRIES_PER_SNAPSHOT", 4)
+    repository.set_retention("r", {"keep_last": 2})
+    for step in range(20):
+        save(repository, "r", {"w": b"%d" % step}, inline=True)
+        repository._housekeeping.sweep()
+        assert len(place.files.keys("log")) <= 10
+    assert repository.verify().ok and len(repository.events().items) == 39
+
+
+def test_an_upload_holds_its_packs_until_it_expires(place, repository, clock, sweep_due):
+    content = send(repository, upload := new_id(), A)
     for _ in range(2):
         clock.ahead += HOLD_SECONDS - 60
         assert repository.gc().blobs == 0
         repository.renew(upload)
     clock.ahead += EXPIRY
     sweep_due(time.monotonic() + 45)
-    assert not place.blobs()
-    with pytest.raises(MissingBlobs, match="expired"):
-        repository.commit(upload, Commit("r"), content)
+    assert not place.packs()
+    with pytest.raises(MissingChunks, match="expired"):
+        commit(repository, upload, content)
 
 
-def test_blobs_that_a_save_will_reuse_outlive_their_checkpoint(repository):
+@pytest.mark.parametrize("run", ["old", "new"])
+def test_chunks_that_a_save_will_reuse_outlive_their_checkpoint(repository, run):
     save(repository, "old", A)
-    (content, _), upload = cut(A), new_id()
-    assert repository.missing(upload, content.blobs) == []
-    repository.delete(Ref("old"))
-    assert repository.gc().blobs == 0
-    repository.commit(upload, Commit("new"), content)
-    assert load(repository, "new") == A
+    content = send(repository, upload := new_id(), A, run)
+    delete(repository, "old")
+    repository.gc()
+    assert commit(repository, upload, content, run).new_bytes == 0
+    assert load(repository, run) == A
 
 
 @pytest.mark.parametrize("expires", [False, True])
@@ -120,64 +184,73 @@ def test_a_lease_holds_a_deleted_checkpoint_until_it_ends(place, repository, clo
     save(repository, "r", A)
     other, lease = place.open(), new_id()
     content = repository.lease(lease, Ref("r")).content
-    other.delete(Ref("r"))
+    delete(other, "r")
     assert other.gc().blobs == 0
     assert read(repository, content) == A
     if expires:
         clock.ahead += EXPIRY
     else:
         repository.release(lease)
-    assert other.gc().blobs == 2
+    other.gc()
+    assert not place.packs()
 
 
+def test_a_load_that_a_delete_overtakes_before_its_manifest_is_read_leaves_nothing(
+    place, repository, monkeypatch
+):
+    """A lease that fails is never released by its caller, so it must not fail here."""
+    save(repository, "r", A)
+    once(monkeypatch, Manifests, "text", before=lambda: (delete(repository, "r"), repository.gc()))
+    assert load(repository, "r") == A
+    repository.gc()
+    assert not place.packs()
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
 @pytest.mark.parametrize("inline", [False, True])
 def test_a_save_that_stalls_past_its_upload_never_commits_what_gc_took(
-    place, repository, clock, monkeypatch, inline
+    place, repository, clock, monkeypatch, inline, when
 ):
-    write = Blobs.write
-
-    def stall(*args):
-        monkeypatch.setattr(Blobs, "write", write)
-        written = write(*args)
+    def stall():
         clock.ahead += EXPIRY
-        assert place.open().gc().blobs == 2
-        return written
+        assert place.open().gc().blobs > 0
 
-    monkeypatch.setattr(Blobs, "write", stall)
-    if inline:
-        with pytest.raises(MissingBlobs):
-            save(repository, "r", A, inline=True)
-        assert not place.manifests()
-    else:
-        save(repository, "r", A)
+    once(monkeypatch, Admission, "check", **{when: stall})
+    if inline:  # It still has its bytes, and writes them again.
+        save(repository, "r", A, inline=True)
         assert load(repository, "r") == A
+    else:
+        with pytest.raises(MissingChunks):
+            save(repository, "r", A)
+        assert contents(repository) == {}
 
 
-def test_blobs_that_a_dead_gc_had_marked_are_stored_again(place, repository, clock, monkeypatch):
+def test_a_small_save_whose_reused_chunk_gc_takes_writes_it_again(place, repository, monkeypatch):
+    save(repository, "old", A)
+    once(
+        monkeypatch, Admission, "check", after=lambda: (delete(repository, "old"), repository.gc())
+    )
+    assert save(repository, "r", A, inline=True).new_bytes == 2 * len(A["own"])
+    assert load(repository, "r") == A
+
+
+def test_packs_that_a_dead_gc_had_given_up_are_not_reused(place, repository, monkeypatch):
     save(repository, "r", A)
-    repository.delete(Ref("r"))
-    remove = type(place.files).remove
+    delete(repository, "r")
 
     def die(backend, keys):
-        remove(backend, keys[:1])
         raise Unavailable("gone")
 
     with monkeypatch.context() as patch, pytest.raises(Unavailable):
         patch.setattr(type(place.files), "remove", die)
         repository.gc()
-    with ThreadPoolExecutor(1) as pool:
-        saving = pool.submit(save, repository, "r", A)
-        if place.files.late_removal:  # A request that timed out may still land.
-            with pytest.raises(TimeoutError):
-                saving.result(0.3)
-            clock.ahead += place.files.late_removal
-        assert saving.result().new_bytes == 2 * len(A["own"])
-    assert repository.gc().blobs == 0
-    assert load(repository, "r") == A
+    assert save(repository, "r", A).new_bytes == 2 * len(A["own"])
+    repository.gc()
+    assert (load(repository, "r"), place.large_chunks()) == (A, hashes_of(A))
 
 
-def test_gc_beside_saves_loads_and_deletes_never_takes_a_needed_blob(place):
-    """Few distinct blobs, so that each is freed and wanted again all the time."""
+def test_gc_beside_saves_loads_and_deletes_never_takes_a_needed_chunk(place):
+    """Few distinct chunks, so that each is freed and wanted again all the time."""
     repositories, stop = [place.open(), place.open()], threading.Event()
     trees = [{"a": large(n), "b": large((n + 1) % 6)} for n in range(6)]
 
@@ -189,13 +262,14 @@ def test_gc_beside_saves_loads_and_deletes_never_takes_a_needed_blob(place):
             assert load(repository, f"r{number}") == tree
             with contextlib.suppress(NotFound):
                 assert load(repository, f"r{dice.randrange(3)}") in trees
-            repository.delete(Ref(f"r{number}"))
+            delete(repository, f"r{number}")
 
     def collect(repository):
         freed = 0
         while not stop.wait(0.005):
             freed += repository.gc().blobs
-            assert repository.verify().ok
+            report = repository.verify()
+            assert report.ok, report
         return freed
 
     with ThreadPoolExecutor(5) as pool:
@@ -206,4 +280,4 @@ def test_gc_beside_saves_loads_and_deletes_never_takes_a_needed_blob(place):
             stop.set()
         assert sum(collector.result() for collector in collectors) > 0
     repositories[0].gc()
-    assert (place.blobs(), place.manifests(), steps(repositories[0], "r0")) == (set(), set(), [])
+    assert (place.packs(), steps(repositories[0], "r0")) == ([], [])

@@ -30,10 +30,10 @@ def check_work(place, workers):
     assert steps(repository, "shared") == list(range(workers * ROUNDS))
     assert len({tree["by"] for tree, _ in found.values() if "by" in tree}) == workers * ROUNDS
     assert repository.verify().ok
-    assert place.blobs() == hashes_of(*(tree for tree, _ in found.values()))
+    assert sorted(set(place.large_chunks())) == hashes_of(*(tree for tree, _ in found.values()))
 
 
-@pytest.mark.parametrize("catalog", ["sqlite", "postgresql"])
+@pytest.mark.parametrize("catalog", ["sqlite", pytest.param("postgresql", marks=pytest.mark.slow)])
 def test_eight_processes_share_a_directory_forked_ones_included(directory, request, catalog):
     if catalog == "postgresql":
         directory.catalog = request.getfixturevalue("postgres").database()
@@ -42,6 +42,7 @@ def test_eight_processes_share_a_directory_forked_ones_included(directory, reque
     check_work(directory, 8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("new_place", ["s3"], indirect=True)
 def test_replicas_share_a_bucket_and_a_fork_is_refused_and_does_not_hang(new_place):
     place, other = new_place(), new_place()
@@ -63,6 +64,11 @@ def with_mount(mount, path, program):
 
 def test_a_full_file_system_keeps_its_checkpoints_and_a_delete_frees_space(tmp_path):
     with_mount("-t tmpfs -o size=8m small", tmp_path, "fill")
+
+
+def test_format_1_reads_on_a_read_only_file_system(tmp_path):
+    copy = shutil.copytree(Path(__file__).with_name("format1"), tmp_path / "copy")
+    with_mount('-o bind,ro "$0"', copy, "read_only_format_1")
 
 
 def test_loading_from_a_read_only_file_system_works(directory):

@@ -2,14 +2,13 @@ from pathlib import Path
 
 import pytest
 
-from tests.storage.places import contents, hashes_of, key_of, large, load, save, steps
-from treevault_schemas.checkpoints import Retention
+from tests.storage.places import contents, delete, hashes_of, large, load, save, steps
 from treevault_schemas.descriptions import Description
 from treevault_schemas.errors import RepositoryError
 from treevault_schemas.refs import Ref
-from treevault_storage.housekeeping import Housekeeping
-from treevault_storage.layout import manifest_key
-from treevault_storage.recover import Recovered, recover
+from treevault_storage.layout import LOG, listing
+from treevault_storage.upkeep.housekeeping import Housekeeping
+from treevault_storage.upkeep.recover import Recovered, recover
 
 A, B, C = ({"w": large(n), "b": b"bias"} for n in range(3))
 
@@ -22,20 +21,30 @@ def all_said_by(repository):
         [repository.retention(run) for run in ("r", "planned")],
         repository.checkpoint(Ref("r", "best")),
         repository.types(),
+        repository.trash(),
+        repository.events(),
+        repository.settings(),
+        repository.summary(),
         contents(repository),
     )
 
 
-def test_everything_comes_back_from_the_files(place, repository):
+@pytest.mark.parametrize("snapshot", [False, True])
+def test_everything_comes_back_from_the_files(place, repository, snapshot):
     repository.put_type("demo.State", Description("dataclass", ("step",)))
-    repository.set_retention("planned", Retention(keep_last=2))
-    repository.set_retention("r", Retention(keep_every=10, metric="loss", mode="max"))
+    repository.set_retention("planned", {"keep_last": 2})
+    repository.set_retention("r", {"keep_every": 10, "metric": "loss", "mode": "max"})
     save(repository, "r", A, 20, metrics={"loss": 1.0}, tags=("moved", "gone"))
-    save(repository, "r", {"zeros": bytes(70_000)}, 30, metrics={"loss": 2.0}, planes=4)
+    save(repository, "r", {"zeros": bytes(70_000)}, 30, metrics={"loss": 2.0}, width=4)
+    if snapshot:
+        repository._ledger.snapshot()
     save(repository, "r", C, 10, meta={"rolled": "back"})
-    save(repository, "other", A)
+    repository.fork(Ref("r", 20), "fork"), repository.rename("fork", "other")
+    save(repository, "other", B), repository.rollback(Ref("other", 20))
+    repository.label(Ref("other"), {"mmlu": 0.3}, {"note": "x"})
     repository.tag(Ref("r", 30), "moved")
     repository.untag("r", "gone")
+    repository.change_settings(lambda settings: settings.put("quota", 5))
     before = all_said_by(repository)
     place.lose_catalog()
     with pytest.raises(RepositoryError, match="treevault recover"):
@@ -44,57 +53,101 @@ def test_everything_comes_back_from_the_files(place, repository):
         assert recover(place.location, place.catalog) == Recovered(2, 4, 1, 1, 0)
     repository = place.open()
     assert all_said_by(repository) == before
-    assert (repository.gc().blobs, repository.verify(full=False).ok) == (0, True)
-    assert save(repository, "r", A).new_bytes == 0
+    repository.undelete(Ref("other"))
+    assert (repository.gc().blobs, repository.verify().ok) == (0, True)
+    assert (load(repository, "other"), save(repository, "new", A).new_bytes) == (B, 0)
 
 
-def test_deleted_and_overwritten_checkpoints_stay_gone_though_gc_never_ran(
-    place, repository, monkeypatch
-):
+def test_what_was_removed_stays_gone_though_gc_never_ran(place, repository, monkeypatch):
     monkeypatch.setattr(Housekeeping, "sweep", lambda self: None)
-    for run in ("overwritten", "deleted"):
-        for tree in (A, C, A, B):
+    repository.set_retention("retained", {"keep_last": 1})
+    for tree in (A, C, A, B):
+        save(repository, "retained", tree)
+        for run in ("overwritten", "deleted"):
             save(repository, run, tree, 1, overwrite=True)
-    repository.delete(Ref("deleted", 1))
+    delete(repository, "deleted@1")
     place.lose_catalog()
     recover(place.location, place.catalog)
     repository = place.open()
-    assert contents(repository) == {"overwritten@1": (B, ())}
+    assert contents(repository) == {"overwritten@1": (B, ()), "retained@3": (B, ())}
     repository.gc()
-    assert (place.blobs(), len(place.manifests())) == (hashes_of(B), 1)
+    assert place.large_chunks() == hashes_of(B)
 
 
-def test_a_stale_catalog_collects_nothing_until_it_is_rebuilt(place, repository):
+@pytest.mark.parametrize("snapshot", [False, True])
+def test_a_stale_catalog_does_not_open_until_it_is_rebuilt(place, repository, snapshot):
     save(repository, "r", A, 1)
     save(repository, "r", C, 2)
     restore = place.back_up_catalog()
     repository = place.open()
+    repository.tag(Ref("r", 1), "prod")
     save(repository, "new", A)
     save(repository, "r", B, 2, overwrite=True)
+    if snapshot:
+        repository._ledger.snapshot()
+    before = contents(repository)
     restore()
-    repository = place.open()
-    repository.delete(Ref("r", 1))
-    with pytest.raises(RepositoryError, match="stale"):
-        repository.gc()
-    assert "stale" in repository.verify().problems[0]
-    place.close()
-    assert place.blobs() >= hashes_of(A, B)
+    with pytest.raises(RepositoryError, match=r"stale.*treevault recover"):
+        place.open()
     recover(place.location, place.catalog)
-    repository = place.open()
-    assert contents(repository) == {"new@0": (A, ()), "r@2": (B, ())}
-    assert repository.verify().ok
+    assert contents(repository := place.open()) == before and repository.verify().ok
 
 
-def test_a_damaged_manifest_is_set_aside_with_its_blobs(place, repository):
-    save(repository, "r", A)
-    broken = save(repository, "r", B)
-    place.flip_bit(manifest_key(broken.id), 200)
+@pytest.mark.parametrize("whose", ["own", "another's"])
+def test_a_catalog_that_goes_back_under_a_running_process_is_noticed(directory, whose):
+    save(repository := directory.open(), "r", A)
+    file = Path(directory.location, "catalog.sqlite")
+    old = file.read_bytes()
+    save(repository if whose == "own" else directory.open(), "new", B)
+    file.write_bytes(old)
+    log = listing(directory.files, LOG)
+    for call in (
+        lambda: repository.checkpoint(Ref("new")),
+        lambda: save(repository, "r", C, inline=True),
+        lambda: delete(repository, "r"),
+        repository.runs,
+        repository.gc,
+    ):
+        with pytest.raises(RepositoryError, match="stale"):
+            call()
+    assert "stale" in repository.verify().problems[0]
+    assert listing(directory.files, LOG) == log
+
+
+def test_a_sound_catalog_makes_up_for_a_damaged_log(place, repository):
+    save(repository, "r", A), save(repository, "r", B, tags=("prod",))
+    before = contents(repository)
+    place.close()
+    place.flip_bit(listing(place.files, LOG)[-1], 200)
+    assert recover(place.location, place.catalog) == Recovered(1, 2, 1, 0, 0)
+    assert contents(place.open()) == before
+
+
+def test_one_damaged_copy_of_a_snapshot_loses_nothing(place, repository):
+    save(repository, "r", A), save(repository, "r", B)
+    repository._ledger.snapshot()
     place.lose_catalog()
-    assert recover(place.location, place.catalog) == Recovered(1, 1, 0, 0, 1)
+    place.flip_bit(next(key for key in listing(place.files, LOG) if "snapshot" in key), 200)
+    assert recover(place.location, place.catalog) == Recovered(1, 2, 0, 0, 0)
+
+
+@pytest.mark.parametrize("step", [0, 1, 2])
+def test_with_no_catalog_a_damaged_entry_loses_only_its_own_change(place, repository, step):
+    for tree in (A, B, C):
+        save(repository, "r", tree, inline=True)
+    place.lose_catalog()
+    packs = place.packs()
+    place.flip_bit(key := listing(place.files, LOG)[step], 200)
+    assert recover(place.location, place.catalog) == Recovered(1, 2, 0, 0, 1)
     repository = place.open()
-    assert (steps(repository, "r"), repository.gc().blobs) == ([0], 0)
-    assert place.files.get(f"damaged/{broken.id}.json") and place.files.get(key_of(B["w"]))
-    assert "damaged/" in repository.verify().problems[0]
+    assert contents(repository) == {
+        f"r@{n}": (tree, ()) for n, tree in enumerate((A, B, C)) if n != step
+    }
+    assert place.files.get(key.replace("log/", "damaged/"))
+    repository.gc()
+    assert {key.rpartition("/")[2][:48] for key in place.packs()} == {key[6:] for key in packs}
+    (problem,) = repository.verify().problems
+    assert "damaged/" in problem and save(repository, "r", B).step == max(steps(repository, "r"))
 
 
 def test_a_lost_marker_is_written_again(place, repository):
@@ -119,12 +172,17 @@ def test_a_damaged_sqlite_file_is_replaced(directory, kept):
     assert load(directory.open(), "r") == A
 
 
+@pytest.mark.slow
 def test_a_repository_moves_from_sqlite_to_postgresql(directory, postgres):
     save(directory.open(), "r", A, tags=("prod",))
-    directory.lose_catalog()
+    directory.close()
     directory.catalog = postgres.database()
     recover(directory.location, directory.catalog)
-    assert load(directory.open(), "r@prod") == A
+    save(repository := directory.open(), "r", B)
+    assert load(repository, "r@prod") == A
+    directory.catalog = None
+    with pytest.raises(RepositoryError, match="stale"):
+        directory.open()
 
 
 def test_there_is_nothing_to_recover_where_there_is_no_repository(tmp_path):

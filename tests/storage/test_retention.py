@@ -6,6 +6,7 @@ from tests.storage.places import save, steps
 from treevault_schemas.checkpoints import Retention
 from treevault_schemas.errors import InvalidInput, NotFound
 from treevault_schemas.refs import Ref
+from treevault_schemas.values import encode
 
 LOSSES = [5.0, 1.0, math.nan, 2.0, None, 9.0, 3.0, 4.0]
 
@@ -28,19 +29,19 @@ def train(repository, run="r"):
     ],
 )
 def test_a_policy_keeps_the_same_whether_set_before_or_after(repository, policy, kept):
-    assert repository.set_retention("before", policy) == []
+    assert repository.set_retention("before", encode(policy)) == []
     train(repository, "before")
     train(repository, "after")
-    planned = repository.set_retention("after", policy, dry_run=True)
+    planned = repository.set_retention("after", encode(policy), dry_run=True)
     assert (len(steps(repository, "after")), repository.retention("after")) == (8, Retention())
-    assert repository.set_retention("after", policy) == planned
+    assert repository.set_retention("after", encode(policy)) == planned
     assert sorted([checkpoint.step for checkpoint in planned] + kept) == list(range(8))
     assert steps(repository, "before") == steps(repository, "after") == kept
     assert repository.retention("after") == policy
 
 
 def test_the_latest_the_highest_and_the_tagged_always_stay(repository):
-    repository.set_retention("r", Retention(keep_last=1))
+    repository.set_retention("r", {"keep_last": 1})
     for step, tags in [(10, ("prod",)), (30, ()), (20, ()), (15, ())]:
         save(repository, "r", {"w": b"w"}, step, tags=tags)
     assert steps(repository, "r") == [10, 15, 30]
@@ -51,8 +52,71 @@ def test_best_follows_the_policy(repository):
     with pytest.raises(InvalidInput, match="needs a metric"):
         repository.checkpoint(Ref("r", "best"))
     for mode, best in [("min", 1), ("max", 5)]:
-        repository.set_retention("r", Retention(metric="loss", mode=mode))
+        repository.set_retention("r", {"metric": "loss", "mode": mode})
         assert repository.checkpoint(Ref("r", "best")).step == best
-    repository.set_retention("r", Retention(metric="los"))
+    repository.set_retention("r", {"metric": "los"})
     with pytest.raises(NotFound, match="did you mean 'loss'"):
         repository.checkpoint(Ref("r", "best"))
+
+
+def test_the_best_by_any_metric_needs_no_policy_and_follows_labels(repository):
+    train(repository)
+    assert [repository.checkpoint(Ref("r", at)).step for at in ("min:loss", "max:loss")] == [1, 5]
+    repository.label(Ref("r", 1), {"loss": None}, {})
+    repository.label(Ref("r", 4), {"loss": 99.0}, {})
+    assert [repository.checkpoint(Ref("r", at)).step for at in ("min:loss", "max:loss")] == [3, 4]
+
+
+@pytest.mark.parametrize("metrics", [{"val_loss": 1.0}, {"val_los": math.nan, "val_loss": 1.0}])
+def test_nothing_is_removed_until_the_metric_ranks_a_checkpoint(repository, metrics):
+    repository.set_retention("r", {"keep_best": 1, "keep_last": 1, "metric": "val_los"})
+    for step in range(4):
+        (warning,) = save(repository, "r", {"w": b"%d" % step}, metrics=metrics).warnings
+        assert "'val_los'" in warning and "its metrics are 'val_loss'" in warning
+    assert steps(repository, "r") == [0, 1, 2, 3]
+    assert save(repository, "r", {"w": b"w"}, metrics={"val_los": 1.0}).warnings == ()
+    assert steps(repository, "r") == [4]
+
+
+def test_a_new_policy_whose_metric_is_all_nan_removes_nothing_and_a_typo_is_refused(repository):
+    for step in range(4):
+        save(repository, "r", {"w": b"%d" % step}, metrics={"loss": math.nan, "acc": 1.0})
+    with pytest.raises(InvalidInput, match="did you mean 'acc'"):
+        repository.set_retention("r", {"keep_best": 1, "metric": "accc"})
+    assert repository.set_retention("r", {"keep_best": 1, "metric": "loss"}) == []
+    assert steps(repository, "r") == [0, 1, 2, 3]
+
+
+def test_rules_that_are_not_given_stay_and_none_drops_one(repository):
+    repository.set_retention("r", {"keep_last": 2, "keep_best": 1, "metric": "loss"})
+    train(repository)
+    assert [c.step for c in repository.set_retention("r", {"keep_last": 1})] == [6]
+    assert [c.step for c in repository.set_retention("r", {"keep_best": None})] == [1]
+    assert repository.retention("r") == Retention(keep_last=1, metric="loss")
+
+
+def test_a_new_metric_does_not_inherit_the_mode_of_the_old(repository):
+    repository.set_retention("r", {"metric": "accuracy", "mode": "max"})
+    train(repository)
+    repository.set_retention("r", {"keep_best": 1, "metric": "loss"})
+    assert steps(repository, "r") == [1, 7]
+
+
+@pytest.mark.parametrize(
+    ("rules", "after_310", "after_330"),
+    [
+        ({"keep_last": 3}, [300, 310, 500], [300, 310, 320, 330, 500]),
+        ({"keep_last": 3, "keep_every": 7}, [300, 310, 500], [300, 310, 320, 330, 500]),
+        ({"keep_last": 4}, [300, 310, 400, 500], [300, 310, 320, 330, 500]),
+    ],
+)
+def test_abandoned_steps_never_outlast_the_one_that_the_job_went_back_to(
+    repository, rules, after_310, after_330
+):
+    repository.set_retention("r", rules)
+    kept = {}
+    for step in (300, 400, 500, 310, 320, 330, 510, 520, 530, 540):
+        save(repository, "r", {"w": b"%d" % step}, step, inline=True)
+        kept[step] = steps(repository, "r")
+    assert (kept[310], kept[330]) == (after_310, after_330)
+    assert kept[540] == [510, 520, 530, 540][-rules["keep_last"] :]

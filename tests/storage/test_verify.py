@@ -1,21 +1,24 @@
+import os
+
 import pytest
 
-from tests.storage.places import key_of, large, load, new_id, save
+from tests.storage.places import chunk_of, delete, large, load, manifest_chunk, new_id, save
 from treevault_schemas.checkpoints import Verified
 from treevault_schemas.errors import Damaged
 from treevault_schemas.refs import Ref
-from treevault_storage.blobs import TRUSTED_SECONDS
-from treevault_storage.documents import read_sealed
-from treevault_storage.layout import RUNS, manifest_key, named_key
+from treevault_storage.layout import LOG, listing, pack_key
+from treevault_storage.log.files import replay
+from treevault_storage.packs.soundness import TRUSTED_FOR
+from treevault_storage.packs.uses import get_pack, put_pack
+from treevault_storage.upkeep.recover import Recovered, recover
 
 TREE = {"w": large(0), "v": large(1), "a": b"first", "b": b"second"}
-W, PACK = key_of(TREE["w"]), key_of(b"firstsecond")
 
 HARM = {
-    "flipped": lambda place: place.flip_bit(W, -1),
-    "cut short": lambda place: place.files.put(W, TREE["w"][:-1]),
-    "emptied": lambda place: place.files.put(W, b""),
-    "removed": lambda place: place.files.remove([W]),
+    "flipped": lambda place, key: place.flip_bit(key, 9),
+    "cut short": lambda place, key: place.files.put(key, TREE["w"][:-1]),
+    "emptied": lambda place, key: place.files.put(key, b""),
+    "removed": lambda place, key: place.files.remove([key]),
 }
 
 
@@ -23,79 +26,129 @@ def found(repository, full=True):
     return [(damage.ref, damage.paths) for damage in repository.verify(full).damage]
 
 
+def rot(place, repository, chunk):
+    """Flip a bit in a way that the file's stamp does not show."""
+    place.flip_in(chunk)
+
+    def hide(records):
+        pack = get_pack(records, chunk.pack)
+        pack.stamp = place.files.stat(pack.file).stamp
+        put_pack(records, chunk.pack, pack)
+
+    repository._ledger.change(hide)
+
+
 @pytest.mark.parametrize("harm", HARM)
 def test_damage_is_named_spares_other_leaves_and_is_healed_by_the_next_save(
     place, repository, harm
 ):
-    save(repository, "r", TREE)
     save(repository, "other", {"same": TREE["w"]})
+    save(repository, "r", TREE)
     save(repository, "sound", {"v": TREE["v"]})
-    assert repository.verify() == Verified(3, 3)
-    HARM[harm](place)
+    assert repository.verify() == Verified(3, 5)
+    HARM[harm](place, pack_key(chunk_of(repository, "r", "w").pack))
     named = [("other@0", ("['same']",)), ("r@0", ("['w']",))]
-    assert found(repository, full=False) == ([] if harm == "flipped" else named)
-    assert found(repository) == found(repository, full=False) == named
+    assert found(repository, full=False) == found(repository) == named
     with pytest.raises(Damaged):
         load(repository, "r")
     assert load(repository, "r", only="v") == {"v": TREE["v"]}
-    assert save(repository, "healer", {"x": TREE["w"]}).new_bytes == len(TREE["w"])
+    save(repository, "healer", {"x": TREE["w"]})
     assert repository.verify().ok
-    assert load(repository, "r") == TREE
+    assert load(place.open(), "r") == TREE
 
 
-def test_a_failed_load_is_enough_for_the_next_save_to_heal(place, repository):
+@pytest.mark.parametrize("harm", HARM)
+@pytest.mark.parametrize("run", ["old", "new"])
+@pytest.mark.parametrize("inline", [False, True])
+def test_a_save_that_returned_is_loadable_though_nothing_had_met_the_damage(
+    place, repository, harm, run, inline
+):
+    save(repository, "old", TREE)
+    HARM[harm](place, pack_key(chunk_of(repository, "old", "w").pack))
+    save(repository, run, TREE, inline=inline)
+    assert load(place.open(), run) == TREE
+
+
+@pytest.mark.parametrize("how", ["a failed load", "verify", "a day"])
+def test_rot_that_no_stamp_shows_is_found_before_reuse(place, repository, clock, how):
     save(repository, "r", TREE, 0)
-    place.flip_bit(W)
-    with pytest.raises(Damaged):
-        load(repository, "r")
-    save(place.open(), "r", TREE, 0, inline=True)
-    assert load(repository, "r") == TREE
+    rot(place, repository, chunk_of(repository, "r", "w"))
+    assert found(repository, full=False) == []
+    if how == "a failed load":
+        with pytest.raises(Damaged):
+            load(repository, "r")
+    elif how == "verify":
+        assert found(repository) == found(repository, full=False) == [("r@0", ("['w']",))]
+    else:
+        clock.ahead += TRUSTED_FOR / 1e6 + 1
+    save(place.open(), "r", TREE)
+    assert load(repository, "r@1") == load(repository, "r@0") == TREE
 
 
-def test_reuse_checks_the_size_always_and_the_hash_after_a_day(place, repository, clock):
+def test_a_rewrite_does_not_vouch_for_a_pack_that_had_changed(place, repository):
     save(repository, "r", TREE)
-    place.files.put(PACK, b"first")
-    assert save(repository, "r", TREE).new_bytes == len(b"firstsecond")
-    place.flip_bit(W)
-    clock.ahead += TRUSTED_SECONDS + 1
-    assert save(repository, "r", TREE).new_bytes == len(TREE["w"])
-    assert repository.verify().ok
+    save(repository, "kept", {"w": TREE["w"]})
+    place.flip_in(chunk_of(repository, "r", "w"))
+    delete(repository, "r"), repository.gc()
+    save(repository, "new", {"w": TREE["w"]})
+    assert load(repository, "new") == {"w": TREE["w"]}
 
 
-@pytest.mark.parametrize("stored", [b"firstsecxnd", b"firstsec"])
-def test_small_leaves_beside_the_damage_still_load(place, repository, stored):
+def test_a_file_that_was_only_touched_is_hashed_once_and_then_trusted(directory, monkeypatch):
+    save(repository := directory.open(), "r", TREE)
+    for key in directory.packs():
+        os.utime(f"{directory.location}/{key}", (1, 1))
+    assert save(repository, "r", TREE).new_bytes == 0
+    monkeypatch.setattr("treevault_storage.packs.soundness.recheck", None)
+    assert save(repository, "r", TREE).new_bytes == 0
+
+
+def test_small_leaves_beside_the_damage_still_load(place, repository):
     save(repository, "r", TREE)
-    place.files.put(PACK, stored)
+    place.flip_in(chunk_of(repository, "r", "b"), 4)
     assert found(repository) == [("r@0", ("['b']",))]
     assert load(repository, "r", only="a") == {"a": b"first"}
 
 
+def test_a_rewritten_pack_is_read_though_one_copy_of_its_index_is_damaged(place, repository):
+    save(repository, "r", TREE), save(repository, "kept", {"v": TREE["v"]})
+    delete(repository, "r"), repository.gc()
+    (key,) = listing(place.files, "repacked")
+    place.flip_bit(key, -30)
+    assert repository._opened.packs.index(chunk_of(repository, "kept", "v").pack, key, fresh=True)
+    assert load(place.open(), "kept") == {"v": TREE["v"]}
+
+
 @pytest.mark.parametrize("harm", ["flipped", "removed", "swapped"])
 def test_a_damaged_manifest_is_damage_and_the_same_save_heals_it(place, repository, harm):
-    key = manifest_key(save(repository, "r", TREE, 0, tags=("prod",)).id)
-    if harm == "flipped":
-        place.flip_bit(key, -20)
-    elif harm == "removed":
-        place.files.remove([key])
+    save(repository, "r", TREE, 0, tags=("prod",))
+    key = pack_key(manifest_chunk(repository, "r").pack)
+    if harm == "swapped":
+        save(repository, "x", {"a": b"a"})
+        place.files.put(key, place.files.get(pack_key(manifest_chunk(repository, "x").pack)))
     else:
-        place.files.put(key, place.files.get(manifest_key(save(repository, "x", {"a": b"a"}).id)))
+        HARM[harm](place, key)
     with pytest.raises(Damaged, match="manifest of r@0"):
         repository.lease(new_id(), Ref("r"))
-    assert [(d.ref, d.paths) for d in repository.verify().damage] == [("r@0", ())]
+    assert found(repository) == [("r@0", ())]
     assert repository.gc().blobs == 0
     save(repository, "r", TREE, 0)
     assert load(repository, "r@prod") == TREE
 
 
 def test_a_checkpoint_with_a_damaged_manifest_can_be_deleted(place, repository):
-    place.flip_bit(manifest_key(save(repository, "r", TREE).id))
-    repository.delete(Ref("r"))
+    save(repository, "r", TREE)
+    place.flip_in(manifest_chunk(repository, "r"))
+    delete(repository, "r")
     repository.gc()
-    assert (place.blobs(), place.manifests()) == (set(), set())
+    assert place.packs() == []
 
 
-def test_verify_writes_a_damaged_tags_file_again(place, repository):
+@pytest.mark.parametrize("harm", HARM)
+def test_verify_writes_a_damaged_log_again(place, repository, harm):
     save(repository, "r", TREE, 3, tags=("prod",))
-    place.flip_bit(named_key(RUNS, "r"), -5)
-    assert repository.verify().ok
-    assert read_sealed(place.files, named_key(RUNS, "r"))["tags"] == {"prod": 3}
+    save(repository, "r", TREE, 4)
+    HARM[harm](place, listing(place.files, LOG)[0])
+    assert replay(place.files).damaged and repository.verify().ok
+    place.lose_catalog()
+    assert recover(place.location, place.catalog) == Recovered(1, 2, 1, 0, 0)

@@ -170,7 +170,12 @@ class _NewFile:
 
     def write(self, data: Buffer) -> None:
         with self._backend._errors():
-            _write(self._file, data, self._size)
+            try:
+                _write(self._file, data, self._size)
+            except OSError:
+                # A part of it would keep the last free bytes from the gc that is to make room.
+                os.ftruncate(self._file, self._size)
+                raise
         if sys.platform == "linux" and len(data) >= MiB:
             # The disk starts now, and not at the fsync.
             _sync_file_range(self._file, self._size, len(data), 2)
@@ -178,8 +183,6 @@ class _NewFile:
 
     def finish(self) -> Stat:
         with self._backend._errors():
-            if os.fstat(self._file).st_size > self._size:  # The remains of a write that failed.
-                os.ftruncate(self._file, self._size)
             _sync(self._file)
             stat = _stat(os.fstat(self._file))
             self._close()

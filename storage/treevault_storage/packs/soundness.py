@@ -72,8 +72,7 @@ def rewrite(
 ) -> int | None:
     """Replace the pack's file with one that has only its kept ranges, and these mends.
 
-    Returns the bytes saved, or None if something else changed the pack first. The old file is left
-    to gc.
+    Returns the bytes saved, or None if something else changed the pack first.
     """
     unchanged = not mends and packs.backend.stat(pack.file) == (pack.size, pack.stamp)
 
@@ -93,5 +92,8 @@ def rewrite(
         key, stat = packs.rewrite(id, pack.file, pack.kept, hold, mends)
         saved = ledger.change(switch, freeing=True)
     if saved is not None:
+        ledger.backend.remove(
+            [pack.file]
+        )  # Now, since a reader takes the first file that it finds.
         packs.moved(id, key)
     return saved

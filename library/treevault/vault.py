@@ -149,7 +149,9 @@ class Vault:
         `like` gives classes, functions, dtypes and shardings for a new tree. `into` is filled where
         it is, and returned. `missing`, `extra` and `cast` say how either may differ from the save.
         """
-        return load(self.store, self._ref(ref), path, like, into, Options(**options), self._rank_timeout)
+        return load(
+            self.store, self._ref(ref), path, like, into, Options(**options), self._rank_timeout
+        )
 
     def files(self, ref: str) -> Files:
         """The files beside the checkpoint's tree: a mapping from names to bytes."""

@@ -14,6 +14,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pytest
+from treevault_storage.housekeeping import Housekeeping
+from treevault_storage.recover import recover
 
 from tests.storage.faults import Disk, operations, write_image
 from tests.storage.places import (
@@ -33,8 +35,6 @@ from treevault_schemas.checkpoints import Retention
 from treevault_schemas.errors import NotFound, TreevaultError
 from treevault_schemas.refs import Ref
 from treevault_schemas.store import HOLD_SECONDS
-from treevault_storage.housekeeping import Housekeeping
-from treevault_storage.recover import recover
 
 A, B, C = ({"shared": large(0), "own": large(n), "small": b"%d" % n} for n in (1, 2, 3))
 START = {"r@1": (A, ("prod",)), "r@2": (B, ())}

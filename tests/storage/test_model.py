@@ -9,13 +9,13 @@ import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
+from treevault_storage.recover import recover
 
 from tests.storage.places import LONG, Place, contents, hashes_of, large, new_id, read, save
 from tests.storage.services import MEMORY
 from treevault_schemas.checkpoints import Retention
 from treevault_schemas.errors import Conflict, InvalidInput, NotFound
 from treevault_schemas.refs import Ref
-from treevault_storage.recover import recover
 
 RUNS, STEPS, TAGS = st.sampled_from("aab"), st.integers(0, 5), st.sampled_from("xy")
 TREES = st.builds(

@@ -9,8 +9,8 @@ import pytest
 
 from tests.storage.places import contents, delete, load, save
 from treevault_schemas.errors import InvalidInput, RepositoryError
-from treevault_storage.upkeep.recover import recover
 from treevault_storage.repository import Repository
+from treevault_storage.upkeep.recover import recover
 
 TREE = {"w": b"weights"}
 
@@ -72,7 +72,7 @@ def test_a_catalog_of_another_release_is_refused_until_it_is_rebuilt(place, repo
     save(repository, "r", TREE)
     sql = "UPDATE treevault_version SET version_num = '0003'"
     repository._ledger.catalog.write(lambda tx: tx.command(sql))
-    with pytest.raises(RepositoryError, match="another release.*treevault recover"):
+    with pytest.raises(RepositoryError, match=r"another release.*treevault recover"):
         place.open()
     recover(place.location, place.catalog)
     assert load(place.open(), "r") == TREE

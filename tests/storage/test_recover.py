@@ -90,7 +90,8 @@ def test_a_stale_catalog_does_not_open_until_it_is_rebuilt(place, repository, sn
     with pytest.raises(RepositoryError, match=r"stale.*treevault recover"):
         place.open()
     recover(place.location, place.catalog)
-    assert contents(repository := place.open()) == before and repository.verify().ok
+    repository = place.open()
+    assert contents(repository) == before and repository.verify().ok
 
 
 @pytest.mark.parametrize("whose", ["own", "another's"])

@@ -8,7 +8,7 @@ import json
 from collections.abc import Iterable, Sequence
 from zlib import crc32
 
-from sqlalchemy import bindparam, select
+from sqlalchemy import BigInteger, bindparam, select
 
 from treevault_schemas.chunks import SMALL_LEAF, Chunk, decode_sized, encode_sized
 from treevault_schemas.content import dumps
@@ -21,10 +21,10 @@ _ASKED_AT_ONCE = 16
 
 _SPACE = _table.c.space == bindparam("_space", "")
 _LOOK_UP = select(_table.c.seal, _table.c.chunk).where(
-    _SPACE, _table.c.prefix.in_([bindparam(f"_{n}", 0) for n in range(_ASKED_AT_ONCE)])
+    _SPACE, _table.c.prefix.in_([bindparam(f"_{n}", 0, BigInteger) for n in range(_ASKED_AT_ONCE)])
 )
-_DELETE = _table.delete().where(_SPACE, _table.c.prefix == bindparam("_prefix", 0))
-_DELETE_SAME = _DELETE.where(_table.c.seal == bindparam("_seal", 0))
+_DELETE = _table.delete().where(_SPACE, _table.c.prefix == bindparam("_prefix", 0, BigInteger))
+_DELETE_SAME = _DELETE.where(_table.c.seal == bindparam("_seal", 0, BigInteger))
 _CLEAR = _table.delete().where(_SPACE)
 _INSERT = _table.insert().values(
     {column.name: bindparam(f"_{column.name}", None) for column in _table.c}

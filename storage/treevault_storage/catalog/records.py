@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 from zlib import crc32
 
-from sqlalchemy import LargeBinary, bindparam, case, func, select
+from sqlalchemy import BigInteger, LargeBinary, bindparam, case, func, select
 
 from treevault_schemas.content import dumps
 from treevault_schemas.scalars import Json
@@ -45,8 +45,8 @@ _INSERT = _table.insert().values(
     **{name: bindparam(f"_{name}", None) for name in ("next", "link", "seal", "value")},
 )
 _UPDATE = _table.update().where(_SPACE, _C.key == _KEY)
-_SET_VALUE = _UPDATE.values(seal=bindparam("_seal", 0), value=bindparam("_value", b""))
-_SET_NEXT = _UPDATE.values(link=bindparam("_link", 0), next=bindparam("_next", b""))
+_SET_VALUE = _UPDATE.values(seal=bindparam("_seal", 0, BigInteger), value=bindparam("_value", b""))
+_SET_NEXT = _UPDATE.values(link=bindparam("_link", 0, BigInteger), next=bindparam("_next", b""))
 _DELETE = _table.delete().where(_SPACE, _C.key == _KEY)
 _CLEAR = _table.delete().where(_SPACE)
 _SUM = select(func.sum(_C.link + _C.seal)).where(_SPACE, _C.key > _KEY)

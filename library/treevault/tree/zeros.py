@@ -1,17 +1,15 @@
 """Trees of zeros, real or symbolic, and sums that skip the symbolic ones."""
 
-import sys
 from collections.abc import Callable
 from functools import reduce
-from typing import Any, Literal
+from typing import Any
 
-from treevault.objects.adapters import framework_named
+from treevault.objects.adapters import adapter, framework_named, in_use
 from treevault.objects.zero import Zero
 from treevault.tree.flatten import PyTree, tree_flatten
 from treevault.tree.keys import keystr
 from treevault.tree.paths import key_paths
 from treevault_schemas.arrays import Form
-from treevault_schemas.dtypes import numpy_dtype
 from treevault_schemas.errors import InvalidInput, TreeMismatch
 
 _NUMBERS = (bool, int, float, complex)
@@ -25,33 +23,32 @@ def zeros_like(tree: PyTree, symbolic: bool = False, *, namespace: str = "") -> 
     {'w': Zero(shape=(3,), dtype='float64'), 'step': 0, 'name': 'adam'}
     """
 
+    # The first adapter to have zeros takes any array, so it is asked last.
+    makers = [library.zeros for library in reversed(in_use()) if library.zeros]
+
     def zeros(leaf: Any) -> Any:
         if not _is_array(leaf):
             return type(leaf)() if type(leaf) in _NUMBERS else leaf
         if symbolic:
             return Zero(leaf.shape, leaf.dtype)
-        # By module, so that tracers and tensor subclasses count too.
-        homes = {cls.__module__.partition(".")[0] for cls in type(leaf).__mro__}
-        name = "torch" if "torch" in homes else "jax" if homes & {"jax", "jaxlib"} else "numpy"
-        return _module(name).zeros_like(leaf)
+        return next(maker for maker in makers if isinstance(leaf, maker.arrays)).like(leaf)
 
     return _map(lambda leaf: leaf if _is_zero(leaf) else zeros(leaf), [tree], namespace)
 
 
-def instantiate_zeros(
-    tree: PyTree, framework: Literal["numpy", "torch", "jax"] = "numpy", *, namespace: str = ""
-) -> PyTree:
-    """Replace each Zero by an array.
+def instantiate_zeros(tree: PyTree, framework: str = "numpy", *, namespace: str = "") -> PyTree:
+    """Replace each Zero by an array of the framework that is named, as in `Vault.load`.
 
     >>> instantiate_zeros([Zero((2,), "int8")])
     [array([0, 0], dtype=int8)]
     """
-    arrays, module = framework_named(framework), _module(framework)
+    arrays, maker = framework_named(framework), adapter(framework).zeros
+    assert maker is not None
 
     def zeros(zero: Zero) -> Any:
-        arrays.check(Form(zero.dtype, zero.shape), None, None)
-        dtype = getattr(module, zero.dtype) if framework == "torch" else numpy_dtype(zero.dtype)
-        return module.zeros(zero.shape, dtype=dtype)
+        form = Form(zero.dtype, zero.shape)
+        arrays.check(form, None, None)
+        return maker.of_form(form)
 
     return _map(lambda leaf: zeros(leaf) if _is_zero(leaf) else leaf, [tree], namespace)
 
@@ -98,10 +95,6 @@ def _map(function: Callable[..., Any], trees: list[PyTree], namespace: str) -> P
             path = key_paths(treespec, strict=False)[len(results)]
             raise type(error).at(keystr(path), str(error)) from None
     return treespec.unflatten(results)
-
-
-def _module(framework: str) -> Any:
-    return sys.modules["jax.numpy" if framework == "jax" else framework]
 
 
 def _is_zero(leaf: Any) -> bool:

@@ -3,21 +3,26 @@
 import random
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
-from treevault_storage.backends.bucket import Bucket
+import treevault
+from treevault_storage.backends import open_backend
 
 EMULATORS = ["fake_gcs", *(pytest.param(n, marks=pytest.mark.slow) for n in ("seaweed", "azurite"))]
 
 
-@pytest.fixture(params=EMULATORS)
+@pytest.fixture(params=["directory", *EMULATORS])
 def location(request, tmp_path):
+    if request.param == "directory":
+        (tmp_path / "vault").mkdir()
+        return tmp_path / "vault"
     return request.getfixturevalue(request.param).location()
 
 
 @pytest.fixture
 def files(location):
-    return Bucket(location, 30)
+    return open_backend(location, 30)
 
 
 def written(files, key, *pieces):
@@ -84,7 +89,7 @@ def test_a_removal_passes_over_absent_files(files):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("location", ["seaweed", "azurite"], indirect=True)
+@pytest.mark.parametrize("location", ["directory", "seaweed", "azurite"], indirect=True)
 def test_listings_and_removals_go_past_one_page(files):
     keys = [f"many/{number:04}" for number in range(1005)]
     with ThreadPoolExecutor(4) as pool:
@@ -92,3 +97,28 @@ def test_listings_and_removals_go_past_one_page(files):
     assert sorted(files.keys("many")) == keys
     files.remove(keys)
     assert files.keys("many") == []
+
+
+def test_the_marker_can_be_replaced(files):
+    files.put("marker", b"the first")
+    files.replace("marker", b"next")
+    files.sync("marker")
+    assert files.get("marker") == b"next"
+
+
+def test_a_vault_saves_loads_and_gives_space_back(location, files, tmp_path):
+    def stored():
+        return sum(files.stat(key).size for key in files.keys("packs"))
+
+    trees = [{"w": np.random.default_rng(seed).random(1 << 20), "n": seed} for seed in range(2)]
+    catalog = None if location == tmp_path / "vault" else f"sqlite:///{tmp_path}/catalog.sqlite"
+    with treevault.open(location, catalog=catalog) as vault:
+        for tree in trees:
+            vault.save("run", tree)
+        assert stored() > 2 * trees[0]["w"].nbytes
+        vault.delete("run@0")
+        vault.gc()
+        assert stored() < 1.25 * trees[0]["w"].nbytes
+    with treevault.open(location, catalog=catalog) as vault:
+        np.testing.assert_equal(vault.load("run"), trees[1])
+        assert vault.verify().ok

@@ -103,9 +103,9 @@ class Bucket:
 
     def get(self, key: str) -> bytes | None:
         with suppress(FileNotFoundError):
-            first, size = self._read(key, 0, _PART)
-            rest = (self._read(key, start, _PART)[0] for start in range(_PART, size, _PART))
-            return b"".join([first, *rest])
+            return self._call(
+                lambda store: bytes(obstore.get(store, key).bytes()), may_be_absent=True
+            )
         return None
 
     def read_into(self, key: str, offset: int, into: memoryview) -> int | None:

@@ -14,29 +14,30 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pytest
-from treevault_storage.housekeeping import Housekeeping
-from treevault_storage.recover import recover
 
 from tests.storage.faults import Disk, operations, write_image
 from tests.storage.places import (
     LONG,
     Place,
+    chunk_of,
+    commit,
     contents,
-    cut,
+    delete,
     hashes_of,
-    key_of,
     large,
     new_id,
     save,
     send,
 )
 from tests.storage.services import MEMORY
-from treevault_schemas.checkpoints import Retention
-from treevault_schemas.errors import NotFound, TreevaultError
-from treevault_schemas.refs import Ref
+from treevault_schemas.errors import TreevaultError, Unavailable
+from treevault_schemas.refs import Ref, parse_ref
 from treevault_schemas.store import HOLD_SECONDS
+from treevault_storage.upkeep.housekeeping import Housekeeping
+from treevault_storage.upkeep.recover import recover
 
 A, B, C = ({"shared": large(0), "own": large(n), "small": b"%d" % n} for n in (1, 2, 3))
+NEAR_B = B | {"own": b"\1" + B["own"][1:]}
 START = {"r@1": (A, ("prod",)), "r@2": (B, ())}
 
 
@@ -45,56 +46,70 @@ class Scenario(NamedTuple):
     after: dict
     prepare: Callable = lambda place, repository: None
     before: dict = START
-    expired: dict | None = None
-    """What a recovery may bring back, since retention leaves manifests to gc."""
-    sent: tuple = ()
-    """The blobs that it stores without a commit."""
+    quick: bool = False
+    """Whether it runs without `--all`."""
 
 
-def delete(repository):
-    with suppress(NotFound):
-        repository.delete(Ref("r", 1), force=True)
-
-
-def leave_a_damaged_blob(place, repository):
+def leave_a_damaged_chunk(place, repository):
     save(repository, "gone", C)
-    repository.delete(Ref("gone"))
-    place.files.put(key_of(C["own"]), b"cut short")
+    place.flip_in(chunk_of(repository, "gone", "own"))
+    delete(repository, "gone")
 
 
+def upload_and_commit(repository):
+    commit(repository, upload := new_id(), send(repository, upload, C), "r", 0)
+
+
+def roll_back(repository):
+    repository.rollback(Ref("r", 1))
+
+
+WITH_C = {**START, "r@3": (C, ())}
+WITHOUT_B = {"r@1": (A, ("prod",)), "r@3": (C, ())}
 SCENARIOS = {
-    "save": Scenario(
+    "save that mends": Scenario(
         lambda r: save(r, "r", C, 3, tags=("new",)),
         {**START, "r@3": (C, ("new",))},
-        leave_a_damaged_blob,
+        leave_a_damaged_chunk,
     ),
-    "small save": Scenario(lambda r: save(r, "r", C, 3, inline=True), {**START, "r@3": (C, ())}),
+    "small save": Scenario(lambda r: save(r, "r", C, 3, inline=True), WITH_C, quick=True),
+    "patch": Scenario(lambda r: save(r, "r", NEAR_B, 3), {**START, "r@3": (NEAR_B, ())}),
     "overwrite": Scenario(lambda r: save(r, "r", C, 2, overwrite=True), {**START, "r@2": (C, ())}),
-    "delete": Scenario(delete, {"r@2": (B, ())}),
+    "delete": Scenario(lambda r: delete(r, "r@1", force=True), {"r@2": (B, ())}),
     "retention in a save": Scenario(
         lambda r: save(r, "r", C, 3),
-        {"r@1": (A, ("prod",)), "r@3": (C, ())},
-        lambda place, r: r.set_retention("r", Retention(keep_last=1)),
-        expired={"r@2": (B, ())},
+        WITHOUT_B,
+        lambda place, r: r.set_retention("r", {"keep_last": 1}),
     ),
     "new policy": Scenario(
-        lambda r: r.set_retention("r", Retention(keep_last=1)),
-        {"r@1": (A, ("prod",)), "r@3": (C, ())},
+        lambda r: r.set_retention("r", {"keep_last": 1}),
+        WITHOUT_B,
         lambda place, r: save(r, "r", C, 3),
-        {**START, "r@3": (C, ())},
+        WITH_C,
+    ),
+    "gc that rewrites a pack": Scenario(
+        lambda r: r.gc(),
+        {"r@2": (B, ())},
+        lambda place, r: delete(r, "r@1", force=True),
         {"r@2": (B, ())},
     ),
-    "gc": Scenario(
-        lambda r: r.gc(),
-        {**START, "r@2": (C, ())},
-        lambda place, r: save(r, "r", C, 2, overwrite=True),
-        {**START, "r@2": (C, ())},
+    "snapshot": Scenario(lambda r: r._ledger.snapshot(), START),
+    "label": Scenario(
+        lambda r: r.label(Ref("r", 2), {"m": 1.0}, {}), {**START, "r@2": (B, (), {"m": 1.0})}
     ),
-    "first upload": Scenario(
-        lambda r: send(r, new_id(), cut(C)[1]), {}, before={}, sent=tuple(cut(C)[0].blobs)
+    "tag": Scenario(
+        lambda r: r.tag(Ref("r", 2), "prod", 1), {"r@1": (A, ()), "r@2": (B, ("prod",))}
     ),
-    "first save": Scenario(lambda r: save(r, "r", C, 0), {"r@0": (C, ())}, before={}),
+    "fork": Scenario(lambda r: r.fork(Ref("r", 1), "f"), {**START, "f@1": (A, ())}),
+    "rename": Scenario(lambda r: r.rename("r", "s"), {"s@1": START["r@1"], "s@2": START["r@2"]}),
+    "rollback": Scenario(roll_back, {"r@1": START["r@1"]}, quick=True),
+    "delete_run": Scenario(lambda r: r.delete_run("r", True), {}),
+    "undelete": Scenario(
+        lambda r: r.undelete(Ref("r")), START, lambda place, r: r.delete_run("r", True), {}
+    ),
+    "first save": Scenario(upload_and_commit, {"r@0": (C, ())}, before={}),
 }
+NAMES = [pytest.param(n, marks=() if s.quick else pytest.mark.slow) for n, s in SCENARIOS.items()]
 
 
 @pytest.fixture(autouse=True)
@@ -109,7 +124,7 @@ def scratch(tmp_path):
 
 
 def set_up(place, scenario):
-    if scenario.before:
+    if scenario is not SCENARIOS["first save"]:
         repository = place.open()
         save(repository, "r", A, 1, tags=("prod",))
         save(repository, "r", B, 2)
@@ -118,31 +133,35 @@ def set_up(place, scenario):
     return place
 
 
-def check(place, repository, scenario, acknowledged, clock):
-    """The promise holds, nothing leaks, and doing it again gives what was asked for."""
+def state_of(repository):
+    """`contents`, with the metrics of the checkpoints that have any."""
     found = contents(repository)
+    for ref in found:
+        if metrics := repository.checkpoint(parse_ref(ref)).metrics:
+            found[ref] += (metrics,)
+    return found
+
+
+def check(place, repository, scenario, acknowledged, clock):
+    """The promise holds, doing it again gives what was asked for, and nothing leaks."""
+    found = state_of(repository)
     assert found == scenario.after or (found == scenario.before and not acknowledged)
     assert repository.verify().ok
-    assert not (acknowledged and repository.missing(new_id(), scenario.sent))
+    if found != scenario.after:
+        scenario.act(repository)
+        assert state_of(repository) == scenario.after
     clock.ahead += HOLD_SECONDS + 100
     repository.gc()
-    assert place.blobs() == hashes_of(*(tree for tree, _ in found.values()))
-    assert len(place.manifests()) == len(found)
-    if not acknowledged:
-        scenario.act(repository)
-        assert contents(repository) == scenario.after
+    assert place.large_chunks() == hashes_of(*(tree for tree, *_ in scenario.after.values()))
+    assert place.pack_bytes() == repository.summary().stored_bytes
+    assert state_of(repository) == scenario.after
 
 
-def check_without_catalog(place, scenario, acknowledged):
-    """The files alone hold each checkpoint whole, and all that was acknowledged."""
+def check_without_catalog(place, scenario, acknowledged, clock):
+    """The files alone keep the same promise."""
     place.lose_catalog()
     assert recover(place.location).damaged == 0
-    found = contents(place.open())
-    if acknowledged:
-        assert found in (scenario.after, {**scenario.after, **(scenario.expired or {})})
-    for ref in {*found, *scenario.before.keys() & scenario.after.keys()}:
-        allowed = [state[ref][0] for state in (scenario.before, scenario.after) if ref in state]
-        assert found[ref][0] in allowed
+    check(place, place.open(), scenario, acknowledged, clock)
 
 
 # Errors
@@ -159,7 +178,7 @@ class Failing:
             return do()
         self._count(name)
         result = do()
-        if name in ("COMMIT", "replace", "put", "delete"):
+        if name in ("COMMIT", "replace", "bucket.put", "bucket.remove"):
             self._count(name)
         return result
 
@@ -170,6 +189,8 @@ class Failing:
 
     def _error(self, name):
         number = getattr(errno, self.kind)
+        if name.startswith("bucket."):
+            return Unavailable("the bucket does not answer")
         if name.islower():
             return OSError(number, os.strerror(number))
         if self.postgres:
@@ -196,7 +217,7 @@ def fail_each(places, scenario, kind, clock, numbers):
 
 
 @pytest.mark.parametrize("kind", ["EIO", "ENOSPC"])
-@pytest.mark.parametrize("name", [name for name in SCENARIOS if SCENARIOS[name].before])
+@pytest.mark.parametrize("name", NAMES[:-1])
 def test_any_operation_may_fail(scratch, clock, name, kind):
     original = set_up(Place(scratch / "original"), SCENARIOS[name])
 
@@ -205,14 +226,17 @@ def test_any_operation_may_fail(scratch, clock, name, kind):
             yield original.copy_to(scratch / "copy")
             shutil.rmtree(scratch / "copy")
 
-    print("failures:", fail_each(copies(), SCENARIOS[name], kind, clock, itertools.count(1)))
+    stride = 1 if LONG else 5
+    numbers = itertools.count(1 + len(name + kind) % stride, stride)
+    print("failures:", fail_each(copies(), SCENARIOS[name], kind, clock, numbers))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_any_request_to_s3_or_postgresql_may_fail(seaweed, postgres, clock, name):
-    scenario, stride = SCENARIOS[name], 1 if LONG else 17
+    scenario, stride = SCENARIOS[name], 1 if LONG else 41
     places = (set_up(Place(seaweed.location(), postgres), scenario) for _ in itertools.count())
-    numbers = itertools.count(1 + len(name) % stride, stride)
+    numbers = itertools.count(1 if LONG else len(name), stride)
     print("S3 failures:", fail_each(places, scenario, "EIO", clock, numbers))
 
 
@@ -246,11 +270,11 @@ def images_during(scenario, top, crash, skipped=None):
             images[tuple(image.items()), acknowledged] = None
 
     def around(name, args, do):
-        if name == "SELECT":
-            return do()
+        if name in ("SELECT", "INSERT", "UPDATE", "DELETE", "stat", "scandir"):
+            return do()  # These leave the disk as it is.
         record(False)
-        if name == "write":  # Only half of it, so that a crash comes in the middle too.
-            return os.write(args[0], args[1][: max(4096, len(args[1]) // 2)])
+        if name == "pwrite":  # Only half of it, so that a crash comes in the middle too.
+            return os.pwrite(args[0], args[1][: max(400, len(args[1]) * 3 // 4)], args[2])
         if name != "fsync":
             return do()
         kinds.add(kind := kind_of_sync(disk.path_of(args[0]).relative_to(top)))
@@ -265,13 +289,12 @@ def images_during(scenario, top, crash, skipped=None):
 
 
 def kind_of_sync(path):
-    """The function that asked for it, and its file or folder with the hashes left out."""
+    """The backend's method that asked for it, and its file or folder with the ids left out."""
     frame = sys._getframe()
-    while frame.f_code.co_name not in ("create", "put", "add", "remove"):
+    while frame.f_code.co_name not in ("make_root", "finish", "put", "replace", "sync", "remove"):
         frame = frame.f_back
-    kept = [part if part.isalpha() and len(part) > 2 else "*" for part in path.parts]
-    what = frame.f_locals.get("key", "").partition("/")[0] if path.suffix == ".part" else ""
-    return frame.f_code.co_name, "/".join(kept), what
+    kept = [part if part.isalpha() else "*" for part in path.parts]
+    return frame.f_code.co_name, "/".join(kept)
 
 
 def check_images(images, scenario, top, clock):
@@ -283,19 +306,20 @@ def check_images(images, scenario, top, clock):
                     if not lose_catalog:
                         check(place, place.open(), scenario, acknowledged, clock)
                     elif "jobs/vault/treevault.json" in image:
-                        check_without_catalog(place, scenario, acknowledged)
+                        check_without_catalog(place, scenario, acknowledged, clock)
             finally:
                 shutil.rmtree(top)
 
 
 @pytest.mark.parametrize("crash", [death, power_cut])
-@pytest.mark.parametrize("name", SCENARIOS)
+@pytest.mark.parametrize("name", NAMES)
 def test_a_crash_may_come_at_any_operation(scratch, clock, name, crash):
     images, _ = images_during(SCENARIOS[name], scratch / "top", crash)
     check_images(images, SCENARIOS[name], scratch / "top", clock)
     print(f"{crash.__name__} images:", len(images))
 
 
+@pytest.mark.slow
 def test_without_any_one_fsync_a_power_cut_breaks_the_promise(scratch, clock):
     top, users = scratch / "top", {}
     for scenario in SCENARIOS.values():

@@ -1,132 +1,274 @@
-"""The repository against a dict, under any order of calls."""
+"""The repository against a plain model of runs, under any order of calls."""
 
 import math
 import tempfile
 from contextlib import nullcontext
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from itertools import count
 
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
-from treevault_storage.recover import recover
 
 from tests.storage.places import LONG, Place, contents, hashes_of, large, new_id, read, save
 from tests.storage.services import MEMORY
-from treevault_schemas.checkpoints import Retention
+from treevault_schemas.checkpoints import Retention, Search
 from treevault_schemas.errors import Conflict, InvalidInput, NotFound
 from treevault_schemas.refs import Ref
+from treevault_schemas.values import encode
+from treevault_storage.upkeep.recover import recover
 
-RUNS, STEPS, TAGS = st.sampled_from("aab"), st.integers(0, 5), st.sampled_from("xy")
+RUNS, STEPS, TAGS = st.sampled_from("aab"), st.integers(0, 4), st.sampled_from("xy")
 TREES = st.builds(
     lambda a, b: {"a": large(a), "b": b"%d" % b}, st.integers(0, 2), st.integers(0, 1)
 )
-LOSSES = st.sampled_from([{}, {"loss": math.nan}, {"loss": 1.0}, {"loss": 2.0}, {"loss": math.inf}])
-NO_LOSS = float("nan")
-"""Ranks as NaN does, and is told from it by identity."""
+LOSSES = st.sampled_from([None, math.nan, 1.0, 2.0, math.inf])
 COUNTS = st.none() | st.integers(1, 3)
 POLICIES = st.builds(
     Retention, COUNTS, COUNTS, COUNTS, st.just("loss"), st.sampled_from(["min", "max"])
 )
+TICKS = count()
 
 
-class Saved(NamedTuple):
+@dataclass(frozen=True)
+class Saved:
     tree: dict
-    loss: float
+    loss: float | None
+    order: int = field(default_factory=TICKS.__next__)
+    id: int = field(default_factory=TICKS.__next__)
+    lost_tag: bool = False
+
+
+@dataclass
+class Deleted:
+    saved: dict
+    tags: dict
+    policy: Retention | None = None
+    successor: int | None = None
+    bumped: tuple | None = None
+    time: int = field(default_factory=TICKS.__next__)
+
+
+@dataclass
+class Run:
+    saved: dict = field(default_factory=dict)
+    tags: dict = field(default_factory=dict)
+    policy: Retention = field(default_factory=Retention)
+    trash: list = field(default_factory=list)
+    returned: tuple | None = None
+
+    def order(self):
+        return sorted(self.saved, key=lambda step: self.saved[step].order)
+
+    def ranked(self, mode):
+        losses = {s: self.saved[s].loss for s in self.order()}
+        numbers = [s for s, loss in losses.items() if loss is not None and not math.isnan(loss)]
+        return sorted(numbers, key=losses.get, reverse=mode == "max")
+
+    def expired(self, policy):
+        order = self.order()
+        if not (order and policy.has_rules):
+            return []
+        origin, since = self.returned or (None, 0)
+        if origin in order and self.saved[origin].order < since:
+            earlier = [s for s in order if s != origin and self.saved[s].order < since]
+            order = [*earlier, origin, *(s for s in order if self.saved[s].order >= since)]
+        kept = {max(order), *order[-(policy.keep_last or 1) :]}
+        if origin is not None and any(s > origin and self.saved[s].order < since for s in kept):
+            kept.add(origin)
+        kept |= {*self.tags.values(), *self.ranked(policy.mode)[: policy.keep_best or 0]}
+        kept |= {step for step in order if policy.keep_every and step % policy.keep_every == 0}
+        return sorted(set(order) - kept)
+
+    def retain(self):
+        waits = self.policy.keep_best and not self.ranked("min")
+        gone = [] if waits else self.expired(self.policy)
+        self.remove([step for step in gone if self.saved[step].lost_tag])
+        self.saved = {step: item for step, item in self.saved.items() if step not in gone}
+        return gone
+
+    def remove(self, steps, keep_tags=False, **more):
+        tags = {tag: at for tag, at in self.tags.items() if at in steps}
+        if steps:
+            deleted = Deleted({step: self.saved.pop(step) for step in steps}, tags, **more)
+            self.trash = [*self.trash, deleted][-3:]
+        if not keep_tags:
+            self.tags = {tag: at for tag, at in self.tags.items() if tag not in tags}
+            self.returned = self.returned if self.saved else None
+
+    def put(self, step, item):
+        latest = self.order()[-1:]
+        if step in self.saved:
+            self.remove([step], keep_tags=True, successor=item.id)
+        if latest and step < latest[0]:
+            lower = [s for s in self.saved if s < step]
+            self.returned = (max(lower), item.order) if lower else None
+        self.saved[step] = item
+
+    def take_tag(self, tag):
+        if (step := self.tags.pop(tag, None)) is not None:
+            self.saved[step] = replace(self.saved[step], lost_tag=True)
+
+
+def raising(*cases):
+    """Expect the error of the first (condition, error) that holds."""
+    error = next((error for condition, error in cases if condition), None)
+    return pytest.raises(error) if error else nullcontext()
+
+
+def metrics(loss):
+    return {} if loss is None else {"loss": loss}
 
 
 class Machine(RuleBasedStateMachine):
     def __init__(self, place):
         super().__init__()
         self.place, self.repository = place, place.open()
-        self.saved = {"a": {}, "b": {}}  # By step, in commit order.
-        self.tags = {"a": {}, "b": {}}
-        self.policies = {"a": Retention(), "b": Retention()}
-        self.leases = []
+        self.runs, self.leases = {"a": Run(), "b": Run()}, []
+        for step in range(3):
+            self.save_next("a", {"a": large(step), "b": b"0"}, 3.0 - step, False)
 
     def teardown(self):
         self.place.close()
 
-    def ranked(self, run):
-        losses = {s: item.loss for s, item in self.saved[run].items() if not math.isnan(item.loss)}
-        return sorted(losses, key=losses.get, reverse=self.policies[run].mode == "max")
-
-    def retain(self, run):
-        policy, order = self.policies[run], list(self.saved[run])
-        if not order or not (policy.keep_last or policy.keep_every or policy.keep_best):
-            return []
-        kept = {max(order), *order[-(policy.keep_last or 1) :], *self.tags[run].values()}
-        kept |= {*self.ranked(run)[: policy.keep_best or 0]}
-        kept |= {step for step in order if policy.keep_every and step % policy.keep_every == 0}
-        self.saved[run] = {step: self.saved[run][step] for step in order if step in kept}
-        return sorted(set(order) - kept)
-
-    @rule(run=RUNS, tree=TREES, metrics=LOSSES, inline=st.booleans())
-    def save_next(self, run, tree, metrics, inline):
-        step = max(self.saved[run], default=-1) + 1
-        assert save(self.repository, run, tree, metrics=metrics, inline=inline).step == step
-        self.saved[run][step] = Saved(tree, metrics.get("loss", NO_LOSS))
-        self.retain(run)
+    @rule(name=RUNS, tree=TREES, loss=LOSSES, inline=st.booleans())
+    def save_next(self, name, tree, loss, inline):
+        step = max((run := self.runs[name]).saved, default=-1) + 1
+        assert save(self.repository, name, tree, metrics=metrics(loss), inline=inline).step == step
+        run.put(step, Saved(tree, loss))
+        run.retain()
 
     @rule(
-        run=RUNS,
+        name=RUNS,
         step=STEPS,
         tree=TREES,
-        metrics=LOSSES,
+        loss=LOSSES,
         tags=st.lists(TAGS, max_size=1),
         overwrite=st.booleans(),
         force=st.booleans(),
     )
-    def save_at(self, run, step, tree, metrics, tags, overwrite, force):
-        old, tagged = self.saved[run].get(step), step in self.tags[run].values()
+    def save_at(self, name, step, tree, loss, tags, overwrite, force):
+        run = self.runs[name]
+        old, tagged = run.saved.get(step), step in run.tags.values()
         refused = old and old.tree != tree and not (overwrite and (force or not tagged))
-        with pytest.raises(Conflict) if refused else nullcontext():
-            options = {"metrics": metrics, "overwrite": overwrite, "force": force}
-            save(self.repository, run, tree, step, tags=tuple(tags), **options)
-            if overwrite or not old:
-                self.saved[run].pop(step, None)
-                self.saved[run][step] = Saved(tree, metrics.get("loss", NO_LOSS))
-            self.tags[run].update(dict.fromkeys(tags, step))
-            self.retain(run)
+        with raising((refused, Conflict)):
+            options = {"metrics": metrics(loss), "overwrite": overwrite, "force": force}
+            save(self.repository, name, tree, step, tags=tuple(tags), **options)
+            if old and old.tree == tree:
+                run.saved[step] = replace(old, loss=old.loss if loss is None else loss)
+            else:
+                run.put(step, Saved(tree, loss))
+            run.tags.update(dict.fromkeys(tags, step))
+            run.retain()
 
-    @rule(run=RUNS, step=STEPS, force=st.booleans())
-    def delete(self, run, step, force):
-        protected = step in self.tags[run].values() and not force
-        error = NotFound if step not in self.saved[run] else Conflict if protected else None
-        with pytest.raises(error) if error else nullcontext():
-            self.repository.delete(Ref(run, step), force)
-            del self.saved[run][step]
-            self.tags[run] = {tag: at for tag, at in self.tags[run].items() if at != step}
+    @rule(name=RUNS, step=STEPS, force=st.booleans())
+    def delete(self, name, step, force):
+        run = self.runs[name]
+        protected = step in run.tags.values() and not force
+        with raising((step not in run.saved, NotFound), (protected, Conflict)):
+            self.repository.delete([Ref(name, step)], force)
+            run.remove([step])
 
-    @rule(run=RUNS, step=STEPS, tag=TAGS)
-    def tag(self, run, step, tag):
-        with nullcontext() if step in self.saved[run] else pytest.raises(NotFound):
-            self.repository.tag(Ref(run, step), tag)
-            self.tags[run][tag] = step
+    @rule(name=RUNS, force=st.booleans())
+    def delete_run(self, name, force):
+        run = self.runs[name]
+        with raising((not run.saved, NotFound), (run.tags and not force, Conflict)):
+            self.repository.delete_run(name, force)
+            run.remove(sorted(run.saved), policy=run.policy)
+            run.policy = Retention()
 
-    @rule(run=RUNS, tag=TAGS)
-    def untag(self, run, tag):
-        with nullcontext() if tag in self.tags[run] else pytest.raises(NotFound):
-            self.repository.untag(run, tag)
-            del self.tags[run][tag]
+    @rule(name=RUNS, step=STEPS, force=st.booleans())
+    def rollback(self, name, step, force):
+        run = self.runs[name]
+        protected = any(at > step for at in run.tags.values()) and not force
+        with raising((step not in run.saved, NotFound), (protected, Conflict)):
+            self.repository.rollback(Ref(name, step), force)
+            target, bumped = run.saved[step], None
+            if [s for s in run.order() if s <= step][-1] != step:
+                run.saved[step] = replace(target, order=next(TICKS))
+                bumped = step, target.order, run.saved[step].order
+            run.remove([s for s in sorted(run.saved) if s > step], bumped=bumped)
+            run.returned = None
+            assert self.repository.checkpoint(Ref(name)).step == step
 
-    @rule(run=RUNS, policy=POLICIES)
-    def set_retention(self, run, policy):
-        before = self.policies[run], self.saved[run]
-        unranked = policy.keep_best and all(s.loss is NO_LOSS for s in self.saved[run].values())
-        self.policies[run] = policy
-        if (gone := self.retain(run)) and unranked:
-            self.policies[run], self.saved[run] = before
-            with pytest.raises(InvalidInput, match="has the metric"):
-                self.repository.set_retention(run, policy)
-        else:
-            assert [c.step for c in self.repository.set_retention(run, policy)] == gone
+    @rule(name=RUNS, step=st.none() | STEPS, force=st.booleans())
+    def undelete(self, name, step, force):
+        run = self.runs[name]
+        found = [d for d in run.trash if step is None or step in d.saved]
+        deleted = found[-1] if found else Deleted({}, {})
+        steps = list(deleted.saved) if step is None else [step]
+        occupied = [s for s in steps if s in run.saved]
+        swap = occupied and run.saved[occupied[0]].id == deleted.successor
+        refused = occupied and not force and not (swap and occupied[0] not in run.tags.values())
+        taken = step is None and deleted.policy and run.saved
+        with raising((not found, NotFound), (taken or refused, Conflict)):
+            self.repository.undelete(Ref(name, "latest" if step is None else step), force)
+            back = {s: replace(deleted.saved.pop(s), lost_tag=True) for s in steps}
+            if not deleted.saved:
+                run.trash = [d for d in run.trash if d is not deleted]
+                if run.policy == Retention():
+                    run.policy = deleted.policy or run.policy
+                at, before, after = deleted.bumped or (None, 0, 0)
+                if at in run.saved and run.saved[at].order == after:
+                    run.saved[at] = replace(run.saved[at], order=before)
+            run.remove(occupied, keep_tags=True, successor=back[steps[0]].id)
+            run.saved |= back
+            run.tags = {tag: at for tag, at in deleted.tags.items() if at in back} | run.tags
 
-    @rule(run=RUNS)
-    def lease(self, run):
-        if self.saved[run]:
-            content = self.repository.lease(lease := new_id(), Ref(run)).content
-            self.leases.append((lease, content, [*self.saved[run].values()][-1].tree))
+    @rule(name=RUNS, step=STEPS, to=RUNS)
+    def fork(self, name, step, to):
+        run, new = self.runs[name], self.runs[to]
+        with raising((step not in run.saved, NotFound), (new.saved, Conflict)):
+            assert self.repository.fork(Ref(name, step), to).parent == f"{name}@{step}"
+            new.saved[step] = Saved(run.saved[step].tree, run.saved[step].loss)
+
+    @rule(name=RUNS, to=RUNS)
+    def rename(self, name, to):
+        run, former = self.runs[name], self.runs[to]
+        with raising((not run.saved, NotFound), (former.saved, Conflict)):
+            self.repository.rename(name, to)
+            self.runs = {name: Run(trash=[d for d in run.trash if d.policy]), to: run}
+            moving = [d for d in run.trash if not d.policy]
+            run.trash = sorted(former.trash + moving, key=lambda deleted: deleted.time)
+            run.policy = former.policy if run.policy == Retention() else run.policy
+
+    @rule(name=RUNS, step=STEPS, loss=LOSSES)
+    def label(self, name, step, loss):
+        run = self.runs[name]
+        with raising((step not in run.saved, NotFound)):
+            self.repository.label(Ref(name, step), {"loss": loss}, {})
+            run.saved[step] = replace(run.saved[step], loss=loss)
+
+    @rule(name=RUNS, step=STEPS, tag=TAGS)
+    def tag(self, name, step, tag):
+        run = self.runs[name]
+        with raising((step not in run.saved, NotFound)):
+            self.repository.tag(Ref(name, step), tag)
+            if run.tags.get(tag) != step:
+                run.take_tag(tag)
+            run.tags[tag] = step
+
+    @rule(name=RUNS, tag=TAGS)
+    def untag(self, name, tag):
+        with raising((tag not in self.runs[name].tags, NotFound)):
+            self.repository.untag(name, tag)
+            self.runs[name].take_tag(tag)
+
+    @rule(name=RUNS, policy=POLICIES)
+    def set_retention(self, name, policy):
+        run = self.runs[name]
+        unknown = policy.keep_best and all(item.loss is None for item in run.saved.values())
+        with raising((unknown and run.expired(policy), InvalidInput)):
+            removed = self.repository.set_retention(name, encode(policy))
+            run.policy = policy
+            assert [found.step for found in removed] == run.retain()
+
+    @rule(name=RUNS)
+    def lease(self, name):
+        if (run := self.runs[name]).saved:
+            content = self.repository.lease(lease := new_id(), Ref(name)).content
+            self.leases.append((lease, content, run.saved[run.order()[-1]].tree))
 
     @rule()
     def release(self):
@@ -138,9 +280,10 @@ class Machine(RuleBasedStateMachine):
     @rule()
     def gc(self):
         self.repository.gc()
-        trees = [item.tree for run in self.saved.values() for item in run.values()]
-        assert self.place.blobs() == hashes_of(*trees, *(tree for *_, tree in self.leases))
-        assert len(self.place.manifests()) == len(trees)
+        for run in self.runs.values():
+            run.trash = []
+        trees = [item.tree for run in self.runs.values() for item in run.saved.values()]
+        assert self.place.large_chunks() == hashes_of(*trees, *(tree for *_, tree in self.leases))
         assert self.repository.verify().ok
 
     @rule(lose_catalog=st.booleans())
@@ -155,33 +298,37 @@ class Machine(RuleBasedStateMachine):
     @invariant()
     def agrees(self):
         assert contents(self.repository) == {
-            f"{run}@{step}": (
-                tree,
-                tuple(sorted(t for t, s in self.tags[run].items() if s == step)),
-            )
-            for run, saved in self.saved.items()
-            for step, (tree, _) in saved.items()
+            f"{name}@{step}": (item.tree, tuple(sorted(t for t in run.tags if run.tags[t] == step)))
+            for name, run in self.runs.items()
+            for step, item in run.saved.items()
         }
-        for run in self.repository.runs().items:
-            saved = self.saved[run.name]
-            distinct = {data for tree, _ in saved.values() for data in tree.values()}
-            assert (run.checkpoints, run.latest_step) == (len(saved), [*saved][-1])
-            assert run.stored_bytes == sum(map(len, distinct))
-            if self.policies[run.name].metric and (ranked := self.ranked(run.name)):
-                assert self.repository.checkpoint(Ref(run.name, "best")).step == ranked[0]
+        for name, run in self.runs.items():
+            assert self.repository.retention(name) == run.policy
+            trash = [[c.step for c in d.checkpoints] for d in self.repository.trash(name)]
+            assert trash == [list(deleted.saved) for deleted in run.trash]
+            assert [c.step for c in self.repository.find(Search(name, "loss"))] == run.ranked("min")
+        for listed in self.repository.runs().items:
+            run = self.runs[listed.name]
+            distinct = {data for item in run.saved.values() for data in item.tree.values()}
+            assert (listed.checkpoints, listed.latest_step) == (len(run.saved), run.order()[-1])
+            assert listed.stored_bytes == sum(map(len, distinct))
+            if run.policy.metric and (ranked := run.ranked(run.policy.mode)):
+                assert self.repository.checkpoint(Ref(listed.name, "best")).step == ranked[0]
 
 
 def explore(new_place, examples):
     run_state_machine_as_test(
         lambda: Machine(new_place()),
-        settings=settings(max_examples=examples * (20 if LONG else 1), stateful_step_count=30),
+        settings=settings(max_examples=examples * (20 if LONG else 1), stateful_step_count=40),
     )
 
 
-def test_a_directory_behaves_like_the_model(tmp_path):
+@pytest.mark.parametrize("examples", [8, pytest.param(80, marks=pytest.mark.slow)])
+def test_a_directory_behaves_like_the_model(tmp_path, examples):
     with tempfile.TemporaryDirectory(dir=MEMORY or tmp_path) as top:
-        explore(lambda: Place(f"{top}/{new_id()}"), 25)
+        explore(lambda: Place(f"{top}/{new_id()}"), examples)
 
 
+@pytest.mark.slow
 def test_s3_and_postgresql_behave_like_the_model(seaweed, postgres):
-    explore(lambda: Place(seaweed.location(), postgres), 4)
+    explore(lambda: Place(seaweed.location(), postgres), 3)

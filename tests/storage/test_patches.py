@@ -1,0 +1,136 @@
+import ml_dtypes
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import treevault
+from tests.storage.places import chunk_of, delete, load, save, steps
+from treevault_schemas.assembly import read_chunks
+from treevault_schemas.chunks import MAX_PATCHES
+from treevault_schemas.encodings import apply_patch, make_patch
+from treevault_schemas.errors import Damaged
+from treevault_storage.upkeep.recover import recover
+
+SIZE = 400_000
+
+
+def drifting(count, share=0.01, seed=0):
+    """Bytes in which a few items, at random places, move a little at each step."""
+    dice = np.random.default_rng(seed)
+    values = dice.integers(0, 256, SIZE, np.uint8)
+    for _ in range(count):
+        yield {"w": values.tobytes()}
+        values[dice.integers(0, SIZE, int(SIZE * share))] += 1
+
+
+@given(st.sampled_from([1, 2, 4, 8]), st.integers(0, 2**32), st.sampled_from([0, 0.001, 0.1, 1]))
+def test_any_change_comes_back_bit_for_bit(width, seed, share):
+    dice = np.random.default_rng(seed)
+    base, other = (np.frombuffer(dice.bytes(20_000 * width), f"u{width}") for _ in range(2))
+    new = np.where(dice.random(len(base)) < share, other, base)
+    patch, into = make_patch(base.tobytes(), new.tobytes(), width, True), bytearray(base)
+    assert apply_patch(patch, memoryview(into)) and into == new.tobytes()
+
+
+def test_changes_far_apart_come_back():
+    base, new = bytes(200_000), b"\1" + bytes(199_998) + b"\2"
+    assert (
+        apply_patch(make_patch(base, new, 1), memoryview(into := bytearray(base))) and into == new
+    )
+
+
+@given(st.data(), st.booleans())
+def test_a_damaged_patch_never_raises(data, dense):
+    base, new = bytes(4000), (b"\3\0" * 2000 if dense else b"\3" + bytes(3999))
+    patch = bytearray(make_patch(base, new, 2, dense))
+    patch[data.draw(st.integers(0, len(patch) - 1))] = data.draw(st.integers(0, 255))
+    assert apply_patch(patch, memoryview(bytearray(base))) in (True, False)
+    assert not apply_patch(patch[: data.draw(st.integers(0, 12))], memoryview(bytearray(base)))
+
+
+def test_a_run_is_patches_between_whole_copies(place, repository):
+    trees = list(drifting(MAX_PATCHES + 3))
+    sizes = [save(repository, "r", tree).new_bytes for tree in trees]
+    assert [n for n, size in enumerate(sizes) if size > SIZE / 50] == [0, MAX_PATCHES + 1]
+    place.lose_catalog(), recover(place.location, place.catalog)
+    repository = place.open()
+    assert [load(repository, f"r@{step}") for step in range(len(trees))] == trees
+    assert save(repository, "r", trees[-1]).new_bytes == 0
+    assert save(repository, "another", trees[5]).new_bytes == 0
+
+
+def test_bases_outlive_their_checkpoints_and_no_more_than_three_copies_stay(place, repository):
+    repository.set_retention("r", {"keep_last": 2})
+    for tree in drifting(2 * MAX_PATCHES + 4):
+        save(repository, "r", tree)
+        repository.gc()
+        assert load(repository, "r") == tree and place.pack_bytes() < 2.5 * SIZE
+    assert repository.verify().ok
+    for step in steps(repository, "r"):
+        delete(repository, f"r@{step}")
+    repository.gc()
+    assert not place.packs()
+
+
+def test_where_everything_changed_only_a_sample_is_read(directory, monkeypatch):
+    repository, read = directory.open(), []
+    first, second = drifting(2, share=3)
+    save(repository, "r", first)
+    real = type(directory.files).read_into
+    monkeypatch.setattr(
+        type(directory.files), "read_into", lambda *a: (read.append(len(a[3])), real(*a))[1]
+    )
+    assert save(repository, "r", second).new_bytes == SIZE and sum(read) <= 8192
+
+
+def test_verify_names_every_checkpoint_on_a_damaged_base_and_a_save_goes_on(place, repository):
+    trees = list(drifting(5))
+    for tree in trees[:4]:
+        save(repository, "r", tree)
+    place.flip_in(chunk_of(repository, "r@1", "w"), 30)
+    for full in (False, True):
+        assert [damage.ref for damage in repository.verify(full).damage] == ["r@1", "r@2", "r@3"]
+    with pytest.raises(Damaged):
+        load(repository, "r@3")
+    for step, tree in enumerate(trees):
+        save(repository, "r", tree, step)
+    assert repository.verify().ok and load(repository, "r@3") == trees[3]
+
+
+@pytest.mark.parametrize(("held", "links"), [(3, 0), (2, 1), (0, 3), (None, 4)])
+def test_a_reader_that_holds_a_base_fetches_only_the_patches(directory, held, links):
+    repository, trees, fetched = directory.open(), list(drifting(4)), []
+    for tree in trees:
+        save(repository, "r", tree)
+    chunk = chunk_of(repository, "r", "w")
+    into = bytearray(SIZE if held is None else trees[held]["w"])
+
+    def fetch(reads):
+        fetched.extend(span.size for span, _ in reads)
+        repository.fetch(reads)
+
+    assert read_chunks(fetch, [(chunk, memoryview(into))], reuse=True) == []
+    assert into == trees[3]["w"]
+    assert sum(fetched) == sum(link.stored for link in list(chunk.links())[:links])
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, "float32", "float64", "complex128", "S3"])
+def test_every_dtype_is_patched_without_loss(vault, dtype):
+    dice = np.random.default_rng(0)
+    raw = dice.integers(0, 256, 96 * 4000, np.uint8)  # As floats, with NaNs of every kind.
+    for step in range(2):
+        saved = vault.save("r", {"w": raw.view(dtype)})
+        assert vault.load("r")["w"].tobytes() == raw.tobytes()
+        assert (saved.new_bytes < raw.size / 20) == bool(step)
+        raw[dice.integers(0, raw.size, 1000)] ^= 0xFF
+
+
+def test_with_compress_a_change_to_every_item_is_stored_as_differences(tmp_path):
+    dice = np.random.default_rng(0)
+    weights = dice.normal(0, 0.02, 100_000).astype("float32")
+    with treevault.open(tmp_path, compress=True) as vault:
+        whole = vault.save("r", weights).new_bytes
+        weights += dice.normal(0, 1e-6, weights.size).astype("float32")
+        assert vault.save("r", weights).new_bytes < 0.7 * whole
+        assert np.array_equal(vault.load("r"), weights)

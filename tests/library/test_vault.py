@@ -78,7 +78,7 @@ def test_an_unchanged_tree_adds_under_one_percent(vault, root):
 
 def test_a_flipped_bit_names_its_leaf_and_spares_the_rest(vault, root):
     vault.save("run", weights())
-    flip_a_bit(vault, root, "run", "['big']", blob=1)
+    flip_a_bit(vault, root, "run", "['big']", chunk=1)
     flip_a_bit(vault, root, "run", "['a']")
     with pytest.raises(treevault.Damaged, match=r"2 places:\n  \['big'\].*\n  \['a'\]"):
         vault.load("run")
@@ -124,10 +124,10 @@ def test_a_damaged_checkpoint_is_not_copied(local, tmp_path):
         assert backup.runs() == []
 
 
-def test_compressed_and_plain_saves_share_blobs(local, tmp_path):
+def test_compressed_and_plain_saves_share_chunks(local, tmp_path):
     with treevault.open(tmp_path / "local", compress=True) as compressing:
         saved = compressing.save("run", weights())
-    assert bytes_under(tmp_path / "local" / "blobs") < 0.9 * saved.nbytes
+    assert bytes_under(tmp_path / "local" / "packs") < 0.9 * saved.nbytes
     assert local.save("run", weights()).new_bytes == 0
     assert differences(weights(), local.load("run")) == []
 
@@ -145,7 +145,7 @@ def test_every_fault_is_named_and_nothing_is_stored(local, tmp_path):
         "['b']['f']",
         "['c'].model",
     ]
-    assert bytes_under(tmp_path / "local" / "blobs") == 0
+    assert bytes_under(tmp_path / "local" / "packs") == 0
 
 
 def test_a_tree_past_a_limit_is_refused(local):

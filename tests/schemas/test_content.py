@@ -52,36 +52,39 @@ def test_torch_reads_enum_keys_as_enums():
     assert repr(spec.unflatten(tree.values())) == repr(tree)
 
 
-def manifest(shape, row, size=100):
+def manifest(shape, *chunks, row=(0,)):
     leaf = {"type": None, "context": None, "children_spec": []}
     spec = {"type": "builtins.dict", "context": '["w"]', "children_spec": [leaf]}
     forms = [{"dtype": "uint8", "shape": shape}]
     return {
         "treespec": [1, spec],
         "types": {},
-        "blobs": [[HASH, size]],
         "forms": forms,
-        "leaves": [row],
+        "leaves": [list(row) if type(row) is tuple else row],
+        "files": {},
+        "packs": [HASH[:48]],
+        "chunks": list(chunks),
     }
 
 
-def test_a_manifest_that_fits_its_blobs_is_written_as_it_was_read():
-    data = manifest([10], [0, 0, 90, HASH[:32]])
+def test_a_manifest_that_fits_its_chunks_is_written_as_it_was_read():
+    data = manifest([10], [HASH[:32], 0, 90, 3, HASH[:32], 0, 0, 10])
     assert encode_content(decode_content(data)) == data
 
 
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
-        (manifest([10], [0, 0, 91, HASH[:32]]), "outside a blob"),
-        (manifest([10], [0, 0, -1, HASH[:32]]), "outside a blob"),
-        (manifest([10], [0, 1, 0, HASH[:32]]), "gives its blob"),
-        (manifest([10], [0, 0, 0, ""]), "its hash"),
-        (manifest([CHUNK_SIZE], [0, [0]]), "its blobs hold 100"),
-        (manifest([CHUNK_SIZE], [0, [0, 0]], CHUNK_SIZE // 2), "but the last"),
-        (manifest([10], {"$tie": 0}), "earlier leaf"),
+        (manifest([10], [HASH[:32], 0, 0, 11]), "cannot lie in the range"),
+        (manifest([10], [HASH[:32], 0, -1, 10]), "cannot lie in the range"),
+        (manifest([10], [HASH[:32], 0, 0, 10] * 2), "cannot lie in the range"),
+        (manifest([10], [HASH[:32], 0, 0, 5] * 14), "up to 12 bases"),
+        (manifest([10], [HASH[:32], 1, 0, 10]), "an index into packs"),
+        (manifest([10], [HASH, 0, 0, 10]), "32 lower-case hex digits"),
+        (manifest([CHUNK_SIZE + 1], [HASH, 0, 0, CHUNK_SIZE]), "need 2 chunks"),
+        (manifest([10], row={"$tie": 0}), "earlier leaf"),
         (
-            manifest([10], [0, {"mesh": [], "spec": [], "shards": [[[0], [5], 0, 0, HASH[:32]]]}]),
+            manifest([10], row=(0, {"mesh": [], "spec": [], "shards": [[[0], [5]]]})),
             "5 of the array's 10",
         ),
     ],

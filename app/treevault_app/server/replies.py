@@ -12,11 +12,11 @@ from starlette.types import Receive, Scope, Send
 
 from treevault.client import wire
 from treevault.formats.layout import Layout
-from treevault_app.server.capacity import SMALL_BODY, Capacity
+from treevault_app.server.capacity import Capacity
 from treevault_app.server.ranges import answer
 from treevault_schemas.checkpoints import Checkpoint, encode_checkpoint
 from treevault_schemas.chunks import Buffer
-from treevault_schemas.limits import MiB
+from treevault_schemas.limits import KiB, MiB
 from treevault_schemas.refs import Ref
 from treevault_schemas.values import encode
 
@@ -39,9 +39,14 @@ def page_reply(items: Iterable[object], next: str | None = None) -> Response:
 
 def manifest_reply(request: Request, checkpoint: Checkpoint, text: Buffer) -> Response:
     data = b'{"checkpoint":%s,"content":%s}' % (wire.dumps(encode(checkpoint)), text)
+    return compressible_reply(request, data)
+
+
+def compressible_reply(request: Request, data: bytes) -> Response:
+    """JSON that is mostly hashes and places, compressed for a client that accepts that."""
     headers = {"vary": "accept-encoding"}
     accepted = request.headers.get("accept-encoding", "").replace(" ", "").split(",")
-    if len(data) > SMALL_BODY and "zstd" in accepted:
+    if len(data) > 4 * KiB and "zstd" in accepted:
         data, headers["content-encoding"] = zstandard.compress(data, 1), "zstd"
     return Response(data, headers=headers, media_type="application/json")
 

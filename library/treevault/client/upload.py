@@ -22,7 +22,7 @@ from treevault_schemas.limits import MiB
 from treevault_schemas.scalars import Json
 from treevault_schemas.values import decode, encode
 
-_FRAMES = {"Content-Type": wire.FRAMES}
+_FRAMES = {"Content-Type": wire.FRAMES, "Accept-Encoding": "zstd"}
 
 
 class RemoteUpload:

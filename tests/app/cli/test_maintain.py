@@ -1,13 +1,12 @@
 from pathlib import Path
 
+from tests.damage import flip_a_bit
+
 
 def test_verify_names_the_damage_and_fails(cli, filled):
     assert "no damage" in cli("verify").out
-    file = Path("checkpoints/blobs").rglob(filled.inspect("gpt2@20").content.blobs[0].hash)
-    blob = next(file)
-    blob.chmod(0o644)
-    blob.write_bytes(bytes(blob.stat().st_size))
-    assert cli("verify", "--quick", "--json").json["ok"]
+    flip_a_bit(filled, Path("checkpoints"), "gpt2@20", "['model']['w']")
+    assert not cli("verify", "--quick", "--json").json["ok"]
     result = cli("verify")
     assert result.code == 5 and "gpt2@20" in result.out and "  ['model']['w']" in result.out
 

@@ -9,6 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
+import treevault
+from tests import damage
+
 LONG = os.environ.get("TREEVAULT_LONG") == "1"
 MiB = 1 << 20
 
@@ -26,12 +29,9 @@ def noise(size, seed=0):
     return np.frombuffer(np.random.default_rng(seed).bytes(size), np.uint8)
 
 
-def flip_a_bit(server, hash):
-    file = Path(server.data, "blobs", hash[:2], hash)
-    data = bytearray(file.read_bytes())
-    data[len(data) // 2] ^= 1
-    file.chmod(0o600)
-    file.write_bytes(data)
+def flip_a_bit(server, ref, path):
+    with treevault.open(server.url) as vault:
+        damage.flip_a_bit(vault, Path(server.data), ref, path, -1)
 
 
 def memory(server, measure="VmHWM"):

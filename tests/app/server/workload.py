@@ -13,7 +13,7 @@ from tests.app.server.probes import MiB, noise
 
 
 def tree_of(seed):
-    """Clients share some blobs and not others, so that gc has something to get wrong."""
+    """Clients share some chunks and not others, so that gc has something to get wrong."""
     return {
         "seed": seed,
         "shared": noise(MiB // 8, seed % 5),
@@ -52,7 +52,7 @@ class Worker:
             self._load(self.random.choice(list(self.acknowledged)))
         elif action == "delete":
             step = self.random.choice(list(self.acknowledged))
-            self.vault.delete(self.run if step == max(self.acknowledged) else f"{self.run}@{step}")
+            self.vault.delete(f"{self.run}@{'latest' if step == max(self.acknowledged) else step}")
             del self.acknowledged[step]
         else:
             self.vault.gc()

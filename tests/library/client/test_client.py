@@ -9,13 +9,18 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import httpx
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import treevault
 from tests.app.server.probes import MiB, flip_a_bit, noise
 from tests.app.server.proxy import Proxy
 from tests.servers import Server
 from treevault.client import Client
-from treevault_schemas.chunks import Extent
+from treevault.transfer.sources import source_of
+from treevault.transfer.writer import Writer
+from treevault_schemas.arrays import Form
+from treevault_schemas.checkpoints import Commit
+from treevault_schemas.content import Content
 from treevault_schemas.errors import (
     Damaged,
     InvalidInput,
@@ -127,8 +132,8 @@ def test_a_delete_whose_reply_is_lost_removes_one_checkpoint(server, proxy, vaul
     for value in "first", "second":
         vault.save(run, value)
     with treevault.open(server.url) as other:
-        proxy.lose_reply(b"DELETE /v1/runs", then=lambda: other.save(run, "same step"))
-        vault.delete(run)
+        proxy.lose_reply(b"/v1/delete ", then=lambda: other.save(run, "same step"))
+        vault.delete(f"{run}@latest")
     assert proxy.all_happened
     assert [vault.load(item.ref) for item in vault.checkpoints(run)] == ["first", "same step"]
     with pytest.raises(NotFound):
@@ -136,12 +141,79 @@ def test_a_delete_whose_reply_is_lost_removes_one_checkpoint(server, proxy, vaul
 
 
 def test_a_put_whose_reply_is_lost_is_not_sent_again(proxy, vault, run):
-    proxy.lose_reply(b"/blobs ")
+    proxy.lose_reply(b"/chunks?")
     vault.save(run, noise(4 * MiB, 100))
     assert proxy.all_happened
     assert proxy.sent < 4.1 * MiB
 
 
+@pytest.mark.parametrize(
+    ("request_line", "change"),
+    [
+        (b"/fork ", lambda vault, run: vault.fork(run, run + "2")),
+        (b"/rename ", lambda vault, run: vault.rename(run, run + "2")),
+        (b"/tags/t ", lambda vault, run: vault.untag(run, "t")),
+        (b"/tags/t ", lambda vault, run: vault.tag(run, "t", expect=0)),
+        (b"/v1/undelete ", lambda vault, run: vault.undelete(run)),
+    ],
+)
+def test_any_change_whose_reply_is_lost_happens_once(proxy, vault, run, request_line, change):
+    vault.save(run, 0, tags=["t"]), vault.save(run, 1), vault.save(run, 2)
+    vault.delete(f"{run}@2")
+    before = vault.store.summary().last_event
+    proxy.lose_reply(request_line)
+    change(vault, run)
+    assert proxy.all_happened and vault.store.summary().last_event == before + 1
+
+
+def test_a_commit_repeated_after_its_checkpoint_is_gone_answers_as_a_directory_does(
+    vault, local, run
+):
+    for store in (vault.store, local.store):
+        upload, commit = uuid.uuid4().hex, Commit(run)
+        with Writer(store, upload) as writer:
+            content = Content(writer.array(Form("uint8", (MiB,)), source_of(noise(MiB, 105))))
+            first = writer.commit(commit, content)
+        store.delete([Ref(run)]), store.gc()
+        assert store.upload(upload).commit(commit, content) == first
+        assert store.checkpoints(run).items == []
+
+
+def test_save_async_uploads_only_patches_and_keeps_copies_only_while_they_pay(proxy, vault, run):
+    dice, sent = np.random.default_rng(0), []
+    weights, moments, frozen = (noise(MiB, 110 + n).view("u2").copy() for n in range(3))
+    for _ in range(5):
+        before = proxy.sent
+        vault.save_async(run, [weights, moments, frozen]).result()
+        sent.append(proxy.sent - before)
+        assert np.array_equal(vault.load(run, path="[0]"), weights)
+        weights[dice.integers(0, weights.size, weights.size // 100)] += 1
+        moments += 1
+    assert all(MiB < size < 1.03 * MiB for size in sent[1:])
+    kept = vault.store._copies._now
+    assert [slot for slot in sorted(kept) if kept[slot].data] == [f"{MiB}#1.0"]
+
+
+def test_a_patch_is_not_made_on_what_another_job_has_saved_since(server, vault, run):
+    weights = noise(MiB, 113).copy()
+    vault.save_async(run, weights).result()
+    with treevault.open(server.url) as other:
+        other.save(run, noise(MiB, 114))
+    weights[5] += 1
+    vault.save_async(run, weights).result()
+    assert np.array_equal(vault.load(run), weights)
+
+
+def test_a_body_that_curl_posts_is_stored_as_a_patch(server, run):
+    weights = noise(MiB, 115).copy()
+    for limit in (MiB, 200):
+        body = safetensors.numpy.save({"w": weights})
+        url = f"{server.url}/v1/runs/{run}/checkpoints?format=safetensors"
+        assert 0 < httpx.post(url, content=body).json()["new_bytes"] <= limit
+        weights[5] += 1
+
+
+@pytest.mark.slow
 def test_a_save_goes_on_after_a_restart_with_what_is_missing(server, proxy, vault, run):
     array = noise(192 * MiB, 101)
     proxy.after("sent", 180 * MiB, lambda: (server.kill(), server.start()))
@@ -162,7 +234,7 @@ def test_a_broken_download_is_retried_and_not_called_damage(proxy, vault, run):
 
 def test_damage_on_the_server_names_the_leaf(server, vault, run):
     vault.save(run, {"good": noise(MiB, 103), "bad": noise(MiB, 104)})
-    flip_a_bit(server, vault.inspect(run).content.blobs[1].hash)
+    flip_a_bit(server, run, "['bad']")
     with pytest.raises(Damaged) as damage:
         vault.load(run)
     assert damage.value.path == "['bad']"
@@ -171,11 +243,9 @@ def test_damage_on_the_server_names_the_leaf(server, vault, run):
 
 def test_bytes_that_change_on_the_way_are_not_returned(proxy, vault, run):
     vault.save(run, np.full(MiB, ord("a"), np.uint8))
-    [blob] = vault.inspect(run).content.blobs
-    read = [(Extent.of(blob), memoryview(bytearray(MiB)))]
-    assert vault.store.read(read) == []
     proxy.alter = lambda data: data.replace(b"a" * 1000, b"b" * 1000, 1)
-    assert vault.store.read(read) == [Extent.of(blob)]
+    with pytest.raises(Damaged):
+        vault.load(run)
 
 
 def test_threads_and_forked_children_share_a_client(server, run):

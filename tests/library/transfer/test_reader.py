@@ -1,4 +1,4 @@
-"""Any selection of any array, however it is cut into shards and blobs, against NumPy."""
+"""Any selection of any array, however it is cut into shards and chunks, against NumPy."""
 
 import itertools
 
@@ -23,14 +23,14 @@ NUMBERS = np.arange(np.prod(SHAPE), dtype=np.int32).reshape(SHAPE)
 ARRAYS = {
     "plain": NUMBERS,
     "sharded": NUMBERS,
-    "items across blobs": NUMBERS.astype("<u8").view("S8").astype("S3"),
+    "items across chunks": NUMBERS.astype("<u8").view("S8").astype("S3"),
 }
 
 
 @pytest.fixture(scope="module")
 def stored(tmp_path_factory):
     with treevault.open(tmp_path_factory.mktemp("vault")) as vault:
-        for name in ("plain", "items across blobs"):
+        for name in ("plain", "items across chunks"):
             vault.save(name, ARRAYS[name])
         with Writer(vault.store) as writer:
             cuts = itertools.product([(0, 6), (6, 7)], [(0, 501)], [(0, 2), (2, 2), (2, 703)])
@@ -66,16 +66,17 @@ def test_a_slice_is_what_numpy_gives(stored, name, index):
 
 
 @pytest.mark.parametrize(
-    ("text", "blobs"), [("0", [0]), ("3, 5", [1]), ("::6", [0, 2]), ("2:2", [])]
+    ("text", "chunks"), [("0", [0]), ("3, 5", [1]), ("::6", [0, 2]), ("2:2", [])]
 )
-def test_only_the_blobs_that_a_slice_overlaps_are_read(stored, monkeypatch, text, blobs):
-    seen, read = [], stored.store.read
+def test_only_the_chunks_that_a_slice_overlaps_are_read(stored, monkeypatch, text, chunks):
+    seen, read = [], stored.store.fetch
     monkeypatch.setattr(
-        stored.store, "read", lambda reads: seen.extend(e.blob for e, _ in reads) or read(reads)
+        stored.store, "fetch", lambda reads: seen.extend(span for span, _ in reads) or read(reads)
     )
     with Reader(stored.store, Ref("plain")) as reader:
         reader.array(reader.content.tree, parse_slice(text, SHAPE)[0])
-    assert sorted(map(reader.content.tree.data.index, seen)) == blobs
+    places = [chunk[2:5] for chunk in reader.content.tree.data]
+    assert sorted(map(places.index, seen)) == chunks
 
 
 @pytest.mark.parametrize("text", ["", "7", "::0", "1,2,3,4", "a", "1.5", "...,...", "[1,2]:"])

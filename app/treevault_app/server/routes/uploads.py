@@ -10,7 +10,7 @@ from treevault_app.server.bodies import Body, media_type
 from treevault_app.server.capacity import SMALL_BODY, Capacity
 from treevault_app.server.frames import BATCH_BYTES, Document, batches, decode_commit
 from treevault_app.server.problems import wrong_media_type
-from treevault_app.server.replies import JsonReply, created
+from treevault_app.server.replies import compressible_reply, created
 from treevault_app.server.roles import needs
 from treevault_app.server.routing import HoldInPath, Repo, api_router
 from treevault_schemas import api
@@ -44,7 +44,7 @@ async def look_up_chunks(
             {"chunk": chunk and encode_sized(chunk), "base": base, "room": room}
             for chunk, base, room in repository.upload(upload, run).look_up(wanted)
         ]
-        return JsonReply({"answers": answers})
+        return compressible_reply(request, wire.dumps({"answers": answers}))
 
     async with capacity.parsed.take(await document.measure()):
         await document.receive()
@@ -71,7 +71,7 @@ async def put_chunks(
             await work(opened.flush)
         finally:
             opened.close()
-    return JsonReply({"chunks": list(map(encode_sized, chunks))})
+    return compressible_reply(request, wire.dumps({"chunks": list(map(encode_sized, chunks))}))
 
 
 @router.post(

@@ -56,12 +56,22 @@ class LocalUpload:
         if not self._reuse.begun:
             self._with_room(self._reuse.begin)
 
-    def look_up(self, wanted: Sequence[Wanted]) -> list[tuple[Chunk | None, str, int]]:
+    def look_up(
+        self, wanted: Sequence[Wanted], again: bool = False
+    ) -> list[tuple[Chunk | None, str, int]]:
         """For a client: each chunk if it is stored, or else the hash of the base that a patch for
-        it may have, with the most bytes that the patch may have."""
+        it may have, with the most bytes that the patch may have.
+
+        A client that asks `again` has lost a reply, and hears of this upload's own packs too.
+        """
         self.begin()
         found = self._with_room(lambda: self._reuse.look_up(wanted))
         damaged = set(self._reuse.unsound(filter(None, found)))
+        if again:
+            own = self._opened.packs.written_by(self._id)
+            found = [
+                chunk or own.get(hash) for chunk, (hash, _, _) in zip(found, wanted, strict=True)
+            ]
         answers: list[tuple[Chunk | None, str, int]] = []
         for chunk, (_, size, slot) in zip(found, wanted, strict=True):
             base = None if chunk else self._reuse.previous(slot, size)

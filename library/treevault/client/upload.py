@@ -68,16 +68,18 @@ class RemoteUpload:
         """Nothing is held here."""
 
     def _look_up(
-        self, wanted: Sequence[tuple[str, int, str]]
+        self, wanted: Sequence[tuple[str, int, str]], again: bool = False
     ) -> list[tuple[Chunk | None, str, int]]:
-        answers = self._post("look-up", wire.frames(wanted=dumps(wanted)))["answers"]
+        answers = self._post("look-up", wire.frames(wanted=dumps(wanted), again=dumps(again)))[
+            "answers"
+        ]
         return [(a["chunk"] and decode_sized(a["chunk"]), a["base"], a["room"]) for a in answers]
 
     def _send(self, pieces: list[Piece]) -> list[Chunk]:
         wanted = [(piece.hash, len(piece.data), piece.slot) for piece in pieces]
 
-        def attempt(_: bool) -> list[Chunk]:
-            answers = self._look_up(wanted)
+        def attempt(again: bool) -> list[Chunk]:
+            answers = self._look_up(wanted, again)
             lacking = [
                 self._smallest(piece, base, room)
                 for piece, (chunk, base, room) in zip(pieces, answers, strict=True)

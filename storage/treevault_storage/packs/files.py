@@ -8,7 +8,16 @@ from treevault_schemas.encodings import decompress, plain_size
 from treevault_schemas.limits import KiB
 from treevault_schemas.ranges import Ranges, contains, pairs
 from treevault_storage.backends import Backend, Stat
-from treevault_storage.layout import REPACKED, is_blob, listing, pack_in, pack_key, repacked_key
+from treevault_storage.layout import (
+    PACKS,
+    REPACKED,
+    is_blob,
+    listing,
+    pack_in,
+    pack_key,
+    repacked_key,
+    writer_of,
+)
 from treevault_storage.packs.index import FOOTER, MAGIC, Index, decode_index, encode_index
 from treevault_storage.packs.recent import Recent
 
@@ -69,6 +78,15 @@ class Packs:
             # A rewritten file cannot be read without its index, so it has it twice.
             index = self._first_copy(pack, key, stat.size)
         return index and self.remember(key, index)
+
+    def written_by(self, upload: str) -> dict[str, Chunk]:
+        """The chunks in the packs that an upload has finished, by hash."""
+        found: dict[str, Chunk] = {}
+        for key in listing(self.backend, PACKS):
+            if writer_of(key) == upload and (index := self.index(pack_in(key), key)):
+                self.backend.sync(key)  # Its writer may have died just before its own.
+                found |= index.by_hash
+        return found
 
     def remember(self, key: str, index: Index) -> Index:
         _indexes.put(self.backend.location + key, index)

@@ -6,14 +6,14 @@ from tests.damage import flip_a_bit
 def test_verify_names_the_damage_and_fails(cli, filled):
     assert "no damage" in cli("verify").out
     flip_a_bit(filled, Path("checkpoints"), "gpt2@20", "['model']['w']")
-    assert not cli("verify", "--quick", "--json").json["ok"]
+    assert cli("verify", "--quick").code == 5
     result = cli("verify")
     assert result.code == 5 and "gpt2@20" in result.out and "  ['model']['w']" in result.out
 
 
 def test_gc_says_what_it_freed(cli, filled):
     assert cli("gc", "--json").json == {"blobs": 0, "nbytes": 0}
-    assert cli("gc").out == "Freed 0 bytes in 0 blobs\n"
+    assert cli("gc").out == "Freed 0 bytes in 0 packs\n"
 
 
 def test_recover_rebuilds_a_lost_catalog(cli, filled):

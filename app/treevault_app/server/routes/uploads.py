@@ -39,10 +39,11 @@ async def look_up_chunks(
     document = Document(_frames(request), _LIST_BYTES, wire.MAX_PIECES)
 
     def look_up() -> Response:
-        wanted = wire.decode_wanted(document.decode().get("wanted"))
+        asked = document.decode()
+        wanted, again = wire.decode_wanted(asked.get("wanted")), asked.get("again") is True
         answers = [
             {"chunk": chunk and encode_sized(chunk), "base": base, "room": room}
-            for chunk, base, room in repository.upload(upload, run).look_up(wanted)
+            for chunk, base, room in repository.upload(upload, run).look_up(wanted, again)
         ]
         return compressible_reply(request, wire.dumps({"answers": answers}))
 

@@ -1,4 +1,4 @@
-"""What the resume examples share: a job run straight through, and again across a restart."""
+"""Run a job straight through and again across a restart, and compare the losses of the two."""
 
 import argparse
 import json
@@ -13,7 +13,7 @@ from contextlib import contextmanager
 import treevault
 
 Train = Callable[[treevault.Vault, str, int, argparse.Namespace], list[float]]
-"""Resumes a run if it exists, trains until a step, saves, and returns the new losses."""
+"""A function that resumes the run if it exists, trains up to a step, saves, and returns losses."""
 
 
 def main(train: Train, parser: argparse.ArgumentParser) -> None:
@@ -43,7 +43,7 @@ def main(train: Train, parser: argparse.ArgumentParser) -> None:
 
 
 def job(url: str, run: str, until: int) -> list[float]:
-    """Trains in a new process."""
+    """Train in a new process, and return the losses of its steps."""
     command = [sys.executable, *sys.argv, "--job", url, run, str(until)]
     return json.loads(subprocess.check_output(command).splitlines()[-1])
 

@@ -10,12 +10,12 @@ from treevault_schemas.refs import Ref, check_run
 
 
 class Destination:
-    """Given a location, it opens the vault as needed: after `close`, and in a spawned process."""
+    """A run in a vault. A location is opened again after `close` and in a spawned process."""
 
     def __init__(self, vault: Vault | Location, run: str) -> None:
         self.run = check_run(run)
         self._vault = vault if isinstance(vault, Vault) else None
-        self._location = "" if isinstance(vault, Vault) else _fixed(vault)
+        self._location = "" if isinstance(vault, Vault) else _absolute(vault)
         self.find(Ref(run))  # A wrong address or token fails now, not at the first save.
 
     @property
@@ -31,7 +31,7 @@ class Destination:
             return None
 
     def close(self) -> None:
-        """A vault that the user opened stays open."""
+        """Close the vault, unless the user opened it."""
         if self._location and self._vault is not None:
             vault, self._vault = self._vault, None
             vault.close()
@@ -40,7 +40,7 @@ class Destination:
         return vars(self) | {"_vault": None if self._location else self._vault}
 
 
-def _fixed(location: Location) -> str:
-    """The same place after a change of the working directory."""
+def _absolute(location: Location) -> str:
+    """Spell a location so that it survives a change of the working directory."""
     text = os.fspath(location)
     return text if "://" in text else os.path.abspath(os.path.expanduser(text))

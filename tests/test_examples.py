@@ -9,6 +9,8 @@ from tests.servers import free_port
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
+pytestmark = pytest.mark.slow  # Each starts several new interpreters that import a framework.
+
 
 @pytest.mark.parametrize(
     "command", [["resume_torch.py", "--tiny"], ["resume_jax.py"]], ids=lambda c: c[0]

@@ -1,0 +1,162 @@
+"""The CheckpointIO that Lightning's Trainer saves and loads through."""
+
+import logging
+import os
+import weakref
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+
+from treevault.integrations.lightning import internals, pointers, top_k
+from treevault.integrations.lightning.internals import CheckpointIO, Module, TorchCheckpointIO
+from treevault.integrations.lightning.runs import Runs
+from treevault.vault import Location, Vault
+from treevault_schemas.checkpoints import Checkpoint
+from treevault_schemas.errors import Conflict, InvalidInput, NotFound
+
+log = logging.getLogger("treevault")
+
+
+class VaultCheckpointIO(CheckpointIO):
+    """`Trainer(plugins=VaultCheckpointIO("checkpoints", "mnist"))` saves to the run `mnist`.
+
+    `vault` is a Vault, or a directory or URL to open. A checkpoint's step is `global_step`. A
+    training that starts from step 0 refuses a run that has checkpoints, unless `overwrite` is set.
+    """
+
+    def __init__(self, vault: Vault | Location, run: str, *, overwrite: bool = False) -> None:
+        self._runs = Runs(vault, run, overwrite)
+        self._started = self._found_nothing = False
+        self._trainer: weakref.ref[Any] | None = None
+        self._paths_elsewhere: set[str] = set()
+
+    def latest(self) -> str | None:
+        """Give the ref to resume from, for `ckpt_path=`. It is None at a job's first start."""
+        found = self._runs.newest_resumable()
+        self._found_nothing = found is None
+        return found.ref if found else None
+
+    def load_model(
+        self,
+        cls: type[Module],
+        ref: str | Path | None = None,
+        /,
+        *,
+        map_location: str | torch.device = "cpu",
+        **arguments: Any,
+    ) -> Module:
+        """Do as `cls.load_from_checkpoint` does, for a ref or a pointer, or else the run's latest.
+
+        `arguments` are `strict` and the hyperparameters to replace.
+        """
+        package = internals.package_of(cls)
+        checkpoint = self.load_checkpoint(self._runs.run if ref is None else ref)
+        built = internals.build(package, cls, checkpoint, arguments)
+        if isinstance(built, torch.nn.Module):
+            built.to(map_location)
+        return built
+
+    def restore_pointers(self, dirpath: str | Path) -> None:
+        """Write the missing pointers of `dirpath`, with one that `ckpt_path="last"` finds."""
+        for checkpoint in self._runs.checkpoints():  # Oldest first: Lightning compares their times.
+            for tag in checkpoint.tags:
+                path = os.path.join(dirpath, tag.rpartition("~")[0])
+                if pointers.tag_for(path) == tag and pointers.is_missing(path):
+                    pointers.write_pointer(path, self._runs.behind(path) or checkpoint)
+        if not pointers.last_files(dirpath) and (found := self._runs.newest_resumable()):
+            pointers.write_pointer(os.path.join(dirpath, "last.ckpt"), found)
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None
+    ) -> None:
+        if storage_options is not None:
+            raise InvalidInput("VaultCheckpointIO takes no storage_options")
+        if internals.is_scratch(path):
+            return TorchCheckpointIO().save_checkpoint(checkpoint, path)
+        trainer = internals.calling_trainer()  # None on the thread of an AsyncCheckpointIO.
+        fitting = trainer is None or _is_fitting(trainer)
+        known = self._started and (trainer is None or self._is_training(trainer))
+        if fitting and not known and "loops" in checkpoint:
+            self._start_anew(trainer, path)
+        # A Trainer that has not trained this run must not change what the run resumes from.
+        aside = not fitting and not known and self._runs.latest() is not None
+        if not aside:
+            self._runs.roll_back()
+        scores = top_k.scores(checkpoint, path)
+        metrics = {score.metric: score.value for score in scores}
+        saved = self._runs.save(checkpoint, path, metrics, fitting, aside)
+        if aside:
+            log.warning("%s is saved as %s, beside the training's run", path, saved.ref)
+        if scores:
+            self._runs.rank_by(scores[0].metric, scores[0].mode)
+        if named := top_k.named_paths(checkpoint):
+            for dropped in self._paths_elsewhere - named:
+                self.remove_checkpoint(dropped)
+            self._paths_elsewhere &= named
+
+    def load_checkpoint(
+        self, path: str | Path, map_location: Any = None, weights_only: bool | None = None
+    ) -> dict[str, Any]:
+        """Load a pointer, a ref, or a file that Lightning wrote before the move to treevault."""
+        if internals.is_scratch(path):
+            options: dict[str, Any] = {} if weights_only is None else {"weights_only": weights_only}
+            return TorchCheckpointIO().load_checkpoint(path, **options)
+        if not isinstance(map_location, str | torch.device | None):
+            raise InvalidInput("map_location is a device here, such as 'cpu'")
+        device, found = map_location or "cpu", None
+        if pointers.holds_weights(path):
+            checkpoint = pointers.load_file(path, device)
+        elif found := self._runs.behind(path) or self._runs.find(path):
+            checkpoint = self._runs.vault.load(found.ref, device=device)
+        else:
+            raise NotFound(f"{path} is no ref or path of a checkpoint that the vault has")
+        trainer = internals.calling_trainer()
+        if trainer and _is_fitting(trainer) and trainer.ckpt_path == path:
+            self._resume(trainer, checkpoint, found)
+        return cast(dict[str, Any], checkpoint)
+
+    def remove_checkpoint(self, path: str | Path) -> None:
+        TorchCheckpointIO().remove_checkpoint(path)
+        self._runs.release(path)
+
+    def teardown(self) -> None:
+        self._runs.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_trainer": None, "_started": False}
+
+    def _is_training(self, trainer: Any) -> bool:
+        return self._trainer is None or self._trainer() is trainer
+
+    def _start_anew(self, trainer: Any, path: str | Path) -> None:
+        if self._found_nothing and not self._runs.overwrite:
+            for file in filter(pointers.holds_weights, pointers.last_files(os.path.dirname(path))):
+                raise Conflict(
+                    f"this training started from step 0, though {file} is there; to go on from "
+                    'it pass ckpt_path=io.latest() or "last", and otherwise use another dirpath'
+                )
+        self._runs.start_anew("pass ckpt_path=io.latest()")
+        self._started, self._paths_elsewhere = True, set()
+        self._trainer = weakref.ref(trainer) if trainer else None
+
+    def _resume(self, trainer: Any, checkpoint: dict[str, Any], origin: Checkpoint | None) -> None:
+        def is_ours(path: str) -> bool:
+            found = self._runs.behind(path)
+            return self._runs.holds(found) if found else pointers.holds_weights(path)
+
+        self._runs.resume(checkpoint.get("global_step", 0), origin, trainer.is_global_zero)
+        self._started, self._trainer = True, weakref.ref(trainer)
+        elsewhere = top_k.carry_over(checkpoint, trainer.checkpoint_callbacks, is_ours)
+        self._paths_elsewhere = {
+            path
+            for path in elsewhere - {str(trainer.ckpt_path)}
+            if is_ours(path) and not pointers.holds_weights(path)
+        }
+
+
+internals.accept_everywhere(VaultCheckpointIO)
+
+
+def _is_fitting(trainer: Any) -> bool:
+    return bool(trainer.state.fn == "fit" and not trainer.state.finished)

@@ -1,0 +1,74 @@
+"""The `checkpoint-<step>` folders in a Trainer's `output_dir`, and the states in them."""
+
+import json
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self, TypeAlias
+
+from treevault.exchange.trainer import STATE, STEP_FOLDER, UNFINISHED_MARK
+from treevault_schemas.checkpoints import Checkpoint
+from treevault_schemas.errors import InvalidInput
+from treevault_schemas.strict_json import parse_json
+
+State: TypeAlias = dict[str, Any]
+"""The contents of a `trainer_state.json`."""
+
+_NOTE = ".treevault"
+
+
+@dataclass(frozen=True)
+class Folder:
+    output_dir: Path
+    step: int
+
+    @classmethod
+    def all_in(cls, output_dir: Path) -> list[Self]:
+        """List the folders, the highest step first."""
+        matches = (STEP_FOLDER.fullmatch(path.name) for path in output_dir.glob("checkpoint-*"))
+        return [cls(output_dir, n) for n in sorted((int(m[1]) for m in matches if m), reverse=True)]
+
+    @property
+    def path(self) -> Path:
+        return self.output_dir / f"checkpoint-{self.step}"
+
+    def state(self) -> State | None:
+        """Read the Trainer's state. It is written last, so an unfinished folder gives None."""
+        state = None if (self.path / UNFINISHED_MARK).exists() else self._read(STATE)
+        return state if state and state.get("global_step") == self.step else None
+
+    def write_state(self, state: State) -> None:
+        (self.path / STATE).write_text(json.dumps(state, indent=2, sort_keys=True) + "\n")
+
+    def written_at(self) -> int | None:
+        with suppress(FileNotFoundError):
+            return (self.path / STATE).stat().st_mtime_ns
+        return None
+
+    def stored_as(self) -> tuple[str, str] | None:
+        """Give the ref and the id of the checkpoint that the folder was saved as or made from."""
+        note = self._read(_NOTE)
+        return (str(note.get("ref")), str(note.get("id"))) if note else None
+
+    def note_stored_as(self, checkpoint: Checkpoint | None) -> None:
+        if checkpoint is None:
+            (self.path / _NOTE).unlink(missing_ok=True)
+        else:
+            note = {"ref": checkpoint.ref, "id": checkpoint.id}
+            (self.path / _NOTE).write_text(json.dumps(note) + "\n")
+
+    def _read(self, name: str) -> dict[str, Any] | None:
+        try:
+            parsed = parse_json((self.path / name).read_bytes(), name, nan=True)
+        except (FileNotFoundError, NotADirectoryError, InvalidInput):
+            return None
+        return parsed if isinstance(parsed, dict) else None
+
+
+def continues(state: State, earlier: State | None) -> bool:
+    """Tell whether `state` is of the same training as `earlier`, by what both have logged."""
+    if earlier is None:
+        return False
+    logged = earlier.get("log_history", [])
+    # As text, a NaN equals itself.
+    return json.dumps(state.get("log_history", [])[: len(logged)]) == json.dumps(logged)

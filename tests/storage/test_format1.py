@@ -15,12 +15,14 @@ from contextlib import closing
 import ml_dtypes
 import numpy as np
 import pytest
+import sqlalchemy
 
 import treevault
 from tests.storage.faults import Disk, operations, write_image
 from treevault_schemas.checkpoints import Retention
 from treevault_schemas.descriptions import Description
 from treevault_schemas.errors import Damaged, RepositoryError
+from treevault_storage.backends import open_backend
 
 FIXTURE = pathlib.Path(__file__).with_name("format1")
 
@@ -199,3 +201,29 @@ def test_the_upgrade_survives_a_crash_at_any_operation(tmp_path, power_cut):
         write_image(dict(image), top)
         with treevault.open(top / "vault") as vault:
             check_values(vault)
+
+
+@pytest.mark.slow
+def test_it_opens_on_s3_with_postgresql(copy, seaweed, postgres):
+    location, catalog = seaweed.location(), postgres.database()
+    bucket, tables = open_backend(location), sqlalchemy.MetaData()
+    for path in copy.rglob("*"):
+        if path.is_file() and path.name != "catalog.sqlite":
+            bucket.put(path.relative_to(copy).as_posix(), path.read_bytes())
+    source = sqlalchemy.create_engine(f"sqlite:///{copy}/catalog.sqlite")
+    old = sqlalchemy.create_engine(catalog.replace("postgresql:", "postgresql+psycopg:"))
+    tables.reflect(source)
+    with source.connect() as reading, old.begin() as writing:
+        tables.create_all(writing)
+        for table in tables.tables.values():
+            for row in reading.execute(table.select()).mappings():
+                writing.execute(table.insert().values(**row))
+        writing.execute(tables.tables["repository"].update().values(location=json.dumps(location)))
+
+    with treevault.open(location, catalog=catalog) as vault:
+        check_values(vault)
+        assert vault.save("other", compressed_tree()).new_bytes == 0
+    for sql in ("SELECT step FROM checkpoints", "INSERT INTO holds VALUES ('a', 1, NULL)"):
+        with pytest.raises(sqlalchemy.exc.DBAPIError, match="upgrade treevault"), old.begin() as tx:
+            tx.exec_driver_sql(sql)
+    source.dispose(), old.dispose()

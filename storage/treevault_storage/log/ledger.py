@@ -48,7 +48,7 @@ class Ledger:
         self._seen = -1
         """The last entry that was seen both in the catalog and as a file."""
         self._flushed = 0
-        self._flushing: dict[int, threading.Lock] = {}
+        self._flushing: dict[int, threading.RLock] = {}
 
     def read(self, function: Callable[[Records], T]) -> T:
         """What `function` finds in one state of the records."""
@@ -163,8 +163,9 @@ class Ledger:
 
     def _flush(self, entries: dict[int, bytes]) -> None:
         """Write the entries' files in order, so that the log never has a gap."""
-        # A forked child would inherit the lock of a thread that it does not have.
-        with self._flushing.setdefault(os.getpid(), threading.Lock()):
+        # A forked child would inherit the lock of a thread that it does not have, and a signal
+        # handler that saves may interrupt the thread that has it.
+        with self._flushing.setdefault(os.getpid(), threading.RLock()):
             for number, entry in entries.items():
                 if number > self._flushed:
                     found = self.backend.get(key := entry_key(number))
@@ -174,7 +175,7 @@ class Ledger:
                         raise self._stale()
                     else:
                         self.backend.put(key, entry)
-                    self._flushed = number
+                    self._flushed = max(self._flushed, number)
                     self._seen = max(self._seen, number)
 
     def _with_reserve(self, attempt: Callable[[], T], allowed: bool) -> T:

@@ -55,7 +55,9 @@ def collect(ledger: Ledger, packs: Packs, *, empty_trash: bool, strays: bool = F
         with suppress(StorageFull):  # Its mark stays, for when there is room.
             if packs.backend.stat(pack.file):
                 saved = soundness.rewrite(ledger, packs, id, pack, {})
-                count, nbytes = count + (saved is not None), nbytes + (saved or 0)
+                if saved is None:
+                    continue
+                count, nbytes = count + 1, nbytes + saved
             ledger.change(partial(_unmark, id=id, kept=pack.kept), freeing=True)
             _remove_dead(ledger, packs)
     return Collected(count, nbytes)

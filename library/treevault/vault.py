@@ -1,16 +1,18 @@
 """The user's handle on a repository. Each method checks its arguments and makes one call."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from treevault.analysis import Diff, LeafStats, LocalAnalyses, Nonfinite
 from treevault.exchange.options import ExportOptions, ImportOptions
+from treevault.loading.follow import Follower
 from treevault.loading.inspection import Inspection
 from treevault.loading.load import load
 from treevault.loading.options import LoadOptions, Options
+from treevault.loading.watch import After, watch
 from treevault.saving.background import Background
 from treevault.saving.labels import Labels, commit_for, label_changes
 from treevault.saving.save import prepare, save
@@ -152,6 +154,30 @@ class Vault:
         return load(
             self.store, self._ref(ref), path, like, into, Options(**options), self._rank_timeout
         )
+
+    def watch(
+        self, ref: str, *, after: After = None, timeout: float | None = None
+    ) -> Iterator[Checkpoint]:
+        """Yield each new checkpoint of a run in commit order, or each that a tag moves to.
+
+        It begins now or `after` the one that was seen last, and ends at `timeout` seconds of quiet.
+        """
+        return watch(self.store, self._ref(ref), after, timeout)
+
+    def follow(
+        self,
+        ref: str,
+        *,
+        path: str = "",
+        like: Any = None,
+        into: Any = None,
+        after: After = None,
+        timeout: float | None = None,
+        **options: Unpack[LoadOptions],
+    ) -> Follower:
+        """At each step, load what `ref` names once that has changed, fetching only what differs."""
+        loading = path, like, into, Options(**options)
+        return Follower(self.store, self._ref(ref), *loading, after, timeout, self._rank_timeout)
 
     def files(self, ref: str) -> Files:
         """The files beside the checkpoint's tree: a mapping from names to bytes."""

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, get_origin, get_type_hints
 
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, StrictStr, create_model
 
-from treevault_schemas import checkpoints, store
+from treevault_schemas import checkpoints, news, store
 from treevault_schemas.chunks import CHUNK_SIZE, MAX_OFFSET
 from treevault_schemas.descriptions import Kind
 
@@ -41,6 +41,7 @@ def _page(name: str, item: Any) -> Any:
 Checkpoint = _reply(checkpoints.Checkpoint)
 Run = _reply(checkpoints.Run)
 Event = _reply(checkpoints.Event, checkpoint=Checkpoint | None)
+News = _reply(news.News, events=list[Event])  # type: ignore[valid-type]
 Deletion = _reply(checkpoints.Deletion, checkpoints=list[Checkpoint])  # type: ignore[valid-type]
 Verified = _reply(checkpoints.Verified)
 Collected = _reply(checkpoints.Collected)

@@ -20,6 +20,7 @@ from treevault_schemas.checkpoints import (
 from treevault_schemas.chunks import Chunk, Piece, Span
 from treevault_schemas.content import Content
 from treevault_schemas.descriptions import Description
+from treevault_schemas.news import News
 from treevault_schemas.refs import Ref
 
 T = TypeVar("T")
@@ -114,6 +115,9 @@ class Store(Protocol):
         self, run: str | None = None, after: str | None = None, limit: int = 1000
     ) -> Page[Event]:
         """The history of one run or of all, oldest first, from after the event with that id."""
+
+    def news(self, run: str | None, after: int, wait: float = 0) -> News:
+        """The events after that id, waiting up to `wait` seconds for one. It never skips any."""
 
     def trash(self, run: str | None = None) -> list[Deletion]:
         """What can be brought back, oldest first."""

@@ -25,6 +25,7 @@ from treevault_schemas.checkpoints import (
 from treevault_schemas.chunks import Span, check_pack, hash_of
 from treevault_schemas.descriptions import Description, decode_types, encode_description
 from treevault_schemas.errors import Damaged, Forbidden, InvalidInput, StorageFull, Unavailable
+from treevault_schemas.news import News
 from treevault_schemas.refs import MAX_STEP, Ref, check_ref, check_run, check_step, check_tag
 from treevault_schemas.scalars import Json
 from treevault_schemas.store import ANYWHERE, Manifest, Summary
@@ -33,6 +34,7 @@ from treevault_storage.backends import open_backend
 from treevault_storage.caller import Caller
 from treevault_storage.catalog.records import Records
 from treevault_storage.layout import MARKER
+from treevault_storage.news import wait_for_news
 from treevault_storage.opened import Opened
 from treevault_storage.opening import database_for, open_ledger
 from treevault_storage.packs import holds, soundness
@@ -154,6 +156,9 @@ class Repository:
     ) -> Page[Event]:
         name, start = _optional_run(run), _number(after, "events") or 0
         return self._ledger.read(lambda r: page_of_events(r, name, start, check_limit(limit)))
+
+    def news(self, run: str | None, after: int, wait: float = 0) -> News:
+        return wait_for_news(self, run, after, wait)
 
     def trash(self, run: str | None = None) -> list[Deletion]:
         return self._ledger.read(lambda records: trash.deletions(records, _optional_run(run)))

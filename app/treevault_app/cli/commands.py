@@ -20,6 +20,7 @@ from treevault_app.cli import (
     search,
     serve,
     tokens,
+    watch,
 )
 from treevault_app.cli.options import CATALOG_HELP, JSON_HELP, VAULT_HELP
 from treevault_app.display import printable
@@ -39,6 +40,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "show": browse.show,
     "find": search.find,
     "history": search.history,
+    "watch": watch.watch,
     "diff": analyse.diff,
     "stats": analyse.stats,
     "nonfinite": analyse.nonfinite,

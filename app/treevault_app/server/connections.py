@@ -7,6 +7,7 @@ import asyncio
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from treevault_app.server.listeners import STOPPING
 from treevault_app.server.peers import Peer
 from treevault_schemas.limits import KiB
 
@@ -31,6 +32,10 @@ class WatchedConnection(HttpToolsProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._timer.cancel()
         super().connection_lost(exc)
+
+    def shutdown(self) -> None:
+        STOPPING.set()
+        super().shutdown()
 
     def on_message_begin(self) -> None:
         super().on_message_begin()

@@ -28,6 +28,7 @@ from treevault_schemas.chunks import Span
 from treevault_schemas.content import decode_content, dumps
 from treevault_schemas.descriptions import Description, decode_types, encode_description
 from treevault_schemas.limits import UNLIMITED
+from treevault_schemas.news import News
 from treevault_schemas.refs import Ref, check_ref, check_run, check_tag
 from treevault_schemas.scalars import Json, encode_meta
 from treevault_schemas.store import ANYWHERE, Manifest, Summary, every_item
@@ -97,6 +98,10 @@ class Client:
         self, run: str | None = None, after: str | None = None, limit: int = 1000
     ) -> Page[Event]:
         return _page(Event, self._get(_query("/v1/history", run=run, after=after, limit=limit)))
+
+    def news(self, run: str | None, after: int, wait: float = 0) -> News:
+        target = _query("/v1/events/next", run=run, after=after, wait=wait)
+        return decode(News, self._session.call(Request("GET", target, wait=wait)))
 
     def trash(self, run: str | None = None) -> list[Deletion]:
         return _page(Deletion, self._get(_query("/v1/trash", run=run))).items

@@ -59,6 +59,7 @@ def test_schemathesis_finds_no_500_and_no_reply_that_breaks_its_schema(server, t
     checks = "not_a_server_error,status_code_conformance"
     checks += ",content_type_conformance,response_schema_conformance"
     options = f"--checks {checks} --seed 1 --generation-database none --no-color"
+    options += " --exclude-path-regex ^/v1/events"  # These wait for news.
     options += (
         " --max-examples 50 --phases examples,coverage,fuzzing"
         if LONG

@@ -8,11 +8,19 @@ from typing import TYPE_CHECKING, Any
 
 from rich.filesize import decimal
 
-from treevault_schemas.checkpoints import Retention
+from treevault_schemas.checkpoints import Event, Retention
 from treevault_schemas.scalars import show
 
 if TYPE_CHECKING:
     from treevault.analysis import Change, Nonfinite
+
+REMOVALS = {
+    "delete": "deleted",
+    "delete_run": "deleted with its run",
+    "overwrite": "overwritten",
+    "retention": "removed by retention",
+    "rollback": "removed by a rollback",
+}
 
 
 def size(nbytes: int) -> str:
@@ -141,6 +149,43 @@ def rules(retention: Retention) -> str:
         retention.keep_best and f"the {retention.keep_best} with the {extreme} {retention.metric}",
     ]
     return ", ".join(part for part in parts if part) or "everything"
+
+
+def happening(event: Event) -> str:
+    """Say what an event did, apart from its run, its step and who did it."""
+    details = event.details
+    match event.kind:
+        case "saved":
+            source = details.get("forked_from")
+            return f"forked from {source}" if source else "saved"
+        case "tagged" if details["to"] is None:
+            return f"lost the tag {details['tag']}"
+        case "tagged":
+            moved = "" if details["from"] is None else f", which was at step {details['from']}"
+            return f"got the tag {details['tag']}{moved}"
+        case "labelled":
+            metrics = [
+                f"{metric} removed" if value is None else f"{metric} = {exact(value)}"
+                for metric, value in details.get("metrics", {}).items()
+            ]
+            meta = [f"meta {plain(key)} changed" for key in details.get("meta", ())]
+            return ", ".join(metrics + meta + [f"{f} added" for f in details.get("files", ())])
+        case "deleted":
+            return (
+                f"{REMOVALS[details['by']]}, {'to the trash' if details['trash'] else 'for good'}"
+            )
+        case "restored":
+            return (
+                "made the latest by a rollback" if details.get("by") else "restored from the trash"
+            )
+        case "renamed":
+            return f"renamed from {details['from']} to {details['to']}"
+        case "policy_changed":
+            return f"retention now keeps {rules(Retention(**details['to']))}"
+        case "quota_changed":
+            return f"quota set to {size(details['quota'])}" if details["quota"] else "quota lifted"
+    facts = ", ".join(f"{key} {plain(value)}" for key, value in details.items() if value)
+    return event.kind.replace("_", " ") + f": {facts}" * bool(facts)
 
 
 def name(text: str) -> str:

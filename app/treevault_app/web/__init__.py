@@ -2,11 +2,25 @@
 
 from fastapi import APIRouter
 
-from treevault_app.web import assets, checkpoint, compare, leaf, run, runs, sign_in
+from treevault_app.web import (
+    actions,
+    admin,
+    assets,
+    checkpoint,
+    compare,
+    history,
+    leaf,
+    retention,
+    run,
+    runs,
+    sign_in,
+    trash,
+)
 from treevault_app.web.errors import error_page
 
 __all__ = ["error_page", "router"]
 
 router = APIRouter(include_in_schema=False)
-for _pages in (assets, sign_in, runs, run, checkpoint, leaf, compare):
+_READING = assets, runs, run, checkpoint, leaf, compare, history
+for _pages in (*_READING, sign_in, actions, retention, trash, admin):
     router.include_router(_pages.router)

@@ -1,6 +1,7 @@
 """One checkpoint: its page, and the rows that the page fetches as people look into the tree."""
 
 from collections import deque
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
 from operator import attrgetter
@@ -15,12 +16,16 @@ from treevault_app.web.pinning import PinnedManifest
 from treevault_app.web.render import render
 from treevault_app.web.snippets import load_snippet
 from treevault_app.web.tables import Count, Paged, matching
+from treevault_schemas.checkpoints import Checkpoint
+from treevault_schemas.errors import NotFound
 from treevault_schemas.nodes import Node
 from treevault_schemas.paths import locate
-from treevault_schemas.refs import make_ref
+from treevault_schemas.refs import make_ref, parse_ref
+from treevault_schemas.store import Store
 
 _ROWS = 200
 """A reply has up to this many children, matches or files."""
+_PARENTS = 20
 _OPEN = 120
 """Nodes start out open while that shows no more rows than this."""
 
@@ -56,6 +61,8 @@ def checkpoint_page(
         chosen=chosen,
         listing=_Listing(rows, _upper_levels(rows) | _way_to(rows, chosen)),
         files=Paged(list(manifest.content.files.items()), 0, _ROWS),
+        parents=manifest.checkpoint.parents[:_PARENTS],
+        kept=_kept(store, manifest.checkpoint),
         snippet=load_snippet(request, manifest.checkpoint),
     )
 
@@ -96,6 +103,15 @@ def search_fragment(
 def files_fragment(request: Request, manifest: PinnedManifest, start: Count) -> Response:
     files = Paged(list(manifest.content.files.items()), start, _ROWS)
     return render(request, "files.html", checkpoint=manifest.checkpoint, files=files)
+
+
+def _kept(store: Store, checkpoint: Checkpoint) -> set[str]:
+    """Find which of the checkpoint's ancestors are still there to link to."""
+    kept = set()
+    for ref in {*checkpoint.parents[:_PARENTS], *checkpoint.descent}:
+        with suppress(NotFound):
+            kept.add(store.checkpoint(parse_ref(ref)).ref)
+    return kept
 
 
 def _row_at(rows: list[Row], path: str) -> Row:

@@ -7,7 +7,7 @@ from fastapi import Depends
 from treevault_app.server.routing import Repo
 from treevault_schemas.checkpoints import Checkpoint
 from treevault_schemas.errors import Conflict
-from treevault_schemas.refs import make_ref
+from treevault_schemas.refs import Ref, make_ref
 from treevault_schemas.store import Manifest
 
 
@@ -23,4 +23,10 @@ def _manifest(store: Repo, run: str, at: str, id: str) -> Manifest:
     return manifest
 
 
+def _ref(store: Repo, run: str, at: str, id: str) -> Ref:
+    checkpoint = unchanged(store.checkpoint(make_ref(run, at)), id)
+    return Ref(checkpoint.run, checkpoint.step)
+
+
+PinnedRef = Annotated[Ref, Depends(_ref)]
 PinnedManifest = Annotated[Manifest, Depends(_manifest)]

@@ -21,12 +21,15 @@ _templates = Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-_templates.globals.update(label=label, is_container=is_container, saving=display.saving)
+_templates.globals.update(
+    label=label, is_container=is_container, saving=display.saving, removals=display.REMOVALS
+)
 _templates.filters.update(
     commas="{:,}".format,
     counted=display.counted,
     digits_for=display.digits_for,
     exact=display.exact,
+    happening=display.happening,
     moment=display.moment,
     name=display.name,
     number=display.number,
@@ -47,6 +50,7 @@ def render(request: Request, template: str, status: int = 200, /, **values: Any)
         root=base_path(request, ""),
         project=project_of(request),
         visitor=caller_of(request),
+        has_tokens=bool(request.app.state.settings.token or project_of(request)),
         **values,
     )
     # Metadata and attribute names may hold lone surrogates, which UTF-8 cannot.

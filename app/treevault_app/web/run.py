@@ -16,6 +16,7 @@ from treevault_app.web.errors import PageRoute
 from treevault_app.web.metrics import better_end, values_by_metric
 from treevault_app.web.render import long_job, render
 from treevault_app.web.tables import Count, Paged, TableView
+from treevault_app.web.trash import Undoable
 from treevault_schemas.refs import Ref, check_run
 from treevault_schemas.store import every_item
 
@@ -32,8 +33,10 @@ class RunView(TableView):
 @router.get("/runs/{run}")
 @needs("read")
 def run_page(
-    request: Request, store: Repo, run: str, view: Annotated[RunView, Query()]
+    request: Request, store: Repo, run: str, undo: Undoable, view: Annotated[RunView, Query()]
 ) -> Response:
+    # The event comes first, so that the page hears of all that happens while it is being made.
+    last_event = store.summary().last_event
     latest = store.checkpoint(Ref(check_run(run)))
     checkpoints = every_item(partial(store.checkpoints, run, limit=10_000))
     retention, metrics = store.retention(run), values_by_metric(checkpoints)
@@ -48,6 +51,8 @@ def run_page(
         "run.html",
         run=run,
         view=view,
+        undo=undo,
+        last_event=last_event,
         latest=latest,
         retention=retention,
         tags={tag: each.step for each in reversed(checkpoints) for tag in each.tags},

@@ -10,6 +10,7 @@ from fastapi import APIRouter, Query, Request, Response
 from pydantic import Field
 
 from treevault_app.display import saving
+from treevault_app.server.admission import project_of, service_of
 from treevault_app.server.roles import needs
 from treevault_app.server.routing import Repo
 from treevault_app.web.charts import chart
@@ -18,6 +19,7 @@ from treevault_app.web.metrics import better_end, values_by_metric
 from treevault_app.web.render import render
 from treevault_app.web.snippets import first_save_snippets
 from treevault_app.web.tables import Paged, TableView, matching
+from treevault_app.web.trash import Undoable
 from treevault_schemas.checkpoints import Run
 from treevault_schemas.refs import check_run
 from treevault_schemas.store import every_item
@@ -50,10 +52,13 @@ class CurvesView(TableView):
 
 @router.get("/")
 @needs("read")
-def runs_page(request: Request, store: Repo, view: Annotated[RunsView, Query()]) -> Response:
+def runs_page(
+    request: Request, store: Repo, undo: Undoable, view: Annotated[RunsView, Query()]
+) -> Response:
     every = every_item(partial(store.runs, limit=10_000))
+    use = service_of(request).project(project_of(request))
     if not every:
-        return render(request, "empty.html", snippets=first_save_snippets(request))
+        return render(request, "empty.html", undo=undo, snippets=first_save_snippets(request))
     found = matching(every, view.q, attrgetter("name"))
     uses = Counter(
         name
@@ -69,7 +74,15 @@ def runs_page(request: Request, store: Repo, view: Annotated[RunsView, Query()])
         for name in view.columns(names, _COLUMNS)
     }
     return render(
-        request, "runs.html", view=view, every=every, page=page, names=names, columns=columns
+        request,
+        "runs.html",
+        view=view,
+        undo=undo,
+        use=use,
+        every=every,
+        page=page,
+        names=names,
+        columns=columns,
     )
 
 

@@ -88,6 +88,17 @@ def sign_in(page, token):
         page.get_by_role("button", name="Sign in").click()
 
 
+def act(page, button, fields=None):
+    """Open the button's dialog, fill it in, and send it."""
+    page.get_by_role("button", name=button).click()
+    dialog = page.get_by_role("dialog")
+    for label, value in (fields or {}).items():
+        field = dialog.get_by_label(label, exact=value is not True)
+        field.check() if value is True else field.fill(value)
+    dialog.locator(".primary").click()
+    return dialog
+
+
 @pytest.fixture(scope="package")
 def tab(browser, site):
     page = browser.new_page(

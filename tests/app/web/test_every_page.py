@@ -20,6 +20,11 @@ ADDRESSES = [
     "runs/gpt2/2",
     "compare?a=gpt2@0&b=gpt2@2",
     "nonfinite?run=gpt2",
+    "history",
+    "trash?run=gpt2",
+    "retention?run=gpt2&preview=1&keep_last=1",
+    "projects",
+    "tokens",
 ]
 
 
@@ -40,6 +45,9 @@ def test_a_page_needs_a_token_and_links_only_under_the_prefix(site, http, addres
         ("runs/gpt2/77", 404, "77"),
         ("runs/gpt2?start=x", 422, "start"),
         ("runs/gpt2?sort=__class__", 422, "sort"),
+        ("runs", 404, "There is no page at this address"),
+        ("runs/gpt2/", 404, "There is no page at this address"),
+        ("v1/runs/gpt2/checkpoints/0?format=npz&id=other", 409, "gpt2@0"),
         ("runs/%00", 422, "cannot be a run name"),
         ("runs/gpt2/0?path=['modle']", 404, "did you mean"),
         ("runs/gpt2/0/leaf?id=other&row=0", 409, "reload the page"),
@@ -99,7 +107,7 @@ def test_markup_in_names_stays_text_and_the_snippet_still_loads(page, served, mo
     page.goto("./")
     check()
     for link in (text, "Changes at step 1"):
-        page.get_by_role("link", name=link).first.click()
+        page.locator("tbody").get_by_role("link", name=link).click()
         check()
     page.locator("#changes a").first.click()
     expect(page.locator("#leaf td")).to_have_count(2)

@@ -1,7 +1,9 @@
 // What every page has: copying, menus and the key for the search.
 
+import "./actions.js";
 import "./charts.js";
 import { on } from "./fetching.js";
+import "./live.js";
 import "./refine.js";
 import "./tree.js";
 

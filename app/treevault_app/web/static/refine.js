@@ -30,16 +30,15 @@ function keepUnseen(form, inputs, { name, value, type }) {
   form?.append(Object.assign(document.createElement("input"), { type: "hidden", name, value }));
 }
 
-export async function reload(url = location.href) {
-  const found = await fetchFor(main, url, { headers: { "Treevault-Refine": "1" } });
-  if (found) redraw(found.markup);
-  return Boolean(found);
-}
-
 async function refine(url, place, method = "pushState") {
+  main.ariaBusy = "true";
   try {
-    if (!(await reload(url))) return;
+    const found = await fetchFor(main, url, { headers: { "Treevault-Refine": "1" } });
+    if (!found) return;
+    main.ariaBusy = null;
+    redraw(found.markup);
   } catch (error) {
+    main.ariaBusy = null;
     return complain(place.closest(".card, .heading") ?? main, error);
   }
   history[method](null, "", url);

@@ -1,0 +1,81 @@
+"""The service's projects with their use and quota, and a project's tokens."""
+
+from datetime import timedelta
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from pydantic import TypeAdapter, ValidationError
+
+from treevault_app.server.admission import caller_of, project_of, service_of
+from treevault_app.server.roles import needs
+from treevault_app.server.settings import Size
+from treevault_app.web.errors import PageRoute
+from treevault_app.web.forms import Form, number_in
+from treevault_app.web.links import redirect
+from treevault_app.web.render import render
+from treevault_app.web.snippets import vault_address
+from treevault_app.web.tables import Count, Paged
+from treevault_schemas.errors import InvalidInput
+
+_ROWS = 50
+
+router = APIRouter(route_class=PageRoute)
+
+
+@router.get("/projects")
+@needs("service")
+def projects_page(request: Request, start: Count = 0) -> Response:
+    page = Paged(service_of(request).projects(), start, _ROWS)
+    return render(request, "projects.html", page=page)
+
+
+@router.post("/projects")
+@needs("service")
+def create_project(request: Request, form: Form) -> Response:
+    service_of(request).create_project(caller_of(request).name, form["name"].strip(), _quota(form))
+    return redirect(request, "projects")
+
+
+@router.post("/projects/{name}/quota")
+@needs("service")
+def set_quota(request: Request, name: str, form: Form) -> Response:
+    service_of(request).set_quota(caller_of(request).name, name, _quota(form))
+    return redirect(request, "projects")
+
+
+@router.get("/tokens")
+@needs("admin")
+def tokens_page(request: Request, start: Count = 0) -> Response:
+    return _tokens(request, start, made=None)
+
+
+@router.post("/tokens")
+@needs("admin")
+def create_token(request: Request, form: Form) -> Response:
+    role: Any = form["role"]
+    days = number_in(form, "days", int)
+    life = None if days is None else timedelta(days=max(0, min(days, timedelta.max.days)))
+    actor, name = caller_of(request).name, form["name"].strip()
+    made = service_of(request).create_token(actor, project_of(request), name, role, life)
+    # No redirect, since the secret cannot be had again and must not be in an address.
+    return _tokens(request, 0, made=made, address=vault_address(request))
+
+
+@router.post("/tokens/{name}/revoke")
+@needs("admin")
+def revoke_token(request: Request, name: str) -> Response:
+    service_of(request).revoke_token(caller_of(request).name, project_of(request), name)
+    return redirect(request, "tokens")
+
+
+def _tokens(request: Request, start: int, **values: object) -> Response:
+    page = Paged(service_of(request).tokens(project_of(request)), start, _ROWS)
+    return render(request, "tokens.html", page=page, **values)
+
+
+def _quota(form: Form) -> int | None:
+    text = form["quota"].strip()
+    try:
+        return int(TypeAdapter(Size).validate_python(text)) if text else None
+    except ValidationError:
+        raise InvalidInput(f"a quota is a size such as 500 GB, not {text!r:.80}") from None

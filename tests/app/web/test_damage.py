@@ -1,0 +1,26 @@
+"""A page that was right a moment ago must not hide what has happened to the bytes since."""
+
+import html
+import re
+
+import numpy as np
+
+from tests.damage import chunk_at, flip_a_bit, pack_file
+
+
+def test_damage_shows_in_a_leaf_a_comparison_and_a_tree_that_were_viewed(site, http, served):
+    for step in range(2):
+        served.save("rotten", {"w": np.random.default_rng(step).normal(size=1000)})
+    tree = http.get("runs/rotten/1").text
+    leaf = html.unescape(re.search(r'data-leaf="/vault/(.*?)"', tree)[1])
+    compare = "compare?a=rotten@0&b=rotten@1"
+    assert [http.get(page).status_code for page in (leaf, compare)] == [200, 200]
+    pack = pack_file(site.data, chunk_at(served, "rotten@1", "['w']"))
+
+    flip_a_bit(served, site.data, "rotten@1", "['w']")
+    for page in (leaf, compare):
+        assert "rotten@1 is damaged" in http.get(page).text
+    assert "rotten@1 is damaged" in http.get(compare, headers={"Treevault-Refine": "1"}).text
+
+    pack.unlink()
+    assert "the manifest of rotten@1 is damaged" in http.get("runs/rotten/1").text

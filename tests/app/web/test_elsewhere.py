@@ -1,0 +1,53 @@
+"""One tour of the pages in another browser, and on other storage."""
+
+import shutil
+
+import pytest
+from playwright.sync_api import expect
+
+import treevault
+from tests.app.web.conftest import TOKEN, act, fill, sign_in, watched
+from tests.servers import Server
+from tests.storage.services import postgres, seaweed  # noqa: F401
+
+pytestmark = pytest.mark.slow
+
+
+def tour(browser, home):
+    with treevault.open(home, TOKEN) as vault, watched(browser.new_page(), home) as page:
+        fill(vault, "tour")
+        page.goto(f"{home}/")
+        sign_in(page, TOKEN)
+        page.get_by_label("Search runs").fill("tour")
+        expect(page.get_by_role("status")).to_have_text("1 run matches")
+        page.get_by_role("link", name="tour", exact=True).click()
+        page.locator(".plot .off-scale").hover()
+        expect(page.locator(".tip")).to_have_text("step 2: NaN")
+        vault.label("tour@3", metrics={"loss": 0.5})
+        expect(page.locator(".latest")).to_have_text("latest 0.5")
+        page.get_by_role("link", name="Changes at step 3").click()
+        expect(page.locator(".layers a").first).to_have_text("opt.a.b")
+        page.get_by_role("link", name="h.1.weight").click()
+        page.get_by_label("Values at").fill("-1, ::-4")
+        page.keyboard.press("Enter")
+        expect(page.locator("#values td")).to_have_text(["256", "240"])
+        page.get_by_label("Search paths").fill("nu")
+        page.keyboard.press("Enter")
+        expect(page.locator("#leaf h2")).to_have_text("['opt']['a']['b']['nu']")
+        act(page, "Delete…")
+        page.get_by_role("button", name="Undo").click()
+        expect(page.get_by_label("Step 3 as B")).to_be_visible()
+        page.get_by_label("This run").get_by_role("link", name="History").click()
+        expect(page.locator(".sentence").first).to_have_text("restored from the trash")
+        page.close()
+
+
+def test_in_firefox(playwright, site):
+    firefox = shutil.which("firefox-esr") or pytest.skip("needs firefox-esr on PATH")
+    with playwright.firefox.launch(channel="moz-firefox", executable_path=firefox) as browser:
+        tour(browser, site.home)
+
+
+def test_on_s3_with_postgresql(browser, seaweed, postgres):  # noqa: F811
+    with Server(seaweed.location(), catalog=postgres.database(), token=TOKEN, fresh=True) as server:
+        tour(browser, server.url)

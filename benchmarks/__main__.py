@@ -3,35 +3,31 @@
 import argparse
 import sys
 import tempfile
+from importlib import import_module
 from pathlib import Path
 
-from benchmarks import disk, memory, python, render, served, sharded, terabyte
+from benchmarks import render
 from benchmarks.measure import Report
 
 PARTS = {
-    part.__name__: part
-    for part in (
-        disk.large,
-        disk.stall,
-        disk.changed,
-        disk.part,
-        disk.many,
-        disk.small,
-        disk.compression,
-        memory.memory,
-        served.http,
-        served.rate,
-        python.trees,
-        python.imports,
-        sharded.fsdp,
-        terabyte.terabyte,
-    )
+    **dict.fromkeys(["large", "stall", "changed", "part", "many", "small", "compression"], "disk"),
+    "storage": "storage",
+    "memory": "memory",
+    **dict.fromkeys(["http", "rate"], "served"),
+    **dict.fromkeys(["trees", "imports"], "python"),
+    "fsdp": "sharded",
+    "terabyte": "terabyte",
 }
+"""Each part is a function of that name, in this module."""
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of: {', '.join(PARTS)}; all by default")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, help="7 for `storage`, and 5 for the others")
+    parser.add_argument("--against", metavar="REV", help="a git revision to run `storage` beside")
+    parser.add_argument(
+        "--share", type=float, default=1, help="run `storage` on this part of its bytes, to try it"
+    )
     parser.add_argument(
         "--disk", type=Path, help="a folder on the disk to measure, with 12 GB free"
     )
@@ -43,13 +39,19 @@ if __name__ == "__main__":
     )
     options = parser.parse_args()
 
+    if unknown := set(options.parts) - set(PARTS):
+        parser.error(f"no such part: {', '.join(unknown)}")
     options.out.mkdir(parents=True, exist_ok=True)
     figures = options.out / "figures.json"
     report = render.read(figures) if figures.exists() else Report()
     for name in options.parts or PARTS:
         print(f"Measuring: {name}", file=sys.stderr)
         with tempfile.TemporaryDirectory(dir=options.disk or options.out) as folder:
-            PARTS[name](report, Path(folder), options.rounds)
+            part = getattr(import_module(f"benchmarks.{PARTS[name]}"), name)
+            if name == "storage":
+                part(report, Path(folder), options.rounds or 7, options.against, options.share)
+            else:
+                part(report, Path(folder), options.rounds or 5)
         render.dump(report, figures)
     print(render.markdown(report))
     if render.CHARTED in report.tables:

@@ -10,7 +10,7 @@ import treevault
 
 
 def small_saves(location: str, clients: int, count: int) -> tuple[float, float]:
-    """Saves a second, and the median latency in seconds. Every tree is new: 10 arrays of 1 KB."""
+    """Return saves a second and the median latency, for new trees of 10 arrays of 1 KB."""
     spawn = multiprocessing.get_context("spawn")
     with spawn.Manager() as manager, spawn.Pool(clients) as pool:
         barrier = manager.Barrier(clients)

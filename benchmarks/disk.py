@@ -24,7 +24,7 @@ def save_trial(name: str, folder: Path, state: State) -> float:
 def save_and_load(
     report: Report, table: str, folder: Path, state: State, rounds: int, names: Iterable[str]
 ) -> list[dict[str, Figure]]:
-    """The figures for a save, a warm load and a cold load."""
+    """Return the figures for a save, a warm load and a cold load."""
 
     def load_trial(contender, cold: bool) -> float:
         if cold:

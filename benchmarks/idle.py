@@ -49,7 +49,7 @@ def upload(port: int, size: int) -> None:
 
 
 def download(port: int, size: int) -> None:
-    """Into one buffer that is used again, so that not even memory has to be found for it."""
+    """Read into one buffer again and again, so that not even memory has to be found."""
     buffer = bytearray(len(PIECE))
     with closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
         connection.request("GET", f"/{size // len(PIECE)}")

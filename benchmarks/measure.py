@@ -58,8 +58,8 @@ def seconds(work: Callable[[], object], collect: bool = True) -> float:
 
 
 def interleaved(trials: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, Figure]:
-    """Each trial returns its own time. Every round starts with another one, and a first round that
-    pays for imports and caches is not counted."""
+    """Run the trials in turns, each returning its own time. Every round starts with another one,
+    and a first round that pays for imports and caches is not counted."""
     samples: dict[str, list[float]] = {name: [] for name in trials}
     names = list(trials)
     for number in range(rounds + 1):
@@ -69,7 +69,7 @@ def interleaved(trials: Mapping[str, Callable[[], float]], rounds: int) -> dict[
 
 
 def ratio(figures: Mapping[str, Figure], first: str, *others: str) -> float:
-    """The first one's time over the best of the others'."""
+    """Divide the median of `first` by the lowest median among `others`."""
     return figures[first].median / min(figures[other].median for other in others)
 
 
@@ -85,7 +85,7 @@ def evict(folder: Path) -> None:
 
 
 def fresh(folder: Path) -> Path:
-    """An empty folder, with the disk done with whatever was in it."""
+    """Empty the folder, and wait until the disk is done with whatever was in it."""
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     os.sync()

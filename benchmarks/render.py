@@ -18,7 +18,8 @@ def markdown(report: Report) -> str:
         [measure, goal, value, "yes" if met else "**no**"]
         for measure, (goal, value, met) in report.targets.items()
     ]
-    parts = ["### Targets", markdown_table(["measure", "target", "measured", "met"], verdicts)]
+    parts = ["Times are medians, with the best and the worst round in brackets."]
+    parts += ["### Targets", markdown_table(["measure", "target", "measured", "met"], verdicts)]
     for title, rows in report.tables.items():
         columns = list(dict.fromkeys(column for row in rows.values() for column in row))
         body = [[name, *(row.get(column, "") for column in columns)] for name, row in rows.items()]

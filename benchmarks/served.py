@@ -19,7 +19,7 @@ OURS, ORBAX, IDLE = "treevault over HTTP", "Orbax on the disk", "idle uvicorn"
 
 def http(report: Report, folder: Path, rounds: int) -> None:
     with (
-        Server(fresh(folder / "served")) as server,
+        Server(fresh(folder / "served"), fresh=True) as server,
         treevault.open(server.url) as vault,
         idle.serving() as port,
     ):
@@ -111,9 +111,12 @@ def _received(url: str) -> float:
 
 
 def rate(report: Report, folder: Path, rounds: int) -> None:
-    """Filling the second repository takes some minutes."""
+    """Measure small saves to a new repository and to a full one, which takes minutes to fill."""
     small_saves(str(fresh(folder / "full")), 2, 50_000)
-    with Server(fresh(folder / "empty")) as empty, Server(folder / "full") as full:
+    with (
+        Server(fresh(folder / "empty"), fresh=True) as empty,
+        Server(folder / "full", fresh=True) as full,
+    ):
         servers = {"a new repository": empty, "100,000 checkpoints stored": full}
         samples = [
             {name: small_saves(server.url, 8, 150) for name, server in servers.items()}

@@ -9,7 +9,7 @@ State = dict[str, torch.Tensor]
 
 @cache
 def gpt2() -> State:
-    """The real GPT-2, and its AdamW moments after a step: 1.49 GB."""
+    """Load the real GPT-2, with its AdamW moments after a step: 1.49 GB."""
     from transformers import AutoModelForCausalLM
 
     torch.manual_seed(0)
@@ -28,8 +28,19 @@ def weights() -> State:
     return {name: value for name, value in gpt2().items() if name.startswith("model.")}
 
 
+@cache
+def random_weights(share: float = 1) -> State:
+    """Random numbers in the shapes of GPT-2's weights, 498 MB, with `share` of each one's rows."""
+    torch.manual_seed(0)
+    block = [(768, 2304), (768, 768), (768, 3072), (3072, 768), (2304,), (3072,), *[(768,)] * 6]
+    shapes = [(50257, 768), (1024, 768), *block * 12, (768,), (768,)]
+    return {
+        f"w{n}": torch.randn(round(rows * share), *rest) for n, (rows, *rest) in enumerate(shapes)
+    }
+
+
 def tenth(state: State) -> State:
-    """The same leaves, each with a tenth of its rows."""
+    """Cut each leaf to a tenth of its rows."""
     return {
         name: value[: len(value) // 10].clone() if value.ndim else value
         for name, value in state.items()
@@ -37,7 +48,7 @@ def tenth(state: State) -> State:
 
 
 def with_adapters(base: State) -> State:
-    """The base, and 96 new adapter leaves that have 1% of its bytes."""
+    """Add 96 new adapter leaves to `base`, which have 1% of its bytes."""
     return base | {f"adapter.{n}": torch.randn(nbytes(base) // 100 // 96 // 4) for n in range(96)}
 
 

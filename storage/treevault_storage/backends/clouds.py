@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -29,17 +29,10 @@ def _amazon(bucket: str, client: "ClientConfig", **options: Any) -> Connection:
     try:
         session = Session()
         region = os.environ.get("AWS_REGION") or session.get_config_variable("region")
-        configured, usual = (
-            session.create_client(
-                "s3",
-                region,
-                config=Config(signature_version=UNSIGNED, ignore_configured_endpoint_urls=ignore),
-            ).meta.endpoint_url
-            for ignore in (None, True)
-        )
         config: S3Config = {"region": region} if region else {}
-        if configured != usual:
-            config["endpoint"] = configured
+        variables = frozenset(item for item in os.environ.items() if item[0].startswith("AWS_"))
+        if endpoint := _amazon_endpoint(region, variables, repr(session.full_config)):
+            config["endpoint"] = endpoint
         if bundle := session.get_config_variable("ca_bundle"):
             client = client | {"root_certificate": Path(bundle).expanduser().read_bytes()}
         if os.environ.get("AWS_SKIP_SIGNATURE", "").lower() not in ("true", "1"):
@@ -50,6 +43,24 @@ def _amazon(bucket: str, client: "ClientConfig", **options: Any) -> Connection:
     if provider := options.get("credential_provider"):
         provider()  # From inside obstore, a failure would look like an outage.
     return S3Store(bucket, config=config, client_options=client, **options)
+
+
+@lru_cache(1)
+def _amazon_endpoint(region: str | None, *settings: object) -> str | None:
+    """Return the endpoint if one is configured. Asking is slow, and each project of a server does.
+
+    The answer is kept until the `settings` change.
+    """
+    session = Session()
+    configured, usual = (
+        session.create_client(
+            "s3",
+            region,
+            config=Config(signature_version=UNSIGNED, ignore_configured_endpoint_urls=ignore),
+        ).meta.endpoint_url
+        for ignore in (None, True)
+    )
+    return configured if configured != usual else None
 
 
 def _amazon_credential(session: Session) -> "S3Credential":

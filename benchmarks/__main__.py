@@ -9,6 +9,7 @@ from pathlib import Path
 from benchmarks import render
 from benchmarks.measure import Report
 
+DOCS = Path(__file__).parents[1] / "docs"
 PARTS = {
     **dict.fromkeys(["large", "stall", "changed", "part", "many", "small", "compression"], "disk"),
     "storage": "storage",
@@ -37,6 +38,7 @@ if __name__ == "__main__":
         default=Path("benchmarks/results"),
         help="for the figures and the chart; parts that are not run keep theirs",
     )
+    parser.add_argument("--publish", action="store_true", help="put the figures in the docs")
     options = parser.parse_args()
 
     if unknown := set(options.parts) - set(PARTS):
@@ -54,5 +56,8 @@ if __name__ == "__main__":
                 part(report, Path(folder), options.rounds or 5)
         render.dump(report, figures)
     print(render.markdown(report))
+    if options.publish:
+        render.publish(report, DOCS / "performance.md")
     if render.CHARTED in report.tables:
-        render.chart(report, options.out / "performance.png")
+        folder = DOCS / "images" if options.publish else options.out
+        render.chart(report, folder / "performance.png")

@@ -1,6 +1,7 @@
 """A report as Markdown, as JSON and as a chart."""
 
 import json
+import re
 from pathlib import Path
 
 from benchmarks.measure import Figure, Report
@@ -20,11 +21,23 @@ def markdown(report: Report) -> str:
     ]
     parts = ["Times are medians, with the best and the worst round in brackets."]
     parts += ["### Targets", markdown_table(["measure", "target", "measured", "met"], verdicts)]
-    for title, rows in report.tables.items():
-        columns = list(dict.fromkeys(column for row in rows.values() for column in row))
-        body = [[name, *(row.get(column, "") for column in columns)] for name, row in rows.items()]
-        parts += [f"### {title}", markdown_table(["", *columns], body)]
-    return "\n\n".join(parts)
+    return "\n\n".join([*parts, *(_section(report, title) for title in report.tables)])
+
+
+def publish(report: Report, page: Path) -> None:
+    """Replace each table of the page that the report has under the same heading."""
+
+    def measured(old: re.Match[str]) -> str:
+        return _section(report, old[1]) if old[1] in report.tables else old[0]
+
+    page.write_text(re.sub(r"^### (.*)(?:\n(?:\n\|.*)+)?", measured, page.read_text(), flags=re.M))
+
+
+def _section(report: Report, title: str) -> str:
+    rows = report.tables[title]
+    columns = list(dict.fromkeys(column for row in rows.values() for column in row))
+    body = [[name, *(row.get(column, "") for column in columns)] for name, row in rows.items()]
+    return f"### {title}\n\n{markdown_table(['', *columns], body)}"
 
 
 def dump(report: Report, file: Path) -> None:

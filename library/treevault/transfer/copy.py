@@ -147,7 +147,8 @@ class Copy:
         def labels(kind: str) -> dict[Any, Any]:
             theirs, ours = getattr(original, kind), getattr(present, kind)
             was_removed = partial(self._past.changed_label, original.run, original.step, kind)
-            return {k: v for k, v in ours.items() if k in theirs or not was_removed(k)} | theirs
+            kept = {k: v for k, v in ours.items() if k in theirs or not was_removed(k)}
+            return {**kept, **theirs}
 
         # The destination's own checkpoint keeps its place. One made by an older `copy` has no
         # source and an id of its own, but is known by being the younger.

@@ -46,9 +46,9 @@ def import_file(
     metric: Metrics = None,
     overwrite: Overwrite = False,
     force: Force = False,
-    steps: Annotated[
-        bool, typer.Option(" /--no-steps", help="Take the model at the top of an output_dir.")
-    ] = True,
+    no_steps: Annotated[
+        bool, typer.Option("--no-steps", help="Take the model at the top of an output_dir.")
+    ] = False,
     vault: Location,
     catalog: Catalog = None,
     json: AsJson = False,
@@ -65,7 +65,7 @@ def import_file(
             metrics=metrics,
             overwrite=overwrite,
             force=force,
-            steps=steps,
+            steps=not no_steps,
         )
         new = [checkpoint for checkpoint in opened.checkpoints(run) if checkpoint.id not in before]
         files = [sum(opened.files(checkpoint.ref).sizes.values()) for checkpoint in new]

@@ -13,9 +13,11 @@ from treevault.loading.inspection import Inspection
 from treevault.loading.load import load
 from treevault.loading.options import LoadOptions, Options
 from treevault.loading.watch import After, watch
+from treevault.objects.job import is_guest
 from treevault.saving.background import Background
 from treevault.saving.labels import Labels, commit_for, label_changes
-from treevault.saving.save import prepare, save
+from treevault.saving.prepare import prepare
+from treevault.saving.save import save
 from treevault.transfer.copy import Copy
 from treevault.transfer.cycle_collector import collector_paused
 from treevault.transfer.files import Files, GivenFiles, add_files, list_files
@@ -80,7 +82,7 @@ def open(
     else:
         from treevault_storage.repository import Repository
 
-        store = Repository(location, catalog, create=create, timeout=timeout)
+        store = Repository(location, catalog, create=create, timeout=timeout, guest=is_guest())
     return Vault(store, analyses, compress=compress, rank_timeout=rank_timeout)
 
 
@@ -103,7 +105,7 @@ class Vault:
         rank_timeout: float = 600,
     ) -> None:
         self.store, self._analyses = store, analyses or LocalAnalyses(store)
-        self.compress, self._rank_timeout = compress, rank_timeout
+        self.compress, self.rank_timeout = compress, rank_timeout
         self._background = Background()
 
     def __enter__(self) -> Self:
@@ -121,7 +123,7 @@ class Vault:
         with collector_paused():
             return save(
                 self.store,
-                prepare(tree, files, self._rank_timeout),
+                prepare(tree, files, self.rank_timeout),
                 commit,
                 self.compress,
             )
@@ -133,7 +135,7 @@ class Vault:
         commit = commit_for(run, **labels)
         return self._background.start(
             run,
-            partial(prepare, tree, files, self._rank_timeout),
+            partial(prepare, tree, files, self.rank_timeout),
             partial(save, self.store, commit=commit, compress=self.compress, repeats=True),
         )
 
@@ -152,7 +154,7 @@ class Vault:
         it is, and returned. `missing`, `extra` and `cast` say how either may differ from the save.
         """
         return load(
-            self.store, self._ref(ref), path, like, into, Options(**options), self._rank_timeout
+            self.store, self._ref(ref), path, like, into, Options(**options), self.rank_timeout
         )
 
     def watch(
@@ -177,7 +179,7 @@ class Vault:
     ) -> Follower:
         """At each step, load what `ref` names once that has changed, fetching only what differs."""
         loading = path, like, into, Options(**options)
-        return Follower(self.store, self._ref(ref), *loading, after, timeout, self._rank_timeout)
+        return Follower(self.store, self._ref(ref), *loading, after, timeout, self.rank_timeout)
 
     def files(self, ref: str) -> Files:
         """The files beside the checkpoint's tree: a mapping from names to bytes."""

@@ -1,6 +1,7 @@
 """Leaf records: what an array is (its form) and where its bytes are."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
@@ -62,7 +63,7 @@ class Shard(NamedTuple):
 class Sharded:
     """Shards that cover an array once, and the layout that it had when it was saved."""
 
-    shards: tuple[Shard, ...]
+    shards: Sequence[Shard]
     mesh: tuple[tuple[str, int], ...] = ()
     """Each mesh axis with its size."""
     spec: tuple[tuple[str, ...], ...] = ()
@@ -77,7 +78,7 @@ class Array:
     data: Chunks | Sharded
 
     @property
-    def shards(self) -> tuple[Shard, ...]:
+    def shards(self) -> Sequence[Shard]:
         """An array that is not sharded is its own only shard."""
         if isinstance(self.data, Sharded):
             return self.data.shards

@@ -3,7 +3,8 @@
 That is a treespec, a row for each leaf, and a list of chunks. A row is a scalar,
 `{"$tie": <leaf number>}`, `[form]`, or `[form, {"mesh": …, "spec": …, "shards": [[start, shape],
 …]}]`, where `form` is an index into `forms`. Arrays, and then files, take their chunks from the
-list in order.
+list in order. An array that a job's ranks saved has `"layout"` and `"number"` in place of
+`"shards"`, and its chunks are in the manifest's parts.
 """
 
 import json
@@ -32,8 +33,10 @@ from treevault_schemas.chunks import (
 from treevault_schemas.descriptions import Types, check_scalar, decode_types, encode_types
 from treevault_schemas.errors import InvalidInput, TooLarge
 from treevault_schemas.files import check_file_names, file_form
+from treevault_schemas.layouts import LayoutReader, encode_layouts, encode_texts
 from treevault_schemas.limits import DEFAULT_LIMITS, Limits
 from treevault_schemas.nodes import Tree, leaves
+from treevault_schemas.parts import PartedShards, Parts
 from treevault_schemas.scalars import Json, decode_scalar, encode_scalar, is_text
 from treevault_schemas.shards import check_cover
 from treevault_schemas.strict_json import write_json
@@ -73,8 +76,28 @@ class Content:
         """Its arrays, and then its files."""
         return [*self.arrays, *self.files.values()]
 
+    @cached_property
+    def parted(self) -> dict[Array, PartedShards]:
+        """The arrays whose chunks stay in parts. Some of a manifest's arrays, or those of several
+        manifests, have no parts of their own, and so list their chunks like any others."""
+        sharded = {array: array.shards for array in self.arrays if type(array.data) is Sharded}
+        found = {a: shards for a, shards in sharded.items() if type(shards) is PartedShards}
+        origins = {shards.parts for shards in found.values()}
+        numbers = {shards.number for shards in found.values()}
+        whole = len(origins) == 1 and len(found) == len(numbers) == len(origins.pop().arrays)
+        return found if whole else {}
+
+    @property
+    def parts(self) -> Parts | None:
+        return next((shards.parts for shards in self.parted.values()), None)
+
     def chunks(self) -> list[Chunk]:
         return [chunk for array in self.stored for chunk in array.chunks()]
+
+    def listed(self) -> list[Chunk]:
+        """The chunks of its arrays and files, but for those that are in parts."""
+        parted = self.parted
+        return [chunk for array in self.stored if array not in parted for chunk in array.chunks()]
 
     @cached_property
     def nbytes(self) -> int:
@@ -86,7 +109,7 @@ class Content:
     @cached_property
     def digest(self) -> str:
         """Equal for the same treespec, leaves and files, wherever their chunks are stored."""
-        hashes = "".join([chunk.hash for chunk in self.chunks()])
+        hashes = "".join([chunk.hash for chunk in self.listed()])
         return hash_of(self.outline + hashes.encode())
 
     @cached_property
@@ -101,6 +124,8 @@ class Content:
             return tuple([chunk if chunk.pack else _inline(chunk, chunks) for chunk in data])
 
         for array in self.stored:
+            if array in self.parted:
+                continue
             if isinstance(array.data, Sharded):
                 shards = [shard._replace(data=placed(shard.data)) for shard in array.data.shards]
                 array.data = replace(array.data, shards=tuple(shards))
@@ -145,13 +170,14 @@ def _encode_chunks(content: Content) -> dict[str, Json]:
     def number(pack: str) -> int:
         return packs.setdefault(pack, len(packs))
 
-    chunks = [encode_chunk(chunk, number) for chunk in content.chunks()]
-    return {"packs": list(packs), "chunks": chunks}
+    chunks = [encode_chunk(chunk, number) for chunk in content.listed()]
+    return {"packs": list(packs), "chunks": chunks} | encode_texts(content.parts)
 
 
 def _encode_outline(content: Content) -> dict[str, Json]:
     forms: dict[Form, int] = {}
     first: dict[Array, int] = {}
+    layouts, parts = encode_layouts(content.parts)
 
     def row(number: int, leaf: Tree) -> Json:
         if type(leaf) is not Array:
@@ -161,12 +187,10 @@ def _encode_outline(content: Content) -> dict[str, Json]:
         form, data = forms.setdefault(leaf.form, len(forms)), leaf.data
         if not isinstance(data, Sharded):
             return [form]
-        layout = {
-            "mesh": list(map(list, data.mesh)),
-            "spec": list(map(list, data.spec)),
-            "shards": [[list(shard.start), list(shard.shape)] for shard in data.shards],
-        }
-        return [form, layout]
+        mesh = {"mesh": list(map(list, data.mesh)), "spec": list(map(list, data.spec))}
+        if (shards := content.parted.get(leaf)) is not None:
+            return [form, mesh | {"layout": layouts[shards.layout], "number": shards.number}]
+        return [form, mesh | {"shards": [[list(s.start), list(s.shape)] for s in data.shards]}]
 
     rows = [row(number, leaf) for number, leaf in enumerate(content.leaves)]
     return {
@@ -175,7 +199,7 @@ def _encode_outline(content: Content) -> dict[str, Json]:
         "forms": [encode_form(form) for form in forms],
         "leaves": rows,
         "files": {name: array.form.nbytes for name, array in content.files.items()},
-    }
+    } | parts
 
 
 def decode_content(
@@ -183,17 +207,19 @@ def decode_content(
 ) -> Content:
     """The inverse of `encode_content`, for data from anyone: every record must fit its chunks.
 
-    `partial` is for one process's part of a checkpoint, whose shards need not cover their arrays.
+    `partial` is for one rank's tree, whose shards need not cover their arrays. The content's
+    `parts` are checked when they are read, for which the caller gives them a `fetch`.
     """
     if type(data) is not dict or any(type(data.get(n)) is not t for n, t in _MEMBERS.items()):
         raise InvalidInput(f"a manifest has the members {', '.join(_MEMBERS)}")
     types = decode_types(data["types"])
-    reader = _Rows(data, types, partial)
+    reader = _Rows(data, types, partial, LayoutReader(data, limits))
     tree = decode_treespec(data["treespec"], types, reader.next, limits)
     if len(reader.read) < len(reader.rows):
         raise InvalidInput(
             f"the treespec has {len(reader.read)} leaves, but {len(reader.rows)} are given"
         )
+    reader.layouts.finish()
     check_file_names(data["files"])
     files = {name: reader.file(size) for name, size in data["files"].items()}
     if reader.taken < len(data["chunks"]):
@@ -207,7 +233,8 @@ def decode_content(
 class _Rows:
     """Turns rows into leaves, one after the other."""
 
-    def __init__(self, data: Json, types: Types, partial: bool) -> None:
+    def __init__(self, data: Json, types: Types, partial: bool, layouts: LayoutReader) -> None:
+        self.layouts = layouts
         self.rows, self.types, self.partial = data["leaves"], types, partial
         self.forms = [(form, form.nbytes) for form in map(decode_form, data["forms"])]
         self.packs = [pack if pack == "" else check_pack(pack) for pack in data["packs"]]
@@ -261,7 +288,7 @@ class _Rows:
 
     def _sharded(self, form: Form, data: Json) -> Sharded:
         data = data if type(data) is dict else {}
-        mesh, spec, rows = data.get("mesh"), data.get("spec"), data.get("shards")
+        mesh, spec, rows = data.get("mesh"), data.get("spec"), data.get("shards", [])
         if not all(
             type(part) is list and all(type(i) is list for i in part) for part in (mesh, spec, rows)
         ):
@@ -279,6 +306,9 @@ class _Rows:
             type(n) is str and n in names for axis in spec for n in axis
         ):
             raise InvalidInput("a spec lists, for each axis of the array, names from the mesh")
+        axes = tuple((name, size) for name, size in mesh), tuple(map(tuple, spec))
+        if "layout" in data:
+            return Sharded(self.layouts.shards(form, data["layout"], data.get("number")), *axes)
         if not all(len(row) == 2 for row in rows):
             raise InvalidInput("a shard gives its start and its shape")
         boxes = [(decode_shape(row[0]), decode_shape(row[1])) for row in rows]
@@ -288,9 +318,7 @@ class _Rows:
             Shard(start, shape, self._take(form._replace(shape=shape).nbytes))
             for start, shape in boxes
         ]
-        return Sharded(
-            tuple(shards), tuple((name, size) for name, size in mesh), tuple(map(tuple, spec))
-        )
+        return Sharded(tuple(shards), *axes)
 
 
 def _is_index(value: Json, length: int) -> bool:

@@ -19,5 +19,7 @@ class Limits:
 
 
 DEFAULT_LIMITS = Limits()
-UNLIMITED = Limits(depth=2**62, nodes=2**62, key_length=2**62, checkpoint_bytes=2**80)
+UNLIMITED = Limits(
+    depth=2**62, nodes=2**62, key_length=2**62, manifest_bytes=2**62, checkpoint_bytes=2**80
+)
 """What is stored is read without limits, since it has passed those of whoever stored it."""

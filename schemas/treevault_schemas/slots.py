@@ -4,11 +4,13 @@ A writer meets an array's bytes before it knows the array's path, or even its dt
 the array's size, its rank among the arrays of that size, and the chunk's number within it.
 """
 
+import math
 from collections import Counter
 from collections.abc import Iterable
 
-from treevault_schemas.arrays import Array, Shape
+from treevault_schemas.arrays import Array, Shape, Shard, Sharded
 from treevault_schemas.chunks import SMALL_LEAF, Chunk
+from treevault_schemas.parts import PartedShards
 
 MAX_SLOT_LENGTH = 2000
 
@@ -29,11 +31,26 @@ class Slots:
         return f"{kind}#{self._seen[kind]}."
 
 
-def chunks_by_slot(arrays: Iterable[Array]) -> dict[str, Chunk]:
+def shards_in(array: Array, part: int | None) -> Iterable[Shard]:
+    """The array's shards, but for those that another part of the manifest has."""
+    shards = array.shards
+    if part is None or type(shards) is not PartedShards:
+        return shards
+    return shards.take(shards.layout.by_part.get(part, []))
+
+
+def chunks_by_slot(arrays: Iterable[Array], part: int | None = None) -> dict[str, Chunk]:
+    """The slots that a rank with this part has, or all of them."""
     slots, found = Slots(), dict[str, Chunk]()
-    for array in arrays:
-        for shard in array.shards if array.form.nbytes >= SMALL_LEAF else ():
+    for array in sorted(arrays, key=_place_in_writing):
+        for shard in shards_in(array, part) if array.form.nbytes >= SMALL_LEAF else ():
             if (nbytes := sum(chunk.size for chunk in shard.data)) >= SMALL_LEAF:
                 name = slots.next(nbytes, shard.start)
                 found |= {f"{name}{number}": chunk for number, chunk in enumerate(shard.data)}
     return found
+
+
+def _place_in_writing(array: Array) -> float:
+    """A rank writes its shards first, by their arrays' numbers."""
+    shards = array.data.shards if type(array.data) is Sharded else None
+    return shards.number if type(shards) is PartedShards else math.inf

@@ -1,6 +1,6 @@
 """The one interface under a vault. A repository and the HTTP client both implement it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
@@ -17,11 +17,12 @@ from treevault_schemas.checkpoints import (
     Search,
     Verified,
 )
-from treevault_schemas.chunks import Chunk, Piece, Span
+from treevault_schemas.chunks import Buffer, Chunk, Piece, Span
 from treevault_schemas.content import Content
 from treevault_schemas.descriptions import Description
 from treevault_schemas.news import News
 from treevault_schemas.refs import Ref
+from treevault_schemas.scalars import Json
 
 T = TypeVar("T")
 
@@ -37,11 +38,27 @@ class Manifest:
     content: Content
 
 
-class Upload(Protocol):
-    """One process's share of a save. Many processes may share an upload's id."""
+class Share(Protocol):
+    """What one process stores in a save. Many processes may share an upload's id."""
 
     batch_bytes: int
     """How many bytes one `put` should be given."""
+
+    def put(self, pieces: Sequence[Piece]) -> list[Chunk]:
+        """Store the pieces, or find them stored, and keep them from gc. Safe from any thread."""
+
+    def flush(self) -> None:
+        """Make durable all that was put."""
+
+    def findings(self) -> Json:
+        """What this process has learnt about stored packs, for `Upload.hear`."""
+
+    def close(self) -> None:
+        """Drop what was put and not flushed. The upload itself ends with `Store.release`."""
+
+
+class Upload(Share, Protocol):
+    """The share of the process that commits."""
 
     def look_up(
         self, wanted: Sequence[tuple[str, int, str]]
@@ -51,11 +68,13 @@ class Upload(Protocol):
         Where there is none, give the hash of a base for a patch, and the most bytes it may have.
         """
 
-    def put(self, pieces: Sequence[Piece]) -> list[Chunk]:
-        """Store the pieces, or find them stored, and keep them from gc. Safe from any thread."""
+    def invite(self, ranks: int, probes: Iterable[Buffer]) -> list[Json]:
+        """Begin the upload, and give each rank what it needs for `Store.join`.
 
-    def flush(self) -> None:
-        """Make durable all that was put."""
+        `probes` are a few chunks of the save, by which a similar checkpoint may be found.
+        """
+
+    def hear(self, findings: Sequence[Json]) -> None: ...
 
     def commit(self, commit: Commit, content: Content, inline: Sequence[Piece] = ()) -> Checkpoint:
         """Make the checkpoint durable and visible, apply retention, and end the upload.
@@ -63,9 +82,6 @@ class Upload(Protocol):
         A chunk of the content that has no pack is the `inline` piece numbered by its offset, so
         that a small save is one call. A repeated commit returns the first one's checkpoint.
         """
-
-    def close(self) -> None:
-        """Drop what was put and not flushed. The upload itself ends with `Store.release`."""
 
 
 class Store(Protocol):
@@ -75,11 +91,27 @@ class Store(Protocol):
     retried. Each change happens whole or not at all.
     """
 
-    def upload(self, id: str, run: str | None = None, *, repeats: bool = False) -> Upload:
+    @property
+    def wants_tickets(self) -> bool:
+        """Whether this process would rather `redeem` a ticket than open the catalog."""
+
+    def upload(
+        self, id: str, run: str | None = None, *, repeats: bool = False, part: int | None = None
+    ) -> Upload:
         """Chunks may be stored as patches on `run`'s latest. Nothing happens before a `put`.
 
         `repeats` says that the next save will be much the same, so that a copy may pay.
+        `part` is this process's rank, if it saves with others.
         """
+
+    def join(self, id: str, run: str, invitation: Json, *, repeats: bool, part: int) -> Share:
+        """Take part in another process's upload, which that process keeps alive and ends."""
+
+    def ticket(self, lease: str, ref: Ref) -> Json:
+        """Lease the checkpoint for other processes. None if those would not want a ticket."""
+
+    def redeem(self, ticket: Json) -> Manifest | None:
+        """What the ticket's ref means, or NotFound. None if that may have changed since."""
 
     def lease(self, lease: str, ref: Ref) -> Manifest:
         """The manifest, whose chunks stay until the lease ends, even if it is deleted."""

@@ -13,6 +13,7 @@ from treevault_schemas.chunks import Buffer
 from treevault_schemas.content import Content
 from treevault_schemas.limits import MiB
 from treevault_schemas.nodes import LIST, Node, Tree
+from treevault_schemas.parts import PartedShards
 from treevault_schemas.paths import entry
 from treevault_schemas.scalars import Json, Member, Value
 from treevault_schemas.strict_json import decode_text, parse_json
@@ -128,6 +129,13 @@ def _path_bytes(node: Node, index: int) -> int:
 
 
 def _weigh_records(array: Array) -> int:
+    if type(listed := array.shards) is PartedShards:  # Its share of the layout and of the parts.
+        layout = (
+            len(listed)
+            * (300 + 80 * len(array.form.shape))
+            * (listed.number in listed.parts.first_users)
+        )
+        return ARRAY_BYTES + layout + 2 * listed.parts.nbytes // len(listed.parts.arrays)
     links = sum(1 for chunk in array.chunks() for _ in chunk.links())
     shards = len(array.data.shards) if isinstance(array.data, Sharded) else 0
     return ARRAY_BYTES + CHUNK_BYTES * links + shards * (300 + 80 * len(array.form.shape))

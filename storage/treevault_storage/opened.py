@@ -1,7 +1,12 @@
 """What the views and uploads of one open repository share."""
 
+import threading
+from collections.abc import Callable
+
 from treevault_schemas.checkpoints import Checkpoint
+from treevault_schemas.errors import RepositoryError
 from treevault_schemas.refs import Ref
+from treevault_storage.backends import Backend
 from treevault_storage.catalog.records import Records
 from treevault_storage.log.ledger import Ledger
 from treevault_storage.packs import holds
@@ -15,11 +20,38 @@ from treevault_storage.upkeep.housekeeping import Housekeeping
 
 
 class Opened:
-    def __init__(self, ledger: Ledger) -> None:
-        self.ledger = ledger
-        self.packs = Packs(ledger.backend)
+    """The catalog is opened by the first use of `ledger` or `housekeeping`."""
+
+    def __init__(self, backend: Backend, open_ledger: Callable[[], Ledger]) -> None:
+        self.packs = Packs(backend)
         self.manifests = Manifests(self.packs)
-        self.housekeeping = Housekeeping(ledger, self.packs)
+        self._open_ledger, self._opening = open_ledger, threading.Lock()
+        self._catalog: tuple[Ledger, Housekeeping] | None = None
+        self._closed = False
+
+    @property
+    def ledger(self) -> Ledger:
+        return (self._catalog or self.open_catalog())[0]
+
+    @property
+    def housekeeping(self) -> Housekeeping:
+        return (self._catalog or self.open_catalog())[1]
+
+    def open_catalog(self) -> tuple[Ledger, Housekeeping]:
+        with self._opening:
+            if self._closed:
+                raise RepositoryError("the vault is closed")
+            if self._catalog is None:
+                ledger = self._open_ledger()
+                self.packs.backend = ledger.backend  # That of a read-only format 1 is an overlay.
+                self._catalog = ledger, Housekeeping(ledger, self.packs)
+            return self._catalog
+
+    def close(self) -> None:
+        self._closed = True
+        if self._catalog:
+            self.housekeeping.close()
+            self.ledger.catalog.close()
 
     def look(self, ref: Ref) -> tuple[Checkpoint, Stored]:
         """The checkpoint that the ref means, and its manifest's record."""

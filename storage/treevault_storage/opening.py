@@ -45,9 +45,11 @@ def is_absent(database: Database) -> bool:
     return isinstance(database, SQLite) and not os.path.exists(database.name)
 
 
-def open_ledger(backend: Backend, database: Database, namespace: str, create: bool) -> Ledger:
+def open_ledger(
+    backend: Backend, database: Database, namespace: str, create: bool, *, brief: bool = False
+) -> Ledger:
     marker = read_marker(backend) or _check_free(backend, create)
-    catalog = Catalog(database, marker.namespace if marker else namespace)
+    catalog = Catalog(database, marker.namespace if marker else namespace, brief=brief)
     try:
         embedded = is_embedded(backend, database)
         if marker and (marker.format == 1 or _is_upgrading(catalog)):

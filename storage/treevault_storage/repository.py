@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -33,7 +34,9 @@ from treevault_schemas.values import decode, encode
 from treevault_storage.backends import open_backend
 from treevault_storage.caller import Caller
 from treevault_storage.catalog.records import Records
+from treevault_storage.guest import GuestUpload, issue_ticket, redeem_ticket
 from treevault_storage.layout import MARKER
+from treevault_storage.log.ledger import Ledger
 from treevault_storage.news import wait_for_news
 from treevault_storage.opened import Opened
 from treevault_storage.opening import database_for, open_ledger
@@ -48,6 +51,7 @@ from treevault_storage.runs.resolve import resolve
 from treevault_storage.runs.state import RunState
 from treevault_storage.settings import Settings
 from treevault_storage.upkeep.destroy import destroy
+from treevault_storage.upkeep.housekeeping import Housekeeping
 from treevault_storage.upkeep.verify import verify
 from treevault_storage.upload import LocalUpload
 
@@ -61,7 +65,8 @@ class Repository:
 
     `location` is a directory or a bucket's URL. `catalog` is a `postgresql://` or `sqlite:///` URL;
     left out, it is a SQLite file in the directory. A new repository with a `namespace` can share
-    its catalog's database with others.
+    its catalog's database with others. A `guest`, such as a rank of a job other than rank 0, opens
+    the catalog only when a call needs it, and keeps no connection to a database server.
     """
 
     def __init__(
@@ -72,11 +77,15 @@ class Repository:
         create: bool = True,
         namespace: str = "",
         timeout: float = 120,
+        guest: bool = False,
     ) -> None:
         backend = open_backend(location, timeout)
-        self._ledger = open_ledger(backend, database_for(backend, catalog), namespace, create)
-        self._opened, self._caller = Opened(self._ledger), Caller()
-        self._housekeeping = self._opened.housekeeping
+        database = database_for(backend, catalog)
+        opening = partial(open_ledger, backend, database, namespace, create, brief=guest)
+        self._opened, self._caller = Opened(backend, opening), Caller()
+        self.wants_tickets = guest
+        if not guest:
+            self._opened.open_catalog()
 
     def __enter__(self) -> Self:
         return self
@@ -85,7 +94,7 @@ class Repository:
         self.close()
 
     def __repr__(self) -> str:
-        return f"Repository({self._ledger.backend.location!r})"
+        return f"Repository({self._opened.packs.backend.location!r})"
 
     def acting(self, **caller: Any) -> Self:
         """A view for one request, with the fields of a `Caller`. It needs no closing."""
@@ -96,14 +105,26 @@ class Repository:
     @property
     def scratch(self) -> Path:
         """A directory on disk for temporary files."""
-        return self._ledger.backend.scratch
+        return self._opened.packs.backend.scratch
 
     @property
     def manifests(self) -> Manifests:
         return self._opened.manifests
 
-    def upload(self, id: str, run: str | None = None, *, repeats: bool = False) -> LocalUpload:
-        return LocalUpload(self._opened, self._caller, holds.check_hold(id), run and check_run(run))
+    def upload(
+        self, id: str, run: str | None = None, *, repeats: bool = False, part: int | None = None
+    ) -> LocalUpload:
+        id, run = holds.check_hold(id), run and check_run(run)
+        return LocalUpload(self._opened, self._caller, id, run, part)
+
+    def join(self, id: str, run: str, invitation: Json, *, repeats: bool, part: int) -> GuestUpload:
+        return GuestUpload(self._opened, holds.check_hold(id), part, invitation)
+
+    def ticket(self, lease: str, ref: Ref) -> Json:
+        return issue_ticket(self._opened, holds.check_hold(lease), check_ref(ref))
+
+    def redeem(self, ticket: Json) -> Manifest | None:
+        return redeem_ticket(self._opened, ticket)
 
     def lease(self, lease: str, ref: Ref) -> Manifest:
         return Manifest(*self._with_manifest(ref, lease, self.manifests.content))
@@ -249,13 +270,20 @@ class Repository:
             raise Unavailable(f"{self._ledger.backend.location} has lost its {MARKER}")
 
     def close(self) -> None:
-        self._housekeeping.close()
-        self._ledger.catalog.close()
+        self._opened.close()
 
     def destroy(self) -> None:
         """Remove all its files and its rows in the catalog, for good, and close it."""
         self._housekeeping.close(sweep=False)
         destroy(self._ledger)
+
+    @property
+    def _ledger(self) -> Ledger:
+        return self._opened.ledger
+
+    @property
+    def _housekeeping(self) -> Housekeeping:
+        return self._opened.housekeeping
 
     def _of_run(self, name: str, function: Callable[[RunState], T]) -> T:
         return self._ledger.read(lambda records: function(RunState.load(records, check_run(name))))

@@ -4,23 +4,26 @@ Packs are durable before the transaction that names them, so a crash in between 
 that nothing knows, which gc removes once their upload has ended.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 
+from treevault_schemas.budget import reserve
 from treevault_schemas.checkpoints import Checkpoint, Commit
-from treevault_schemas.chunks import CHUNK_SIZE, SMALL_LEAF, Chunk, Piece, hash_of
+from treevault_schemas.chunks import CHUNK_SIZE, SMALL_LEAF, Buffer, Chunk, Piece, hash_of
 from treevault_schemas.content import Content, dumps, manifest_text
 from treevault_schemas.encodings import room_for_patch
-from treevault_schemas.errors import StorageFull, Unavailable
+from treevault_schemas.errors import Damaged, MissingChunks, StorageFull, Unavailable
 from treevault_schemas.files import check_file_names
-from treevault_schemas.ranges import uses_of
+from treevault_schemas.parts import Parts
+from treevault_schemas.ranges import Uses, union, uses_of
 from treevault_schemas.refs import Ref
+from treevault_schemas.scalars import Json
 from treevault_schemas.values import decode, encode
 from treevault_storage.caller import Caller
 from treevault_storage.catalog.records import Records
 from treevault_storage.opened import Opened
-from treevault_storage.packs import holds
+from treevault_storage.packs import holds, offers
 from treevault_storage.packs.admission import Admission, Overtaken
 from treevault_storage.packs.encoder import Encoder
 from treevault_storage.packs.holds import Hold
@@ -40,14 +43,19 @@ class LocalUpload:
 
     batch_bytes = CHUNK_SIZE
 
-    def __init__(self, opened: Opened, caller: Caller, id: str, run: str | None) -> None:
+    def __init__(
+        self, opened: Opened, caller: Caller, id: str, run: str | None, part: int | None
+    ) -> None:
         self._opened, self._caller, self._id, self._run = opened, caller, id, run
+        self._part = part
         self._ledger, self._with_room = opened.ledger, opened.housekeeping.with_room
         self._start()
 
     def _start(self) -> None:
         opened = self._opened
-        self._reuse = Reuse(self._ledger, opened.packs, opened.manifests, self._id, self._run)
+        self._reuse = Reuse(
+            self._ledger, opened.packs, opened.manifests, self._id, self._run, self._part
+        )
         self._writer = PackWriter(opened.packs, self._id, self._with_room)
         self._encoder = Encoder(opened.packs, self._writer, self._reuse, self._reserve)
 
@@ -55,6 +63,19 @@ class LocalUpload:
         """Start the upload now, so that gc spares the packs that other processes write for it."""
         if not self._reuse.begun:
             self._with_room(self._reuse.begin)
+
+    def invite(self, ranks: int, probes: Iterable[Buffer]) -> list[Json]:
+        self.begin()
+        latest = self._reuse.latest
+        similar = offers.hold_similar(self._ledger, self._id, probes, latest)
+        held = [manifest for manifest in (latest, similar) if manifest]
+        return offers.make_offers(self._ledger, self._opened.manifests, held, ranks)
+
+    def findings(self) -> Json:
+        return {}  # They are in the catalog already.
+
+    def hear(self, findings: Sequence[Json]) -> None:
+        offers.record_findings(self._ledger, findings)
 
     def look_up(
         self, wanted: Sequence[Wanted], again: bool = False
@@ -131,7 +152,6 @@ class LocalUpload:
         if commit.attach:
             content, apply = self._attaching(commit, content)
         admission = Admission(self._ledger, self._opened.packs, self._reuse, self._id, strays)
-        manifest = self._store_manifest(content)
 
         def finish(records: Records) -> Checkpoint | None:
             if first := repeated(records):
@@ -149,24 +169,40 @@ class LocalUpload:
             return done
 
         try:
-            admission.check(manifest, content.chunks(), self._writer.finished)
+            manifest = self._admit(admission, content)
             done = self._with_room(lambda: self._ledger.change(finish))
         except Overtaken:
             self._opened.housekeeping.look_for_strays()
             return None
-        if manifest.patchable:
-            self._opened.manifests.note_slots(manifest, content)
+        if manifest.patchable and not content.parts:
+            self._opened.manifests.note_slots(manifest, content, self._part)
         self._opened.housekeeping.sweep_soon()
         return done
 
-    def _store_manifest(self, content: Content) -> Stored:
+    def _admit(self, admission: Admission, content: Content) -> Stored:
+        """Store the manifest, and check that all which it needs is there."""
+        chunks, parts = content.listed(), content.parts
+        in_parts = self._check_parts(admission, parts) if parts else []
+        texts = [chunk for part in parts.parts for chunk in part.text] if parts else []
         text = memoryview(manifest_text(content))
         cuts = range(0, len(text), CHUNK_SIZE)
         own = self._encoder.put([Piece(text[at : at + CHUNK_SIZE], compress=True) for at in cuts])
         self.flush()
-        chunks = content.chunks()
-        patchable = any(chunk.size >= SMALL_LEAF for chunk in chunks)
-        return Stored.of(own, uses_of(chunks), content.digest, patchable)
+        patchable = bool(parts) or any(chunk.size >= SMALL_LEAF for chunk in chunks)
+        uses = union([uses_of(chunks), *in_parts]) if parts else uses_of(chunks)
+        manifest = replace(Stored.of(own, uses, content.digest, patchable), parts=uses_of(texts))
+        admission.check(manifest, chunks + texts, self._writer.finished)
+        return manifest
+
+    def _check_parts(self, admission: Admission, parts: Parts) -> list[Uses]:
+        parts.fetch, own = self._opened.packs.fetch, self._writer.finished
+        reserve(parts.working_bytes)
+        try:
+            return [admission.check_chunks(chunks, own) for chunks in parts.each()]
+        except Damaged:
+            raise MissingChunks(
+                "the repository lacks a part of this checkpoint's manifest; save again"
+            ) from None
 
     def _attaching(
         self, commit: Commit, given: Content
@@ -187,14 +223,14 @@ class LocalUpload:
         return replace(old, files=files), apply
 
     def _reserve(self, size: int) -> None:
-        def reserve(records: Records) -> None:
+        def set_aside(records: Records) -> None:
             self._check_quota(records, size)
             hold = holds.get(records, self._id) or Hold(writes=True)
             hold.reserved += size
             holds.keep(records, self._id, hold)
 
         if size and self._caller.quota is not None and self._reuse.begun:
-            self._with_room(lambda: self._ledger.change(reserve))
+            self._with_room(lambda: self._ledger.change(set_aside))
 
     def _check_quota(self, records: Records, more: int) -> None:
         if self._caller.quota is not None:

@@ -50,17 +50,32 @@ class Client:
     and also for how long a request that has failed is tried again before Unavailable is raised.
     """
 
+    wants_tickets = False
+
     def __init__(self, url: str, token: str | None = None, *, timeout: float = 120) -> None:
         token = os.environ.get("TREEVAULT_TOKEN", "") if token is None else token
         self.url = url
         self._session = Session(url, token.strip(), timeout)
         self._copies = Copies()
 
-    def upload(self, id: str, run: str | None = None, *, repeats: bool = False) -> RemoteUpload:
-        return RemoteUpload(self._session, id, run, self._copies if repeats and run else None)
+    def upload(
+        self, id: str, run: str | None = None, *, repeats: bool = False, part: int | None = None
+    ) -> RemoteUpload:
+        return RemoteUpload(self._session, id, run, part, self._copies if repeats and run else None)
+
+    def join(
+        self, id: str, run: str, invitation: Json, *, repeats: bool, part: int
+    ) -> RemoteUpload:
+        return self.upload(id, run, repeats=repeats, part=part)
+
+    def ticket(self, lease: str, ref: Ref) -> Json:
+        return None
+
+    def redeem(self, ticket: Json) -> Manifest | None:
+        return None
 
     def lease(self, lease: str, ref: Ref) -> Manifest:
-        return _manifest(self._call("PUT", _query(f"/v1/leases/{lease}", ref=check_ref(ref))))
+        return self._manifest(self._call("PUT", _query(f"/v1/leases/{lease}", ref=check_ref(ref))))
 
     def fetch(self, reads: Sequence[tuple[Span, memoryview]]) -> None:
         for at in range(0, len(reads), wire.MAX_SPANS):
@@ -79,7 +94,7 @@ class Client:
         return decode(Checkpoint, self._get(wire.checkpoint_path(check_ref(ref), "info")))
 
     def manifest(self, ref: Ref) -> Manifest:
-        return _manifest(self._get(wire.checkpoint_path(check_ref(ref), "manifest")))
+        return self._manifest(self._get(wire.checkpoint_path(check_ref(ref), "manifest")))
 
     def runs(self, after: str | None = None, limit: int = 1000) -> Page[Run]:
         return _page(Run, self._get(_query("/v1/runs", after=after, limit=limit)))
@@ -208,6 +223,13 @@ class Client:
         headers = {**request.headers, "Idempotency-Key": uuid.uuid4().hex}
         return self._session.call(request._replace(headers=headers))
 
+    def _manifest(self, reply: Json) -> Manifest:
+        checkpoint = decode(Checkpoint, reply["checkpoint"])
+        content = decode_content(reply["content"], UNLIMITED)
+        if parts := content.parts:
+            parts.fetch, parts.name = self.fetch, checkpoint.ref
+        return Manifest(checkpoint, content)
+
     def _fetch(self, reads: Sequence[tuple[Span, memoryview]]) -> None:
         request = _request("POST", "/v1/packs/read", {"spans": [span for span, _ in reads]})
         self._session.retry(lambda _: self._session.send(request, partial(_fill, reads)))
@@ -225,11 +247,6 @@ def _fill(reads: Sequence[tuple[Span, memoryview]], reply: HTTPResponse) -> None
 
 def _page(cls: type[T], reply: Json) -> Page[T]:
     return Page([decode(cls, item) for item in reply["items"]], reply["next"])
-
-
-def _manifest(reply: Json) -> Manifest:
-    content = decode_content(reply["content"], UNLIMITED)
-    return Manifest(decode(Checkpoint, reply["checkpoint"]), content)
 
 
 def _request(method: str, target: str, data: Json) -> Request:

@@ -1,6 +1,6 @@
 """An upload to a server: ask what it has, send the rest, whole or as patches, and commit."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from urllib.parse import urlencode
 
 from treevault.client import wire
@@ -31,10 +31,13 @@ class RemoteUpload:
     batch_bytes = 64 * MiB
     """What one request brings becomes one pack, on whichever replica takes it."""
 
-    def __init__(self, session: Session, id: str, run: str | None, copies: Copies | None) -> None:
+    def __init__(
+        self, session: Session, id: str, run: str | None, part: int | None, copies: Copies | None
+    ) -> None:
         self._session, self._copies = session, copies
         self._path = f"/v1/uploads/{id}"
-        self._query = f"?{urlencode({'run': run})}" if run else ""
+        query = {"run": run} | ({} if part is None else {"part": str(part)})
+        self._query = f"?{urlencode(query)}" if run else ""
         self._duplicates = Duplicates()
         if copies:
             copies.start()
@@ -58,10 +61,20 @@ class RemoteUpload:
     def flush(self) -> None:
         """What was put is durable already."""
 
+    def invite(self, ranks: int, probes: Iterable[Buffer]) -> list[Json]:
+        return [{}] * ranks  # Each asks the server itself.
+
+    def findings(self) -> Json:
+        return {}
+
+    def hear(self, findings: Sequence[Json]) -> None:
+        """The server has made all the findings itself."""
+
     def commit(self, commit: Commit, content: Content, inline: Sequence[Piece] = ()) -> Checkpoint:
         text = manifest_text(content)
         body = wire.frames(_hashed(inline), commit=dumps(encode(commit)), content=text)
-        request = Request("POST", f"{self._path}/commit", body, _FRAMES, len(text) / 50_000)
+        size = len(text) + (content.parts.nbytes if content.parts else 0)
+        request = Request("POST", f"{self._path}/commit", body, _FRAMES, size / 50_000)
         return decode(Checkpoint, self._session.call(request))
 
     def close(self) -> None:

@@ -1,16 +1,20 @@
 """One checkpoint for all the ranks that each load their share of it."""
 
+import time
+import uuid
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from treevault.objects.flatten import Splitter
 from treevault.objects.job import current_group
 from treevault.objects.markers import PerRank, Tracked
 from treevault.ranks.group import ALONE, Group
 from treevault.transfer.reader import Reader
+from treevault_schemas.checkpoints import Checkpoint
 from treevault_schemas.errors import Conflict, InvalidInput, NotFound
 from treevault_schemas.refs import Ref
-from treevault_schemas.store import Store
+from treevault_schemas.scalars import Json
+from treevault_schemas.store import HOLD_SECONDS, Manifest, Store
 
 
 def group_loading(template: Any, timeout: float) -> Group:
@@ -41,15 +45,12 @@ def agreed_reader(store: Store, ref: Ref, path: str, group: Group) -> Reader:
     """A reader of what `ref` named when the first of the group's ranks came to this load."""
     if group.size == 1:
         return Reader(store, ref)
-    absent = NotFound(f"{ref} did not exist when the first rank looked for it")
-    try:
-        found = store.checkpoint(ref)
-        mine = [found.step, found.id]
-    except NotFound as error:
-        mine, absent = [], error
-    chosen = group.choose(ref.run, f"{ref} {path}", mine)
+    found = _from_rank_0(store, ref, group) or _look(store, ref)
+    chosen = group.choose(ref.run, f"{ref} {path}", found.identity)
     if not chosen:
-        raise absent
+        raise found.absent or NotFound(f"{ref} did not exist when the first rank looked for it")
+    if found.manifest and chosen == found.identity:
+        return Reader(store, found.manifest, found.lease)
     agreed = Ref(ref.run, chosen[0])
     # This is no NotFound, which a job takes for its first start.
     gone = Conflict(f"the ranks are loading {agreed}, but it has been replaced or deleted")
@@ -61,3 +62,43 @@ def agreed_reader(store: Store, ref: Ref, path: str, group: Group) -> Reader:
         reader.close()
         raise gone
     return reader
+
+
+class _Found(NamedTuple):
+    """What a ref means now."""
+
+    checkpoint: Checkpoint | None = None
+    absent: NotFound | None = None
+    manifest: Manifest | None = None
+    lease: str | None = None
+
+    @property
+    def identity(self) -> list[Json]:
+        return [self.checkpoint.step, self.checkpoint.id] if self.checkpoint else []
+
+
+def _look(store: Store, ref: Ref) -> _Found:
+    try:
+        return _Found(store.checkpoint(ref))
+    except NotFound as error:
+        return _Found(absent=error)
+
+
+def _from_rank_0(store: Store, ref: Ref, group: Group) -> _Found | None:
+    """Rank 0 asks the catalog for all. Its lease is left to expire, since others may still read."""
+
+    def issue() -> Json:
+        lease = uuid.uuid4().hex
+        return [time.time(), lease, store.ticket(lease, ref)]
+
+    def redeem(notice: Json) -> _Found | None:
+        issued, lease, ticket = notice
+        if not ticket or time.time() - issued > HOLD_SECONDS / 2:
+            return None
+        try:
+            manifest = store.redeem(ticket)
+        except NotFound as error:
+            return _Found(absent=error)
+        return _Found(manifest.checkpoint, None, manifest, lease) if manifest else None
+
+    return group.notice(str(ref), issue, redeem) if store.wants_tickets or not group.rank else None

@@ -9,6 +9,8 @@ import time
 from collections.abc import Callable
 from typing import Protocol, TypeVar
 
+import zstandard
+
 T = TypeVar("T")
 
 _PIECE_BYTES = 2 << 20
@@ -41,6 +43,7 @@ class Job:
 
     def send(self, key: str, message: bytes) -> None:
         """Leave a message of any size. It appears whole."""
+        message = zstandard.compress(message, 1)
         pieces = [message[at : at + _PIECE_BYTES] for at in range(0, len(message), _PIECE_BYTES)]
         for number, piece in enumerate(pieces[1:], 1):
             self.board.put(f"{key}+{number}", piece)
@@ -55,7 +58,7 @@ class Job:
         message = b"".join([first, *map(self.board.get, others)])
         for piece in [key, *others] if remove else []:
             self.board.delete(piece)
-        return message
+        return zstandard.decompress(message)
 
     def poll(self, look: Callable[[], T | None], deadline: float) -> T | None:
         """What `look` gives as soon as that is not None, or None at the deadline.

@@ -7,12 +7,18 @@ is on the board, so that a job that restarts on the same store chooses anew.
 
 import json
 import time
+from collections.abc import Callable
+from typing import TypeVar
 
 from treevault.ranks.board import Job
 from treevault_schemas.chunks import hash_of
 from treevault_schemas.errors import Conflict
 from treevault_schemas.scalars import Json
 
+T = TypeVar("T")
+
+NOTICE_SECONDS = 5.0
+"""How long a rank waits for rank 0 to come to a load, before it goes on without."""
 GRACE_SECONDS = 3.0
 """How long a rank that would have chosen otherwise waits to see whether the others choose anew."""
 
@@ -20,6 +26,23 @@ GRACE_SECONDS = 3.0
 def forget_choices(job: Job, run: str, save: str) -> None:
     """All ranks are at a save to this run, so no load from before it is still to be made."""
     job.board.put(f"saved/{run}", save.encode())
+
+
+def notice(
+    job: Job, name: str, make: Callable[[], Json], use: Callable[[Json], T | None]
+) -> T | None:
+    """Rank 0 posts what `make` gives. Each rank tries `use` on it until that gives something."""
+    key, tried = f"notice/{hash_of(name.encode())[:32]}", b""
+    if job.rank == 0:
+        job.board.put(key, json.dumps(made := make()).encode())
+        return use(made)
+
+    def look() -> T | None:
+        nonlocal tried
+        before, tried = tried, job.board.get(key)
+        return use(json.loads(tried)) if tried != before else None
+
+    return job.poll(look, time.monotonic() + NOTICE_SECONDS)
 
 
 def choose(job: Job, run: str, load: str, mine: Json, timeout: float) -> Json:

@@ -46,6 +46,16 @@ class Group(Protocol):
         What fails on one rank is raised on all. A rank that stays away gives Unavailable.
         """
 
+    def deal(
+        self, mine: Callable[[], Json], decide: Callable[[Iterator[Json]], list[Json]]
+    ) -> Json:
+        """An exchange in which rank 0 decides something for each rank, which gets only that."""
+
+    def notice(
+        self, name: str, make: Callable[[], Json], use: Callable[[Json], T | None]
+    ) -> T | None:
+        """What `use` makes of the notice that rank 0 makes, for which a rank waits only briefly."""
+
     def choose(self, run: str, load: str, mine: Json) -> Json:
         """The choice of the first rank that came to this load, which need not be made by all."""
 
@@ -67,6 +77,16 @@ class Alone:
         decided: AsJson[U],
     ) -> U:
         return decide(iter([mine()]))
+
+    def deal(
+        self, mine: Callable[[], Json], decide: Callable[[Iterator[Json]], list[Json]]
+    ) -> Json:
+        return decide(iter([mine()]))[0]
+
+    def notice(
+        self, name: str, make: Callable[[], Json], use: Callable[[Json], T | None]
+    ) -> T | None:
+        return use(make())
 
     def choose(self, run: str, load: str, mine: Json) -> Json:
         return mine

@@ -14,8 +14,8 @@ from itertools import chain
 from typing import TypeVar
 
 from treevault.ranks.board import Job
-from treevault.ranks.choice import choose, forget_choices
-from treevault.ranks.group import AsJson
+from treevault.ranks.choice import choose, forget_choices, notice
+from treevault.ranks.group import PLAIN, AsJson
 from treevault_schemas.errors import BY_CODE, TreevaultError, Unavailable
 from treevault_schemas.scalars import Json
 
@@ -36,6 +36,11 @@ class Ranks:
 
     def choose(self, run: str, load: str, mine: Json) -> Json:
         return choose(self.job, run, load, mine, self._timeout)
+
+    def notice(
+        self, name: str, make: Callable[[], Json], use: Callable[[Json], T | None]
+    ) -> T | None:
+        return notice(self.job, name, make, use)
 
     def queue(self) -> None:
         if not self._queued:
@@ -78,6 +83,21 @@ class Ranks:
         self._broadcast(decision.message(decided), 0)
         own.raise_if_foreign()
         return decision.result()  # type: ignore[no-any-return]
+
+    def deal(
+        self, mine: Callable[[], Json], decide: Callable[[Iterator[Json]], list[Json]]
+    ) -> Json:
+        hands: list[Json] = []
+
+        def hand_out(results: Iterator[Json]) -> None:
+            hands.extend(decide(results))
+            for rank, hand in enumerate(hands[1:], 1):
+                self.job.send(self._key(f"for/{rank}"), json.dumps(hand).encode())
+
+        self.exchange(mine, hand_out, PLAIN, PLAIN)
+        if self.rank == 0:
+            return hands[0]
+        return json.loads(self.job.receive(self._key(f"for/{self.rank}"), remove=True) or b"")
 
     def _find_others(self, run: str, step: int | None) -> None:
         """Ranks are at the same save if they have begun as many, or if they name the same step."""

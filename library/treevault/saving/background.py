@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import wait
 
-from treevault.saving.save import Prepared
+from treevault.saving.prepare import Prepared
 from treevault.saving.snapshot import Snapshots
 from treevault.saving.unheard import Pending
 from treevault.transfer.cycle_collector import collector_paused

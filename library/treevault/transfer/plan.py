@@ -22,6 +22,7 @@ from treevault.transfer.sources import as_raw, bytes_of
 from treevault_schemas.arrays import Array, Shape, Shard, Sharded
 from treevault_schemas.chunks import CHUNK_SIZE, Chunk
 from treevault_schemas.dtypes import DType, NDArray, numpy_dtype
+from treevault_schemas.parts import PartedShards
 
 
 class Sink(Protocol):
@@ -79,7 +80,10 @@ def _selected(array: Array, out: NDArray | Sink, selection: Selection) -> Iterat
         if CHUNK_SIZE % raw.itemsize:  # An item may span two chunks, so count in bytes.
             tail, raw = (raw.itemsize,), np.dtype(np.uint8)
             out = out[..., None].view(raw)
-    for shard in array.shards:
+    shards = array.shards
+    if type(shards) is PartedShards:  # Only the parts that have these are read.
+        shards = list(shards.take(shards.layout.touching(selection)))
+    for shard in shards:
         shard = Shard(shard.start + (0,) * len(tail), shard.shape + tail, shard.data)
         if found := overlap(selection + whole(tail), box(shard.start, shard.shape)):
             for chunk, to in _from_shard(shard, raw, *found, out):

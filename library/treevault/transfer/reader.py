@@ -34,14 +34,17 @@ _SMALL_BYTES, _SMALL_CHUNKS = 8 * MiB, 8192
 class Reader:
     """Use it in a `with` block, from one thread at a time. Damage raises, naming the leaves."""
 
-    def __init__(self, store: Store, what: Ref | Manifest) -> None:
-        """A manifest that is at hand is read without a lease, which would decode it again."""
+    def __init__(self, store: Store, what: Ref | Manifest, shared_lease: str | None = None) -> None:
+        """A manifest that is at hand gets no lease, but keeps another process's alive."""
         self.store = store
         self.progress: Callable[[int], None] | None = None
         self.held: HeldChunks | None = None
         """Set by a follower, for which only what it lacks is fetched."""
         self._exits = ExitStack()
         manifest = what if isinstance(what, Manifest) else self._lease(what)
+        self.shared_lease = shared_lease
+        if shared_lease:
+            self._exits.enter_context(renewing(store, shared_lease))
         self.checkpoint, self.content = manifest.checkpoint, manifest.content
 
     def __enter__(self) -> Self:

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
+from treevault.transfer.parts import keep_parts
 from treevault.transfer.progress import progress
 from treevault.transfer.reader import Reader
 from treevault.transfer.writer import Writer
@@ -58,7 +59,7 @@ def resend(
             )
         writer.flush()
         placed |= {chunk.hash: chunk for array in sent for chunk in array.chunks()}
-        return writer.commit(commit, _with_chunks(content, placed))
+        return writer.commit(commit, _with_chunks(writer, content, placed))
 
 
 def _send(reader: Reader, writer: Writer, lacking: dict[str, _Wanted]) -> list[Array]:
@@ -91,7 +92,7 @@ def _batches(chunks: Iterable[Chunk]) -> Iterator[list[Chunk]]:
         yield batch
 
 
-def _with_chunks(content: Content, placed: Mapping[str, Chunk]) -> Content:
+def _with_chunks(writer: Writer, content: Content, placed: Mapping[str, Chunk]) -> Content:
     def moved(chunks: Iterable[Chunk]) -> tuple[Chunk, ...]:
         return tuple([placed[chunk.hash] for chunk in chunks])
 
@@ -102,5 +103,6 @@ def _with_chunks(content: Content, placed: Mapping[str, Chunk]) -> Content:
         return Array(array.form, replace(array.data, shards=shards))
 
     new = {array: anew(array) for array in content.stored}
+    keep_parts(writer, content, new)
     tree = map_leaves(lambda leaf: new[leaf] if type(leaf) is Array else leaf, content.tree)
     return Content(tree, content.types, {name: new[file] for name, file in content.files.items()})

@@ -17,9 +17,11 @@ from treevault_schemas.chunks import CHUNK_SIZE, SMALL_LEAF, Buffer, Chunk, Piec
 from treevault_schemas.content import Content
 from treevault_schemas.dtypes import numpy_dtype
 from treevault_schemas.errors import InvalidInput, TooLarge, TreevaultError
+from treevault_schemas.files import file_form
 from treevault_schemas.limits import DEFAULT_LIMITS, Limits, MiB
+from treevault_schemas.scalars import Json
 from treevault_schemas.slots import Slots
-from treevault_schemas.store import Store
+from treevault_schemas.store import Store, Upload
 
 _BATCH_PIECES = 16_384
 _MEMORY = 64 * MiB
@@ -51,18 +53,24 @@ class Writer:
         run: str | None = None,
         repeats: bool = False,
         compress: bool = False,
-        hash_only: bool = False,
+        part: int | None = None,
+        invitation: Json = None,
         limits: Limits = DEFAULT_LIMITS,
         memory: int | None = None,
         progress: Callable[[int], None] | None = None,
     ) -> None:
-        """`run` and `repeats` are those of `Store.upload`. `memory` bounds the copied bytes in
-        flight, and `progress` hears of finished bytes."""
+        """`run`, `repeats` and `part` are those of `Store.upload`. With an `invitation`, this
+        writes into another process's upload, and cannot commit. `memory` bounds the copied bytes
+        in flight, and `progress` hears of finished bytes."""
         self.store, self.upload, self.limits = store, upload or uuid.uuid4().hex, limits
-        self._upload = store.upload(self.upload, run, repeats=repeats)
-        self._put = _unplaced if hash_only else self._upload.put
-        self._compress, self._progress, self._hash_only = compress, progress, hash_only
-        self._memory = memory or max(_MEMORY, self._upload.batch_bytes * 5 // 2)
+        self._upload: Upload | None = None
+        if invitation is None:
+            self._upload = store.upload(self.upload, run, repeats=repeats, part=part)
+        self._share = self._upload or store.join(
+            self.upload, run or "", invitation, repeats=repeats, part=part or 0
+        )
+        self._put, self._compress, self._progress = self._share.put, compress, progress
+        self._memory = memory or max(_MEMORY, self._share.batch_bytes * 5 // 2)
         self._total = self._batches = 0
         self._slots = Slots()
         # Small pieces go together, since the hint for one of them has to lead to the others.
@@ -74,16 +82,44 @@ class Writer:
         self._exits = ExitStack()
 
     def __enter__(self) -> Self:
-        self._exits.enter_context(renewing(self.store, self.upload))
+        if self._upload:
+            self._exits.enter_context(renewing(self.store, self.upload))
         return self
 
     def __exit__(self, *_: object) -> None:
         with self._exits:
             settle([future for future, _ in self._running])
-            self._upload.close()
-            if self._begun and not self._hash_only:
+            self._share.close()
+            if self._begun and self._upload:
                 with suppress(TreevaultError):  # It expires anyway; keep the first error in view.
                     self.store.release(self.upload)
+
+    def hasher(self) -> "Writer":
+        """A writer that stores nothing, and gives chunks that have only a hash and a size."""
+        hasher = Writer(self.store, limits=self.limits, invitation={})
+        hasher._put = _unplaced
+        return hasher
+
+    def invite(self, ranks: int, probes: Iterable[Buffer]) -> list[Json]:
+        """An invitation for each rank, this one too. See `Upload.invite`."""
+        assert self._upload
+        self._begun |= ranks > 1
+        return self._upload.invite(ranks, probes) if ranks > 1 else [None]
+
+    def findings(self) -> Json:
+        return self._share.findings()
+
+    def hear(self, findings: Sequence[Json]) -> None:
+        assert self._upload
+        self._upload.hear(findings)
+
+    def text(self, text: bytes) -> Array:
+        """Take a part of a manifest, which is compressed and has no slots."""
+        array = Array(file_form(len(text)), ())
+        self._chunks[array] = []
+        for part in _recut([text]):
+            self._add(self._large, array, Piece(part, compress=True), len(part))
+        return array
 
     def array(self, form: Form, source: Source, start: Shape = ()) -> Array:
         """Take all of `source` now. A caller that learns the dtype later may replace `form`."""
@@ -126,6 +162,7 @@ class Writer:
 
     def look_up(self, wanted: Sequence[tuple[str, int, str]]) -> list[Chunk | None]:
         """For each hash, size and slot, find the chunk if the store has it."""
+        assert self._upload
         self._begun = True
         return [chunk for chunk, _, _ in self._upload.look_up(wanted)]
 
@@ -138,9 +175,10 @@ class Writer:
     def flush(self) -> None:
         """Wait until every chunk is durable in the store."""
         self._drain()
-        self._upload.flush()
+        self._share.flush()
 
     def commit(self, commit: Commit, content: Content) -> Checkpoint:
+        assert self._upload
         inline: list[Piece] = []
         if not self._begun and not self._large.pieces and self._small.nbytes <= SMALL_LEAF:
             # Asking what is stored would cost more than sending.
@@ -166,7 +204,7 @@ class Writer:
         batch.nbytes += len(piece.data)
         batch.copied += copied
         # Batches start small, so that the store has work from the first moment.
-        size = min(self._upload.batch_bytes, 2 * CHUNK_SIZE << min(self._batches, 8))
+        size = min(self._share.batch_bytes, 2 * CHUNK_SIZE << min(self._batches, 8))
         if (
             batch.nbytes >= size
             or batch.copied >= self._memory // 4

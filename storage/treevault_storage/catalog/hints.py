@@ -1,7 +1,7 @@
 """Hints at where equal data lies: just enough hashes to find it, and none that has to be right.
 
-A large chunk has a hint of its own. Small ones are found through a sample, since one hit leads to a
-pack whose index has its neighbours. A hint that is lost or damaged costs only a second copy.
+A save's first chunks each have a hint. The others are found through a sample, since one hit leads
+to a pack whose index has its neighbours. A hint that is lost or damaged costs only a second copy.
 """
 
 import json
@@ -16,7 +16,8 @@ from treevault_storage.catalog.tables import hints as _table
 from treevault_storage.catalog.transactions import Transaction
 
 _ALL_SMALL, _ALL_LARGE = 256, 16_384
-"""A save with more new chunks than this leaves hints for one in sixteen of the rest."""
+"""A save with more new chunks than this leaves hints only for one in sixteen of the other small
+ones, and for the first large one of each pack."""
 _ASKED_AT_ONCE = 16
 
 _SPACE = _table.c.space == bindparam("_space", "")
@@ -47,13 +48,20 @@ def look_up(tx: Transaction, wanted: Sequence[tuple[str, int]]) -> list[Chunk]:
     return found
 
 
-def sample(chunks: Iterable[Chunk]) -> list[Chunk]:
-    """Those of a save's new chunks that get a hint."""
-    small, large = list[Chunk](), list[Chunk]()
-    for chunk in chunks:
-        (small if chunk.size < SMALL_LEAF else large).append(chunk)
-    rest = small[_ALL_SMALL:] + large[_ALL_LARGE:]
-    return small[:_ALL_SMALL] + large[:_ALL_LARGE] + [c for c in rest if _is_sampled(c.hash)]
+class Sample:
+    """Chooses which of a save's new chunks get a hint, pack by pack."""
+
+    def __init__(self) -> None:
+        self._room = {True: _ALL_SMALL, False: _ALL_LARGE}
+
+    def of(self, chunks: Iterable[Chunk]) -> list[Chunk]:
+        chosen: list[Chunk] = []
+        for chunk in chunks:
+            small = chunk.size < SMALL_LEAF
+            self._room[small] -= 1
+            if self._room[small] >= 0 or (_is_sampled(chunk.hash) if small else not chosen):
+                chosen.append(chunk)
+        return chosen
 
 
 def add(tx: Transaction, chunks: Iterable[Chunk]) -> None:

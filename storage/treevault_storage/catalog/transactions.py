@@ -1,7 +1,10 @@
 """Transactions on the catalog. Writers run one at a time, across all processes."""
 
 import os
+import random
+import re
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -12,11 +15,12 @@ from sqlalchemy import ClauseElement, Connection
 from sqlalchemy.exc import DBAPIError
 
 from treevault_schemas.errors import RepositoryError, TreevaultError, Unavailable
-from treevault_storage.catalog.databases import Database
+from treevault_storage.catalog.databases import WAIT_SECONDS, Database
 
 T = TypeVar("T")
 Row = tuple[Any, ...]
 
+_NO_ROOM = re.compile("too many (clients|connections)|remaining connection slots")
 _COMPILED: dict[tuple[str, ClauseElement], tuple[str, dict[str, Any]]] = {}
 
 
@@ -63,8 +67,9 @@ class _Write:
 
 
 class Catalog:
-    def __init__(self, database: Database, namespace: str = "") -> None:
-        self.database, self.namespace = database, namespace
+    def __init__(self, database: Database, namespace: str = "", *, brief: bool = False) -> None:
+        """A `brief` catalog keeps no connection to a database server between its transactions."""
+        self.database, self.namespace, self._brief = database, namespace, brief
         self._connection: Connection | None = None
         self._closed = False
         self._start()
@@ -107,9 +112,20 @@ class Catalog:
 
     def _connect(self) -> AbstractContextManager[Connection]:
         if not self.database.one_connection:
-            return self.database.engine.connect()
+            return self._connect_to_server()
         self._connection = self._connection or self.database.engine.connect()
         return nullcontext(self._connection)
+
+    def _connect_to_server(self) -> Connection:
+        """Wait while the server has no room, as when all the ranks of a job come at once."""
+        deadline, pause = time.monotonic() + WAIT_SECONDS, 0.05
+        while True:
+            try:
+                return self.database.engine.connect()
+            except DBAPIError as error:
+                if not _NO_ROOM.search(str(error)) or time.monotonic() > deadline:
+                    raise
+            time.sleep(random.SystemRandom().uniform(0, pause := min(2 * pause, 3)))
 
     def _disconnect(self, close: bool) -> None:
         if self._connection:
@@ -190,9 +206,12 @@ class Catalog:
                     transaction.command(begin)
                     yield transaction
                     transaction.command("COMMIT")
+                    if self._brief and not self.database.one_connection:
+                        connection.invalidate()
                 except BaseException as error:
                     # Closed while a traceback holds its cursor, SQLite would keep its locks.
-                    if self.database.one_connection or isinstance(error, TreevaultError):
+                    kept = isinstance(error, TreevaultError) and not self._brief
+                    if self.database.one_connection or kept:
                         connection.connection.rollback()
                     else:
                         connection.invalidate()

@@ -1,11 +1,11 @@
 """Checking that all which a manifest needs is stored, and then entering it in the records."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from treevault_schemas.chunks import Chunk
 from treevault_schemas.errors import InvalidInput, MissingChunks
-from treevault_schemas.ranges import Uses, covers
+from treevault_schemas.ranges import Uses, covers, uses_of
 from treevault_storage.backends import Stat
 from treevault_storage.catalog import hints
 from treevault_storage.catalog.records import Records
@@ -34,34 +34,34 @@ class Admission:
         self._ledger, self._packs, self._reuse = ledger, packs, reuse
         self._upload, self._strays = upload, strays
         self._uses: Uses = {}
+        self._known: dict[str, Pack] = {}
         self._new: dict[str, Pack] = {}
-        self._indexes: dict[str, Index | None] = {}
+        self._sample = hints.Sample()
+        self._hints: dict[str, list[Chunk]] = {}
+
+    def check_chunks(self, chunks: Sequence[Chunk], own: Mapping[str, Stat]) -> Uses:
+        """Refuse a chunk that is not what its pack holds there, and one that has rotted.
+
+        This looks at the files, outside any transaction, and keeps little. `own` are the packs
+        that this process wrote. Returns what the chunks use.
+        """
+        uses = uses_of(chunks)
+        indexes = self._look_at(uses, own)
+        foreign = [chunk for chunk in chunks if chunk.pack not in own]
+        for chunk in foreign:
+            whole = list(chunk.links())[-1] if chunk.base else chunk
+            index = indexes[whole.pack]
+            # An index without chunks is what a rewrite makes of one that was damaged.
+            if index and index.chunks and not index.has(whole):
+                raise InvalidInput(f"the pack {whole.pack} has no chunk {whole.hash} at that place")
+        for chunk in self._reuse.unsound(c for c in foreign if c.pack not in self._new):
+            raise self._missing(chunk.pack)
+        return uses
 
     def check(self, manifest: Stored, chunks: Sequence[Chunk], own: Mapping[str, Stat]) -> None:
-        """Look at the files, outside any transaction. `own` are this process's packs."""
+        """Check the manifest's own chunks, and those that it lists. Its parts' were checked."""
         self._uses = manifest.all_uses()
-        others = sorted(self._uses.keys() - own.keys())
-        known = (
-            self._ledger.read(lambda records: {id: get_pack(records, id) for id in others})
-            if others
-            else {}
-        )
-        new = [id for id in self._uses if not known.get(id)]
-        if len(new) > _THREADS:
-            with ThreadPoolExecutor(_THREADS, "treevault-commit") as pool:
-                self._new = dict(zip(new, pool.map(self._written, new), strict=True))
-        else:
-            self._new = {id: self._written(id) for id in new}
-        for id, stat in own.items():
-            if id in self._new:  # A change since then is noticed before the pack is reused.
-                self._new[id].stamp = stat.stamp
-        for id, pack in known.items():
-            if pack and not is_blob(id):
-                self._indexes[id] = self._packs.index(id, pack.file)
-        for id, ranges in self._uses.items():
-            if not covers((known.get(id) or self._new[id]).kept, ranges):
-                raise self._missing(id)
-        self._check_chunks([chunk for chunk in chunks if chunk.pack not in own])
+        self.check_chunks([*chunks, *manifest.chunks], own)
 
     def record(self, records: Records, manifest: Stored) -> frozenset[str]:
         """Enter the new packs and the manifest. Returns the new packs."""
@@ -82,30 +82,50 @@ class Admission:
             put_pack(records, id, self._new[id])
             records.head.stored += self._new[id].size
         add_manifest(records, manifest)
-        indexes = filter(None, (self._indexes[id] for id in new))
-        hints.add(records.tx, hints.sample(chunk for index in indexes for chunk in index.chunks))
+        hints.add(records.tx, (chunk for id in new for chunk in self._hints[id]))
         return frozenset(new)
 
-    def _written(self, id: str) -> Pack:
-        """The record for a pack that this upload has written."""
+    def _look_at(self, uses: Uses, own: Mapping[str, Stat]) -> dict[str, Index | None]:
+        """Make sure that the packs keep these ranges. Returns their indexes."""
+
+        def records_of(records: Records) -> dict[str, Pack]:
+            return {id: pack for id in unseen if (pack := get_pack(records, id))}
+
+        def indexes_of(ids: Iterable[str]) -> dict[str, Index | None]:
+            return {id: self._index(id) for id in ids}
+
+        unseen = sorted(
+            id for id in uses if not (id in own or id in self._known or id in self._new)
+        )
+        self._known |= self._ledger.read(records_of) if unseen else {}
+        if len(uses) > _THREADS:
+            shares = [list(uses)[start::_THREADS] for start in range(_THREADS)]
+            with ThreadPoolExecutor(_THREADS, "treevault-commit") as pool:
+                found = {id: i for part in pool.map(indexes_of, shares) for id, i in part.items()}
+            indexes = {id: found[id] for id in uses}
+        else:
+            indexes = indexes_of(uses)
+        for id, index in indexes.items():
+            if not covers((self._known.get(id) or self._new[id]).kept, uses[id]):
+                raise self._missing(id)
+            if index and id in self._new and id not in self._hints:
+                self._hints[id] = self._sample.of(index.chunks)
+                if id in own:  # A change since then is noticed before the pack is reused.
+                    self._new[id].stamp = own[id].stamp
+        return indexes
+
+    def _index(self, id: str) -> Index | None:
+        """Read a pack's index, and make the record of a pack that this upload has written."""
+        if pack := self._known.get(id):
+            self._reuse.note(id, pack)
+            return None if is_blob(id) else self._packs.index(id, pack.file)
         key = pack_key(id)
         stat = self._packs.backend.stat(key) if id[:32] == self._upload else None
-        index = self._indexes[id] = stat and self._packs.index(id, key)
+        index = stat and self._packs.index(id, key)
         if not (stat and index):
             raise self._missing(id)
-        return Pack(key, stat.size, index.kept, stat.stamp, now())
-
-    def _check_chunks(self, chunks: Sequence[Chunk]) -> None:
-        """Refuse a chunk that is not what its pack holds there, and one that has rotted."""
-        for chunk in chunks:
-            *_, whole = chunk.links()
-            index = self._indexes.get(whole.pack)
-            # An index without chunks is what a rewrite makes of one that was damaged.
-            if index and index.chunks and not index.has(whole):
-                raise InvalidInput(f"the pack {whole.pack} has no chunk {whole.hash} at that place")
-        reused = [chunk for chunk in chunks if chunk.pack not in self._new]
-        for chunk in self._reuse.unsound(reused):
-            raise self._missing(chunk.pack)
+        self._new.setdefault(id, Pack(key, stat.size, index.kept, stat.stamp, now()))
+        return index
 
     def _missing(self, pack: str) -> Exception:
         if not self._reuse.begun:

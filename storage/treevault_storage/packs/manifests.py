@@ -19,7 +19,7 @@ Share = Callable[[str, Callable[[], Content]], Content]
 """Takes the hashes of a manifest's text and the way to decode it, and gives its content."""
 
 _slots: Recent[dict[str, Chunk]] = Recent(50_000, len)
-"""By manifest. Its id follows from its random places, so all repositories share this."""
+"""By manifest and part. An id follows from random places, so all repositories share this."""
 
 
 class Manifests:
@@ -51,7 +51,10 @@ class Manifests:
                     parse_manifest(text, "it") if ACCOUNT.get() else json.loads(str(text, "ascii"))
                 )
                 decoded = True
-                return decode_content(data, UNLIMITED)
+                content = decode_content(data, UNLIMITED)
+                if parts := content.parts:
+                    parts.fetch, parts.name = self._packs.fetch, ref or parts.name
+                return content
             except TooLarge:
                 raise
             except InvalidInput as error:
@@ -63,18 +66,20 @@ class Manifests:
                 raise _gone(ref)
         return content
 
-    def slots(self, manifest: Stored) -> dict[str, Chunk]:
+    def slots(self, manifest: Stored, part: int | None) -> dict[str, Chunk]:
         """Its large chunks by slot. A manifest that is damaged, or finds no memory, has none."""
-        found = _slots.get(manifest.id) if manifest.patchable else {}
+        found = _slots.get(f"{manifest.id} {part}") if manifest.patchable else {}
         if found is None:
             try:
-                return self.note_slots(manifest, self.content(manifest, ""))
+                return self.note_slots(manifest, self.content(manifest, ""), part)
             except (Damaged, TooLarge, Unavailable):
                 return {}
         return found
 
-    def note_slots(self, manifest: Stored, content: Content) -> dict[str, Chunk]:
-        _slots.put(manifest.id, found := chunks_by_slot(content.stored))
+    def note_slots(self, manifest: Stored, content: Content, part: int | None) -> dict[str, Chunk]:
+        if content.parts and part is None:
+            reserve(6 * content.parts.nbytes)
+        _slots.put(f"{manifest.id} {part}", found := chunks_by_slot(content.stored, part))
         return found
 
 

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 
-from treevault_schemas.chunks import SMALL_LEAF, Buffer, Chunk
+from treevault_schemas.chunks import Buffer, Chunk
 from treevault_schemas.encodings import WIDTHS, compress
-from treevault_schemas.errors import StorageFull
+from treevault_schemas.errors import Forbidden, StorageFull
 from treevault_schemas.store import HOLD_SECONDS
 from treevault_storage.catalog import hints
 from treevault_storage.catalog.records import Records
@@ -28,13 +28,20 @@ class Reuse:
     """Safe from any thread. Until `begin`, nothing that it finds is kept from gc."""
 
     def __init__(
-        self, ledger: Ledger, packs: Packs, manifests: Manifests, upload: str, run: str | None
+        self,
+        ledger: Ledger,
+        packs: Packs,
+        manifests: Manifests,
+        upload: str,
+        run: str | None,
+        part: int | None,
     ) -> None:
         self._ledger, self._packs, self._manifests = ledger, packs, manifests
-        self._upload, self._run = upload, run
+        self._upload, self._run, self._part = upload, run, part
         self._lock = threading.Lock()
         self.begun = False
-        self._previous: Stored | None = None
+        self.latest: Stored | None = None
+        """The manifest of the run's latest checkpoint, which the upload holds."""
         self._slots: dict[str, Chunk] | None = None
         self._pinned: set[str] = set()
         self._records: dict[str, Pack | None] = {}
@@ -61,20 +68,20 @@ class Reuse:
 
         with self._lock:
             if not self.begun:
-                hold, self._previous = self._ledger.read(state)
+                hold, self.latest = self._ledger.read(state)
                 soon = now() + HOLD_SECONDS * SECOND * 9 // 10
                 if not (hold and hold.writes and hold.expires > soon):
-                    hold, self._previous = self._ledger.change(start)
+                    hold, self.latest = self._ledger.change(start)
                 self._pinned = set(hold.packs if hold else ())
                 self.begun = True
 
     def previous(self, slot: str, size: int) -> Chunk | None:
         """The chunk in this slot of the run's latest checkpoint."""
-        if not (slot and self._previous):
+        if not (slot and self.latest):
             return None
         with self._lock:
             if self._slots is None:
-                self._slots = self._manifests.slots(self._previous)
+                self._slots = self._manifests.slots(self.latest, self._part)
         chunk = self._slots.get(slot)
         return chunk if chunk and chunk.size == size else None
 
@@ -88,7 +95,7 @@ class Reuse:
             unknown = [item for item in asked if item[0] not in self._neighbours]
             hinted = self._ledger.catalog.read(partial(hints.look_up, wanted=unknown))
             known = {chunk.hash: chunk for chunk in hinted}
-            self._read_neighbours({chunk.pack for chunk in hinted if chunk.size < SMALL_LEAF})
+            self._read_neighbours({chunk.pack for chunk in hinted})
             candidates = [known.get(hash) or self._neighbours.get(hash) for hash, _ in asked]
             found |= {chunk.hash: chunk for chunk in self._pin(list(filter(None, candidates)))}
         chunks = [found.get(hash) for hash, _, _ in wanted]
@@ -107,13 +114,18 @@ class Reuse:
                     self._trusted[id] = pack is not None and self._is_sound(id, pack)
         return self._trusted[id]
 
+    def note(self, id: str, pack: Pack) -> None:
+        """Look at the file of a pack whose record is at hand, without holding up other threads."""
+        if id not in self._trusted and soundness.is_trusted(self._packs, pack):
+            self._trusted[id] = True
+
     def mend(self, good: Mapping[Chunk, Buffer]) -> None:
         """Put the right bytes over damaged chunks, which heals every checkpoint that has them."""
         by_pack: dict[str, dict[int, Buffer]] = {}
         for chunk, data in good.items():
             if stored := _as_stored(chunk, data):
                 by_pack.setdefault(chunk.pack, {})[chunk.offset] = stored
-        with self._lock, suppress(StorageFull):  # The save itself needs only a new copy.
+        with self._lock, suppress(Forbidden, StorageFull):  # The save itself needs only a new copy.
             for id, mends in by_pack.items():
                 if pack := self._ledger.read(partial(get_pack, id=id)):
                     soundness.rewrite(self._ledger, self._packs, id, pack, mends)

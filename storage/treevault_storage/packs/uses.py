@@ -89,6 +89,8 @@ class Stored:
     """Whether it has a chunk that is large enough to be patched."""
     count: int = 0
     """The checkpoints that have it, in a run or in the trash."""
+    parts: Uses = field(default_factory=dict)
+    """Where the texts of its parts are."""
 
     @classmethod
     def of(cls, chunks: list[Chunk], uses: Uses, digest: str, patchable: bool) -> "Stored":
@@ -102,8 +104,11 @@ class Stored:
     def chunks(self) -> list[Chunk]:
         return list(map(decode_sized, self.rows))
 
+    def record(self) -> Json:
+        return {name: value for name, value in vars(self).items() if value or name != "parts"}
+
     def all_uses(self) -> Uses:
-        return union([self.uses, uses_of(self.chunks)])
+        return union([self.uses, self.parts, uses_of(self.chunks)])
 
 
 def get_manifest(records: Records, id: str) -> Stored:
@@ -117,14 +122,14 @@ def has_manifest(records: Records, id: str) -> bool:
 def add_manifest(records: Records, manifest: Stored) -> None:
     """Record a manifest that no checkpoint has yet. All its packs have records."""
     if not has_manifest(records, manifest.id):
-        records.put(f"manifest/{manifest.id}", vars(manifest))
+        records.put(f"manifest/{manifest.id}", manifest.record())
         _count_uses(records, manifest, 1)
 
 
 def count_manifest(records: Records, id: str, by: int) -> None:
     manifest = get_manifest(records, id)
     manifest.count += by
-    records.put(f"manifest/{id}", vars(manifest))
+    records.put(f"manifest/{id}", manifest.record())
     if not manifest.count:
         records.put(UNUSED + id, True)
 

@@ -36,10 +36,12 @@ class Encoded(NamedTuple):
 class PackWriter:
     """The new packs of one upload in one process. Safe from any thread."""
 
-    def __init__(self, packs: Packs, upload: str, with_room: WithRoom) -> None:
+    def __init__(
+        self, packs: Packs, upload: str, with_room: WithRoom, open_packs: int = _OPEN_PACKS
+    ) -> None:
         self._packs, self._upload, self._with_room = packs, upload, with_room
         self._idle: list[_OpenPack] = []
-        self._turns = threading.Semaphore(_OPEN_PACKS)
+        self._turns = threading.Semaphore(open_packs)
         self._broken = False
         self.finished: dict[str, Stat] = {}
 

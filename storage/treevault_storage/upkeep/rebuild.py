@@ -57,6 +57,6 @@ def _add_pack(records: Records, packs: Packs, id: str, pack: Pack) -> None:
     if is_sparse(id, pack) or (index and index.kept != pack.kept):
         records.put(SPARSE + id, REWRITING)
     if index:
-        hints.add(records.tx, hints.sample(filter(pack.keeps, index.chunks)))
+        hints.add(records.tx, hints.Sample().of(filter(pack.keeps, index.chunks)))
     elif is_blob(id) and (size := pack.kept[-1]) >= SMALL_LEAF:
         hints.add(records.tx, [Chunk(id[:64], size, id, 0, size)])

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import chain
 
 from treevault_schemas.arrays import Array
 from treevault_schemas.checkpoints import Checkpoint, Damage, Verified
@@ -62,9 +63,10 @@ class _Check:
         self._check_packs([id for id in manifest.all_uses() if id not in self.sound])
         try:
             content = self._opened.manifests.content(manifest, checkpoint.ref)
+            listed = chain([content.listed()], content.parts.each() if content.parts else ())
+            doubtful = {chunk for chunks in listed for chunk in chunks if self._is_doubtful(chunk)}
         except Damaged as error:
             return Damage(checkpoint.ref, (), str(error))
-        doubtful = {chunk for chunk in content.chunks() if self._is_doubtful(chunk)}
         batches = [list(doubtful)[start::_THREADS] for start in range(_THREADS * bool(doubtful))]
         bad = {chunk for found in self._pool.map(self._packs.damaged, batches) for chunk in found}
         self._patched |= {chunk for chunk in doubtful - bad if chunk.base}

@@ -11,6 +11,7 @@ import treevault
 from tests.library.ranks.ranks import play
 from treevault.adapters.jax.private import coordination_client
 from treevault.ranks import choice
+from treevault.transfer.writer import Writer
 
 WHOLE = np.arange(64 * 8, dtype=np.float32).reshape(64, 8)
 
@@ -74,8 +75,8 @@ def load_around_a_save(location):
 
 def shut_down_during_a_save(location):
     vault = treevault.open(location)
-    commit = vault.store.commit
-    vault.store.commit = lambda *arguments: time.sleep(0.3) or commit(*arguments)
+    commit = Writer.commit
+    Writer.commit = lambda *arguments: time.sleep(0.3) or commit(*arguments)
     pending = vault.save_async("last", spread((2, 2), "x"), step=7)
     jax.distributed.shutdown()
     return pending.result().ref

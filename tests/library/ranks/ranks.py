@@ -11,7 +11,7 @@ from pathlib import Path
 from tests.servers import free_port
 
 
-def launch(parent, module, size, location, *scenes):
+def launch(parent, module, size, location, *scenes, **environment):
     """For each scene, what it returned or raised on each rank that lived to say."""
     shared = {
         "WORLD_SIZE": str(size),
@@ -26,7 +26,7 @@ def launch(parent, module, size, location, *scenes):
             exits.enter_context(
                 parent.start(
                     *("-m", f"tests.library.ranks.{module}", location, *scenes),
-                    env=os.environ | shared | {"RANK": str(rank)},
+                    env=os.environ | shared | environment | {"RANK": str(rank)},
                     cwd=Path(__file__).parents[3],
                     stdout=file,
                 )

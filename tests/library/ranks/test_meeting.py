@@ -1,5 +1,6 @@
 """How ranks meet and choose, with a thread for each rank on one real store of torch's."""
 
+import random
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -41,7 +42,7 @@ def each(jobs, program):
 
 
 def test_messages_of_any_size_arrive_and_leave_nothing_behind(store):
-    jobs, values = start(store), ["", "a" * (5 << 20), "b"]
+    jobs, values = start(store), ["", random.Random(0).randbytes(3 << 20).hex(), "b"]
     for _ in range(3):
         assert each(jobs, lambda job: save(job, values[job.rank]) == values) == [True] * 3
     assert store.num_keys() == 2

@@ -1,5 +1,7 @@
 """FSDP2, DTensors and DCP over gloo, saved by 4 processes through a server."""
 
+import io
+
 import jax
 import numpy as np
 import pytest
@@ -46,7 +48,12 @@ def four(url):
 
 
 @pytest.fixture(scope="module")
-def two(url, four):
+def directory(tmp_path_factory):
+    return tmp_path_factory.mktemp("ranks")
+
+
+@pytest.fixture(scope="module")
+def two(url, four, directory):
     return launch(
         TORCH,
         "torch_ranks",
@@ -61,10 +68,12 @@ def two(url, four):
         "dcp_load_around_a_save",
         "load_around_a_save",
         "files_from_rank_0",
+        "without_the_catalog",
         "no_gloo_network",
         "a_rank_stays_away",
         "save_again",
         "destroy_during_a_save",
+        DIRECTORY=str(directory),
     )
 
 
@@ -164,7 +173,7 @@ def test_ranks_load_one_step_when_a_save_lands_between_them(two):
 
 
 def test_dcp_loads_one_step_when_a_save_lands_between_the_ranks(two):
-    assert two["dcp_load_around_a_save"] == [[[2] * 4, 2]] * 2
+    assert two["dcp_load_around_a_save"] == [[[1] * 4, 1]] * 2
 
 
 def test_dcp_with_cached_plans_has_a_new_upload_for_each_save(two, saved):
@@ -174,6 +183,22 @@ def test_dcp_with_cached_plans_has_a_new_upload_for_each_save(two, saved):
         tree = saved.load(f"cached@{step}")
         assert torch.equal(tree["model"]["w"], step * WHOLE[:7, :5])
         assert ("late" in tree) == (step > 1)
+
+
+def test_only_rank_0_opens_the_catalog_and_equal_shards_are_stored_once(two, directory):
+    first, second = two["without_the_catalog"]
+    assert (first[:2], second[:2]) == ([True, True], [False, True])
+    assert first[2][0] > WHOLE[:64].nbytes and first[2][1:] == [0, 0]
+    with treevault.open(directory) as vault:
+        assert vault.inspect("dcp").checkpoint.new_bytes < 1000 and not vault.verify().damage
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_dcp_keeps_a_bytesio(local):
+    dcp.save({"extra": io.BytesIO(b"abc")}, storage_writer=VaultWriter(local, "run"))
+    state = {"extra": io.BytesIO()}
+    dcp.load(state, storage_reader=VaultReader(local, "run"))
+    assert state["extra"].getvalue() == local.load("run")["extra"].getvalue() == b"abc"
 
 
 def test_a_plain_tree_from_rank_0_waits_for_nobody(four):

@@ -3,6 +3,7 @@
 import os
 import pickle
 import time
+from contextlib import suppress
 from unittest.mock import patch
 
 import torch
@@ -87,10 +88,8 @@ def layouts(location):
 
 def reshard(location):
     vault, read = treevault.open(location), []
-    original = vault.store.read
-    vault.store.read = lambda reads: (
-        read.extend(extent.size for extent, _ in reads) or original(reads)
-    )
+    original = vault.store.fetch
+    vault.store.fetch = lambda reads: read.extend(span.size for span, _ in reads) or original(reads)
     rows = vault.load("layouts", path="['rows']", like=spread(WHOLE.to("meta"), line(), Shard(0)))
     share = sum(read) / WHOLE.nbytes
     columns = vault.load("layouts", path="['rows']", into=spread(0 * WHOLE, line(), Shard(1)))
@@ -159,7 +158,7 @@ def save_again(location):
 
 
 def files_from_rank_0(location):
-    files = {"other.json": b"1"} if dist.get_rank() else {"config.json": b"{}"}
+    files = "/a/folder/that/only/rank/0/has" if dist.get_rank() else {"config.json": b"{}"}
     return treevault.open(location).save("files", treevault.PerRank(1), files=files).ref
 
 
@@ -210,7 +209,22 @@ def dcp_cached_plans(location):
             state = dcp_state(step) | ({"late": 1} if step > 1 and dist.get_rank() else {})
             planner = dcp.DefaultSavePlanner(enable_plan_caching=True)
             dcp.save(state, storage_writer=VaultWriter(vault, "cached"), planner=planner)
-    return uploads
+    return list(dict.fromkeys(uploads))
+
+
+def without_the_catalog(location):
+    """Whether this rank has opened it, after saves and loads in a directory."""
+    with treevault.open(os.environ["DIRECTORY"]) as vault:
+        state, new_bytes = dcp_state(1) | {"big": spread(WHOLE[:64], line(), Shard(0))}, []
+        with suppress(treevault.NotFound):
+            vault.load("run", into=state)
+        for run in ("run", "run", "other"):
+            new_bytes.append(vault.save(run, state).new_bytes)
+        vault.load("run", into=state)
+        dcp.save(state, storage_writer=VaultWriter(vault, "dcp"))
+        dcp.load(state, storage_reader=VaultReader(vault, "dcp"))
+        same = torch.equal(state["big"].full_tensor(), WHOLE[:64])
+        return [vault.store._opened._catalog is not None, same, new_bytes]
 
 
 def dcp_state(scale):

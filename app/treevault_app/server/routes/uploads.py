@@ -24,6 +24,9 @@ router = api_router("client")
 RunInQuery = Annotated[
     str | None, Query(description="The run on whose latest checkpoint chunks may be patches.")
 ]
+PartInQuery = Annotated[
+    int | None, Query(ge=0, description="The rank of a client that saves with others.")
+]
 _LIST_BYTES = 4 * MiB
 
 
@@ -32,7 +35,11 @@ _LIST_BYTES = 4 * MiB
 )
 @needs("save")
 async def look_up_chunks(
-    request: Request, repository: Repo, upload: HoldInPath, run: RunInQuery = None
+    request: Request,
+    repository: Repo,
+    upload: HoldInPath,
+    run: RunInQuery = None,
+    part: PartInQuery = None,
 ) -> Response:
     """Say which of the document's `wanted` chunks are stored, and keep those from gc."""
     capacity: Capacity = request.app.state.capacity
@@ -43,7 +50,9 @@ async def look_up_chunks(
         wanted, again = wire.decode_wanted(asked.get("wanted")), asked.get("again") is True
         answers = [
             {"chunk": chunk and encode_sized(chunk), "base": base, "room": room}
-            for chunk, base, room in repository.upload(upload, run).look_up(wanted, again)
+            for chunk, base, room in repository.upload(upload, run, part=part).look_up(
+                wanted, again
+            )
         ]
         return compressible_reply(request, wire.dumps({"answers": answers}))
 
@@ -55,12 +64,19 @@ async def look_up_chunks(
 @router.post("/v1/uploads/{upload}/chunks", response_model=api.Chunks, openapi_extra=openapi.FRAMES)
 @needs("save")
 async def put_chunks(
-    request: Request, repository: Repo, upload: HoldInPath, run: RunInQuery = None
+    request: Request,
+    repository: Repo,
+    upload: HoldInPath,
+    run: RunInQuery = None,
+    part: PartInQuery = None,
 ) -> Response:
     """Store the pieces durably, having checked each one's hash, and say where they are."""
     capacity: Capacity = request.app.state.capacity
     body = _frames(request)
-    document, opened = Document(body, _LIST_BYTES, wire.MAX_PIECES), repository.upload(upload, run)
+    document, opened = (
+        Document(body, _LIST_BYTES, wire.MAX_PIECES),
+        repository.upload(upload, run, part=part),
+    )
     work = capacity.small if body.at_most <= SMALL_BODY else capacity.transfer
     chunks: list[Chunk] = []
     async with capacity.blobs.take(await document.measure() + min(body.at_most, BATCH_BYTES)):

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -21,9 +20,11 @@ from torch.futures import Future
 
 from treevault.adapters.torch.memory import DTYPES
 from treevault.adapters.torch.private import set_in_state_dict
+from treevault.loading.agreement import agreed_reader
 from treevault.loading.load import load_subtrees
 from treevault.loading.slots import target
 from treevault.objects.adapters import framework_named
+from treevault.objects.job import current_group
 from treevault.transfer.boxes import box
 from treevault.transfer.plan import Target
 from treevault.transfer.reader import Reader
@@ -34,6 +35,7 @@ from treevault_schemas.descriptions import Types, describe
 from treevault_schemas.errors import Conflict, InvalidInput, NotFound, Unsupported
 from treevault_schemas.nodes import LIST, Node, Tree
 from treevault_schemas.refs import Ref
+from treevault_schemas.store import Manifest
 
 _Path = tuple[str | int, ...]
 
@@ -41,13 +43,16 @@ _Path = tuple[str | int, ...]
 class VaultReader(StorageReader):
     """If `ref` names nothing, this raises NotFound at once, where `dcp.load` would wrap it.
 
-    Where a save lands while the ranks open `ref`, all load the newest that any of them found.
+    Where a save lands while the ranks open `ref`, all load what the first of them found.
     """
 
     def __init__(self, vault: Vault, ref: str) -> None:
         self._store = vault.store
-        inspection = vault.inspect(ref)
-        self.checkpoint, self._entries = inspection.checkpoint, _by_name(inspection.content)
+        group = current_group(vault.rank_timeout)
+        with agreed_reader(vault.store, vault._ref(ref), "", group) as reader:
+            self.checkpoint, self._entries = reader.checkpoint, _by_name(reader.content)
+            self._manifest = Manifest(reader.checkpoint, reader.content)
+            self._shared = reader.shared_lease
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         if checkpoint_id is not None:
@@ -69,18 +74,17 @@ class VaultReader(StorageReader):
         pass
 
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
-        return replace(plan, storage_data=(self.checkpoint.created, *self._identity()))
+        return replace(plan, storage_data=self.checkpoint.id)
 
     def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
-        if len({plan.storage_data[1].run for plan in plans}) > 1:
-            raise Conflict("the ranks opened checkpoints of different runs")
-        _, *newest = max(plan.storage_data for plan in plans)
-        return [replace(plan, storage_data=newest) for plan in plans]
+        if len({plan.storage_data for plan in plans}) > 1:
+            raise Conflict("the ranks opened different checkpoints; name the step in the ref")
+        return plans
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
         tensors = [item for item in plan.items if item.type is LoadItemType.TENSOR]
         others = [item for item in plan.items if item.type is not LoadItemType.TENSOR]
-        with self._open(*plan.storage_data) as reader:
+        with self._open() as reader:
             values = load_subtrees(
                 reader, [(item.dest_index.fqn, self._stored(item)) for item in others]
             )
@@ -98,23 +102,19 @@ class VaultReader(StorageReader):
         done.set_result(None)
         return done
 
-    def _identity(self) -> tuple[Ref, str]:
-        return Ref(self.checkpoint.run, self.checkpoint.step), self.checkpoint.id
-
-    @contextmanager
-    def _open(self, ref: Ref, checkpoint_id: str) -> Iterator[Reader]:
-        """Read the checkpoint that the ranks agreed on, if the plan that was made fits it."""
-        changed = Conflict(f"{ref.run} changed while the ranks opened it; load it again")
+    def _open(self) -> Reader:
+        if self._shared:
+            return Reader(self._store, self._manifest, self._shared)
+        changed = Conflict(f"{self.checkpoint.ref} was replaced or deleted after it was opened")
         try:
-            reader = Reader(self._store, ref)
+            reader = Reader(self._store, Ref(self.checkpoint.run, self.checkpoint.step))
         except NotFound:
             raise changed from None
-        with reader:
-            planned = self.read_metadata()
-            self.checkpoint, self._entries = reader.checkpoint, _by_name(reader.content)
-            if self._identity() != (ref, checkpoint_id) or self.read_metadata() != planned:
-                raise changed
-            yield reader
+        if reader.checkpoint.id != self.checkpoint.id:
+            reader.close()
+            raise changed
+        self._entries = _by_name(reader.content)
+        return reader
 
     def _stored(self, item: ReadItem) -> Tree:
         return self._entries[item.storage_index.fqn][1]

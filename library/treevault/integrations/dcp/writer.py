@@ -1,31 +1,30 @@
 """DCP's storage writer. Each rank stores what the plan gives it, and the coordinator commits."""
 
+import json
 import os
+import time
 import uuid
+from collections.abc import Iterable
 from dataclasses import replace
-from itertools import chain
+from functools import partial
 from typing import Any, Unpack
 
-import torch
 from torch.distributed.checkpoint.metadata import Metadata
-from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteItem, WriteItemType
+from torch.distributed.checkpoint.planner import SavePlan, SavePlanner
 from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
 from torch.futures import Future
 
-from treevault.adapters.torch import dtensor, memory
 from treevault.adapters.torch.group import current_group
-from treevault.objects.adapters import framework_named
-from treevault.saving.capture import write_tree
+from treevault.integrations.dcp.items import join_items, probes_of, write_items
+from treevault.ranks.board import Job
 from treevault.saving.labels import Labels, commit_for
-from treevault.saving.merge import merge
-from treevault.saving.save import PART
 from treevault.transfer.writer import Writer
 from treevault.vault import Vault
-from treevault_schemas.arrays import Form, Sharded
 from treevault_schemas.checkpoints import Checkpoint
-from treevault_schemas.content import Content
-from treevault_schemas.errors import InvalidInput, Unsupported
-from treevault_schemas.nodes import DICT, LIST, Node, Tree
+from treevault_schemas.chunks import Buffer
+from treevault_schemas.errors import InvalidInput, Unavailable, Unsupported
+from treevault_schemas.scalars import Json
+from treevault_schemas.store import HOLD_SECONDS
 
 
 class VaultWriter(StorageWriter):
@@ -33,7 +32,7 @@ class VaultWriter(StorageWriter):
 
     def __init__(self, vault: Vault, run: str, **labels: Unpack[Labels]) -> None:
         self._vault, self._commit = vault, commit_for(run, **labels)
-        self._upload, self._is_coordinator = "", False
+        self._upload, self._ranks, self._is_coordinator = "", 1, False
         self.checkpoint: Checkpoint | None = None
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
@@ -53,80 +52,73 @@ class VaultWriter(StorageWriter):
         return plan
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
-        self._upload = uuid.uuid4().hex
-        if not all(plan.usable for plan in plans) and (ranks := current_group(0)):
+        self._upload, self._ranks = uuid.uuid4().hex, len(plans)
+        if len(plans) > 1 and not all(plan.usable for plan in plans):
             # For a plan that has not changed, a rank takes its cached one and drops what we send.
-            ranks.job.board.put(f"dcp/{self._commit.run}", self._upload.encode())
-        return [replace(plan, storage_data=[self._upload]) for plan in plans]
+            _job().board.put(f"dcp/{self._commit.run}", self._upload.encode())
+        return [replace(plan, storage_data=[part, self._upload]) for part, plan in enumerate(plans)]
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
-        upload = self._upload_for(plan)
+        part, upload = self._place_of(plan)
+        vault, invitation = self._vault, None if self._is_coordinator else _invitation(upload, part)
         with Writer(
-            self._vault.store, upload, run=self._commit.run, compress=self._vault.compress
+            vault.store,
+            upload,
+            run=self._commit.run,
+            compress=vault.compress,
+            part=part,
+            invitation=invitation,
         ) as writer:
-            parts = [_write_item(writer, item, planner) for item in plan.items]
-            writer.hand_over()
+            if self._is_coordinator and self._ranks > 1:
+                self._invite(writer, probes_of(plan.items, planner), part)
+            report = write_items(writer, plan.items, planner)
+        results = [WriteResult(i.index, i.tensor_storage_size() or 0, None) for i in plan.items]
         done: Future[list[WriteResult]] = Future()
         done.set_result(
-            [
-                WriteResult(item.index, item.tensor_storage_size() or 0, PART.encode(part))
-                for item, part in zip(plan.items, parts, strict=True)
-            ]
+            [replace(first, storage_data=report) for first in results[:1]] + results[1:]
         )
         return done
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
-        parts = (
-            _under(result.index.fqn, PART.decode(result.storage_data))
-            for result in chain.from_iterable(results)
-        )
-        merged = merge(chain([Content(Node(DICT, [], []))], parts), union=True)
-        by_name = dict(zip(merged.tree.keys, merged.tree.children, strict=True))
+        reports = [rank[0].storage_data if rank else None for rank in results]
         paths = metadata.planner_data or {name: (name,) for name in metadata.state_dict_metadata}
-        root: dict[Any, Any] = {}
-        for name, path in paths.items():
-            level = root
-            for key in path[:-1]:
-                level = level.setdefault(key, {})
-            level[path[-1]] = by_name[name]
         with Writer(self._vault.store, self._upload, run=self._commit.run) as writer:
-            self.checkpoint = writer.commit(self._commit, Content(_nested(root), merged.types))
+            self.checkpoint = writer.commit(self._commit, join_items(writer, reports, paths))
 
-    def _upload_for(self, plan: SavePlan) -> str:
-        """The upload that the coordinator named for this save."""
-        # Taking the id out of the plan keeps it out of the planner's cache.
-        if type(plan.storage_data) is list and plan.storage_data:
-            return str(plan.storage_data.pop())
-        if self._is_coordinator:
-            return self._upload
-        ranks = current_group(0)
-        if not (ranks and (upload := ranks.job.board.get(f"dcp/{self._commit.run}"))):
+    def _place_of(self, plan: SavePlan) -> tuple[int, str]:
+        """This rank's part of the manifest, and the upload that the coordinator named."""
+        if type(plan.storage_data) is not list:
+            raise InvalidInput(
+                "the planner has cached its plan for another storage writer; give VaultWriter a "
+                "planner without enable_plan_caching, or one of a subclass of its own"
+            )
+        part, *upload = plan.storage_data
+        del plan.storage_data[1:]  # This keeps the upload out of the planner's cache.
+        if upload or self._is_coordinator:
+            return part, upload[0] if upload else self._upload
+        if not (posted := _job().board.get(f"dcp/{self._commit.run}")):
             raise InvalidInput(f"the coordinator is not saving to the run {self._commit.run!r}")
-        return upload.decode()
+        return part, posted.decode()
+
+    def _invite(self, writer: Writer, probes: Iterable[Buffer], own: int) -> None:
+        invitations: list[Json] = [{}] * self._ranks
+        try:
+            invitations = writer.invite(self._ranks, probes)
+        finally:  # The other ranks hear of a failure from DCP, once they have written.
+            for part in set(range(self._ranks)) - {own}:
+                _job().send(f"dcp/{writer.upload}/{part}", json.dumps(invitations[part]).encode())
 
 
-def _write_item(writer: Writer, item: WriteItem, planner: Any) -> Content:
-    whole = planner.state_dict[item.index.fqn]
-    if item.type is not WriteItemType.SHARD:
-        value = planner.resolve_data(item) if item.tensor_data else whole
-        return write_tree(writer, value, item.index.fqn)
-    assert item.tensor_data is not None
-    local: torch.Tensor = planner.resolve_data(item).detach()
-    form = Form(framework_named("torch").form(local).dtype, tuple(item.tensor_data.size), "torch")
-    layout = dtensor.layout(whole) if dtensor.is_dtensor_class(type(whole)) else Sharded(())
-    shard = (tuple(item.tensor_data.chunk.offsets), tuple(local.shape), memory.source(local))
-    return Content(writer.sharded(form, layout, [shard] if local.numel() else []))
+def _job() -> Job:
+    ranks = current_group(0)
+    assert ranks, "DCP has several ranks only in a job"
+    return ranks.job
 
 
-def _under(name: str, part: Content) -> Content:
-    return Content(Node(DICT, [part.tree], [name]), part.types)
-
-
-def _nested(level: Any) -> Tree:
-    """DCP's paths have a string for each key of a dict, and an int for each item of a list."""
-    if type(level) is not dict:
-        return level
-    if level and all(type(key) is int for key in level):
-        # DCP leaves out an empty dict, which in a list would move the items after it.
-        return Node(LIST, [_nested(level.get(index, {})) for index in range(max(level) + 1)])
-    return Node(DICT, list(map(_nested, level.values())), list(map(str, level)))
+def _invitation(upload: str, part: int) -> Json:
+    """Wait for what the coordinator has found in the catalog, which only it opens."""
+    look = partial(_job().receive, f"dcp/{upload}/{part}", remove=True)
+    message = _job().poll(look, time.monotonic() + HOLD_SECONDS)
+    if message is None:
+        raise Unavailable(f"the coordinator did not begin the save within {HOLD_SECONDS} s")
+    return json.loads(message)

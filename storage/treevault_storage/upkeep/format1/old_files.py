@@ -80,7 +80,7 @@ class _Converter:
         # Of two manifests for one step, the later overwrote the earlier.
         if key not in self.records or self.records[key]["sequence"] < record["sequence"]:
             manifest = self._store(old)
-            self.records[f"manifest/{manifest.id}"] = vars(manifest)
+            self.records[f"manifest/{manifest.id}"] = manifest.record()
             entry = {name: value for name, value in record.items() if name != "run"}
             more: Json = {"parents": [], "descent": [], "source": None, "manifest": manifest.id}
             self.records[key] = entry | more

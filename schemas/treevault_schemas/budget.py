@@ -10,7 +10,7 @@ from typing import Protocol
 
 from treevault_schemas.limits import KiB, MiB
 
-LARGE = 64 * MiB
+LARGE = 96 * MiB
 """Work that needs this much would hold the GIL for long, if it were done in single calls to C."""
 
 

@@ -19,7 +19,7 @@ from treevault_schemas.scalars import Json, Member, Value
 from treevault_schemas.strict_json import decode_text, parse_json
 from treevault_schemas.treespec import LEAF_SPEC
 
-ARRAY_BYTES, CHUNK_BYTES = 130, 300
+_ARRAY_BYTES, _CHUNK_BYTES = 130, 300
 _LEAF_SPEC = '{"type":null,"context":null,"children_spec":[]}'
 
 
@@ -30,29 +30,30 @@ class Weight(NamedTuple):
     """An array counts once for each place that it has."""
     held: int
     """The tree's own objects take this many bytes."""
+    records: int
+    """This many of those bytes are the records of its arrays, shards and chunks."""
     text: int
-    """Its keys, scalars, contexts and forms take this many bytes as JSON, wherever they occur."""
+    """Its keys, scalars, contexts and distinct forms take this many bytes as JSON."""
+    forms: int
+    """A form for each array takes this many bytes as JSON."""
     paths: int
     """The paths of its nodes and leaves take this many bytes together."""
 
 
 def weigh(tree: Tree) -> Weight:
-    nodes = leaves = arrays = held = text = paths = 0
+    nodes = leaves = arrays = held = records = text = form_text = paths = 0
     forms: dict[Form, int] = {}
     large: set[Array] = set()
     stack: list[tuple[Node, int]] = [(Node(LIST, [tree]), 0)]
     while stack:
         node, path = stack.pop()
-        extra, extra_text = (
+        size, length = (
             _weigh_data([node.keys, node.context]) if node.keys or node.context else (0, 0)
         )
-        nodes, held, text = (
-            nodes + 1,
-            held + 200 + 26 * len(node.children) + extra,
-            text + extra_text,
-        )
-        text += len(node.type)
-        paths += (path + 9) * len(node.children) + (extra_text if node.keys else 0)
+        nodes += 1
+        held += 200 + 26 * len(node.children) + size
+        text += len(node.type) + length
+        paths += (path + 9) * len(node.children) + (length if node.keys else 0)
         for index, child in enumerate(node.children):
             if type(child) is Node:
                 stack.append((child, path + _path_bytes(node, index) if child.children else 0))
@@ -62,32 +63,45 @@ def weigh(tree: Tree) -> Weight:
                 size, length = _weigh_data(child)
                 held, text = held + size, text + length
                 continue
-            if (length := forms.get(child.form)) is None:
+            if child.form not in forms:
                 size, length = _weigh_data(child.form)
-                held, forms[child.form] = held + size, length
-            arrays, text = arrays + 1, text + length
+                held, text, forms[child.form] = held + size, text + length, length
+            arrays, form_text = arrays + 1, form_text + forms[child.form]
             if type(child.data) is tuple and len(child.data) == 1 and not child.data[0].base:
-                held += ARRAY_BYTES + CHUNK_BYTES
+                records += _ARRAY_BYTES + _CHUNK_BYTES
             elif child not in large:
                 large.add(child)
-                held += _weigh_records(child)
-    return Weight(nodes, leaves, arrays, held, text, paths)
+                records += _weigh_records(child)
+    return Weight(nodes, leaves, arrays, held + records, records, text, form_text, paths)
 
 
 def reserve_for(
-    tree: Tree, *, node: int = 0, leaf: int = 0, array: int = 0, text: int = 0, paths: int = 0
+    tree: Tree,
+    path: str = "",
+    *,
+    node: int = 0,
+    leaf: int = 0,
+    array: int = 0,
+    text: int = 0,
+    paths: int = 0,
 ) -> None:
     """Reserve so many bytes for each node, leaf and array, and so many copies of text and paths."""
     if ACCOUNT.get():
         weight = weigh(tree)
         items = node * weight.nodes + leaf * weight.leaves + array * weight.arrays
-        reserve(items + text * weight.text + paths * weight.paths)
+        above = getsizeof(path) * (weight.nodes + weight.leaves) if path else 0
+        reserve(items + text * (weight.text + weight.forms) + paths * (weight.paths + above))
 
 
 def weigh_content(content: Content) -> Weight:
     files = Node(LIST, list(content.files.values()), list(content.files))
     types = Node(LIST, [], context=dict(content.types))
     return weigh(Node(LIST, [content.tree, files, types]))
+
+
+def commit_bytes(weight: Weight) -> int:
+    """Estimate what a commit needs beside its tree. Reading the manifest back takes no more."""
+    return 800 * weight.nodes + 200 * weight.leaves + 2 * weight.records + 4 * weight.text
 
 
 def weigh_json(text: str, *, shared_leaves: bool = False) -> int:
@@ -117,10 +131,10 @@ def parse_manifest(data: Buffer, what: str) -> Json:
     return parse_json(text, what, shared=LEAF_SPEC)
 
 
-def reserve_row(text: str) -> None:
+def reserve_row(text: bytes) -> None:
     """Reserve for one item of a list and its reply. It never waits, so a transaction may ask."""
     if ACCOUNT.get():
-        reserve(2000 + (2 * weigh_json(text) if len(text) > 500 else 0), wait=False)
+        reserve(2000 + (2 * weigh_json(text.decode()) if len(text) > 500 else 0), wait=False)
 
 
 def _path_bytes(node: Node, index: int) -> int:
@@ -135,10 +149,10 @@ def _weigh_records(array: Array) -> int:
             * (300 + 80 * len(array.form.shape))
             * (listed.number in listed.parts.first_users)
         )
-        return ARRAY_BYTES + layout + 2 * listed.parts.nbytes // len(listed.parts.arrays)
+        return _ARRAY_BYTES + layout + 2 * listed.parts.nbytes // len(listed.parts.arrays)
     links = sum(1 for chunk in array.chunks() for _ in chunk.links())
     shards = len(array.data.shards) if isinstance(array.data, Sharded) else 0
-    return ARRAY_BYTES + CHUNK_BYTES * links + shards * (300 + 80 * len(array.form.shape))
+    return _ARRAY_BYTES + _CHUNK_BYTES * links + shards * (300 + 80 * len(array.form.shape))
 
 
 def _weigh_data(data: Any) -> tuple[int, int]:
@@ -152,14 +166,10 @@ def _weigh_data(data: Any) -> tuple[int, int]:
         return size, sum(
             len(json.dumps(data[at : at + MiB])) for at in range(0, len(data) + 1, MiB)
         )
-    if isinstance(data, list | tuple | dict | Member | Value):
-        parts = (
-            [*data, *data.values()]
-            if isinstance(data, dict)
-            else data
-            if isinstance(data, list | tuple)
-            else (data.type, data.name if isinstance(data, Member) else data.data)
-        )
+    if isinstance(data, Member | Value):
+        data = data.type, data.name if isinstance(data, Member) else data.data
+    if isinstance(data, list | tuple | dict):
+        parts = [*data, *data.values()] if isinstance(data, dict) else data
         length = 24
         for part_size, part_length in map(_weigh_data, parts):
             size, length = size + part_size, length + part_length

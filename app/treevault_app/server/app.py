@@ -13,9 +13,10 @@ from treevault_app import web
 from treevault_app.server import openapi
 from treevault_app.server.access import Access
 from treevault_app.server.admission import admit
-from treevault_app.server.allocator import collect_less_often, share_one_arena
+from treevault_app.server.allocator import collect_less_often, share_one_arena, switch_threads_often
 from treevault_app.server.capacity import Capacity
 from treevault_app.server.gate import Gate
+from treevault_app.server.memory import Accounting, Memory
 from treevault_app.server.routes import (
     analyses,
     checkpoints,
@@ -73,6 +74,8 @@ def create_app(settings: Settings | None = None) -> FastAPI:
     )
     app.state.settings = settings or read_settings()
     app.add_middleware(Gate, settings=app.state.settings, error_page=web.error_page)
+    app.state.memory = Memory(int(app.state.settings.tree_memory), app.state.settings.queue_seconds)
+    app.add_middleware(Accounting, memory=app.state.memory)
     for router in ROUTERS:
         app.include_router(router)
     return app
@@ -82,9 +85,11 @@ def create_app(settings: Settings | None = None) -> FastAPI:
 async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
     share_one_arena()
     collect_less_often()
+    switch_threads_often()
     settings: Settings = app.state.settings
     app.state.capacity = Capacity(settings)
-    with closing(Service(settings.data, settings.catalog)) as app.state.service:
+    sharing = app.state.memory.sharing
+    with closing(Service(settings.data, settings.catalog, sharing)) as app.state.service:
         app.state.access = Access(settings, app.state.service)
         yield
 

@@ -4,12 +4,13 @@ import asyncio
 import math
 from collections import deque
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 from typing import Any, TypeVar
 
 from anyio import CapacityLimiter, to_thread
 
 from treevault_app.server.settings import Settings
+from treevault_schemas import budget
 from treevault_schemas.errors import Unavailable
 from treevault_schemas.limits import KiB
 
@@ -17,6 +18,8 @@ T = TypeVar("T")
 
 SMALL_BODY = 256 * KiB
 """A connection's buffers hold this much anyway, so such a body never waits behind large ones."""
+SLOW_SECONDS = 0.5
+"""Chunks that take longer than this to pass give up their turn, and keep only their memory."""
 _LONG_JOBS = 4
 
 
@@ -29,27 +32,32 @@ class Budget:
         self._waiting: deque[tuple[int, asyncio.Event]] = deque()
 
     @asynccontextmanager
-    async def take(self, amount: int = 1) -> AsyncIterator[None]:
-        """Borrow `amount` for the block. An amount above the total gets all of it."""
+    async def take(self, amount: int = 1, seconds: float | None = None) -> AsyncIterator[None]:
+        """Borrow `amount` for the block, or for its first `seconds`. Too much means all of it."""
         if amount <= self._free_up_to:
             yield
             return
         amount, granted = min(amount, self._total), asyncio.Event()
         self._waiting.append((amount, granted))
         self._grant()
-        try:
-            try:
-                async with asyncio.timeout(self._patience):
-                    await granted.wait()
-            except TimeoutError:
-                raise Unavailable(f"the server is busy with {self._what}; try again") from None
-            yield
-        finally:
+
+        def give_back() -> None:
             if granted.is_set():
                 self._left += amount
             else:
                 self._waiting.remove((amount, granted))
             self._grant()
+
+        with ExitStack() as exits:
+            exits.callback(give_back)
+            try:
+                async with asyncio.timeout(self._patience):
+                    await granted.wait()
+            except TimeoutError:
+                raise Unavailable(f"the server is busy with {self._what}; try again") from None
+            if seconds is not None:
+                exits.callback(asyncio.get_running_loop().call_later(seconds, exits.close).cancel)
+            yield
 
     def _grant(self) -> None:
         while self._waiting and self._waiting[0][0] <= self._left:
@@ -64,11 +72,20 @@ class Capacity:
         self.uploads = Budget("other uploads", settings.max_uploads, patience)
         self.downloads = Budget("other downloads", settings.max_downloads, patience)
         self.heads = Budget("other HEAD requests", settings.max_downloads, patience)
-        self.blobs = Budget("other blobs", settings.blob_memory, patience, SMALL_BODY)
-        self.parsed = Budget("other large bodies", settings.parsed_memory, patience, SMALL_BODY)
+        self.chunks_in = Budget("other saves", settings.blob_memory, patience, SMALL_BODY)
+        self.chunks_out = Budget("other loads", settings.blob_memory, patience, SMALL_BODY)
+        # Decoding takes a few hundred times a body's size, and the GIL.
+        self.small_bodies = Budget("other bodies", 2 * SMALL_BODY, patience, 4 * KiB)
         self._long = Budget("other long jobs", _LONG_JOBS, patience)
         self._transfer_threads = CapacityLimiter(math.inf)
         self._health_threads = CapacityLimiter(2)
+
+    async def reserve(self, nbytes: int) -> None:
+        """Reserve memory for the request. If that means waiting, a thread does it."""
+        try:
+            budget.reserve(nbytes)
+        except Unavailable:
+            await self.transfer(budget.reserve, nbytes)
 
     async def transfer(self, function: Callable[..., T], *args: Any) -> T:
         """Run work that a budget bounds, apart from the threads that small requests share."""

@@ -1,6 +1,5 @@
 """Reading the frames of an upload's requests, which `treevault.client.wire` defines."""
 
-import re
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import replace
 
@@ -9,28 +8,29 @@ from pydantic import ValidationError
 
 from treevault.client import wire
 from treevault_app.server.bodies import Body
+from treevault_app.server.capacity import Capacity
 from treevault_app.server.problems import invalid
 from treevault_schemas import api
+from treevault_schemas.budget import reserve
 from treevault_schemas.checkpoints import Commit, decode_metrics
 from treevault_schemas.chunks import CHUNK_SIZE, Piece, scratch
 from treevault_schemas.content import Content, decode_content
 from treevault_schemas.errors import InvalidInput, TooLarge
 from treevault_schemas.limits import Limits
 from treevault_schemas.scalars import Json, decode_meta
-from treevault_schemas.strict_json import parse_json
 from treevault_schemas.values import decode
+from treevault_schemas.weights import parse_manifest
 
 BATCH_BYTES = CHUNK_SIZE
 """What one request holds in memory before it is stored."""
-_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 
 
 class Document:
     """The JSON at the start of a request, whose sizes are known before any of it is in memory."""
 
-    def __init__(self, body: Body, most_bytes: int, most_nodes: int) -> None:
-        self._body, self._most_bytes, self._most_nodes = body, most_bytes, most_nodes
-        self._packed, self._read = scratch(0), 0
+    def __init__(self, body: Body, most_bytes: int) -> None:
+        self._body, self._most_bytes = body, most_bytes
+        self._packed, self._read, self._size = scratch(0), 0, 0
 
     async def measure(self) -> int:
         """Read its beginning, and return the bytes that it takes, packed or not."""
@@ -46,18 +46,22 @@ class Document:
         if size < 0:
             raise InvalidInput("the document is one zstd frame that states its content size")
         self._check(size)
+        self._size = size
         return max(size, int(packed))
 
-    async def receive(self) -> None:
+    async def receive(self, capacity: Capacity) -> None:
+        await capacity.reserve(len(self._packed))
         await self._body.exactly(self._packed[self._read :], "the document")
 
     def decode(self) -> dict[str, Json]:
+        reserve(2 * self._size)
         try:
             text = zstandard.ZstdDecompressor().decompress(self._packed, allow_extra_data=False)
         except zstandard.ZstdError as error:
             raise InvalidInput(f"the document's zstd frame is malformed: {error}") from None
-        self._check_density(text)
-        if type(found := parse_json(text, "the document")) is not dict:
+        if not text.isascii():  # One wide character widens the whole string.
+            reserve(4 * self._size)
+        if type(found := parse_manifest(text, "the document")) is not dict:
             raise InvalidInput("the document is a JSON object")
         return found
 
@@ -65,17 +69,9 @@ class Document:
         if size > self._most_bytes:
             raise TooLarge(f"the document has {size} bytes; the limit is {self._most_bytes}")
 
-    def _check_density(self, text: bytes) -> None:
-        """`[[],[],…]` parses to 25 times its size. No manifest's records are nearly that dense."""
-        allowed = self._most_nodes + len(text) // 6
-        if text.count(b"[") + text.count(b"{") > allowed:
-            bare = _STRING.sub(b"", text)
-            if bare.count(b"[") + bare.count(b"{") > allowed:
-                raise TooLarge(f"the manifest has more than {self._most_nodes} nodes and leaves")
-
 
 async def batches(body: Body, announced: Sequence[wire.Announced]) -> AsyncIterator[list[Piece]]:
-    """The pieces with their bytes, which end the body. Each batch is overwritten by the next."""
+    """Receive the pieces' bytes, which end the body. Each batch is overwritten by the next."""
     memory = scratch(min(sum(size for size, _ in announced), BATCH_BYTES))
     batch: list[Piece] = []
     used = 0

@@ -24,9 +24,13 @@ _BY_MEDIA_TYPE |= dict.fromkeys(
 _ACCEPTED: dict[str, Output] = {**_BY_MEDIA_TYPE, OUTPUTS["npy"].media_type: OUTPUTS["npy"]}
 
 
-def body_format(request: Request, name: str | None) -> Format:
+def refuse_encoded(request: Request) -> None:
     if request.headers.get("content-encoding", "identity") != "identity":
         raise Problem(415, "unsupported_media_type", "send the body without a Content-Encoding")
+
+
+def body_format(request: Request, name: str | None) -> Format:
+    refuse_encoded(request)
     if name is not None:
         return FORMATS[name]
     given = media_type(request)

@@ -12,9 +12,11 @@ from starlette.types import Receive, Scope, Send
 
 from treevault.client import wire
 from treevault.formats.layout import Layout
+from treevault_app.server.admission import base_path
 from treevault_app.server.capacity import Capacity
 from treevault_app.server.ranges import answer
-from treevault_schemas.checkpoints import Checkpoint, encode_checkpoint
+from treevault_schemas.budget import resize
+from treevault_schemas.checkpoints import Checkpoint
 from treevault_schemas.chunks import Buffer
 from treevault_schemas.limits import KiB, MiB
 from treevault_schemas.refs import Ref
@@ -28,9 +30,11 @@ class JsonReply(JSONResponse):
         return wire.dumps(content)
 
 
-def created(checkpoint: Checkpoint) -> Response:
-    location = wire.checkpoint_path(Ref(checkpoint.run, checkpoint.step))
-    return JsonReply(encode_checkpoint(checkpoint), 201, {"location": location})
+def created(request: Request, checkpoint: Checkpoint, *below: str) -> Response:
+    location = base_path(request) + wire.checkpoint_path(
+        Ref(checkpoint.run, checkpoint.step), *below
+    )
+    return JsonReply(encode(checkpoint), 201, {"location": location})
 
 
 def page_reply(items: Iterable[object], next: str | None = None) -> Response:
@@ -38,16 +42,17 @@ def page_reply(items: Iterable[object], next: str | None = None) -> Response:
 
 
 def manifest_reply(request: Request, checkpoint: Checkpoint, text: Buffer) -> Response:
-    data = b'{"checkpoint":%s,"content":%s}' % (wire.dumps(encode(checkpoint)), text)
-    return compressible_reply(request, data)
+    parts = b'{"checkpoint":', wire.dumps(encode(checkpoint)), b',"content":', text, b"}"
+    return compressible_reply(request, b"".join(parts))
 
 
 def compressible_reply(request: Request, data: bytes) -> Response:
-    """JSON that is mostly hashes and places, compressed for a client that accepts that."""
+    """Send JSON that is mostly hashes and places, compressed for a client that accepts that."""
     headers = {"vary": "accept-encoding"}
     accepted = request.headers.get("accept-encoding", "").replace(" ", "").split(",")
     if len(data) > 4 * KiB and "zstd" in accepted:
         data, headers["content-encoding"] = zstandard.compress(data, 1), "zstd"
+    resize(len(data))  # A slow reader holds on to no more than this.
     return Response(data, headers=headers, media_type="application/json")
 
 

@@ -7,14 +7,16 @@ from fastapi import APIRouter, Depends, Header, Path, Query, Request, Response
 from fastapi.routing import APIRoute
 
 from treevault_app.server.admission import admit, repository_of
-from treevault_app.server.bodies import media_type, parse_json
+from treevault_app.server.bodies import media_type, reserve_small_body
 from treevault_app.server.problems import PROBLEM_JSON, problem_of, wrong_media_type
 from treevault_app.server.replies import JsonReply
 from treevault_app.server.roles import declared_role
 from treevault_schemas.chunks import hash_of
-from treevault_schemas.errors import InvalidInput, did_you_mean
+from treevault_schemas.errors import InvalidInput, TreevaultError, did_you_mean
 from treevault_schemas.refs import Ref, make_ref
 from treevault_schemas.scalars import Json
+from treevault_schemas.strict_json import decode_text, parse_json
+from treevault_schemas.weights import weigh_json
 from treevault_storage.repository import Repository
 
 RunInPath = Annotated[str, Path(description="The run's name.", examples=["gpt2"])]
@@ -92,6 +94,7 @@ class _StrictRoute(APIRoute):
                 return await handle(request)
             if media_type(request) != "application/json":
                 raise wrong_media_type(media_type(request), ["application/json"])
+            await reserve_small_body(request)
             return await handle(_StrictRequest(request.scope, request.receive))
 
         return handle_strictly
@@ -100,8 +103,10 @@ class _StrictRoute(APIRoute):
 class _StrictRequest(Request):
     async def json(self) -> Json:
         try:
-            return parse_json(await self.body(), "the body")
-        except InvalidInput as error:
+            text = decode_text(await self.body())
+            await self.app.state.capacity.reserve(len(text) + 2 * weigh_json(text))
+            return parse_json(text, "the body")
+        except TreevaultError as error:
             raise problem_of(error) from None
 
 

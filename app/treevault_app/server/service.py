@@ -1,7 +1,7 @@
 """The root's repository and its projects', with their quotas and tokens."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from datetime import datetime, timedelta
@@ -15,6 +15,7 @@ from treevault_app.server.recent import FRESH_SECONDS, Recent
 from treevault_app.server.tokens import Token, TokenRole
 from treevault_schemas.errors import Conflict, InvalidInput, RepositoryError
 from treevault_storage.glance import Glance, glance
+from treevault_storage.packs.manifests import Share
 from treevault_storage.repository import Repository
 from treevault_storage.settings import Settings
 
@@ -37,9 +38,10 @@ class Project:
 class Service:
     """Its methods block. A project's repository is open only while it is in use."""
 
-    def __init__(self, data: str, catalog: str | None) -> None:
+    def __init__(self, data: str, catalog: str | None, sharing: Callable[[], Share]) -> None:
         self._data, self._catalog = data.rstrip("/"), catalog
         self.root = Repository(data, catalog)
+        self.root.manifests.share, self._sharing = sharing(), sharing
         self.recent = Recent()
         self.pool = Pool(partial(self._open, create=False))
 
@@ -138,7 +140,9 @@ class Service:
         self.recent.forget()
 
     def _open(self, folder: str, create: bool) -> Repository:
-        return Repository(self._location(folder), self._catalog, create=create, namespace=folder)
+        opened = Repository(self._location(folder), self._catalog, create=create, namespace=folder)
+        opened.manifests.share = self._sharing()
+        return opened
 
     def _location(self, folder: str) -> str:
         return f"{self._data}/projects/{folder}"

@@ -70,7 +70,7 @@ class Settings(BaseSettings):
     max_uploads: PositiveInt = 8
     max_downloads: PositiveInt = 32
     blob_memory: Size = ByteSize(96 * MiB)
-    parsed_memory: Size = ByteSize(128 * MiB)
+    tree_memory: Size = ByteSize(1200 * MiB)
     queue_seconds: PositiveFloat = 20
     stall_seconds: PositiveFloat = 60
     shutdown_seconds: PositiveInt = 60

@@ -12,14 +12,19 @@ from treevault.analysis.results import Diff, LeafStats, Nonfinite
 from treevault.analysis.statistics import leaf_stats
 from treevault.transfer.reader import Reader
 from treevault.transfer.writer import Writer
+from treevault_schemas.budget import reserve
 from treevault_schemas.checkpoints import Checkpoint, Commit
 from treevault_schemas.errors import TooLarge
-from treevault_schemas.paths import locate
+from treevault_schemas.limits import MiB
+from treevault_schemas.paths import locate, select
 from treevault_schemas.refs import Ref
 from treevault_schemas.store import Store
+from treevault_schemas.weights import reserve_for
 
 _MAX_AVERAGED_LEAVES = 5_000_000
 """The limit counts the leaves of all the checkpoints, whose trees are in memory together."""
+_BUFFERS = 64 * MiB
+"""A batch of values and its working copies take this much memory."""
 
 
 @dataclass(frozen=True)
@@ -32,12 +37,24 @@ class LocalAnalyses:
         With `layers`, also say how far each layer moved, which reads its unchanged arrays too.
         """
         with Reader(self.store, a) as before, Reader(self.store, b) as after:
+            reserve(_BUFFERS)
+            for reader in before, after:
+                reserve_for(
+                    select(reader.content.tree, path),
+                    node=1100,
+                    leaf=900,
+                    array=600,
+                    text=2,
+                    paths=2,
+                )
             return compare(before, after, path, layers)
 
     def stats(self, ref: Ref, path: str = "") -> list[LeafStats]:
         """Describe the values of each leaf and Zero, in the whole tree or below `path`."""
         with Reader(self.store, ref) as reader:
             place, tree = locate(reader.content.tree, path)
+            reserve(_BUFFERS)
+            reserve_for(tree, place, node=300, leaf=1200, array=2000, paths=4)
             return leaf_stats(reader, values_with_paths(tree, place))
 
     def first_nonfinite(self, run: str, strict: bool = False) -> Nonfinite | None:
@@ -46,6 +63,7 @@ class LocalAnalyses:
         Unless `strict`, masks and placeholders such as `best_loss=inf` that the run's first
         checkpoint already has do not count.
         """
+        reserve(_BUFFERS)
         return search(self.store, run, strict)
 
     def average(
@@ -65,6 +83,10 @@ class LocalAnalyses:
                     raise TooLarge(
                         f"these checkpoints have over {_MAX_AVERAGED_LEAVES} leaves together"
                     )
+            reserve(2 * _BUFFERS)
+            for reader in readers:
+                reserve_for(reader.content.tree, node=100, leaf=100, array=100)
+            reserve_for(readers[-1].content.tree, node=1200, leaf=600, array=2000, text=4, paths=1)
             writer = exits.enter_context(
                 Writer(self.store, upload, run=commit.run, compress=compress)
             )

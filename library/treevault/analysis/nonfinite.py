@@ -16,12 +16,14 @@ from treevault.analysis.statistics import leaf_stats, scalar_figures, survey
 from treevault.transfer.progress import progress
 from treevault.transfer.reader import Reader
 from treevault_schemas.arrays import Array
+from treevault_schemas.budget import reserve, temporarily
 from treevault_schemas.checkpoints import Checkpoint
 from treevault_schemas.chunks import hash_of
 from treevault_schemas.errors import NotFound
 from treevault_schemas.nodes import Tree, form_of
 from treevault_schemas.refs import Ref
 from treevault_schemas.store import Store, every_item
+from treevault_schemas.weights import reserve_for
 
 _REMEMBERED = 250_000
 
@@ -46,7 +48,12 @@ def search(store: Store, run: str, strict: bool) -> Nonfinite | None:
     with progress(f"Searching {run}", sum(each.nbytes for each in checkpoints)) as advance:
         for number, checkpoint in enumerate(checkpoints):
             # Retention may have removed it since it was listed.
-            with suppress(NotFound), Reader(store, Ref(run, checkpoint.step)) as reader:
+            with (
+                temporarily(),
+                suppress(NotFound),
+                Reader(store, Ref(run, checkpoint.step)) as reader,
+            ):
+                reserve_for(reader.content.tree, leaf=400, array=800, paths=2)
                 found = _nonfinite_leaves(reader, seen)
                 if previous is None and not strict:
                     excused = _excused(store, found, checkpoints[number + 1 :])
@@ -59,6 +66,7 @@ def search(store: Store, run: str, strict: bool) -> Nonfinite | None:
                     if not math.isfinite(value) and checkpoint.step >= placeholders.get(name, 0)
                 }
                 if new or metrics:
+                    reserve(sum(3000 + 4 * len(path) for path, _ in new))
                     leaves = tuple(leaf_stats(reader, new))
                     return Nonfinite(checkpoint.ref, checkpoint.step, previous, leaves, metrics)
                 excused = {path: count.inf for path, _, count in found}
@@ -112,6 +120,7 @@ def _excused(
     if found and later:
         with suppress(NotFound):
             tree = store.manifest(Ref(later[0].run, later[0].step)).content.tree
+            reserve_for(tree, leaf=250, paths=1)
             following = dict(values_with_paths(tree))
 
     def on_purpose(path: str, leaf: Tree, count: _Count) -> bool:

@@ -7,6 +7,7 @@ from treevault_schemas.arrays import Array
 from treevault_schemas.errors import PathNotFound
 from treevault_schemas.nodes import Node, Tree
 from treevault_schemas.paths import entry
+from treevault_schemas.weights import reserve_for
 
 
 @dataclass(slots=True)
@@ -33,6 +34,7 @@ def outline(tree: Tree, path: str = "") -> list[Row]:
     >>> [(row.path, row.leaves) for row in outline(Node("builtins.list", [1, 2]))]
     [('', 2), ('[0]', 1), ('[1]', 1)]
     """
+    reserve_for(tree, path, node=330, leaf=330, array=100, text=1, paths=1)
     rows: list[Row] = []
     first: dict[Array, Row] = {}
 

@@ -6,13 +6,18 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import IO
 
 from treevault.transfer.sources import Source
 from treevault.transfer.writer import Writer
-from treevault_schemas.arrays import Array, Form
+from treevault_schemas.arrays import Array
+from treevault_schemas.budget import Meter, reserve
 from treevault_schemas.chunks import CHUNK_SIZE, SMALL_LEAF, Buffer
 from treevault_schemas.errors import InvalidInput, StorageFull
+from treevault_schemas.files import file_form
+
+ARRAY_BYTES, _CHUNK_BYTES = 700, 450
+"""A writer's records of an array, and of each further chunk, take this much memory."""
 
 
 def take(body: IO[bytes], size: int) -> bytes:
@@ -27,7 +32,20 @@ def take(body: IO[bytes], size: int) -> bytes:
 def pieces(body: IO[bytes], size: int) -> Iterator[bytes]:
     """Read the next `size` bytes, a chunk at a time."""
     for start in range(0, size, CHUNK_SIZE):
+        if start:
+            reserve(_CHUNK_BYTES)
         yield take(body, min(CHUNK_SIZE, size - start))
+
+
+def join_text(buffers: Iterable[Buffer]) -> bytearray:
+    """Join the bytes of a text, and reserve the memory to decode them as they arrive."""
+    data, meter = bytearray(), Meter()
+    for buffer in buffers:
+        meter.add(2 * len(buffer))
+        data += buffer
+    if not data.isascii():  # One wide character widens the whole string.
+        reserve(5 * len(data))
+    return data
 
 
 def check_end(body: io.BufferedReader) -> None:
@@ -47,15 +65,11 @@ def spooling(scratch: Path) -> Iterator[IO[bytes]]:
         raise
 
 
-def bytes_form(size: int) -> Form:
-    return Form("uint8", (size,), "bytes")
-
-
 def bytes_leaf(writer: Writer, size: int, buffers: Iterable[Buffer]) -> bytes | Array:
     """Store bytes as a checkpoint holds them: in the manifest if they are few, else as an array."""
     if size < SMALL_LEAF:
         return b"".join(buffers)
-    return writer.array(bytes_form(size), Source(buffers))
+    return writer.array(file_form(size), Source(buffers))
 
 
 def uncounted_bytes_leaf(writer: Writer, buffers: Iterable[Buffer]) -> bytes | Array:
@@ -64,13 +78,21 @@ def uncounted_bytes_leaf(writer: Writer, buffers: Iterable[Buffer]) -> bytes | A
     held = bytearray()
     for buffer in buffers:
         held += buffer
-        # A blob's worth stays behind, so that the last part is never taken for a small leaf.
+        # A chunk's worth stays behind, so that the last part is never taken for a small leaf.
         while len(held) >= CHUNK_SIZE + SMALL_LEAF:
-            parts.append(writer.array(bytes_form(CHUNK_SIZE), Source([held[:CHUNK_SIZE]])))
+            parts.append(writer.array(file_form(CHUNK_SIZE), Source([held[:CHUNK_SIZE]])))
             del held[:CHUNK_SIZE]
     if not parts:
         return bytes_leaf(writer, len(held), [held])
-    parts.append(writer.array(bytes_form(len(held)), Source([held])))
+    parts.append(writer.array(file_form(len(held)), Source([held])))
     writer.flush()
-    chunks = tuple(chunk for part in parts for chunk in cast(tuple[Any, ...], part.data))
-    return Array(bytes_form(sum(part.form.nbytes for part in parts)), chunks)
+    chunks = tuple(chunk for part in parts for chunk in part.chunks())
+    return Array(file_form(sum(part.form.nbytes for part in parts)), chunks)
+
+
+def read_file(body: IO[bytes], writer: Writer, size: int | None) -> Array:
+    """Store a whole body as a file. Its size is None if it is not known until the body ends."""
+    if size is not None:
+        return writer.array(file_form(size), Source(pieces(body, size)))
+    leaf = uncounted_bytes_leaf(writer, iter(lambda: body.read(CHUNK_SIZE), b""))
+    return leaf if isinstance(leaf, Array) else writer.array(file_form(len(leaf)), Source([leaf]))

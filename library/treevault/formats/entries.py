@@ -7,10 +7,12 @@ The structure is JSON: `{"tree": <the document, with {"$entry": name} for each a
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache
+from sys import getsizeof
 from typing import NamedTuple
 
+from treevault.formats.body import ARRAY_BYTES
 from treevault.formats.decode import decode_document
-from treevault.formats.encode import encode_document
+from treevault.formats.encode import encode_document, reserve_document
 from treevault.formats.json import pack
 from treevault.formats.parsed import check_plain, parse_within, read_form, too_many
 from treevault.formats.ties import PATH_LIMIT
@@ -18,6 +20,7 @@ from treevault.formats.view import View
 from treevault.transfer.sources import Source
 from treevault.transfer.writer import Writer
 from treevault_schemas.arrays import Array, Form, encode_form
+from treevault_schemas.budget import Meter, reserve
 from treevault_schemas.content import Content
 from treevault_schemas.descriptions import Types
 from treevault_schemas.errors import InvalidInput, TooLarge
@@ -28,6 +31,8 @@ from treevault_schemas.scalars import Json, show
 
 MAX_INDEX_BYTES = 100_000_000
 """The most that is parsed in memory of a flat file, and stock safetensors' limit on a header."""
+_ENTRY_BYTES = 1000
+"""What an entry takes in memory beside its name, with its row in the file's header."""
 
 
 class Entry(NamedTuple):
@@ -46,8 +51,10 @@ def list_entries(
     keys are served first, and a later name gets `~2`, `~3`, ….
     """
     found: list[tuple[int, Entry]] = []
+    meter = Meter()
     letters = size = 0
     for rank, item in _walk(view, view.tree, None, view.path, 0):
+        meter.add(_ENTRY_BYTES + 5 * getsizeof(item.name) + getsizeof(item.path))
         found.append((rank, item))
         letters, size = letters + len(item.name), size + item.array.form.nbytes
         check_index(letters, "the list of names")
@@ -101,6 +108,8 @@ def is_bare(tree: Tree, entries: list[Entry], read_as: Callable[[Form], Form]) -
 
 
 def encode_structure(view: View, entries: list[Entry]) -> bytes:
+    reserve_document(view, False, 12)  # It is JSON within JSON.
+    reserve(sum(12 * len(item.name.encode()) for item in entries))
     first: dict[Array, str] = {}
     listed: dict[str, Json] = {}
     flags_of = cache(encode_form)
@@ -136,6 +145,7 @@ class Assembly:
         self._structure: Json = None
         if len(names) >= writer.limits.nodes + (structure is not None):
             raise too_many(writer.limits)
+        reserve(ARRAY_BYTES * len(names))
         if structure is None:
             check_key_lengths(names, writer.limits)
         else:

@@ -7,53 +7,57 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from pathlib import Path
 
-from treevault.formats.body import bytes_form
+from treevault.formats.body import join_text
 from treevault.formats.decode import decode_document
-from treevault.formats.encode import Spell, encode_document, serialize
+from treevault.formats.encode import Spell, encode_document, reserve_document, serialize
 from treevault.formats.numbers import is_small, to_numbers
 from treevault.formats.parsed import parse_within
 from treevault.formats.view import View
 from treevault.transfer.writer import Writer
 from treevault_schemas.arrays import Array, Form, encode_form
-from treevault_schemas.chunks import CHUNK_SIZE, Buffer
+from treevault_schemas.chunks import Buffer
 from treevault_schemas.content import Content
 from treevault_schemas.descriptions import Types
 from treevault_schemas.errors import TooLarge
+from treevault_schemas.files import file_form
+from treevault_schemas.limits import KiB, MiB
 from treevault_schemas.scalars import Json
-from treevault_schemas.strict_json import decode_text
+from treevault_schemas.strict_json import decode_text, write_json
 
 _NUMBERS = json.JSONEncoder(separators=(",", ":"), check_circular=False)
+_STEP = 3 * 256 * KiB
+"""Bytes are turned into base64 this many at a time."""
 
 
 def read(body: io.BufferedReader, writer: Writer, known_types: Types, scratch: Path) -> Content:
-    data = parse_within(_text(body, writer.limits.json_bytes), writer.limits, tree=True)
-    return decode_document(data, writer, known_types)
+    text = decode_text(join_text(_pieces(body, writer.limits.json_bytes)))
+    return decode_document(parse_within(text, writer.limits, tree=True), writer, known_types)
 
 
 def write(view: View, flat: bool = False) -> Iterator[Buffer]:
+    reserve_document(view, flat, 7)  # One wide character widens a whole string.
     return serialize(view, encode_document(view.tree, view.types, flat), pack, _speller)
 
 
 def pack(data: Json, array: Callable[[Array], Json] | None = None) -> bytes:
     """Write strict, compact JSON in UTF-8. `array` gives what stands for each Array."""
-    text = json.dumps(
-        data, default=array, allow_nan=False, ensure_ascii=False, separators=(",", ":")
+    encoder = json.JSONEncoder(
+        default=array, allow_nan=False, ensure_ascii=False, separators=(",", ":")
     )
-    return text.encode(errors="backslashreplace")
+    return write_json(encoder, data)
 
 
-def _text(body: io.BufferedReader, limit: int) -> str:
-    data = bytearray()
-    while piece := body.read(CHUNK_SIZE):
-        data += piece
-        if len(data) > limit:
+def _pieces(body: io.BufferedReader, limit: int) -> Iterator[bytes]:
+    size = 0
+    while piece := body.read(MiB):
+        if (size := size + len(piece)) > limit:
             raise TooLarge(f"JSON is limited to {limit} bytes; send a larger tree as msgpack")
-    return decode_text(data)
+        yield piece
 
 
 def _speller(form: Form) -> Spell:
     head, tail, small = b'{"$array":', b"," + pack(encode_form(form))[1:], is_small(form)
-    if form == bytes_form(form.nbytes):
+    if form == file_form(form.nbytes):
         head, tail, small = b'{"$bytes":', b"}", False
 
     def spell(content: Iterable[Buffer]) -> Iterable[Buffer]:
@@ -69,7 +73,8 @@ def _speller(form: Form) -> Spell:
 def _base64(content: Iterable[Buffer]) -> Iterator[bytes]:
     yield b'"'
     left = b""
-    for buffer in content:
+    views = map(memoryview, content)
+    for buffer in (view[at : at + _STEP] for view in views for at in range(0, len(view), _STEP)):
         data = memoryview(left + buffer if left else buffer)
         whole = len(data) - len(data) % 3
         yield base64.b64encode(data[:whole])

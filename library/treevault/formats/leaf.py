@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from treevault.formats.body import bytes_form
 from treevault.formats.layout import Layout
 from treevault.formats.npy import npy_header
 from treevault.formats.view import View
 from treevault_schemas.arrays import Array, Form
 from treevault_schemas.errors import Unsupported
+from treevault_schemas.files import file_form
 from treevault_schemas.nodes import form_of
 
 _NUMBERS = {bool: "bool", int: "int64", float: "float64", complex: "complex128"}
@@ -19,7 +19,7 @@ def leaf_form(view: View) -> Form:
     if form := form_of(leaf):
         return form
     if type(leaf) is bytes:
-        return bytes_form(len(leaf))
+        return file_form(len(leaf))
     if type(leaf) in _NUMBERS and (type(leaf) is not int or -(2**63) <= leaf < 2**63):
         return Form(_NUMBERS[type(leaf)], ())
     raise Unsupported.at(

@@ -7,9 +7,8 @@ from pathlib import Path
 
 import msgpack
 
-from treevault.formats.body import bytes_form
 from treevault.formats.decode import decode_document
-from treevault.formats.encode import Spell, encode_document, serialize
+from treevault.formats.encode import Spell, encode_document, reserve_document, serialize
 from treevault.formats.unpack import unpack
 from treevault.formats.view import View
 from treevault.transfer.writer import Writer
@@ -17,6 +16,7 @@ from treevault_schemas.arrays import Array, Form, encode_form
 from treevault_schemas.chunks import Buffer
 from treevault_schemas.content import Content
 from treevault_schemas.descriptions import Types
+from treevault_schemas.files import file_form
 from treevault_schemas.limits import GiB
 from treevault_schemas.scalars import Json, Scalar, encode_scalar
 
@@ -31,6 +31,7 @@ def read(body: io.BufferedReader, writer: Writer, known_types: Types, scratch: P
 
 
 def write(view: View, flat: bool = False) -> Iterator[Buffer]:
+    reserve_document(view, flat, 4)
     return serialize(view, encode_document(view.tree, view.types, flat, _scalar), _pack, _speller)
 
 
@@ -48,7 +49,7 @@ def _speller(form: Form) -> Spell:
     size = form.nbytes
     if size >= BIN_LIMIT:
         return lambda content: chain([head], _bins(size, content), [tail])
-    if form == bytes_form(size):
+    if form == file_form(size):
         head = tail = b""
     head += _bin_header(size)
     return lambda content: chain([head], content, [tail])

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, cast
 from urllib.parse import quote
 
-from treevault.formats.body import spooling
+from treevault.formats.body import join_text, spooling
 from treevault.formats.entries import (
     Assembly,
     at_name,
@@ -25,6 +25,7 @@ from treevault.formats.npy import npy_header, read_npy, stored_as
 from treevault.formats.view import View
 from treevault.transfer.writer import Writer
 from treevault_schemas.arrays import Form
+from treevault_schemas.budget import reserve
 from treevault_schemas.chunks import CHUNK_SIZE, Buffer
 from treevault_schemas.content import Content
 from treevault_schemas.descriptions import Types
@@ -61,12 +62,14 @@ def read_file(
     with _Bounded(io.FileIO(descriptor, closefd=False)) as file:
         with _zip_errors():
             archive = zipfile.ZipFile(file)
+        file.reads_directory = False
         members = _members(archive, file, most, writer.limits.checkpoint_bytes)
         structure = None
         if info := members.pop(STRUCTURE, None):
             check_index(info.file_size, "the structure")
             with _zip_errors(STRUCTURE), archive.open(info) as member:
-                structure = b"".join(read_npy(member, info.file_size, scratch)[1].buffers).decode()
+                text = join_text(read_npy(member, info.file_size, scratch)[1].buffers)
+                structure = text.decode()
         assembly = Assembly(writer, list(members), structure, stored_as)
         for name, info in members.items():
             with _zip_errors(name), archive.open(info) as member:
@@ -86,6 +89,7 @@ def write(view: View) -> Iterator[Buffer]:
         structure = encode_structure(view, entries)
         check_index(len(structure) + 128, "the structure")
         members = chain(members, [(STRUCTURE, Form("uint8", (len(structure),)), [structure])])
+    view.reserve_buffers(item.array for item in entries)
     return _zip(members)
 
 
@@ -128,8 +132,12 @@ def _zip(members: Iterable[tuple[str, Form, Iterable[Buffer]]]) -> Iterator[Buff
 class _Bounded(io.BufferedReader):
     """A file that refuses one huge read, which is how `ZipFile` takes in the directory."""
 
+    reads_directory = True
+
     def read(self, size: int | None = -1, /) -> bytes:
         check_index(size or 0, "the zip directory")
+        if self.reads_directory:
+            reserve(20 * max(0, size or 0))
         return super().read(size)
 
 

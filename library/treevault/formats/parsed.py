@@ -1,12 +1,16 @@
 """What a parser hands over: plain Python data, of a bounded amount, with its faults in place."""
 
 import math
+import sys
 
+from treevault.formats.body import ARRAY_BYTES
 from treevault_schemas.arrays import Form, decode_form
+from treevault_schemas.budget import reserve, temporarily
 from treevault_schemas.errors import InvalidInput, TooLarge
 from treevault_schemas.limits import Limits, MiB
 from treevault_schemas.scalars import Json, is_text
 from treevault_schemas.strict_json import Fault, parse_with_faults
+from treevault_schemas.weights import weigh_json
 
 MAX_NESTING = 198
 """How deep a context or a scalar may nest within its node or leaf."""
@@ -94,7 +98,9 @@ def parse_within(text: str, limits: Limits, *, tree: bool = False) -> Json:
 
     `tree` says that the text is a document, whose plain values are nodes.
     """
-    commas, containers, empty = _count(text)
+    with temporarily():
+        reserve(2 * sys.getsizeof(text))
+        commas, containers, empty = _count(text)
     plain = tree and '"$' not in text and '"\\u0024' not in text
     if plain and 1 + commas + max(0, containers - empty) > limits.nodes:
         raise too_many(limits)
@@ -103,6 +109,7 @@ def parse_within(text: str, limits: Limits, *, tree: bool = False) -> Json:
             f"the JSON has too many values for the limit of {limits.nodes} nodes and leaves; "
             "msgpack needs fewer"
         )
+    reserve(weigh_json(text) + ARRAY_BYTES * text.count('"$array"'))
     return parse_with_faults(text)
 
 

@@ -4,7 +4,7 @@ import io
 from pathlib import Path
 from typing import NamedTuple
 
-from treevault.formats.body import check_end, pieces, take
+from treevault.formats.body import check_end, join_text, pieces, take
 from treevault.formats.entries import (
     MAX_INDEX_BYTES,
     Assembly,
@@ -184,7 +184,7 @@ def _header(body: io.BufferedReader, limits: Limits) -> dict[str, Json]:
             raise InvalidInput(f"its length reads as {size}, past the limit of {MAX_INDEX_BYTES}")
         if size > limits.manifest_bytes:
             raise TooLarge(f"it has {size} bytes, past the limit of {limits.manifest_bytes}")
-        header = parse_within(take(body, size).decode(), limits)
+        header = parse_within(join_text(pieces(body, size)).decode(), limits)
         if type(header) is not dict:
             check_plain(header, strict=True)
             raise InvalidInput("it is no JSON object")

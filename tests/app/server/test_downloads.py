@@ -2,12 +2,14 @@ import io
 import subprocess
 import uuid
 
+import httpx
 import numpy as np
 import pytest
 import safetensors.numpy
 
 import treevault
 from tests.app.server.probes import MiB, noise, problem
+from tests.servers import Server
 
 WEIGHTS = {"w": noise(5 * MiB).reshape(5, -1), "b": np.arange(3.0)}
 FILES = {"config.json": b"{}", "a b/ü#%.html": b"<script>", "big": noise(5 * MiB, 1).tobytes()}
@@ -134,3 +136,42 @@ def test_an_empty_file_and_a_missing_one_differ(http, saved):
     assert http.get(f"{saved}/files/empty").raise_for_status().content == b""
     missing = problem(http.get(f"{saved}/files/config.jsn"), 404, "path_not_found")
     assert "did you mean 'config.json'" in missing["detail"]
+
+
+@pytest.mark.parametrize("size", [0, 10, 9 * MiB])
+@pytest.mark.parametrize("chunked", [False, True])
+def test_a_file_is_added_later(http, client, run, checkpoints, size, chunked):
+    client.save(run, {"step": 1}, step=1, files={"first": b"1"})
+    data = noise(size, 2).tobytes()
+    reply = http.put(
+        f"{checkpoints}/latest/files/a/b%20c", content=iter([data]) if chunked else data
+    )
+    assert (reply.status_code, reply.headers["location"]) == (201, f"{checkpoints}/1/files/a/b%20c")
+    assert (client.load(run), dict(client.files(run))) == (
+        {"step": 1},
+        {"a/b c": data, "first": b"1"},
+    )
+
+
+def test_a_file_is_replaced_only_when_asked(http, client, run, checkpoints):
+    client.save(run, 0, step=1, files={"f": b"old"}, tags=["prod"])
+    url = f"{checkpoints}/1/files/f"
+    assert http.put(url, content=b"old").status_code == 201
+    problem(http.put(url, content=b"new"), 409, "conflict")
+    problem(http.put(f"{url}?overwrite=true", content=b"new"), 409, "conflict")
+    for name in "f/below", "%2E%2E/up", "a%5Cb", "":
+        problem(http.put(f"{checkpoints}/1/files/{name}", content=b"new"), 422, "invalid_input")
+    problem(http.put(f"{checkpoints}/2/files/f", content=b"new"), 404, "not_found")
+    assert dict(client.files(run)) == {"f": b"old"}
+    assert http.put(f"{url}?overwrite=true&force=true", content=b"new").status_code == 201
+    assert http.get(url).content == b"new"
+
+
+def test_a_kept_manifest_does_not_hide_damage(tmp_path):
+    with Server(tmp_path / "data") as server:
+        url = f"{server.url}/v1/runs/r/checkpoints"
+        httpx.post(url, json=[1])
+        assert httpx.get(f"{url}/0").json() == [1]
+        for pack in [file for file in (server.data / "packs").rglob("*") if file.is_file()]:
+            pack.unlink()
+        problem(httpx.get(f"{url}/0"), 500, "damaged")

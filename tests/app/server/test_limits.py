@@ -12,7 +12,6 @@ import safetensors.numpy
 import treevault
 from tests.app.server.probes import MiB, begin, begin_upload, eventually, noise, problem, reply_on
 from tests.servers import Server
-from treevault.client import wire
 from treevault_app.server.capacity import Budget
 from treevault_schemas.errors import TooLarge, Unavailable
 
@@ -30,8 +29,6 @@ def tight(tmp_path_factory):
         "max_manifest_bytes": "8KiB",
         "max_checkpoint_bytes": "6MiB",
         "max_uploads": 1,
-        "parsed_memory": "1MiB",
-        "blob_memory": "1MiB",
         "queue_seconds": 0.05,
     }
     with Server(tmp_path_factory.mktemp("tight") / "data", **settings) as server:
@@ -90,9 +87,8 @@ def test_endless_headers_are_refused(shared):
     [
         ("/v1/runs/busy/checkpoints", SAFETENSORS, safetensors.numpy.save({"w": noise(MiB)})),
         ("/v1/runs/busy/checkpoints", "application/json", b"1".ljust(MiB)),
-        (f"/v1/uploads/{'0' * 32}/blobs", wire.FRAMES, bytes(MiB)),
     ],
-    ids=["uploads", "parsed", "blobs"],
+    ids=["safetensors", "json"],
 )
 def test_a_full_server_says_when_to_retry_and_still_takes_small_saves(
     tight, checkpoints, target, media_type, body

@@ -156,7 +156,7 @@ def test_only_a_missing_checkpoint_is_not_found(http, checkpoints):
 def test_damage_is_a_500_or_a_broken_transfer(shared, http, run, checkpoints, tmp_path):
     with treevault.open(shared.url) as vault:
         vault.save(run, {"good": noise(12 * MiB, 1), "bad": noise(MiB, 2)})
-    flip_a_bit(shared, http.get(f"{checkpoints}/0/manifest").json()["content"]["blobs"][-1][0])
+    flip_a_bit(shared, run, "['bad']")
     reply = http.get(f"{checkpoints}/0", params={"path": "['bad']"})
     assert problem(reply, 500, "damaged")["path"] == "['bad']"
     for name in FORMATS:

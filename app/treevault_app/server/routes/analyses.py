@@ -85,7 +85,7 @@ async def average(
     commit = Commit(run, body.step, *labels, body.overwrite, body.force, tuple(body.parents))
     refs = [parse_ref(ref) for ref in body.refs]
     work = partial(LocalAnalyses(repository).average, refs, commit, body.compress, upload)
-    return created(await request.app.state.capacity.long(work))
+    return created(request, await request.app.state.capacity.long(work))
 
 
 async def _answer(request: Request, analyse: Callable[..., object], *args: object) -> Response:

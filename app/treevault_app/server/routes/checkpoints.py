@@ -13,6 +13,7 @@ from treevault_schemas.refs import check_run
 from treevault_schemas.scalars import decode_meta
 from treevault_schemas.treespec import encode_treespec
 from treevault_schemas.values import encode
+from treevault_schemas.weights import reserve_for
 
 router = api_router("checkpoints")
 
@@ -42,6 +43,7 @@ def get_info(repository: Repo, ref: RefInPath) -> Response:
 def get_treespec(repository: Repo, ref: RefInPath) -> Response:
     """Its structure, in protocol 1 of `torch.utils._pytree`."""
     content = repository.manifest(ref).content
+    reserve_for(content.tree, node=700, leaf=120, text=4)
     return JsonReply(encode_treespec(content.tree, content.types))
 
 
@@ -76,9 +78,9 @@ def label(repository: Repo, ref: RefInPath, given: api.Label) -> Response:
 
 @router.post("/v1/runs/{run}/checkpoints/{at}/fork", status_code=201, response_model=api.Checkpoint)
 @needs("save")
-def fork(repository: Repo, ref: RefInPath, name: api.Name) -> Response:
+def fork(request: Request, repository: Repo, ref: RefInPath, name: api.Name) -> Response:
     """Start a new run with this checkpoint, at the same step."""
-    return created(repository.fork(ref, name.run))
+    return created(request, repository.fork(ref, name.run))
 
 
 @router.post("/v1/runs/{run}/checkpoints/{at}/rollback", response_model=api.Checkpoints)

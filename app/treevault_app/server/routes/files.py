@@ -2,19 +2,28 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Annotated
+from typing import Annotated, BinaryIO
 
-from fastapi import Path, Request, Response
+from fastapi import Path, Query, Request, Response
 from pydantic import BaseModel
 
+from treevault.formats.body import read_file
 from treevault.formats.layout import Layout, file_layout
+from treevault.transfer.writer import Writer
 from treevault_app.server import openapi
+from treevault_app.server.bodies import Body
+from treevault_app.server.negotiation import refuse_encoded
 from treevault_app.server.pinning import PinnedId, pinned_reader
 from treevault_app.server.ranges import attach
-from treevault_app.server.replies import JsonReply, download
+from treevault_app.server.replies import JsonReply, created, download
 from treevault_app.server.roles import needs
-from treevault_app.server.routing import After, Limit, RefInPath, Repo, api_router
+from treevault_app.server.routing import After, KeyedUpload, Limit, RefInPath, Repo, api_router
+from treevault_app.server.saving import save_body
+from treevault_schemas import api
+from treevault_schemas.checkpoints import Commit
+from treevault_schemas.content import Content
 from treevault_schemas.errors import PathNotFound, did_you_mean
+from treevault_schemas.files import check_file_name
 
 router = api_router("files")
 
@@ -64,3 +73,33 @@ async def get_file(
             yield file_layout(reader, files[name])
 
     return download(request, prepare)
+
+
+@router.put(
+    _FILE,
+    status_code=201,
+    response_model=api.Checkpoint,
+    openapi_extra={"requestBody": {"required": True, "content": openapi.FILE}},
+)
+@needs("save")
+async def put_file(
+    request: Request,
+    repository: Repo,
+    ref: RefInPath,
+    name: NameInPath,
+    upload: KeyedUpload,
+    overwrite: Annotated[bool, Query(description="Replace a file with other bytes.")] = False,
+    force: Annotated[bool, Query(description="Replace one of a tagged checkpoint too.")] = False,
+) -> Response:
+    """Add the body to the checkpoint as a file. The reply comes once it is durable."""
+    check_file_name(name)
+    refuse_encoded(request)
+    body = Body(request, request.app.state.settings.limits.checkpoint_bytes)
+    found = await request.app.state.capacity.small(repository.checkpoint, ref)
+    commit = Commit(found.run, found.step, overwrite=overwrite, force=force, attach=True)
+
+    def read(stream: BinaryIO, writer: Writer) -> Content:
+        return Content(None, files={name: read_file(stream, writer, body.size)})
+
+    saved = await save_body(request, repository, commit, upload, body, read)
+    return created(request, saved, "files", *name.split("/"))

@@ -13,12 +13,14 @@ from fastapi import APIRouter, Request, Response
 
 from treevault.formats.layout import Layout
 from treevault_app.server.admission import base_path, caller_of
+from treevault_app.server.bodies import reserve_small_body
 from treevault_app.server.problems import Problem
 from treevault_app.server.ranges import attach, etag_of
 from treevault_app.server.replies import JsonReply, download
 from treevault_app.server.revisions import MAIN, Revision, find_run, hub_problem, open_revision
 from treevault_app.server.roles import needs
 from treevault_app.server.routing import Repo
+from treevault_schemas.budget import temporarily
 from treevault_schemas.chunks import hash_of
 from treevault_schemas.errors import Unsupported
 from treevault_schemas.scalars import Json
@@ -99,6 +101,7 @@ async def paths_info(request: Request, store: Repo, run: str, revision: str) -> 
         paths = dict.fromkeys(parse_qs(form.decode(errors="replace")).get("paths", []))
         return JsonReply([entries[path] for path in paths if path in entries])
 
+    await reserve_small_body(request)
     reply: Response = await request.app.state.capacity.small(look_up, await request.body())
     return reply
 
@@ -111,7 +114,7 @@ def list_refs(store: Repo, run: str) -> Response:
     def refs(kind: str, names: list[str]) -> Iterator[Json]:
         for name in names:
             try:
-                with open_revision(store, run, name) as found:
+                with temporarily(), open_revision(store, run, name) as found:
                     yield {"name": name, "ref": f"refs/{kind}/{name}", "targetCommit": found.commit}
             except Problem as problem:
                 if problem.status_code not in (404, Unsupported.status):

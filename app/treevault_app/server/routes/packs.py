@@ -8,10 +8,12 @@ from fastapi import Query, Request, Response
 from treevault.client import wire
 from treevault_app.server import openapi
 from treevault_app.server.admission import caller_of
+from treevault_app.server.capacity import SLOW_SECONDS
 from treevault_app.server.replies import Streamed, manifest_reply
 from treevault_app.server.roles import needs
 from treevault_app.server.routing import HoldInPath, Repo, api_router
 from treevault_schemas import api
+from treevault_schemas.budget import reserve
 from treevault_schemas.chunks import CHUNK_SIZE, Buffer, Span, check_pack, hash_of, scratch
 from treevault_schemas.refs import parse_ref
 
@@ -40,8 +42,10 @@ async def read_packs(request: Request, repository: Repo, asked: api.Spans) -> Re
     """The bytes of the spans, one after the other, for the client to verify."""
     spans = [Span(check_pack(pack), offset, size) for pack, offset, size in asked.spans]
     total = sum(span.size for span in spans)
+    in_flight = min(total, 2 * CHUNK_SIZE)  # One group is on its way out while the next is read.
 
     def produce(reply: Streamed) -> Generator[Buffer, None, None]:
+        reserve(in_flight)
         reply.headers["content-length"] = str(total)
         for group in _groups(spans):
             data, reads, at = scratch(sum(span.size for span in group)), [], 0
@@ -51,8 +55,7 @@ async def read_packs(request: Request, repository: Repo, asked: api.Spans) -> Re
             repository.fetch(reads)
             yield data
 
-    # One group is on its way out while the next is read.
-    turn = request.app.state.capacity.blobs.take(min(total, 2 * CHUNK_SIZE))
+    turn = request.app.state.capacity.chunks_out.take(in_flight, SLOW_SECONDS)
     return Streamed(produce, turn, wire.FRAMES)
 
 

@@ -3,37 +3,35 @@
 import math
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import AsyncExitStack, closing, contextmanager
+from contextlib import contextmanager
 from typing import Annotated, BinaryIO
 from urllib.parse import quote
 
 from fastapi import Query, Request, Response
 
-from treevault.formats import LEAF_OUTPUTS, Format
+from treevault.formats import LEAF_OUTPUTS
 from treevault.formats.leaf import leaf_form
 from treevault.formats.view import View
 from treevault.transfer.writer import Writer
 from treevault_app.server import openapi
 from treevault_app.server.bodies import Body
-from treevault_app.server.capacity import SMALL_BODY, Capacity
 from treevault_app.server.negotiation import FormatName, OutputName, body_format, reply_format
 from treevault_app.server.pinning import PinnedId, pinned_reader
 from treevault_app.server.ranges import attach
 from treevault_app.server.replies import created, download
 from treevault_app.server.roles import needs
 from treevault_app.server.routing import KeyedUpload, RefInPath, Repo, RunInPath, api_router
+from treevault_app.server.saving import save_body
 from treevault_schemas import api
 from treevault_schemas.checkpoints import Checkpoint, Commit
 from treevault_schemas.chunks import Buffer
+from treevault_schemas.content import Content
 from treevault_schemas.errors import InvalidInput
-from treevault_schemas.limits import Limits, MiB
+from treevault_schemas.limits import Limits
 from treevault_schemas.scalars import decode_meta
 from treevault_schemas.strict_json import parse_json
-from treevault_storage.repository import Repository
 
 router = api_router("checkpoints")
-
-_WRITER_MEMORY = 32 * MiB
 
 
 @router.post(
@@ -50,6 +48,7 @@ async def save(
     upload: KeyedUpload,
     tag: Annotated[list[str], Query(default_factory=list, description="Tags to point at it.")],
     metric: Annotated[list[str], Query(default_factory=list, description="Each as `loss:2.3`.")],
+    parent: Annotated[list[str], Query(default_factory=list, description="Refs it was made from.")],
     step: Annotated[int | None, Query(ge=0, description="Default: the highest plus one.")] = None,
     meta: Annotated[str, Query(description="A JSON object.")] = "{}",
     overwrite: Annotated[bool, Query(description="Replace the step's other content.")] = False,
@@ -58,25 +57,19 @@ async def save(
 ) -> Response:
     """Save the body as a checkpoint. The reply comes once it is durable."""
     limits: Limits = request.app.state.settings.limits
-    capacity: Capacity = request.app.state.capacity
     labels = _metrics(metric), decode_meta(parse_json(meta, "meta", nan=True)), tuple(tag)
-    commit = Commit(run, step, *labels, overwrite, force)
+    commit = Commit(run, step, *labels, overwrite, force, tuple(parent))
     chosen = body_format(request, format)
-    async with AsyncExitStack() as turns:
-        if chosen.name == "json":
-            body = Body(request, limits.json_bytes, " for JSON; msgpack has room for more")
-            await turns.enter_async_context(capacity.parsed.take(body.at_most))
-        else:
-            body = Body(request, limits.checkpoint_bytes)
-        small = body.size is not None and body.size <= SMALL_BODY
-        stream = await body.whole() if small else body.file()
-        # A small npz may unpack to any size, and so is an upload like the large ones.
-        if small and chosen.name != "npz":
-            work = capacity.small
-        else:
-            await turns.enter_async_context(capacity.uploads.take())
-            work = capacity.transfer
-        return created(await work(_save, repository, chosen, stream, commit, upload, limits))
+    if chosen.name == "json":
+        body = Body(request, limits.json_bytes, " for JSON; msgpack has room for more")
+    else:
+        body = Body(request, limits.checkpoint_bytes)
+
+    def read(stream: BinaryIO, writer: Writer) -> Content:
+        return chosen.read(stream, writer, repository.types(), repository.scratch)
+
+    saved = await save_body(request, repository, commit, upload, body, read, chosen.name == "npz")
+    return created(request, saved)
 
 
 @router.head("/v1/runs/{run}/checkpoints/{at}", response_class=Response, name="load_headers")
@@ -119,22 +112,6 @@ def _file_stem(checkpoint: Checkpoint, path: str) -> str:
     """Name a download after its checkpoint and the words of its path: gpt2-100-opt.0.mu."""
     words = ".".join(re.findall(r"[\w-]+", path))[-100:]
     return f"{checkpoint.run}-{checkpoint.step}{'-' * bool(words)}{words}"
-
-
-def _save(
-    repository: Repository,
-    format: Format,
-    stream: BinaryIO,
-    commit: Commit,
-    upload: str | None,
-    limits: Limits,
-) -> Checkpoint:
-    with (
-        closing(stream),
-        Writer(repository, upload, run=commit.run, limits=limits, memory=_WRITER_MEMORY) as writer,
-    ):
-        content = format.read(stream, writer, repository.types(), repository.scratch)
-        return writer.commit(commit, content)
 
 
 def _metrics(given: list[str]) -> dict[str, float]:

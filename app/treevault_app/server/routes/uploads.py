@@ -1,19 +1,22 @@
 """The client's save: ask which chunks are stored, send the others, commit."""
 
-from typing import Annotated
+from collections.abc import Callable
+from typing import Annotated, Any, TypeVar
 
 from fastapi import Query, Request, Response
 
 from treevault.client import wire
 from treevault_app.server import openapi
 from treevault_app.server.bodies import Body, media_type
-from treevault_app.server.capacity import SMALL_BODY, Capacity
+from treevault_app.server.capacity import SLOW_SECONDS, SMALL_BODY, Capacity
 from treevault_app.server.frames import BATCH_BYTES, Document, batches, decode_commit
 from treevault_app.server.problems import wrong_media_type
 from treevault_app.server.replies import compressible_reply, created
 from treevault_app.server.roles import needs
 from treevault_app.server.routing import HoldInPath, Repo, api_router
+from treevault_app.server.saving import bytes_to_commit
 from treevault_schemas import api
+from treevault_schemas.budget import reserve, resize, temporarily
 from treevault_schemas.checkpoints import Checkpoint
 from treevault_schemas.chunks import Chunk, Piece, encode_sized
 from treevault_schemas.errors import TooLarge
@@ -28,6 +31,7 @@ PartInQuery = Annotated[
     int | None, Query(ge=0, description="The rank of a client that saves with others.")
 ]
 _LIST_BYTES = 4 * MiB
+T = TypeVar("T")
 
 
 @router.post(
@@ -43,7 +47,7 @@ async def look_up_chunks(
 ) -> Response:
     """Say which of the document's `wanted` chunks are stored, and keep those from gc."""
     capacity: Capacity = request.app.state.capacity
-    document = Document(_frames(request), _LIST_BYTES, wire.MAX_PIECES)
+    document = Document(_frames(request), _LIST_BYTES)
 
     def look_up() -> Response:
         asked = document.decode()
@@ -56,9 +60,9 @@ async def look_up_chunks(
         ]
         return compressible_reply(request, wire.dumps({"answers": answers}))
 
-    async with capacity.parsed.take(await document.measure()):
-        await document.receive()
-        return await capacity.small(look_up)
+    await document.measure()
+    await document.receive(capacity)
+    return await capacity.small(look_up)
 
 
 @router.post("/v1/uploads/{upload}/chunks", response_model=api.Chunks, openapi_extra=openapi.FRAMES)
@@ -73,19 +77,18 @@ async def put_chunks(
     """Store the pieces durably, having checked each one's hash, and say where they are."""
     capacity: Capacity = request.app.state.capacity
     body = _frames(request)
-    document, opened = (
-        Document(body, _LIST_BYTES, wire.MAX_PIECES),
-        repository.upload(upload, run, part=part),
-    )
+    document, opened = Document(body, _LIST_BYTES), repository.upload(upload, run, part=part)
     work = capacity.small if body.at_most <= SMALL_BODY else capacity.transfer
     chunks: list[Chunk] = []
-    async with capacity.blobs.take(await document.measure() + min(body.at_most, BATCH_BYTES)):
-        await document.receive()
+    size = await document.measure() + min(body.at_most, BATCH_BYTES)
+    async with capacity.chunks_in.take(size, SLOW_SECONDS):
+        await capacity.reserve(size)
+        await document.receive(capacity)
         announced = await work(lambda: wire.decode_pieces(document.decode().get("pieces")))
         try:
             async for batch in batches(body, announced):
-                chunks += await work(opened.put, batch)
-            await work(opened.flush)
+                chunks += await work(_storing, opened.put, batch)
+            await work(_storing, opened.flush)
         finally:
             opened.close()
     return compressible_reply(request, wire.dumps({"chunks": list(map(encode_sized, chunks))}))
@@ -104,23 +107,31 @@ async def commit_upload(request: Request, repository: Repo, upload: HoldInPath) 
     capacity: Capacity = request.app.state.capacity
     limits: Limits = request.app.state.settings.limits
     body = _frames(request)
-    document = Document(body, limits.manifest_bytes, limits.nodes)
+    document = Document(body, limits.manifest_bytes)
     size = await document.measure() + min(body.at_most, BATCH_BYTES)
     work = capacity.small if size <= SMALL_BODY else capacity.transfer
 
     def commit(inline: list[Piece]) -> Checkpoint:
         labels, content = decode_commit(decoded, limits)
         decoded.clear()
+        resize(3 * inline_bytes + bytes_to_commit(repository, labels, content))
         return repository.upload(upload, labels.run).commit(labels, content, inline)
 
-    async with capacity.parsed.take(size):
-        await document.receive()
-        decoded = document.decode() if size <= SMALL_BODY else await work(document.decode)
-        announced = wire.decode_pieces(decoded.get("pieces"))
-        if sum(size for size, _ in announced) > BATCH_BYTES:
-            raise TooLarge(f"a commit brings at most {BATCH_BYTES} bytes; send the others first")
-        inline = [piece async for batch in batches(body, announced) for piece in batch]
-        return created(await work(commit, inline))
+    await document.receive(capacity)
+    decoded = document.decode() if size <= SMALL_BODY else await work(document.decode)
+    announced = wire.decode_pieces(decoded.get("pieces"))
+    if (inline_bytes := sum(size for size, _ in announced)) > BATCH_BYTES:
+        raise TooLarge(f"a commit brings at most {BATCH_BYTES} bytes; send the others first")
+    await capacity.reserve(inline_bytes)
+    inline = [piece async for batch in batches(body, announced) for piece in batch]
+    return created(request, await work(commit, inline))
+
+
+def _storing(step: Callable[..., T], *args: Any) -> T:
+    """Run a step that may compress, patch or send a batch, and needs copies of it meanwhile."""
+    with temporarily():
+        reserve(4 * BATCH_BYTES)
+        return step(*args)
 
 
 def _frames(request: Request) -> Body:

@@ -33,7 +33,7 @@ def test_a_project_gets_a_quota_and_a_token_that_works_until_it_is_revoked(page,
     act(stranger, "Tag…", {"Tag": "first"})
     expect(stranger.locator(".heading .tag")).to_have_text("first")
     stranger.get_by_role("link", name="History").click()
-    expect(stranger.get_by_role("row", name="got the tag first").locator("td").last).to_have_text(
+    expect(stranger.get_by_role("row", name="got the tag first").locator("td").nth(3)).to_have_text(
         "ci"
     )
 

@@ -91,7 +91,9 @@ class Records:
     def __init__(self, tx: Transaction, name: str) -> None:
         self.tx, self._name = tx, name
         self._rows: dict[bytes, _Row] = {}
-        self._gap = _END, _END
+        self._gaps: dict[bytes, _Row] = {}
+        """For each key that was found absent, the row before it."""
+        self._last_gap = _Row(_END, _END, 0, 0)
         self._pending: dict[bytes, bytes | None] = {}
         self.changes: dict[bytes, bytes | None] = {}
         """Every key that was put or removed, with its last value."""
@@ -169,10 +171,11 @@ class Records:
         return row.value if row else None
 
     def _row(self, key: bytes) -> _Row | None:
-        if key not in self._rows and not self._gap[0] < key < self._gap[1]:
-            row = self._floor(key)
+        if key not in self._rows and key not in self._gaps:
+            gap = self._last_gap
+            row = gap if gap.key < key < gap.next else self._floor(key)
             if row.key != key:
-                self._gap = row.key, row.next
+                self._gaps[key] = self._last_gap = row
             elif _holds(row.seal, key, row.value):
                 self._rows[key] = row
             else:
@@ -197,9 +200,13 @@ class Records:
         updates = [_value_row(key, value) for key, value in changes if value and key in old]
         self.tx.run(_SET_VALUE, updates)
         self.head.total += sum(row["_seal"] - old[row["_key"]].seal for row in updates)
-        self._remove([old[key] for key, value in changes if value is None and key in old])
-        self._insert([(key, value) for key, value in changes if value and key not in old])
-        self._pending, self._gap = {}, (_END, _END)
+        new = [(key, value) for key, value in changes if value and key not in old]
+        self._insert(new)
+        # An insertion may have changed what follows a row that goes.
+        gone = [key for key, value in changes if value is None and key in old]
+        relinked = {self._gaps[key].key for key, _ in new}
+        self._remove([self._floor(key) if key in relinked else old[key] for key in gone])
+        self._pending, self._gaps, self._last_gap = {}, {}, _Row(_END, _END, 0, 0)
         self._rows = {_HEAD: self._rows[_HEAD]}
 
     def _remove(self, rows: list[_Row]) -> None:
@@ -216,8 +223,7 @@ class Records:
         rows, gap_end = [], _HEAD
         for (key, value), (following, _) in zip(items, [*items[1:], (_END, b"")], strict=False):
             if key > gap_end:
-                before = self._floor(key, before=True)
-                self._relink(before, key)
+                self._relink(before := self._gaps[key], key)
                 gap_end = before.next
             rows.append(_new_row(key, min(following, gap_end), value))
         self.tx.run(_INSERT, rows)

@@ -33,6 +33,8 @@ from tests.storage.services import MEMORY
 from treevault_schemas.errors import TreevaultError, Unavailable
 from treevault_schemas.refs import Ref, parse_ref
 from treevault_schemas.store import HOLD_SECONDS
+from treevault_storage.backends import local
+from treevault_storage.repository import Repository
 from treevault_storage.upkeep.housekeeping import Housekeeping
 from treevault_storage.upkeep.recover import recover
 
@@ -58,6 +60,22 @@ def leave_a_damaged_chunk(place, repository):
 
 def upload_and_commit(repository):
     commit(repository, upload := new_id(), send(repository, upload, C), "r", 0)
+
+
+def repeat_after_a_death(repository):
+    """A process dies between writing its entry and syncing it, and another gets the same commit."""
+    upload, sync = "0" * 32, local._sync
+
+    def die_at_the_log(file):
+        if "/log/" in os.readlink(f"/proc/self/fd/{file}"):
+            raise OSError(errno.EIO, "it died")
+        sync(file)
+
+    with pytest.MonkeyPatch.context() as patch, suppress(TreevaultError):
+        patch.setattr(local, "_sync", die_at_the_log)
+        save(repository, "r", C, 0, inline=True, upload=upload)
+    with Repository(repository._ledger.backend.location) as other:
+        save(other, "r", C, 0, inline=True, upload=upload)
 
 
 def roll_back(repository):
@@ -109,6 +127,7 @@ SCENARIOS = {
     ),
     "first save": Scenario(upload_and_commit, {"r@0": (C, ())}, before={}),
 }
+REPEATED = Scenario(repeat_after_a_death, {"r@0": (C, ())}, before={})
 NAMES = [pytest.param(n, marks=() if s.quick else pytest.mark.slow) for n, s in SCENARIOS.items()]
 
 
@@ -124,7 +143,7 @@ def scratch(tmp_path):
 
 
 def set_up(place, scenario):
-    if scenario is not SCENARIOS["first save"]:
+    if scenario not in (SCENARIOS["first save"], REPEATED):
         repository = place.open()
         save(repository, "r", A, 1, tags=("prod",))
         save(repository, "r", B, 2)
@@ -294,7 +313,7 @@ def kind_of_sync(path):
     while frame.f_code.co_name not in ("make_root", "finish", "put", "replace", "sync", "remove"):
         frame = frame.f_back
     kept = [part if part.isalpha() else "*" for part in path.parts]
-    return frame.f_code.co_name, "/".join(kept)
+    return frame.f_code.co_name, "" if frame.f_code.co_name == "remove" else "/".join(kept)
 
 
 def check_images(images, scenario, top, clock):
@@ -322,9 +341,15 @@ def test_a_crash_may_come_at_any_operation(scratch, clock, name, crash):
 @pytest.mark.slow
 def test_without_any_one_fsync_a_power_cut_breaks_the_promise(scratch, clock):
     top, users = scratch / "top", {}
-    for scenario in SCENARIOS.values():
+    images, _ = images_during(REPEATED, top, power_cut)
+    check_images(images, REPEATED, top, clock)
+    telling = [SCENARIOS[name] for name in ("save that mends", "snapshot", "first save")]
+    for scenario in (*telling, REPEATED):
         for kind in images_during(scenario, top, lambda disk: [])[1]:
             users.setdefault(kind, []).append(scenario)
+
+    others = [images_during(s, top, lambda disk: [])[1] for s in SCENARIOS.values()]
+    assert set().union(*others) <= users.keys()
 
     def breaks(scenario, kind):
         images, _ = images_during(scenario, top, power_cut, kind)

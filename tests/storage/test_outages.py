@@ -58,7 +58,9 @@ def test_with_deletes_denied_gc_says_so_and_saves_go_on(place, repository, monke
 
 
 def administer(postgres, place, *statements):
-    name = place.catalog.rpartition("/")[2]
+    """Give the place a database of its own, which the statements name, and cut its connections."""
+    name = f"own_{place.location[-16:]}"
+    place.catalog = postgres.url(name)
     with psycopg.connect(postgres.url("postgres"), autocommit=True) as admin:
         for statement in statements:
             admin.execute(statement.format(name))
@@ -68,8 +70,9 @@ def administer(postgres, place, *statements):
         )
 
 
-def test_a_primary_that_is_read_only_is_unavailable_and_still_loads(place, repository, postgres):
-    save(repository, "r", A)
+def test_a_primary_that_is_read_only_is_unavailable_and_still_loads(place, postgres):
+    administer(postgres, place, "CREATE DATABASE {}")
+    save(repository := place.open(), "r", A)
     administer(postgres, place, "ALTER DATABASE {} SET default_transaction_read_only = on")
     with pytest.raises(Unavailable, match="read-only"):
         save(repository, "r", B)
@@ -81,7 +84,7 @@ def test_a_primary_that_is_read_only_is_unavailable_and_still_loads(place, repos
 @pytest.mark.parametrize("encoding", ["SQL_ASCII", "LATIN1"])
 def test_a_database_of_any_encoding_serves(place, postgres, encoding):
     create = f"CREATE DATABASE {{}} ENCODING '{encoding}' LOCALE 'C' TEMPLATE template0"
-    administer(postgres, place, "DROP DATABASE {}", create)
+    administer(postgres, place, create)
     save(place.open(), "é😀", A, tags=("ü",))
     assert load(place.open(), "é😀@ü") == A
 

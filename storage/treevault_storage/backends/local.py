@@ -51,27 +51,20 @@ class Local:
 
     def put(self, key: str, data: Buffer) -> None:
         with self._errors():
-            file = self._open(key)
-            try:
-                _write(file, data, 0)
-                # Only now: another writer of the same bytes may have been told that they are safe.
-                if os.fstat(file).st_size > len(data):
-                    os.ftruncate(file, len(data))
-                _sync(file)
-            finally:
-                os.close(file)
+            self._write_whole(key, data)
             self._sync_entry(key)
 
     def replace(self, key: str, data: Buffer) -> None:
         part = f"{SCRATCH}/{uuid.uuid4().hex}"
-        try:
-            self.put(part, data)
-            with self._errors():
+        with self._errors():
+            try:
+                self._write_whole(part, data)
                 os.replace(self._path(part), self._path(key))
-                self._sync_entry(key)
-        finally:
-            with suppress(OSError):
-                os.unlink(self._path(part))
+            except BaseException:
+                with suppress(OSError):
+                    os.unlink(self._path(part))
+                raise
+            self._sync_entry(key)
 
     def sync(self, key: str) -> None:
         with self._errors(), suppress(FileNotFoundError), open(self._path(key), "rb", 0) as file:
@@ -129,6 +122,17 @@ class Local:
     def free_reserve(self) -> None:
         with self._errors(), suppress(FileNotFoundError):
             os.unlink(self._path(RESERVE))
+
+    def _write_whole(self, key: str, data: Buffer) -> None:
+        file = self._open(key)
+        try:
+            _write(file, data, 0)
+            # Only now: another writer of the same bytes may have been told that they are safe.
+            if os.fstat(file).st_size > len(data):
+                os.ftruncate(file, len(data))
+            _sync(file)
+        finally:
+            os.close(file)
 
     def _open(self, key: str, flags: int = 0) -> int:
         flags |= os.O_WRONLY | os.O_CREAT

@@ -133,6 +133,8 @@ def _again(change: Change, run: RunState, old: Entry, commit: Commit, staged: St
         count_manifest(change.records, old["manifest"], -1)
         run.replace(old, entry)
         change.touch(run)
+    if entry["sequence"] != old["sequence"]:  # The run may have another latest now.
+        change.event("restored", run, entry["step"], run.checkpoint(entry), by="copy")
     return set_labels(change, run, entry, metrics, meta)
 
 

@@ -9,7 +9,7 @@ from treevault_schemas.errors import Forbidden, RepositoryError
 from treevault_storage.backends import Backend, open_backend
 from treevault_storage.catalog import tables
 from treevault_storage.catalog.databases import Database
-from treevault_storage.catalog.databases.sqlite import SQLite
+from treevault_storage.catalog.databases.sqlite import InMemory, SQLite
 from treevault_storage.catalog.records import Head, Records
 from treevault_storage.catalog.transactions import Catalog, Transaction
 from treevault_storage.catalog.unsound import UnsoundCatalog
@@ -122,8 +122,10 @@ def _is_usable(database: SQLite) -> bool:
         if tx.connection.exec_driver_sql("PRAGMA integrity_check").scalar() != "ok":
             return False
         if tables.stored_version(tx) not in (None, format1.CATALOG_VERSION):
-            for table in tables.metadata.tables.values():
-                tx.connection.execute(table.select().limit(1))
+            with closing(Catalog(InMemory())) as fresh:
+                fresh.write(tables.create_tables)
+                if not _schema(tx) >= fresh.read(_schema):
+                    return False
             tx.connection.execute(tables.version.update().values(version_num=tables.VERSION))
         return True
 
@@ -132,6 +134,11 @@ def _is_usable(database: SQLite) -> bool:
             return catalog.write(probe)
         except (UnsoundCatalog, Forbidden):
             return False
+
+
+def _schema(tx: Transaction) -> set[tuple[object, ...]]:
+    sql = "SELECT type, name, tbl_name, sql FROM sqlite_master"
+    return set(map(tuple, tx.connection.exec_driver_sql(sql)))
 
 
 def _set_aside(database: SQLite) -> None:

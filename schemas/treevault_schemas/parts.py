@@ -76,7 +76,7 @@ class Layout:
         """The boxes that reach between the first and the last index along every axis."""
         starts, ends = self._corners
         low, high = [axis.start for axis in selection], [axis.stop for axis in selection]
-        return np.flatnonzero(((starts < high) & (ends > low)).all(1)).tolist()  # type: ignore[no-any-return]
+        return np.flatnonzero(((starts < high) & (ends > low)).all(1)).tolist()
 
     @cached_property
     def _corners(self) -> tuple[Any, Any]:

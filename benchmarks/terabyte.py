@@ -5,13 +5,18 @@ are not: their hashes are made up, and their packs are sparse files. What each r
 side by side with the others, is not timed, and neither is the network between them.
 """
 
+import io
 import json
+import os
+import subprocess
+import sys
+import tarfile
 import threading
 import uuid
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
-from itertools import chain
+from itertools import chain, zip_longest
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -40,12 +45,18 @@ from treevault_storage.repository import Repository
 
 RANKS = 1024
 _ZEROS = memoryview(bytes(CHUNK_SIZE))
-_FORMAT_1 = {256: (94.3, 7.8), 1024: (415.5, 31.5)}
-"""The seconds to commit, and to read the manifest, that release 0.1 took on the same machine."""
+_TABLE = "Committing 1 TiB from 1,024 ranks"
+_OWN_BENCHMARK = """
+import json, pathlib, benchmarks.measure, benchmarks.terabyte
+benchmarks.terabyte.terabyte(report := benchmarks.measure.Report(), pathlib.Path("data"), 1)
+print(json.dumps(report.tables))
+"""
 
 
-def terabyte(report: Report, folder: Path, rounds: int) -> None:
-    for arrays, (commit_before, read_before) in _FORMAT_1.items():
+def terabyte(report: Report, folder: Path, rounds: int, against: str | None = None) -> None:
+    """`against` is a git revision of format 1, whose own benchmark takes ten minutes."""
+    before = _format_1(against, folder / "before") if against else []
+    for arrays, old in zip_longest((256, 1024), before):
         root, shard = fresh(folder / "terabyte"), f"{TiB // RANKS // arrays >> 20} MiB shards"
         with Repository(root) as repository:
             first, later = (_save(repository, root, arrays) for _ in range(2))
@@ -57,10 +68,28 @@ def terabyte(report: Report, folder: Path, rounds: int) -> None:
             "messages to rank 0, before compression": f"{later.messages / 1e6:.0f} MB",
             "memory for merge and commit": f"{first.memory / 1e6:.0f} MB",
         }
-        report.add("Committing 1 TiB from 1,024 ranks", f"{arrays:,} arrays, {shard}", figures)
-        slower = max(first.seconds, later.seconds)
-        report.at_least(f"1 TiB in {shard}: commit, over format 1's", commit_before / slower, 10)
-        report.at_least(f"1 TiB in {shard}: a rank's read, over format 1's", read_before / read, 20)
+        report.add(_TABLE, f"{arrays:,} arrays, {shard}", figures)
+        if old:
+            *commit_before, read_before = old
+            faster = sum(commit_before) / max(first.seconds, later.seconds)
+            report.at_least(f"1 TiB in {shard}: commit, times faster", faster, 10)
+            report.at_least(
+                f"1 TiB in {shard}: a rank's read, times faster", read_before / read, 20
+            )
+
+
+def _format_1(revision: str, folder: Path) -> list[list[float]]:
+    """For each size of shard, the seconds for its catalog rows, merge, commit and read."""
+    archive = subprocess.check_output(["git", "archive", revision], cwd=Path(__file__).parents[1])
+    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+        files.extractall(folder, filter="data")
+    output = subprocess.check_output(
+        [sys.executable, "-c", _OWN_BENCHMARK],
+        cwd=folder,
+        env=os.environ | {"PYTHONPATH": "app:library:storage:schemas"},
+    )
+    times = [row for row in json.loads(output)[_TABLE].values() if max(row.values()).endswith(" s")]
+    return [[float(row[column][:-2]) for row in times] for column in times[0]]
 
 
 def _save(repository: Repository, root: Path, arrays: int) -> SimpleNamespace:

@@ -93,7 +93,7 @@ job()
 """
 
 
-@pytest.mark.parametrize("how", [[], ["forked"]])
+@pytest.mark.parametrize("how", [[], pytest.param(["forked"], marks=pytest.mark.slow)])
 def test_the_interpreter_finishes_a_save_and_reports_its_failure(local, tmp_path, how):
     def run(value):
         command = [sys.executable, "-c", EXITING, tmp_path / "local", value, *how]

@@ -149,8 +149,8 @@ def watchers(report: Report, folder: Path, rounds: int, count: int = 500) -> Non
             listener = exits.enter_context(socket.create_connection(address))
             listener.sendall(b"GET /v1/events?run=idle HTTP/1.1\r\nHost: 127.0.0.1\r\n\r\n")
             assert listener.recv(12) == b"HTTP/1.1 200"
-        added = process.num_threads() - threads
         saves = interleaved({name: trial.save for name, trial in trials.items()}, 40 * rounds)
+        added = process.num_threads() - threads
         delays = {name: Figure.of(trial.delays) for name, trial in trials.items()}
     report.add("Watchers on one server", "a small save", saves)
     report.add("Watchers on one server", "from its return until a watcher hears", delays)

@@ -58,19 +58,19 @@ def test_a_stream_brings_news_and_ends_cleanly_when_the_server_stops(server, rem
 
 
 def test_listeners_hold_no_threads_and_all_hear(server, remote):
-    def wait_for(word):
-        for listener in listeners:
-            while word not in (data := listener.recv(1 << 16)):
-                assert data
+    def wait_for(word, listener):
+        while word not in (data := listener.recv(1 << 16)):
+            assert data
 
     with ExitStack() as exits:
         address = "127.0.0.1", server.port
         listeners = [exits.enter_context(socket.create_connection(address, 60)) for _ in range(100)]
         for listener in listeners:
             listener.sendall(b"GET /v1/events?run=a&after=0 HTTP/1.1\r\nHost: 127.0.0.1\r\n\r\n")
-        wait_for(b"retry")
+            wait_for(b"retry", listener)
         remote.save("a", 1)
-        wait_for(b'"saved"')
+        for listener in listeners:
+            wait_for(b'"saved"', listener)
         assert len(list(Path(f"/proc/{server.pid}/task").iterdir())) < 30
 
 

@@ -217,6 +217,9 @@ def test_options_and_misfits_hold_with_and_without_code_of_its_own(vault, make):
     zeroed = make()
     vault.load("run", into=track(zeroed), missing="zeros", extra="ignore")
     assert not zeroed.b.any()
+    vault.save("zero", {"a": treevault.Zero((2, 2), "float32"), "b": state["c"]})
+    vault.load("zero", into=track(zeroed))
+    assert not zeroed.a.any()
     with pytest.raises(treevault.TreeMismatch, match="cast=True"):
         vault.load("run", into=track(make().half()), missing="keep", extra="ignore")
     compare(vault, make(LARGE).state_dict(), lambda: make(LARGE).half(), cast=True)

@@ -1,6 +1,7 @@
 """`like=` and `into=`."""
 
 from collections import defaultdict, deque
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -13,6 +14,8 @@ import pytest
 import torch
 from flax import linen, nnx
 from flax.training.train_state import TrainState
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import treevault
 from tests.corpus import frameworks
@@ -269,6 +272,26 @@ def test_overlapping_targets_load_only_values_that_agree(local):
         assert not w.any()
         local.load(equal, into={"a": w, "b": view(w)})
         assert torch.equal(w, a)
+
+
+CUTS = st.builds(slice, st.none() | st.integers(0, 2), st.none(), st.sampled_from([1, 2, -1]))
+VIEWS = st.lists(st.tuples(CUTS, CUTS, st.booleans(), st.booleans()), min_size=2, max_size=3)
+
+
+@settings(max_examples=25)
+@given(VIEWS)
+def test_views_of_one_array_load_exactly_if_they_can_all_hold_their_values(local, views):
+    def cut(array, rows, columns, transposed, _):
+        return array[rows, columns].T if transposed else array[rows, columns]
+
+    values, target, by_hand = np.arange(1.0, 13).reshape(3, 4), np.zeros((3, 4)), np.zeros((3, 4))
+    saved = [cut(values + 100 * view[3], *view) for view in views]
+    for view, array in zip(views, saved, strict=True):
+        cut(by_hand, *view)[...] = array
+    possible = all(map(np.array_equal, saved, (cut(by_hand, *view) for view in views)))
+    with nullcontext() if possible else pytest.raises(TreeMismatch):
+        local.load(local.save("run", saved).ref, into=[cut(target, *view) for view in views])
+    assert np.array_equal(target, by_hand * possible)
 
 
 def test_interleaved_targets_do_not_overlap_and_a_window_overlaps_itself(local):

@@ -24,7 +24,7 @@ from treevault.objects.markers import AsSaved, Deferred
 from treevault.objects.state_dicts import saved_attributes, saved_items
 from treevault_schemas.arrays import Array
 from treevault_schemas.limits import MiB
-from treevault_schemas.nodes import Node, Tree
+from treevault_schemas.nodes import Node, Tree, zero_form
 
 _DEFERRED_BYTES = 1 * MiB
 """Smaller tensors that are handed over are read ahead, together."""
@@ -159,6 +159,8 @@ def _dtype_name(tensor: torch.Tensor) -> str:
 
 def _as_saved(value: Any, leaf: Tree, unread: UnreadTensors | None) -> Any:
     """Make the template for something that the module gets as it was saved, as a tensor."""
+    if (zero := zero_form(leaf)) and _is_shaped(value) and value.shape == zero.shape:
+        return AsSaved(beside=value)
     if type(leaf) is not Array or leaf.form.framework == "bytes":
         return AsSaved(otherwise=value)
     if not _is_shaped(value) and value is not None and not is_lazy(value):

@@ -100,6 +100,19 @@ def test_one_project_is_restored_while_the_others_keep_their_later_work(place):
             assert nlp.load("run") == "later"
 
 
+def test_a_project_that_lost_its_marker_is_recovered_beside_the_root(tmp_path):
+    place = {"data": tmp_path / "data", "catalog": f"sqlite:///{tmp_path}/shared.sqlite"}
+    with Server(**place, token=ADMIN) as server:
+        tokens = fill(service := Administered(server))
+        server.stop()
+        (place["data"] / "projects" / "vision" / "treevault.json").unlink()
+        recover_and_verify(place, place["data"] / "projects" / "vision")
+        server.start()
+        for seed, (project, token) in enumerate(tokens.items()):
+            with service.open(project, token) as vault:
+                assert np.array_equal(vault.load("run@prod"), noise(MiB, seed))
+
+
 def test_a_project_that_lost_its_files_is_an_error_and_spoils_no_other(tmp_path):
     with Server(tmp_path / "data", token=ADMIN) as server:
         fill(service := Administered(server))

@@ -18,6 +18,8 @@ services:
     environment:
       TREEVAULT_TOKEN: ${TREEVAULT_TOKEN:-}
       TREEVAULT_READ_TOKEN: ${TREEVAULT_READ_TOKEN:-}
+      TREEVAULT_ALLOWED_HOSTS: ${TREEVAULT_ALLOWED_HOSTS:-}
+      TREEVAULT_PREFIX: ${TREEVAULT_PREFIX:-}
     volumes: ["data:/data", "/tmp"]
 
   replica:
@@ -28,6 +30,8 @@ services:
     environment:
       TREEVAULT_TOKEN: ${TREEVAULT_TOKEN:-}
       TREEVAULT_READ_TOKEN: ${TREEVAULT_READ_TOKEN:-}
+      TREEVAULT_ALLOWED_HOSTS: ${TREEVAULT_ALLOWED_HOSTS:-}
+      TREEVAULT_PREFIX: ${TREEVAULT_PREFIX:-}
       TREEVAULT_DATA: s3://treevault/checkpoints
       TREEVAULT_CATALOG: postgresql://treevault@postgres/treevault
       TREEVAULT_WORKERS: 2

@@ -63,10 +63,10 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[str | Styled]])
 
 
 def report_saved(checkpoint: "Checkpoint", as_json: bool) -> None:
-    from treevault_schemas.checkpoints import encode_checkpoint
+    from treevault_schemas.values import encode
 
     if as_json:
-        return print_json(encode_checkpoint(checkpoint))
+        return print_json(encode(checkpoint))
     nbytes, new_bytes = display.size(checkpoint.nbytes), display.size(checkpoint.new_bytes)
     say(f"Saved {checkpoint.ref}: {nbytes}, of which {new_bytes} new")
 

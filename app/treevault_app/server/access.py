@@ -3,19 +3,24 @@
 import getpass
 import os
 from base64 import b64decode
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import replace
 from hashlib import sha256
 from hmac import compare_digest
+from typing import TypeVar
 
 from starlette.requests import Request
 
 from treevault_app.server import cookies
+from treevault_app.server.logs import log
 from treevault_app.server.roles import Caller
 from treevault_app.server.service import Service
 from treevault_app.server.settings import Settings
 from treevault_app.server.tokens import SECRET, use_token
-from treevault_schemas.errors import Forbidden, ProjectNotFound, Unauthorized
+from treevault_schemas.errors import Forbidden, ProjectNotFound, TreevaultError, Unauthorized
+
+T = TypeVar("T")
 
 ADMINISTRATOR = Caller("TREEVAULT_TOKEN", "service")
 READER = Caller("TREEVAULT_READ_TOKEN", "read")
@@ -40,8 +45,7 @@ class Access:
         # A proxy's own password box also makes a browser send Basic.
         if scheme != "bearer" and (cookie := cookies.cookie_of(request)):
             try:
-                service = self._service
-                behind = await service.recent.get(cookies.token_behind, service.root, cookie)
+                behind = await self._look_up(cookies.token_behind, self._service.root, cookie)
                 return replace(await self.holder(behind), signed_in=True)
             except Unauthorized:
                 if not (token or self._owner):
@@ -63,9 +67,18 @@ class Access:
             if compare_digest(given, digest):
                 return caller
         if named := SECRET.fullmatch(token):
-            found = self._service.recent.get(self._named, named["project"], named["name"], token)
-            return await found
+            return await self._look_up(self._named, named["project"], named["name"], token)
         raise Unauthorized(_WRONG)
+
+    async def _look_up(self, read: Callable[..., T], *arguments: Hashable) -> T:
+        try:
+            return await self._service.recent.get(read, *arguments)
+        except Unauthorized:
+            raise
+        except TreevaultError as error:
+            # The caller may be anyone, so the addresses in the cause go only to the log.
+            log.error("a token could not be checked: %s", error)
+            raise type(error)("the token cannot be checked; the server's log says why") from None
 
     def _named(self, project: str, name: str, secret: str) -> Caller:
         # The refusal is the same for every cause, so that it tells no stranger what exists.

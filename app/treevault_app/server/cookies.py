@@ -61,7 +61,8 @@ def token_behind(root: Repository, cookie: str) -> str:
 
 def end_session(root: Repository, cookie: str) -> None:
     name = _FOLDER + cookie.partition(".")[0]
-    root.change_settings(lambda settings: settings.get(name) and settings.put(name, None))
+    if root.setting(name):  # Anyone may sign out, and a stranger must not make the log grow.
+        root.change_settings(lambda settings: settings.put(name, None))
 
 
 def _mask(data: bytes, key: str) -> bytes:

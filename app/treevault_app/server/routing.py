@@ -74,7 +74,7 @@ class _StrictRoute(APIRoute):
 
     def __init__(self, path: str, endpoint: Callable[..., Any], **options: Any) -> None:
         role = declared_role(endpoint)
-        extra = {"x-role": role, **({"security": []} if role == "anyone" else {})}
+        extra: dict[str, Any] = {"x-role": role, **({"security": []} if role == "anyone" else {})}
         options["openapi_extra"] = extra | (options.get("openapi_extra") or {})
         super().__init__(path, endpoint, **options)
 

@@ -13,7 +13,7 @@ from treevault_storage.catalog.databases.sqlite import InMemory, SQLite
 from treevault_storage.catalog.records import Head, Records
 from treevault_storage.catalog.transactions import Catalog, Transaction
 from treevault_storage.catalog.unsound import UnsoundCatalog
-from treevault_storage.layout import DAMAGED, FORMAT, LOG, listing
+from treevault_storage.layout import DAMAGED, FORMAT, LOG, MARKER, listing
 from treevault_storage.log.files import Replayed, replay
 from treevault_storage.marker import (
     Marker,
@@ -61,7 +61,10 @@ def recover(location: str | os.PathLike[str], catalog: str | None = None) -> Rec
         _set_aside(database)
     known = len(listing(backend, DAMAGED))
     embedded = is_embedded(backend, database)
-    with closing(Catalog(database, marker.namespace if marker else "")) as opened:
+    root, folder = _service_around(backend)
+    # A project shares its service's database, so an older copy that was put back has no empty one.
+    put_back = root is not None and not embedded and _is_catalog_of(root, database)
+    with closing(Catalog(database, marker.namespace if marker else folder)) as opened:
         if marker.format == 1 if marker else not has_log:
             format1.upgrade(backend, opened, marker, embedded, recovering=True)
             marker = read_marker(backend)
@@ -70,11 +73,10 @@ def recover(location: str | os.PathLike[str], catalog: str | None = None) -> Rec
         with suppress(UnsoundCatalog):
             head = opened.read(lambda tx: (r := records_in(tx, database.name)) and r.head)
         if head and not embedded:
-            _check_own(head, backend, database, marker, state)
+            _check_own(head, backend, database, marker, state, put_back)
         if marker is None:
-            write_marker(
-                backend, marker := Marker(FORMAT, head.repository if head else uuid.uuid4().hex)
-            )
+            id = head.repository if head else uuid.uuid4().hex
+            write_marker(backend, marker := Marker(FORMAT, id, folder))
         for key in state.damaged:
             backend.put(f"{DAMAGED}/{key.partition('/')[2]}", backend.get(key) or b"")
         backend.remove(state.spare)
@@ -103,16 +105,36 @@ def _replay(backend: Backend, database: Database) -> Replayed:
 
 
 def _check_own(
-    head: Head, backend: Backend, database: Database, marker: Marker | None, state: Replayed
+    head: Head,
+    backend: Backend,
+    database: Database,
+    marker: Marker | None,
+    state: Replayed,
+    put_back: bool,
 ) -> None:
     """Refuse the catalog of the repository that this one is a copy of, also under the same name."""
-    is_older_copy = head.flushed > state.number and not has_same_marker(head, backend)
+    is_older_copy = head.flushed > state.number and not (put_back or has_same_marker(head, backend))
     if (
         is_older_copy
         or not is_served_by(head, backend)
         or (marker and marker.id != head.repository)
     ):
         raise foreign_catalog(database.name, backend, head.location)
+
+
+def _service_around(backend: Backend) -> tuple[Backend | None, str]:
+    """The root repository of which this is a project, and the project's folder, if it is one."""
+    above, _, folder = backend.location.rpartition("/projects/")
+    if above and "/" not in folder and (root := open_backend(above)).stat(MARKER):
+        return root, folder
+    return None, ""
+
+
+def _is_catalog_of(root: Backend, database: Database) -> bool:
+    with closing(Catalog(database)) as catalog, suppress(UnsoundCatalog):
+        head = catalog.read(lambda tx: (r := records_in(tx, database.name)) and r.head)
+        return bool(head and has_same_marker(head, root))
+    return False
 
 
 def _is_usable(database: SQLite) -> bool:

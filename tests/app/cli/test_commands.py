@@ -44,7 +44,8 @@ def test_a_commands_help_is_the_same_behind_a_shared_option(cli):
 
 def test_the_docs_have_every_command_and_option_and_no_others():
     def options(command):
-        return {name for param in command.params for name in param.opts if name.startswith("--")}
+        names = [name for param in command.params for name in param.opts + param.secondary_opts]
+        return {name for name in names if name.startswith("--")}
 
     page = (Path(__file__).parents[3] / "docs" / "cli.md").read_text()
     shared, *sections = re.split(r"^### ", page, flags=re.MULTILINE)

@@ -35,6 +35,28 @@ def test_a_project_from_its_creation_to_its_removal(cli, url):
     assert cli("project", "ls", "--json").json == []
 
 
+def test_history_says_who_promoted_and_deleted_and_who_changed_tokens(cli, url):
+    cli("project", "create", "vision", "--quota", "1GB")
+    token = cli("token", "create", "ana", "--project", "vision", "--role", "write").out
+    with treevault.open(f"{url}/p/vision", token=token) as vault:
+        vault.save("run", 1)
+        vault.tag("run@0", "prod")
+        vault.delete_run("run", force=True)
+    cli("token", "revoke", "ana")
+
+    def has(lines, *words):
+        return any(all(word in line for word in words) for line in lines.splitlines())
+
+    of_run, of_project = (
+        cli("history", *run, "--vault", f"{url}/p/vision") for run in (["run"], [])
+    )
+    print(of_run.out, of_project.out)
+    assert has(of_run.out, "ana", "tagged", "prod", "UTC") and has(of_run.out, "ana", "deleted")
+    assert has(of_project.out, "TREEVAULT_TOKEN", "revoked", "ana")
+    assert has(of_project.out, "TREEVAULT_TOKEN", "quota")
+    assert has(cli("history").out, "TREEVAULT_TOKEN", "created", "vision")
+
+
 def test_tokens_of_one_name_are_told_apart_by_their_project(cli, url, monkeypatch):
     def projects(*options):
         return [token["project"] for token in cli("token", "ls", "--json", *options).json]

@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from tests.app.server.probes import MiB, noise, problem
 from tests.app.service.conftest import ADMIN, Administered
@@ -79,6 +80,7 @@ def test_the_whole_service_comes_back_from_its_files_alone(place, request):
                 assert vault.save("run", 1).step == 1
 
 
+@pytest.mark.slow
 def test_one_project_is_restored_while_the_others_keep_their_later_work(place):
     vision = below(place["data"], "projects/vision")
     backup = type(place["data"])(f"{place['data']}-vision")
@@ -100,6 +102,7 @@ def test_one_project_is_restored_while_the_others_keep_their_later_work(place):
             assert nlp.load("run") == "later"
 
 
+@pytest.mark.slow
 def test_a_project_that_lost_its_marker_is_recovered_beside_the_root(tmp_path):
     place = {"data": tmp_path / "data", "catalog": f"sqlite:///{tmp_path}/shared.sqlite"}
     with Server(**place, token=ADMIN) as server:
@@ -119,7 +122,10 @@ def test_a_project_that_lost_its_files_is_an_error_and_spoils_no_other(tmp_path)
         server.stop()
         shutil.rmtree(tmp_path / "data" / "projects" / "nlp")
         server.start()
-        problem(service.get("nlp", ADMIN), 500, "repository_error")
+        assert (
+            str(tmp_path) in problem(service.get("nlp", ADMIN), 500, "repository_error")["detail"]
+        )
+        assert str(tmp_path) not in service.get("nlp", f"tv.nlp.ci.{'0' * 48}").text
         items = service.http.get("/v1/projects").json()["items"]
         assert [(p["name"], p["stored_bytes"] is None) for p in items] == [
             ("nlp", True),

@@ -54,7 +54,7 @@ def test_the_openapi_document_states_each_role(service):
     assert {route for route in DECLARED if route[1].startswith("/v1/")} <= set(stated)
 
 
-@pytest.mark.parametrize("within", ["a project", "the root"])
+@pytest.mark.parametrize("within", ["a project", pytest.param("the root", marks=pytest.mark.slow)])
 def test_every_route_and_page_lets_in_exactly_the_roles_that_it_should(service, within):
     project, foreign = service.project() if within == "a project" else "", service.project()
     callers = [(service.token(project, role), role, 403) for role in ROLES[1:-1]] + [

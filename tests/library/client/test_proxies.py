@@ -148,6 +148,14 @@ def test_a_connection_that_was_closed_while_idle_is_not_used(server):
             assert second is not first and first.sock is None
 
 
+def test_untag_of_a_mistyped_tag_fails_after_the_connection_went_stale(server):
+    with Proxy(server.port) as proxy, treevault.open(proxy.url, TOKEN) as vault:
+        vault.save("stale", 1, tags=["prod"])
+        proxy.cut()
+        with pytest.raises(NotFound, match="prod"):
+            vault.untag("stale", "prdo")
+
+
 def test_a_server_of_another_version_is_sent_no_change(server):
     with Relay(server, version="1") as relay, treevault.open(relay.url, TOKEN) as vault:
         for call in (

@@ -4,6 +4,7 @@ from contextlib import suppress
 from dataclasses import asdict
 from typing import Annotated
 
+from anyio import move_on_after, to_thread
 from fastapi import Query, Request, Response
 from fastapi.responses import PlainTextResponse
 from pydantic import BaseModel
@@ -20,6 +21,9 @@ from treevault_schemas import api
 from treevault_schemas.errors import TreevaultError, Unavailable
 
 router = api_router("operations")
+
+_GAUGE_SECONDS = 8
+"""Prometheus gives up on a scrape after 10."""
 
 
 class Version(BaseModel):
@@ -41,7 +45,7 @@ async def verify(
 @router.post("/v1/gc", response_model=api.Collected)
 @needs("write")
 async def gc(request: Request, repository: Repo) -> Response:
-    """Free every blob that no checkpoint, upload or lease needs."""
+    """Empty the trash, and free all that no checkpoint, upload or lease needs."""
     return JsonReply(asdict(await request.app.state.capacity.long(repository.gc)))
 
 
@@ -67,17 +71,19 @@ async def version() -> Response:
 
 @router.get("/metrics", response_class=PlainTextResponse)
 @needs("read")
-def get_metrics(request: Request) -> Response:
+async def get_metrics(request: Request) -> Response:
     """Get the server's traffic and each project's use, in Prometheus's text format.
 
     Under a project, it has only that project's use.
     """
-    service, project = service_of(request), project_of(request)
-    caller, projects = caller_of(request), []
-    # The counters matter most during an outage, so they are sent without the gauges then.
-    with suppress(TreevaultError):
-        projects.append(service.project(project))
-        if not project and (caller.may("service") or caller.name == READER.name):
-            projects += service.projects()
-    text = (b"" if project else metrics.traffic()) + metrics.usage(projects)
+    service, project, caller = service_of(request), project_of(request), caller_of(request)
+    sees_all = not project and (caller.may("service") or caller.name == READER.name)
+
+    def measure() -> bytes:
+        return metrics.usage([service.project(project), *(service.projects() if sees_all else ())])
+
+    text = b"" if project else await to_thread.run_sync(metrics.traffic)
+    # The counters matter most during an outage, so they are then sent without the gauges.
+    with suppress(TreevaultError), move_on_after(_GAUGE_SECONDS):
+        text += await to_thread.run_sync(measure, abandon_on_cancel=True)
     return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")

@@ -8,7 +8,7 @@ import lightning
 import pytest
 import pytorch_lightning
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.plugins import AsyncCheckpointIO
 from lightning.pytorch.tuner import Tuner
 from omegaconf import DictConfig, OmegaConf
@@ -301,6 +301,17 @@ def test_loads_that_are_no_resume_roll_nothing_back(local, tmp_path):
     other.test(Model(), loader(), ckpt_path="run@4", verbose=False)
     other.save_checkpoint(tmp_path / "tested.ckpt")
     assert refs(local) == ["run@4", "run@8", "run@10", "run~1@0"] and io.latest() == "run@10"
+
+
+def test_a_resume_that_fails_leaves_the_run_as_it_was(local, tmp_path):
+    io = VaultCheckpointIO(local, "run")
+    interrupt(tmp_path / "out", io)
+    before = local.checkpoints("run")
+    trainer = lightning.Trainer(plugins=io, callbacks=[OnExceptionCheckpoint(tmp_path)], **QUIET)
+    with pytest.raises(RuntimeError, match="size mismatch"):
+        trainer.fit(Model(width=5), loader(), ckpt_path="run@4")
+    assert io.load_checkpoint(tmp_path / "on_exception.ckpt")["global_step"] == 0
+    assert local.checkpoints("run") == before and io.latest() == "run@6"
 
 
 @pytest.mark.parametrize("folder", ["a", *slow("b")])

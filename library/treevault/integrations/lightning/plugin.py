@@ -28,6 +28,7 @@ class VaultCheckpointIO(CheckpointIO):
     def __init__(self, vault: Vault | Location, run: str, *, overwrite: bool = False) -> None:
         self._runs = Runs(vault, run, overwrite)
         self._started = self._found_nothing = False
+        self._first_step = 0
         self._trainer: weakref.ref[Any] | None = None
         self._paths_elsewhere: set[str] = set()
 
@@ -79,18 +80,22 @@ class VaultCheckpointIO(CheckpointIO):
         known = self._started and (trainer is None or self._is_training(trainer))
         if fitting and not known and "loops" in checkpoint:
             self._start_anew(trainer, path)
-        # A Trainer that has not trained this run must not change what the run resumes from.
-        aside = not fitting and not known and self._runs.latest() is not None
+        # What the run resumes from is not changed by a Trainer that has not trained it, or by one
+        # whose resume failed and that now saves its fresh weights on the exception.
+        if known:
+            aside = checkpoint.get("global_step", self._first_step) < self._first_step
+        else:
+            aside = not fitting and self._runs.latest() is not None
         if not aside:
             self._runs.roll_back()
         scores = top_k.scores(checkpoint, path)
         metrics = {score.metric: score.value for score in scores}
-        saved = self._runs.save(checkpoint, path, metrics, fitting, aside)
+        saved = self._runs.save(checkpoint, path, metrics, fitting and not aside, aside)
         if aside:
             log.warning("%s is saved as %s, beside the training's run", path, saved.ref)
         if scores:
             self._runs.rank_by(scores[0].metric, scores[0].mode)
-        if named := top_k.named_paths(checkpoint):
+        if not aside and (named := top_k.named_paths(checkpoint)):
             for dropped in self._paths_elsewhere - named:
                 self.remove_checkpoint(dropped)
             self._paths_elsewhere &= named
@@ -137,7 +142,7 @@ class VaultCheckpointIO(CheckpointIO):
                     'it pass ckpt_path=io.latest() or "last", and otherwise use another dirpath'
                 )
         self._runs.start_anew("pass ckpt_path=io.latest()")
-        self._started, self._paths_elsewhere = True, set()
+        self._started, self._first_step, self._paths_elsewhere = True, 0, set()
         self._trainer = weakref.ref(trainer) if trainer else None
 
     def _resume(self, trainer: Any, checkpoint: dict[str, Any], origin: Checkpoint | None) -> None:
@@ -145,7 +150,8 @@ class VaultCheckpointIO(CheckpointIO):
             found = self._runs.behind(path)
             return self._runs.holds(found) if found else pointers.holds_weights(path)
 
-        self._runs.resume(checkpoint.get("global_step", 0), origin, trainer.is_global_zero)
+        self._first_step = checkpoint.get("global_step", 0)
+        self._runs.resume(self._first_step, origin, trainer.is_global_zero)
         self._started, self._trainer = True, weakref.ref(trainer)
         elsewhere = top_k.carry_over(checkpoint, trainer.checkpoint_callbacks, is_ours)
         self._paths_elsewhere = {

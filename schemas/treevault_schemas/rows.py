@@ -1,6 +1,5 @@
 """The rows of a manifest, turned into leaves. They may come from anyone."""
 
-
 from treevault_schemas.arrays import (
     Array,
     Chunks,

@@ -17,6 +17,7 @@ PARTS = {
     **dict.fromkeys(["http", "rate"], "served"),
     **dict.fromkeys(["trees", "imports"], "python"),
     "fsdp": "sharded",
+    **dict.fromkeys(["follow", "watchers"], "follow"),
     "terabyte": "terabyte",
 }
 """Each part is a function of that name, in this module."""
@@ -25,7 +26,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of: {', '.join(PARTS)}; all by default")
     parser.add_argument("--rounds", type=int, help="7 for `storage`, and 5 for the others")
-    parser.add_argument("--against", metavar="REV", help="a git revision to run `storage` beside")
+    parser.add_argument(
+        "--against", metavar="REV", help="a revision of format 1, for `storage` and `terabyte`"
+    )
     parser.add_argument(
         "--share", type=float, default=1, help="run `storage` on this part of its bytes, to try it"
     )
@@ -52,12 +55,15 @@ if __name__ == "__main__":
             part = getattr(import_module(f"benchmarks.{PARTS[name]}"), name)
             if name == "storage":
                 part(report, Path(folder), options.rounds or 7, options.against, options.share)
+            elif name == "terabyte":
+                part(report, Path(folder), options.against)
             else:
                 part(report, Path(folder), options.rounds or 5)
         render.dump(report, figures)
     print(render.markdown(report))
     if options.publish:
-        render.publish(report, DOCS / "performance.md")
+        for page in ("performance.md", "scaling.md"):
+            render.publish(report, DOCS / page)
     if render.CHARTED in report.tables:
         folder = DOCS / "images" if options.publish else options.out
         render.chart(report, folder / "performance.png")

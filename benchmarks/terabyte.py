@@ -53,7 +53,7 @@ print(json.dumps(report.tables))
 """
 
 
-def terabyte(report: Report, folder: Path, rounds: int, against: str | None = None) -> None:
+def terabyte(report: Report, folder: Path, against: str | None = None) -> None:
     """`against` is a git revision of format 1, whose own benchmark takes ten minutes."""
     before = _format_1(against, folder / "before") if against else []
     for arrays, old in zip_longest((256, 1024), before):

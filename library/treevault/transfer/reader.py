@@ -1,8 +1,8 @@
-"""One leased checkpoint, whose arrays the workers read and verify."""
+"""One checkpoint, kept from gc while the workers read and verify its arrays."""
 
 import uuid
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -41,7 +41,8 @@ class Reader:
         self.held: HeldChunks | None = None
         """Set by a follower, for which only what it lacks is fetched."""
         self._exits = ExitStack()
-        manifest = what if isinstance(what, Manifest) else self._lease(what)
+        self._copies: dict[Chunk, memoryview] = {}
+        manifest = what if isinstance(what, Manifest) else self._copy(what) or self._lease(what)
         self.shared_lease = shared_lease
         if shared_lease:
             self._exits.enter_context(renewing(store, shared_lease))
@@ -135,6 +136,23 @@ class Reader:
         finally:
             settle(list(ahead))
 
+    def read_chunks(
+        self, reads: Sequence[tuple[Chunk, memoryview]], lasting: Sequence[bool] = ()
+    ) -> set[Chunk]:
+        """Fill each buffer with its chunk, and return the damaged ones. See `HeldChunks.read`."""
+        if self._copies:
+            for chunk, into in reads:
+                into[:] = self._copies[chunk]
+            return set()
+        if self.held:
+            bad = self.held.read(self.store.fetch, reads, lasting)
+        else:
+            bad = set(read_chunks(self.store.fetch, reads))
+        if bad:
+            with suppress(TreevaultError):  # The damage is the thing to report.
+                self.store.suspect(sorted({link.pack for chunk in bad for link in chunk.links()}))
+        return bad
+
     def _read(self, batch: list[Step], in_place: bool = False) -> list[Array]:
         """Do the steps. Returns the arrays that are damaged."""
         if not batch:
@@ -143,21 +161,13 @@ class Reader:
             (chunk, to if isinstance(to, memoryview) else scratch(chunk.size))
             for _, chunk, to in batch
         ]
-        if self.held:
-            lasting = [in_place and isinstance(step.to, memoryview) for step in batch]
-            bad = self.held.read(self.store.fetch, reads, lasting)
-        else:
-            bad = set(read_chunks(self.store.fetch, reads))
+        bad = self.read_chunks(reads, [in_place and type(step.to) is memoryview for step in batch])
         for (_, chunk, to), (_, buffer) in zip(batch, reads, strict=True):
             if callable(to) and chunk not in bad:
                 to(buffer)
         if self.progress:
             self.progress(sum(step.chunk.size for step in batch))
-        if not bad:
-            return []
-        with suppress(TreevaultError):  # The damage is the thing to report.
-            self.store.suspect(sorted({link.pack for chunk in bad for link in chunk.links()}))
-        return [step.array for step in batch if step.chunk in bad]
+        return [step.array for step in batch if step.chunk in bad] if bad else []
 
     def damage(self, arrays: list[Array]) -> Damaged:
         bad = set(arrays)
@@ -169,6 +179,23 @@ class Reader:
             if type(leaf) is Array and leaf in bad
         ]
         return Damaged.at_each(f"{self.checkpoint.ref} is damaged", faults)
+
+    def _copy(self, ref: Ref) -> Manifest | None:
+        """Read all of a small checkpoint now, which costs less than a lease and writes nothing.
+
+        Returns None if it is not small, or if damage or a deletion got in the way.
+        """
+        if self.store.checkpoint(ref).nbytes > SMALL_LEAF:
+            return None
+        manifest = self.store.manifest(ref)
+        chunks = None if manifest.content.parts else set(manifest.content.listed())
+        if chunks is None or sum(chunk.size for chunk in chunks) > SMALL_LEAF:
+            return None
+        copies = {chunk: memoryview(bytearray(chunk.size)) for chunk in chunks}
+        if read_chunks(self.store.fetch, list(copies.items())):
+            return None
+        self._copies = copies
+        return manifest
 
     def _lease(self, ref: Ref) -> Manifest:
         def release() -> None:

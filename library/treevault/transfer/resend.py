@@ -1,7 +1,6 @@
 """Committing content that is stored somewhere already. Only the chunks that a store lacks move."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -10,11 +9,9 @@ from treevault.transfer.progress import progress
 from treevault.transfer.reader import Reader
 from treevault.transfer.writer import Writer
 from treevault_schemas.arrays import Array, Form, Sharded
-from treevault_schemas.assembly import read_chunks
 from treevault_schemas.checkpoints import Checkpoint, Commit
 from treevault_schemas.chunks import Chunk, scratch
 from treevault_schemas.content import Content
-from treevault_schemas.errors import TreevaultError
 from treevault_schemas.limits import UNLIMITED, MiB
 from treevault_schemas.nodes import map_leaves
 from treevault_schemas.slots import chunks_by_slot
@@ -69,9 +66,7 @@ def _send(reader: Reader, writer: Writer, lacking: dict[str, _Wanted]) -> list[A
     with progress(f"copying {reader.checkpoint.ref}", size) as advance:
         for batch in _batches(chunks.values()):
             reads = [(chunk, scratch(chunk.size)) for chunk in batch]
-            if bad := set(read_chunks(reader.store.fetch, reads)):
-                with suppress(TreevaultError):  # The damage is the thing to report.
-                    reader.store.suspect(sorted({link.pack for c in bad for link in c.links()}))
+            bad = reader.read_chunks(reads)
             for chunk, data in reads:
                 if chunk not in bad:
                     _, form, slot = lacking.pop(chunk.hash)

@@ -7,14 +7,12 @@ their part of the OpenAPI document.
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from datetime import datetime
-from functools import partial
 from typing import Any, ClassVar, Generic, Literal, TypedDict, TypeVar
 
 from treevault_schemas.errors import InvalidInput, TooLarge, did_you_mean
 from treevault_schemas.limits import MiB
 from treevault_schemas.refs import MAX_STEP, check_run, check_step, check_tag, parse_ref
 from treevault_schemas.scalars import Json, decode_meta, encode_meta, is_text
-from treevault_schemas.values import decode, encode
 
 T = TypeVar("T")
 Mode = Literal["min", "max"]
@@ -254,10 +252,6 @@ class Collected:
     blobs: int
     """The number of packs that were removed or rewritten."""
     nbytes: int
-
-
-encode_checkpoint = encode
-decode_checkpoint = partial(decode, Checkpoint)
 
 
 def check_labels(

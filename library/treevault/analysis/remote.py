@@ -14,8 +14,9 @@ from treevault.analysis.results import (
     decode_stats,
 )
 from treevault.client import Client, wire
-from treevault_schemas.checkpoints import Checkpoint, Commit, decode_checkpoint
+from treevault_schemas.checkpoints import Checkpoint, Commit
 from treevault_schemas.refs import Ref, check_run
+from treevault_schemas.values import decode
 
 
 @dataclass(frozen=True)
@@ -40,4 +41,4 @@ class RemoteAnalyses:
         body = {"refs": list(map(str, refs)), "parents": commit.parents, "compress": compress}
         body |= wire.encode_labels(commit)
         route = wire.run_path(commit.run, "average")
-        return decode_checkpoint(self.client.ask("POST", route, body, key=uuid.uuid4().hex))
+        return decode(Checkpoint, self.client.ask("POST", route, body, key=uuid.uuid4().hex))

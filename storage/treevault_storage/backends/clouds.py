@@ -86,9 +86,9 @@ def _google(bucket: str, client: "ClientConfig", **options: Any) -> Connection:
     return GCSStore(bucket, client_options=client | _plain_http(endpoint), **options)
 
 
-def _azure(container: str, client: "ClientConfig", **options: Any) -> Connection:
+def _azure(bucket: str, client: "ClientConfig", **options: Any) -> Connection:
     endpoint = os.environ.get("AZURE_STORAGE_ENDPOINT") or os.environ.get("AZURE_ENDPOINT")
-    return AzureStore(container, client_options=client | _plain_http(endpoint), **options)
+    return AzureStore(bucket, client_options=client | _plain_http(endpoint), **options)
 
 
 def _plain_http(endpoint: str | None) -> "ClientConfig":

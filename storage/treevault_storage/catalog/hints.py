@@ -12,12 +12,15 @@ from sqlalchemy import BigInteger, bindparam, select
 
 from treevault_schemas.chunks import SMALL_LEAF, Chunk, decode_sized, encode_sized
 from treevault_schemas.content import dumps
+from treevault_schemas.limits import KiB
 from treevault_storage.catalog.tables import hints as _table
 from treevault_storage.catalog.transactions import Transaction
 
 _ALL_SMALL, _ALL_LARGE = 256, 16_384
 """A save with more new chunks than this leaves hints only for one in sixteen of the other small
 ones, and for the first large one of each pack."""
+_TINY, _ALL_TINY = KiB, 8
+"""A chunk below this size is not worth a row of its own, unless it is among the very first."""
 _ASKED_AT_ONCE = 16
 
 _SPACE = _table.c.space == bindparam("_space", "")
@@ -37,7 +40,7 @@ def look_up(tx: Transaction, wanted: Sequence[tuple[str, int]]) -> list[Chunk]:
     prefixes = [
         _prefix(hash)
         for number, (hash, size) in enumerate(wanted)
-        if size >= SMALL_LEAF or number < _ALL_SMALL or _is_sampled(hash)
+        if size >= SMALL_LEAF or _has_hint(hash, size, number)
     ]
     found = []
     for at in range(0, len(prefixes), _ASKED_AT_ONCE):
@@ -52,15 +55,17 @@ class Sample:
     """Chooses which of a save's new chunks get a hint, pack by pack."""
 
     def __init__(self) -> None:
-        self._room = {True: _ALL_SMALL, False: _ALL_LARGE}
+        self._small = self._large = 0
 
     def of(self, chunks: Iterable[Chunk]) -> list[Chunk]:
         chosen: list[Chunk] = []
         for chunk in chunks:
-            small = chunk.size < SMALL_LEAF
-            self._room[small] -= 1
-            if self._room[small] >= 0 or (_is_sampled(chunk.hash) if small else not chosen):
-                chosen.append(chunk)
+            if chunk.size < SMALL_LEAF:
+                chosen += [chunk] * _has_hint(chunk.hash, chunk.size, self._small)
+                self._small += 1
+            else:
+                chosen += [chunk] * (self._large < _ALL_LARGE or not chosen)
+                self._large += 1
         return chosen
 
 
@@ -88,5 +93,6 @@ def _prefix(hash: str) -> int:
     return int(hash[:15], 16)
 
 
-def _is_sampled(hash: str) -> bool:
-    return hash[16] == "0"
+def _has_hint(hash: str, size: int, number: int) -> bool:
+    """Whether the small chunk with this number in its save is among the first, or in the sample."""
+    return number < (_ALL_TINY if size < _TINY else _ALL_SMALL) or hash[16] == "0"

@@ -91,9 +91,8 @@ def rewrite(
     with holds.writing(ledger) as hold:
         key, stat = packs.rewrite(id, pack.file, pack.kept, hold, mends)
         saved = ledger.change(switch, freeing=True)
+    # The file that lost goes now, since a reader takes the first one that it finds.
+    ledger.backend.remove([key if saved is None else pack.file])
     if saved is not None:
-        ledger.backend.remove(
-            [pack.file]
-        )  # Now, since a reader takes the first file that it finds.
         packs.moved(id, key)
     return saved

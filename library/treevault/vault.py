@@ -64,7 +64,7 @@ def open(
     timeout: float = 120,
     rank_timeout: float = 600,
 ) -> "Vault":
-    """A vault on a directory, a server's URL, or `s3://bucket/prefix` with a `catalog` URL.
+    """Open a directory, a server's URL, or a bucket (`s3://`, `gs://`, `az://`) with a `catalog`.
 
     `timeout` is how many seconds a server may stay silent or away, and `rank_timeout` how long the
     ranks of a job wait for each other in a save.
@@ -94,7 +94,7 @@ def recover(location: Location, catalog: str | None = None) -> "Recovered":
 
 
 class Vault:
-    """Safe to share between threads. Close it, or use it in a `with` block."""
+    """A handle on a store, safe to share between threads. Close it, or use it in `with`."""
 
     def __init__(
         self,
@@ -117,21 +117,16 @@ class Vault:
     def save(
         self, run: str, tree: Any, *, files: GivenFiles | None = None, **labels: Unpack[Labels]
     ) -> Checkpoint:
-        """Returns once the checkpoint is durable."""
+        """Save a tree as a checkpoint of the run, and return once that is durable."""
         commit = commit_for(run, **labels)
         self._background.finish()
         with collector_paused():
-            return save(
-                self.store,
-                prepare(tree, files, self.rank_timeout),
-                commit,
-                self.compress,
-            )
+            return save(self.store, prepare(tree, files, self.rank_timeout), commit, self.compress)
 
     def save_async(
         self, run: str, tree: Any, *, files: GivenFiles | None = None, **labels: Unpack[Labels]
     ) -> Future[Checkpoint]:
-        """Returns once the tree is copied, having first waited for the save before it."""
+        """Wait for the save before, copy the tree, and save the copy in the background."""
         commit = commit_for(run, **labels)
         return self._background.start(
             run,
@@ -148,10 +143,10 @@ class Vault:
         into: Any = None,
         **options: Unpack[LoadOptions],
     ) -> Any:
-        """The tree that was saved, or its subtree at `path`.
+        """Load the tree that was saved, or its subtree at `path`.
 
         `like` gives classes, functions, dtypes and shardings for a new tree. `into` is filled where
-        it is, and returned. `missing`, `extra` and `cast` say how either may differ from the save.
+        it is, and returned. `missing`, `extra`, `cast` and `rename` say how either may differ.
         """
         return load(
             self.store, self._ref(ref), path, like, into, Options(**options), self.rank_timeout
@@ -177,7 +172,7 @@ class Vault:
         timeout: float | None = None,
         **options: Unpack[LoadOptions],
     ) -> Follower:
-        """At each step, load what `ref` names once that has changed, fetching only what differs."""
+        """Load `ref`, and again whenever it names another checkpoint, fetching only the changes."""
         loading = path, like, into, Options(**options)
         return Follower(self.store, self._ref(ref), *loading, after, timeout, self.rank_timeout)
 
@@ -197,7 +192,7 @@ class Vault:
         return every_item(self.store.runs)
 
     def checkpoints(self, run: str) -> list[Checkpoint]:
-        """By step. A run that does not exist has none."""
+        """List a run's checkpoints by step. A run that does not exist has none."""
         return every_item(partial(self.store.checkpoints, self._run(run)))
 
     def inspect(self, ref: str) -> Inspection:
@@ -352,7 +347,7 @@ class Vault:
             self.store.close()
 
     def _run(self, run: str) -> str:
-        """A program sees its own saves, also one that is still under way."""
+        """Check the name, and wait for a save to that run, so that a program sees its own saves."""
         self._background.wait(check_run(run))
         return run
 

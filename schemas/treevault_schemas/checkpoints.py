@@ -60,7 +60,7 @@ class Checkpoint:
 
 @dataclass(frozen=True, slots=True)
 class Commit:
-    """Where a save is to go and what is said about it. Checked when it is made."""
+    """The run, step and labels of a save. They are checked when it is made."""
 
     run: str
     step: int | None = None

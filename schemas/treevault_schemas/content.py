@@ -62,12 +62,12 @@ class Content:
 
     @cached_property
     def arrays(self) -> list[Array]:
-        """Tied ones once."""
+        """The tree's arrays, with tied ones listed once."""
         return list(dict.fromkeys([leaf for leaf in self.leaves if type(leaf) is Array]))
 
     @property
     def stored(self) -> list[Array]:
-        """Its arrays, and then its files."""
+        """All that has chunks: the arrays, and then the files."""
         return [*self.arrays, *self.files.values()]
 
     @cached_property
@@ -102,7 +102,7 @@ class Content:
 
     @cached_property
     def digest(self) -> str:
-        """Equal for the same treespec, leaves and files, wherever their chunks are stored."""
+        """A hash of the treespec, leaves and files, wherever their chunks are stored."""
         hashes = "".join([chunk.hash for chunk in self.listed()])
         return hash_of(self.outline + hashes.encode())
 

@@ -57,7 +57,7 @@ def commit_for(
 def label_changes(
     metrics: Mapping[str, Any] | None, meta: Mapping[str, Any] | None
 ) -> tuple[dict[str, float | None], dict[str, Any]]:
-    """The same checks for `label`, where a metric may be None."""
+    """Check the arguments of `label`, where None removes a metric."""
     removed = [n for n, v in metrics.items() if v is None] if isinstance(metrics, Mapping) else []
     given = {**metrics, **dict.fromkeys(removed, 0)} if metrics and removed else metrics
     checked = commit_for("run", None, given, meta)

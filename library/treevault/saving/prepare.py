@@ -28,7 +28,7 @@ class Prepared:
 def prepare(
     tree: Any, files: GivenFiles | None, rank_timeout: float, *, read_files: bool = False
 ) -> Prepared:
-    """Only rank 0 looks at `files`. With `read_files`, it takes them into memory now."""
+    """Flatten and check the tree. Rank 0 also lists the `files`, and may read them at once."""
     flat, group = flatten(tree), current_group(rank_timeout)
     spread = _spread_arrays(flat) if group.size > 1 else {}
     if not (spread or flat.per_rank):

@@ -90,7 +90,7 @@ class Rank:
         return [[self._commit.run, self._commit.step, prepared.flat.per_rank], forms, self._held]
 
     def arrange(self, announced: Iterator[Json]) -> list[Json]:
-        """For each rank, the arguments of its `write`."""
+        """Decide who stores which shard. Returns the arguments of each rank's `write`."""
         ranks = list(announced)
         for rank, (intent, forms, _) in enumerate(ranks):
             _check_intent(ranks[0][0], intent, rank)

@@ -33,7 +33,7 @@ class Sink(Protocol):
 
 
 class Target(NamedTuple):
-    """Where (a selection of) an array goes. `out` has that shape and the stored item size."""
+    """An array to read into `out`, which has the selection's shape and the stored item size."""
 
     array: Array
     out: NDArray | Sink

@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 
-from treevault.client.wire import dumps
+from treevault_schemas.content import dumps
 from treevault_schemas.errors import InvalidInput, TreevaultError
 
 PROBLEM_JSON = "application/problem+json"

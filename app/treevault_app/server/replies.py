@@ -18,6 +18,7 @@ from treevault_app.server.ranges import answer
 from treevault_schemas.budget import resize
 from treevault_schemas.checkpoints import Checkpoint
 from treevault_schemas.chunks import Buffer
+from treevault_schemas.content import dumps
 from treevault_schemas.limits import KiB, MiB
 from treevault_schemas.refs import Ref
 from treevault_schemas.values import encode
@@ -27,7 +28,7 @@ _PIECE_BYTES = MiB
 
 class JsonReply(JSONResponse):
     def render(self, content: Any) -> bytes:
-        return wire.dumps(content)
+        return dumps(content)
 
 
 def created(request: Request, checkpoint: Checkpoint, *below: str) -> Response:
@@ -42,7 +43,7 @@ def page_reply(items: Iterable[object], next: str | None = None) -> Response:
 
 
 def manifest_reply(request: Request, checkpoint: Checkpoint, text: Buffer) -> Response:
-    parts = b'{"checkpoint":', wire.dumps(encode(checkpoint)), b',"content":', text, b"}"
+    parts = b'{"checkpoint":', dumps(encode(checkpoint)), b',"content":', text, b"}"
     return compressible_reply(request, b"".join(parts))
 
 

@@ -13,7 +13,7 @@ import zstandard
 
 from treevault_schemas.checkpoints import Commit
 from treevault_schemas.chunks import Buffer, Patches, Piece, check_hash
-from treevault_schemas.content import dumps as dumps
+from treevault_schemas.content import dumps
 from treevault_schemas.encodings import WIDTHS
 from treevault_schemas.errors import InvalidInput
 from treevault_schemas.refs import Ref

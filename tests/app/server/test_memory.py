@@ -21,7 +21,7 @@ from treevault_app.server.capacity import Budget
 from treevault_app.server.memory import Memory
 from treevault_schemas.budget import reserve, temporarily
 from treevault_schemas.chunks import Piece, chunk_hash
-from treevault_schemas.content import Content
+from treevault_schemas.content import Content, dumps
 from treevault_schemas.errors import TooLarge, Unavailable
 from treevault_schemas.nodes import LIST, Node
 
@@ -52,7 +52,7 @@ def requests_about(http, tree):
         yield "GET", f"{saved}/0{query}", None
     content = http.get(f"{saved}/0/manifest").json()["content"]
     document = {"commit": {"run": "copy"}, "content": content, "pieces": []}
-    packed = zstandard.compress(wire.dumps(document))
+    packed = zstandard.compress(dumps(document))
     yield "POST", f"/v1/uploads/{uuid.uuid4().hex}/commit", wire.HEAD.pack(len(packed)) + packed
     yield "PUT", f"{saved}/0/files/notes", b"words"
     yield "POST", "/v1/runs/mean/average", json.dumps({"refs": ["r@0"]})

@@ -19,6 +19,7 @@ from treevault_schemas import api
 from treevault_schemas.budget import reserve, resize, temporarily
 from treevault_schemas.checkpoints import Checkpoint
 from treevault_schemas.chunks import Chunk, Piece, encode_sized
+from treevault_schemas.content import dumps
 from treevault_schemas.errors import TooLarge
 from treevault_schemas.limits import Limits, MiB
 
@@ -58,7 +59,7 @@ async def look_up_chunks(
                 wanted, again
             )
         ]
-        return compressible_reply(request, wire.dumps({"answers": answers}))
+        return compressible_reply(request, dumps({"answers": answers}))
 
     await document.measure()
     await document.receive(capacity)
@@ -91,7 +92,7 @@ async def put_chunks(
             await work(_storing, opened.flush)
         finally:
             opened.close()
-    return compressible_reply(request, wire.dumps({"chunks": list(map(encode_sized, chunks))}))
+    return compressible_reply(request, dumps({"chunks": list(map(encode_sized, chunks))}))
 
 
 @router.post(

@@ -134,7 +134,7 @@ def parse_manifest(data: Buffer, what: str) -> Json:
 def reserve_row(text: bytes) -> None:
     """Reserve for one item of a list and its reply. It never waits, so a transaction may ask."""
     if ACCOUNT.get():
-        reserve(2000 + (2 * weigh_json(text.decode()) if len(text) > 500 else 0), wait=False)
+        reserve(2000 + (weigh_json(text.decode()) if len(text) > 1000 else 0), wait=False)
 
 
 def _path_bytes(node: Node, index: int) -> int:

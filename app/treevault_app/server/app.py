@@ -16,6 +16,7 @@ from treevault_app.server.admission import admit
 from treevault_app.server.allocator import collect_less_often, share_one_arena, switch_threads_often
 from treevault_app.server.capacity import Capacity
 from treevault_app.server.gate import Gate
+from treevault_app.server.health import Health
 from treevault_app.server.memory import Accounting, Memory
 from treevault_app.server.routes import (
     analyses,
@@ -91,6 +92,7 @@ async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
     sharing = app.state.memory.sharing
     with closing(Service(settings.data, settings.catalog, sharing)) as app.state.service:
         app.state.access = Access(settings, app.state.service)
+        app.state.health = Health(app.state.service.root.ping, settings.queue_seconds)
         yield
 
 

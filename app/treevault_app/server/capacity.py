@@ -78,7 +78,6 @@ class Capacity:
         self.small_bodies = Budget("other bodies", 2 * SMALL_BODY, patience, 4 * KiB)
         self._long = Budget("other long jobs", _LONG_JOBS, patience)
         self._transfer_threads = CapacityLimiter(math.inf)
-        self._health_threads = CapacityLimiter(2)
 
     async def reserve(self, nbytes: int) -> None:
         """Reserve memory for the request. If that means waiting, a thread does it."""
@@ -99,7 +98,3 @@ class Capacity:
         """Run a job that may read whole checkpoints."""
         async with self._long.take():
             return await self.transfer(function, *args)
-
-    async def probe(self, function: Callable[[], None]) -> None:
-        """Run a health check, however busy the other threads are."""
-        await to_thread.run_sync(function, limiter=self._health_threads)

@@ -5,6 +5,7 @@ would.
 """
 
 import asyncio
+import contextvars
 import threading
 from dataclasses import dataclass, field
 
@@ -63,7 +64,8 @@ async def next_news(repository: Repository, run: str | None, after: int, seconds
         audience = _audiences.setdefault(key, _Audience(after))
     listener = _Listener(repository, run, after, asyncio.get_running_loop().create_future())
     audience.listeners.add(listener)
-    audience.poller = audience.poller or asyncio.create_task(_poll(key, audience))
+    if not audience.poller:  # It serves all, so it must not spend this request's memory account.
+        audience.poller = asyncio.create_task(_poll(key, audience), context=contextvars.Context())
     try:
         await asyncio.wait([listener.heard], timeout=seconds)
     finally:

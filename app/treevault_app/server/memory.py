@@ -12,20 +12,23 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from treevault_app.server.allocator import return_free_memory
 from treevault_schemas.budget import ACCOUNT, LARGE, temporarily
 from treevault_schemas.content import Content
 from treevault_schemas.errors import TooLarge, Unavailable
-from treevault_schemas.limits import MiB
+from treevault_schemas.limits import KiB, MiB
 from treevault_schemas.weights import weigh_content
 from treevault_storage.packs.manifests import Share
 
 _SMALL = 24 * MiB
 """Only requests that need no more may use the budget's last 16th, so they seldom have to wait."""
 _KEPT_MANIFESTS = 64
+_SOCKET_BYTES = 64 * KiB
+"""A reply of this size is taken by the kernel at once, however slow its reader is."""
 
 
 class Account:
@@ -177,9 +180,26 @@ class Accounting:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         with self._memory.account() as account:
-            await self._app(scope, receive, send)
-            if account.peak >= LARGE:
-                gc.collect()  # Tracebacks, templates and recursive functions keep trees in cycles.
+            await self._app(scope, receive, partial(_send_counted, account, send))
+            _collect_cycles(account)
+
+
+async def _send_counted(account: Account, send: Send, message: Message) -> None:
+    """Keep the end of a reply in the account until its reader has taken it."""
+    if (size := len(message.get("body", b""))) > _SOCKET_BYTES and not message.get("more_body"):
+        _collect_cycles(account)
+        account.release(max(0, account.reserved - size))
+        # uvicorn waits for its buffer to drain before each write, and not after the last.
+        await send({**message, "more_body": True})
+        message = {"type": "http.response.body"}
+    await send(message)
+
+
+def _collect_cycles(account: Account) -> None:
+    """Free the trees that tracebacks, templates and recursive functions keep in cycles."""
+    if account.peak >= LARGE:
+        gc.collect()
+        account.peak = 0
 
 
 def _busy() -> Unavailable:

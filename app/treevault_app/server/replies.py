@@ -15,7 +15,6 @@ from treevault.formats.layout import Layout
 from treevault_app.server.admission import base_path
 from treevault_app.server.capacity import Capacity
 from treevault_app.server.ranges import answer
-from treevault_schemas.budget import resize
 from treevault_schemas.checkpoints import Checkpoint
 from treevault_schemas.chunks import Buffer
 from treevault_schemas.content import dumps
@@ -53,7 +52,6 @@ def compressible_reply(request: Request, data: bytes) -> Response:
     accepted = request.headers.get("accept-encoding", "").replace(" ", "").split(",")
     if len(data) > 4 * KiB and "zstd" in accepted:
         data, headers["content-encoding"] = zstandard.compress(data, 1), "zstd"
-    resize(len(data))  # A slow reader holds on to no more than this.
     return Response(data, headers=headers, media_type="application/json")
 
 

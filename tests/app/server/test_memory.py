@@ -100,6 +100,20 @@ def test_bodies_that_do_not_fit_together_take_turns(tmp_path):
         assert "TREEVAULT_TREE_MEMORY" in problem(reply, 413, "too_large")["detail"]
 
 
+def test_a_reply_counts_until_its_reader_has_taken_it(tmp_path):
+    target = "/v1/runs/r/checkpoints/0/manifest"
+    with Server(tmp_path / "data", tree_memory="200MiB", queue_seconds=0.2) as server:
+        with treevault.open(server.url) as vault:
+            vault.save("r", ["x" * MiB] * 20)
+        statuses = []
+        with ExitStack() as unread:
+            for _ in range(12):
+                reply = reply_on(unread.enter_context(begin(server, f"GET {target}")))
+                statuses.append(unread.enter_context(reply).status)
+        assert statuses[0] == 200 and statuses[-1] == 503
+        eventually(lambda: httpx.get(server.url + target).is_success)
+
+
 def test_slow_transfers_hold_up_no_load_and_no_save(tmp_path):
     weights = noise(24 * MiB)
     with (

@@ -89,11 +89,8 @@ def test_an_outage_is_a_503_and_loses_nothing(links, first, run, checkpoints, ba
         link.cut()
         try:
             saving = pool.submit(vault.save, run, during)
-            requests = [
-                ("GET", "/healthz"),
-                ("GET", f"{checkpoints}/0"),
-                ("POST", f"{checkpoints}?format=json"),
-            ]
+            eventually(lambda: httpx.get(f"{first.url}/healthz").status_code == 503)
+            requests = [("GET", f"{checkpoints}/0"), ("POST", f"{checkpoints}?format=json")]
             for reply in pool.map(
                 lambda asked: httpx.request(
                     asked[0], first.url + asked[1], content=b"1", timeout=200

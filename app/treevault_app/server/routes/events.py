@@ -16,6 +16,7 @@ from treevault_app.server.roles import needs
 from treevault_app.server.routes.history import OneRun
 from treevault_app.server.routing import Repo, api_router
 from treevault_schemas import api
+from treevault_schemas.budget import resize
 from treevault_schemas.content import dumps
 from treevault_schemas.news import LONGEST_WAIT, News
 from treevault_schemas.refs import check_run
@@ -84,4 +85,5 @@ async def _messages(
         left = max(0.0, deadline - time.monotonic())
         if STOPPING.is_set() or not (left or lines):
             return
+        resize(0)  # These events are sent, and a stream may last for ever.
         news = await next_news(repository, run, news.position, min(left, _KEEP_ALIVE_SECONDS))

@@ -13,7 +13,6 @@ from treevault.client.session import API_VERSION
 from treevault_app.server import metrics
 from treevault_app.server.access import READER
 from treevault_app.server.admission import caller_of, project_of, service_of
-from treevault_app.server.logs import log
 from treevault_app.server.replies import JsonReply
 from treevault_app.server.roles import needs
 from treevault_app.server.routing import Repo, api_router
@@ -53,12 +52,9 @@ async def gc(request: Request, repository: Repo) -> Response:
 @needs("anyone")
 async def health(request: Request) -> Response:
     """Answer 200 while the repository can be reached, else 503. It needs no token."""
-    try:
-        await request.app.state.capacity.probe(service_of(request).root.ping)
-    except TreevaultError as error:
+    if not await request.app.state.health.is_good():
         # Anyone may ask, so the addresses in the cause go only to the log.
-        log.error("the health check failed: %s", error)
-        raise Unavailable("the repository cannot be reached; the server's log says why") from None
+        raise Unavailable("the repository cannot be reached; the server's log says why")
     return JsonReply({"status": "ok"})
 
 

@@ -94,17 +94,22 @@ def _depths(paths: list[_Words], depth: int) -> tuple[dict[_Words, int], bool]:
             with_stacks.add(word)
     numbered = [word for word in children if _NUMBERED.fullmatch(word)]
     for family in grouped(numbered, lambda word: word.rstrip("0123456789")).values():
-        inside = Counter(
-            name
-            for word in family
-            for name in {path[depth + 1] for path in children[word] if path[depth + 1 :]}
-        )
+        inside = [
+            {path[depth + 1] for path in children[word] if path[depth + 1 :]} for word in family
+        ]
         # `(params, ema)` and `Sequential(backbone, head)` are numbered too, but are no stacks.
         are_parts = len(family) < _FEW and (depth == 0 or not with_stacks.isdisjoint(family))
-        if max(inside.values(), default=0) > 1 and not are_parts:
+        if _are_alike(inside) and not are_parts:
             depths |= {path: depth + 1 for word in family for path in children[word]}
             with_stacks.update(family)
     return depths, bool(with_stacks)
+
+
+def _are_alike(blocks: list[set[str]]) -> bool:
+    """Most blocks of a stack have a name in common. A few blocks have to share half of theirs."""
+    uses = Counter(name for names in blocks for name in names)
+    common = sum(count > max(1, len(blocks) / 2) for count in uses.values())
+    return common > 0 and (len(blocks) >= _FEW or 2 * common >= len(uses))
 
 
 def _weights(before: Tree, after: Tree, path: str) -> Iterator[_Weight]:

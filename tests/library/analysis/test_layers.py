@@ -66,6 +66,11 @@ BLOCK = "attn.weight", "mlp.weight"
         ),
         ([*blocks("m.0.h.", 2, *BLOCK), "m.1.weight", "m.1.bias"], "m.0.h.0 m.0.h.1 m.1"),
         ([*blocks("0.", 2, "weight"), *blocks("1.", 2, "weight")], "0.0 0.1 1.0 1.1"),
+        (["m.0.conv.w", "m.0.bn.w", "m.0.fc.w", "m.1.fc.w"], "m.0.conv m.0.bn m.0.fc m.1.fc"),
+        (
+            [*blocks("", 2, "a.w", "b.w"), "2.bn.mean", "3.mu.a.w", "3.mu.b.w"],
+            "0.a 0.b 1.a 1.b 2.bn 3.mu.a 3.mu.b",
+        ),
         (blocks("", 4, *BLOCK), "0 1 2 3"),
         (blocks("Block_", 4, *DENSE), "Block_0 Block_1 Block_2 Block_3"),
         (blocks("h.", 4, *blocks("experts.", 8, "w")), "h.0 h.1 h.2 h.3"),

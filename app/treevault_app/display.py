@@ -152,7 +152,11 @@ def rules(retention: Retention) -> str:
 
 
 def happening(event: Event) -> str:
-    """Say what an event did, apart from its run, its step and who did it."""
+    """Say what an event did, apart from its run, its step and who did it.
+
+    >>> happening(Event(1, "restored", "gpt2", 400, datetime.now(), details={"by": "copy"}))
+    'made the latest by a copy'
+    """
     details = event.details
     match event.kind:
         case "saved":
@@ -175,15 +179,18 @@ def happening(event: Event) -> str:
                 f"{REMOVALS[details['by']]}, {'to the trash' if details['trash'] else 'for good'}"
             )
         case "restored":
-            return (
-                "made the latest by a rollback" if details.get("by") else "restored from the trash"
-            )
+            cause = details.get("by")
+            return f"made the latest by a {cause}" if cause else "restored from the trash"
         case "renamed":
             return f"renamed from {details['from']} to {details['to']}"
         case "policy_changed":
             return f"retention now keeps {rules(Retention(**details['to']))}"
         case "quota_changed":
             return f"quota set to {size(details['quota'])}" if details["quota"] else "quota lifted"
+        case "token_created" | "token_revoked" | "project_created" | "project_removed":
+            what, done = event.kind.split("_")
+            role = f", with the role {details['role']}" if "role" in details else ""
+            return f"{done} the {what} {details['name']}{role}"
     facts = ", ".join(f"{key} {plain(value)}" for key, value in details.items() if value)
     return event.kind.replace("_", " ") + f": {facts}" * bool(facts)
 

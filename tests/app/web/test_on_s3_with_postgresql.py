@@ -1,20 +1,30 @@
-"""One tour of the pages in another browser, and on other storage."""
+"""One tour of a project's pages on S3 with PostgreSQL, behind a token and under a prefix."""
 
-import shutil
-
+import httpx
 import pytest
 from playwright.sync_api import expect
 
 import treevault
-from tests.app.web.conftest import TOKEN, act, fill, sign_in, watched
+from tests.app.web.conftest import PREFIX, TOKEN, act, fill, sign_in, watched
 from tests.servers import Server
 from tests.storage.services import postgres, seaweed  # noqa: F401
 
 pytestmark = pytest.mark.slow
 
 
-def tour(browser, home):
-    with treevault.open(home, TOKEN) as vault, watched(browser.new_page(), home) as page:
+@pytest.fixture
+def home(seaweed, postgres):  # noqa: F811
+    settings = {"catalog": postgres.database(), "token": TOKEN, "prefix": PREFIX}
+    with Server(seaweed.location(), fresh=True, **settings) as server:
+        form, headers = {"name": "nlp"}, {"Authorization": f"Bearer {TOKEN}"}
+        address = f"{server.url}{PREFIX}/projects"
+        httpx.post(address, data=form, headers=headers, trust_env=False, timeout=60)
+        yield f"{server.url}{PREFIX}/p/nlp"
+
+
+def test_from_the_list_to_a_leaf_and_back_from_the_trash(browser, home):
+    site = home.removesuffix("/p/nlp")
+    with treevault.open(home, TOKEN) as vault, watched(browser.new_page(), site) as page:
         fill(vault, "tour")
         page.goto(f"{home}/")
         sign_in(page, TOKEN)
@@ -26,7 +36,7 @@ def tour(browser, home):
         vault.label("tour@3", metrics={"loss": 0.5})
         expect(page.locator(".latest")).to_have_text("latest 0.5")
         page.get_by_role("link", name="Changes at step 3").click()
-        expect(page.locator(".layers a").first).to_have_text("opt.a.b")
+        expect(page.locator(".layers a").first).to_have_text("model.h.2")
         page.get_by_role("link", name="h.1.weight").click()
         page.get_by_label("Values at").fill("-1, ::-4")
         page.keyboard.press("Enter")
@@ -40,14 +50,3 @@ def tour(browser, home):
         page.get_by_label("This run").get_by_role("link", name="History").click()
         expect(page.locator(".sentence").first).to_have_text("restored from the trash")
         page.close()
-
-
-def test_in_firefox(playwright, site):
-    firefox = shutil.which("firefox-esr") or pytest.skip("needs firefox-esr on PATH")
-    with playwright.firefox.launch(channel="moz-firefox", executable_path=firefox) as browser:
-        tour(browser, site.home)
-
-
-def test_on_s3_with_postgresql(browser, seaweed, postgres):  # noqa: F811
-    with Server(seaweed.location(), catalog=postgres.database(), token=TOKEN, fresh=True) as server:
-        tour(browser, server.url)

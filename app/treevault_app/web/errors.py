@@ -5,10 +5,11 @@ from typing import Any
 
 from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
+from fastapi.responses import RedirectResponse
 from fastapi.routing import APIRoute
 
 from treevault_app.server.problems import problem_of
-from treevault_app.web.links import here
+from treevault_app.web.links import here, path_parts
 from treevault_app.web.render import render
 from treevault_schemas.errors import TreevaultError
 
@@ -20,6 +21,8 @@ def error_page(request: Request, status: int, code: str, detail: str) -> Respons
     if status == 401:
         following = here(request) if request.method == "GET" else ""
         return render(request, "sign_in.html", status, next=following, fault=None)
+    if code == "no_route" and "" in path_parts(request):  # A trailing or a doubled slash.
+        return RedirectResponse(here(request))
     title = _TITLES.get(status, code.replace("_", " ").capitalize())
     detail = "There is no page at this address." if code == "no_route" else detail
     return render(request, "error.html", status, title=title, message=detail, status=status)

@@ -27,8 +27,12 @@ def url(request: Request, /, *parts: object, **query: object) -> str:
 def here(request: Request, /, **changes: object) -> str:
     """Link to the requested page with some parameters changed. None removes one."""
     query = {name: request.query_params.getlist(name) for name in request.query_params}
-    parts = request.scope["path"].removeprefix(base_path(request)).split("/")[1:]
-    return url(request, *parts, **query | changes)
+    return url(request, *filter(None, path_parts(request)), **query | changes)
+
+
+def path_parts(request: Request) -> list[str]:
+    path: str = request.scope["path"]
+    return path.removeprefix(base_path(request)).split("/")[1:]
 
 
 def redirect(request: Request, /, *parts: object, **query: object) -> RedirectResponse:

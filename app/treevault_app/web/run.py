@@ -40,7 +40,11 @@ def run_page(
     latest = store.checkpoint(Ref(check_run(run)))
     checkpoints = every_item(partial(store.checkpoints, run, limit=10_000))
     retention, metrics = store.retention(run), values_by_metric(checkpoints)
-    names = [name for name in {**latest.metrics, **metrics} if name in metrics]
+    names = [
+        n
+        for n in dict.fromkeys([retention.metric or "", *latest.metrics, *metrics])
+        if n in metrics
+    ]
     metric = view.sorted_metric
     key = (lambda each: each.metrics.get(metric)) if metric else attrgetter(view.sort)
     steps = [checkpoint.step for checkpoint in checkpoints]

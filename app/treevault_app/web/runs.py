@@ -51,6 +51,7 @@ class CurvesView(TableView):
 
 
 @router.get("/")
+@router.get("/runs")
 @needs("read")
 def runs_page(
     request: Request, store: Repo, undo: Undoable, view: Annotated[RunsView, Query()]
@@ -60,11 +61,7 @@ def runs_page(
     if not every:
         return render(request, "empty.html", undo=undo, snippets=first_save_snippets(request))
     found = matching(every, view.q, attrgetter("name"))
-    uses = Counter(
-        name
-        for run in found
-        for name in {**getattr(run, "metrics", {}), **getattr(run, "ranges", {})}
-    )
+    uses = Counter(name for run in found for name in {**run.metrics, **run.ranges})
     names = [name for name, _ in uses.most_common()]
     metric = view.sorted_metric
     key = partial(_value, metric=metric, which=view.which(metric)) if metric else _KEYS[view.sort]
@@ -90,10 +87,11 @@ def runs_page(
 @needs("read")
 def curves_page(request: Request, store: Repo, view: Annotated[CurvesView, Query()]) -> Response:
     asked = list(dict.fromkeys(filter(None, view.run)))
-    runs = {
-        run: values_by_metric(every_item(partial(store.checkpoints, check_run(run), limit=10_000)))
+    saved = {
+        run: every_item(partial(store.checkpoints, check_run(run), limit=10_000))
         for run in asked[:_CURVES]
     }
+    runs = {run: values_by_metric(checkpoints) for run, checkpoints in saved.items()}
     policies = [store.retention(run) for run in runs]
     uses = Counter(name for metrics in runs.values() for name in metrics)
     names = [name for name, _ in uses.most_common()]
@@ -107,7 +105,7 @@ def curves_page(request: Request, store: Repo, view: Annotated[CurvesView, Query
         for name in view.columns(names, _CHARTS)
     ]
     return render(
-        request, "curves.html", view=view, runs=runs, asked=asked, names=names, charts=charts
+        request, "curves.html", view=view, runs=saved, asked=asked, names=names, charts=charts
     )
 
 

@@ -30,7 +30,12 @@ def first_save_snippets(request: Request) -> dict[str, str]:
 
 
 def vault_address(request: Request) -> str:
-    return f"{request.url.scheme}://{request.url.netloc}{base_path(request)}"
+    """Give the address that the visitor used, so that a token never leaves HTTPS for HTTP."""
+    scheme, host = (
+        request.headers.get(f"x-forwarded-{name}", "").partition(",")[0].strip()
+        for name in ("proto", "host")
+    )
+    return f"{scheme or request.url.scheme}://{host or request.url.netloc}{base_path(request)}"
 
 
 def _opening(request: Request) -> str:

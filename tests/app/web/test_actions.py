@@ -91,12 +91,13 @@ def test_a_run_is_renamed_deleted_and_brought_back(page, served, run):
     expect(page.get_by_role("status")).to_have_text("The run renamed is in the trash.")
     assert steps(served, "renamed") == []
     page.get_by_role("button", name="Undo").click()
-    expect(page.locator("#table tbody tr")).to_have_count(4)
+    expect(page.get_by_role("heading", level=1)).to_have_text("renamed")
+    assert steps(served, "renamed") == [0, 1, 2, 3]
 
 
 def test_retention_removes_what_its_preview_showed(page, served, run):
     page.goto(address(run))
-    page.get_by_role("link", name="Retention").click()
+    page.get_by_label("This run").get_by_role("link", name="Retention").click()
     page.get_by_label("Keep the best").fill("1")
     page.get_by_label("By the metric").fill("lsos")
     page.get_by_role("button", name="Preview").click()
@@ -105,6 +106,10 @@ def test_retention_removes_what_its_preview_showed(page, served, run):
     page.get_by_role("button", name="Preview").click()
     expect(page.get_by_label("Preview").locator("tbody th")).to_have_text(["0"])
     assert steps(served, run) == [0, 1, 2, 3]
+    page.wait_for_load_state()
+    page.get_by_label("Keep the last").fill("2")
+    expect(page.get_by_role("button", name="Apply")).to_have_count(0)
+    page.get_by_role("button", name="Preview").click()
     page.get_by_role("button", name="Apply and remove 1").click()
     expect(page.locator(".tiles")).to_contain_text("the 1 with the lowest loss")
     assert steps(served, run) == [1, 2, 3]

@@ -45,8 +45,8 @@ def test_a_page_needs_a_token_and_links_only_under_the_prefix(site, http, addres
         ("runs/gpt2/77", 404, "77"),
         ("runs/gpt2?start=x", 422, "start"),
         ("runs/gpt2?sort=__class__", 422, "sort"),
-        ("runs", 404, "There is no page at this address"),
-        ("runs/gpt2/", 404, "There is no page at this address"),
+        ("run/gpt2", 404, "There is no page at this address"),
+        ("curves?run=gtp2", 200, "no such run"),
         ("v1/runs/gpt2/checkpoints/0?format=npz&id=other", 409, "gpt2@0"),
         ("runs/%00", 422, "cannot be a run name"),
         ("runs/gpt2/0?path=['modle']", 404, "did you mean"),
@@ -60,6 +60,19 @@ def test_an_error_or_an_empty_list_is_a_page_that_names_the_cause(http, address,
     reply = http.get(address)
     assert (reply.status_code, reply.headers["content-type"][:9]) == (status, "text/html")
     assert message in html.unescape(reply.text)
+
+
+@pytest.mark.parametrize(
+    ("address", "title"), [("runs", "Runs"), ("runs/", "Runs"), ("runs/gpt2/1/?path=", "gpt2@1")]
+)
+def test_a_trimmed_address_or_a_trailing_slash_leads_to_the_page(http, address, title):
+    assert f"<title>{title} ·" in http.get(address, follow_redirects=True).text
+
+
+def test_a_snippet_has_the_address_that_the_proxy_offers(http):
+    headers = {"X-Forwarded-Proto": "https", "X-Forwarded-Host": "tools.example, inner"}
+    text = html.unescape(http.get("runs/gpt2/0", headers=headers).text)
+    assert 'treevault.open("https://tools.example/vault")' in text
 
 
 def test_signing_in_leads_back_to_the_page_and_signing_out_ends_it(stranger):
@@ -79,6 +92,9 @@ def test_signing_in_never_leads_to_another_site(tmp_path):
             form = {"token": TOKEN, "next": target}
             reply = httpx.post(f"{server.url}/sign-in", data=form, trust_env=False, timeout=60)
             assert reply.headers["location"] == "/"
+        accept = {"Accept": "text/html"}
+        reply = httpx.get(f"{server.url}//a.invalid/", headers=accept, trust_env=False, timeout=60)
+        assert reply.headers["location"] == "/a.invalid"
 
 
 def test_an_empty_vault_shows_first_saves_that_store_arrays(server):

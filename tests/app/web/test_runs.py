@@ -61,6 +61,14 @@ def test_a_long_run_is_paged_and_sorted_by_any_metric(page, served):
     expect(page).to_have_title(re.compile("long@52 to long@29"))
 
 
+def test_the_metric_of_the_retention_has_the_first_curve(page, served):
+    served.set_retention("scored", metric="score", mode="max")
+    for score in (2, 1):
+        served.save("scored", 0, metrics={f"m{n}": n for n in range(7)} | {"score": score})
+    page.goto("runs/scored")
+    expect(page.locator(".extremes").first).to_have_text("Best (highest) 2 at step 0")
+
+
 def test_runs_are_searched_ranked_and_charted_together(page, served):
     for n in range(52):
         served.save(f"sweep-{n:02}", 0, metrics={"val_loss": 2 + abs(n - 7) / 10})

@@ -21,3 +21,6 @@ on("submit", "form[data-action]", async (form, event) => {
     form.ariaBusy = null;
   }
 });
+
+// What a preview offers to apply would no longer be what the fields show.
+on("input", "[data-previewed]", () => document.getElementById("preview")?.remove());

@@ -10,6 +10,7 @@ let stale = false;
 let timer;
 
 async function update() {
+  const began = performance.now();
   if (!document.querySelector(IN_USE)) {
     stale = false;
     try {
@@ -20,7 +21,9 @@ async function update() {
       complain(main.querySelector(".heading"), error);
     }
   }
-  timer = stale ? setTimeout(update, 1000) : null;
+  // A long run that saves all the time must not keep the server drawing it.
+  const rest = Math.max(1000, 3 * (performance.now() - began));
+  timer = setTimeout(() => (stale ? update() : (timer = null)), rest);
 }
 
 // A browser has few connections to one server, so a tab that is out of sight gives its own up.

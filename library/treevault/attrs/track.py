@@ -1,19 +1,22 @@
 """State that lives in objects, as a part of a tree."""
 
+from collections.abc import Iterable
+from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, TypeGuard
 
 from treevault.objects import adapters
 from treevault.objects.codecs import LoadRules, StateTemplate
 from treevault.objects.flatten import flatten
 from treevault.objects.markers import AsSaved, Tracked
 from treevault.objects.stand_ins import needs_functions
+from treevault.objects.state_dicts import saved_items
 from treevault_schemas.errors import InvalidInput, Unsupported
 from treevault_schemas.nodes import Node, Tree
 
 
 def track(obj: Any, *names: str) -> Tracked:
-    """Stands for these attributes of `obj` or, with no names, for its `state_dict()`.
+    """Make a leaf for these attributes of `obj` or, with no names, for its `state_dict()`.
 
     Each save reads them anew, and `load(into=…)` writes them back.
 
@@ -34,7 +37,7 @@ def track(obj: Any, *names: str) -> Tracked:
 
 
 def track_rng() -> Tracked:
-    """Stands for the global generators of Python, NumPy and, if it is imported, torch."""
+    """Make a leaf for the global generators of Python, NumPy and, if it is imported, torch."""
 
     def generators() -> dict[str, Any]:
         return {
@@ -76,9 +79,24 @@ def _state_template(obj: Any, saved: Tree, rules: LoadRules) -> StateTemplate:
     known = (adapter.state_template(obj, saved, rules) for adapter in adapters.in_use())
     if state := next(filter(None, known), None):
         return state
-    # Asking may have effects, such as starting a data loader's workers.
-    current = obj.state_dict() if needs_functions(saved) else None
-    return StateTemplate(AsSaved(otherwise=current), obj.load_state_dict)
+    current = None
+    # Asking a data loader would start its workers, and some objects have no state before a load.
+    if needs_functions(saved) or not isinstance(obj, Iterable):
+        with suppress(Exception):
+            current = obj.state_dict()
+    faults = []
+    if _shares_no_key(current, saved):  # `load_state_dict` may pass over what it does not know.
+        cause = (
+            f"nothing in this object matches what was saved: its keys are {list(current)!r:.200}"
+        )
+        faults.append(("", cause))
+    return StateTemplate(AsSaved(otherwise=current), obj.load_state_dict, faults)
+
+
+def _shares_no_key(state: Any, saved: Tree) -> TypeGuard[dict[Any, Any]]:
+    if not isinstance(state, dict) or not state.keys().isdisjoint(saved_items(saved)):
+        return False
+    return all(type(key) is str for key in state) and bool(flatten(state).arrays)
 
 
 def _attribute(obj: Any, name: str) -> Any:

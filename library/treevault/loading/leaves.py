@@ -70,7 +70,8 @@ class LeafMatcher:
             return constant(template)
         if isinstance(values, Array):
             form = values.form._replace(dtype=form.dtype)
-        return self._slots.new(values, self._rebuilder.converted(form))
+        form = self._rebuilder.converted(form)
+        return self._slots.new(values, form, owner=object() if form.framework == "jax" else None)
 
     def beside(self, saved: Tree, like: Any, framework: Framework) -> Plan:
         """Plan an array of the saved shape and dtype, on the devices that `like` is on."""

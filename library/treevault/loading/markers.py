@@ -1,11 +1,12 @@
 """The markers in a template: tracked objects, per-rank subtrees, and places that take anything."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, Protocol
 
 from treevault.loading.leaves import ABSENT, LeafMatcher, summary
 from treevault.loading.rebuild import Plan, Rebuilder, constant
-from treevault.loading.unpaired import Unpaired
+from treevault.loading.unpaired import Arrays, Unpaired
 from treevault.objects.codecs import LoadRules, UnpairedKeys
 from treevault.objects.flatten import Splitter
 from treevault.objects.job import rank_and_size
@@ -25,6 +26,7 @@ class Walk(Protocol):
     leaves: LeafMatcher
     unpaired: Unpaired
     in_place: bool
+    tracked_paths: set[str]
     fill_now: Callable[[Tree, str, Any], None]
     """Reads one saved array, which has that path, into an array."""
 
@@ -46,8 +48,10 @@ def match_marker(walk: Walk, saved: Tree, marker: Any, path: str, depth: int) ->
 
 def _tracked(walk: Walk, saved: Tree, tracked: Tracked, path: str, depth: int) -> Plan:
     if saved is ABSENT:
-        walk.unpaired.note_array(path, None, is_saved=False)
+        for below, shape in _named_arrays(walk, tracked) or [("", None)]:
+            walk.unpaired.note_array(path + below, shape, is_saved=False)
         return constant(tracked)
+    walk.tracked_paths.add(path)
     options = walk.rebuilder.options
     rules = LoadRules(walk.in_place, options.missing, options.extra, options.cast)
     with walk.unpaired.something_must_match(path, "this object", even_without_arrays=True):
@@ -75,6 +79,18 @@ def _tracked(walk: Walk, saved: Tree, tracked: Tracked, path: str, depth: int) -
         return tracked
 
     return load if walk.in_place else plan
+
+
+def _named_arrays(walk: Walk, tracked: Tracked) -> Arrays:
+    """List the arrays of an object that was not saved here, so that the error can look for them."""
+    if tracked.live_arrays and walk.rebuilder.options.missing == "error":
+        with suppress(Exception):  # The load fails anyway, with a better cause than this one.
+            return [
+                (f"[{key!r}]", tuple(value.shape))
+                for key, value in tracked.live_arrays().items()
+                if walk.splitter.framework_for(type(value))
+            ]
+    return []
 
 
 def _per_rank(walk: Walk, saved: Tree, template: PerRank, path: str, depth: int) -> Plan:

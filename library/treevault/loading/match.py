@@ -56,6 +56,7 @@ class Matcher:
         self.splitter = Splitter()
         self.leaves = LeafMatcher(rebuilder, in_place)
         self.unpaired = Unpaired(rebuilder)
+        self.tracked_paths: set[str] = set()
         self._respeller = Respeller(self.splitter, rebuilder.types)
         self._shared: dict[int, _Shared] = {}
 
@@ -172,7 +173,7 @@ class Matcher:
         return partial(self._build, template, codec, parts, plans, path, context=context)
 
     def _checking_weights(self, template: Any, path: str) -> AbstractContextManager[None]:
-        if not is_state_dict(template):
+        if not is_state_dict(template) or path in self.tracked_paths:
             return nullcontext()
         absent = self.splitter.abstract_keys(template) if self.in_place else []
         if 0 < len(absent) < len(template):

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from treevault.loading.options import Rename
-from treevault.objects.state_dicts import renamed_context
+from treevault.objects.state_dicts import is_saved_state_dict, renamed_context
 from treevault_schemas.descriptions import Types, describe
 from treevault_schemas.errors import InvalidInput
-from treevault_schemas.nodes import DICT, ORDERED_DICT, Node, Tree
+from treevault_schemas.nodes import DICT, Node, Tree
 from treevault_schemas.paths import entry
 from treevault_schemas.scalars import show
 
@@ -55,12 +55,19 @@ def _leaves(tree: Tree, path: str, trail: _Trail) -> Iterator[tuple[str, _Trail,
 def _by_prefixes(prefixes: Mapping[str, str | None]) -> Callable[[str, _Trail], list[Any] | None]:
     longest_first = sorted(prefixes.items(), key=lambda pair: -len(pair[0]))
 
+    state_dicts: dict[int, bool] = {}
+
+    def names_weights(node: Node) -> bool:
+        if id(node) not in state_dicts:
+            state_dicts[id(node)] = is_saved_state_dict(node)
+        return state_dicts[id(node)]
+
     def new_keys(path: str, trail: _Trail) -> list[Any] | None:
         keys = [key for _, key in trail]
         for depth, (node, key) in enumerate(trail):
             for old, new in longest_first if type(key) is str else ():
                 # Every key starts with "", which is meant for the names of a model's weights.
-                if key.startswith(old) and (old or _names_weights(node, key, trail[depth + 1 :])):
+                if key.startswith(old) and (old or names_weights(node)):
                     if new is None:
                         return None
                     keys[depth] = new + key.removeprefix(old)
@@ -68,10 +75,6 @@ def _by_prefixes(prefixes: Mapping[str, str | None]) -> Callable[[str, _Trail], 
         return keys
 
     return new_keys
-
-
-def _names_weights(node: Node, key: str, below: _Trail) -> bool:
-    return (node.type == ORDERED_DICT and node.context is not None) or ("." in key and not below)
 
 
 def _by_function(

@@ -173,6 +173,22 @@ def _hints(places: list[_Place]) -> dict[_Place, str]:
                 advice = _how_to_rename(old[1], new[1])
                 hints.setdefault(new[0], f"the checkpoint has {old[1]}: {advice}")
                 hints.setdefault(old[0], f"the template has {new[1]}: {advice}")
+    return _under_other_keys(places) | hints
+
+
+def _under_other_keys(places: list[_Place]) -> dict[_Place, str]:
+    """Find the subtrees that have the same arrays on both sides, under different keys."""
+
+    def contents(place: _Place) -> frozenset[tuple[str, Shape | None]]:
+        return frozenset((path.removeprefix(place.path), shape) for path, shape in place.arrays)
+
+    subtrees = [place for place in places if place.arrays and place.arrays[0][0] != place.path]
+    saved = {contents(place): place for place in subtrees if not place.in_template}
+    advice, hints = "give it that key in the template, or pass rename=", {}
+    for place in subtrees:
+        if place.in_template and (twin := saved.get(contents(place))):
+            hints[place] = f"the checkpoint has the same arrays at {twin.path}: {advice}"
+            hints[twin] = f"the template has the same arrays at {place.path}"
     return hints
 
 

@@ -82,11 +82,13 @@ class Splitter(Freezer):
         return Node(codec.name, parts.children, keys, parts.named, self._context(codec, parts))
 
     def abstract_keys(self, state_dict: Any) -> list[str]:
-        """List the keys of the arrays that have a shape but no values."""
+        """List the keys of the arrays that could be saved, though they have no values."""
         return [
             key
             for key, value in state_dict.items()
-            if (framework := self.framework_for(type(value))) and framework.is_abstract(value)
+            if (framework := self.framework_for(type(value)))
+            and framework.is_abstract(value)
+            and framework.special(value)
         ]
 
     def _context(self, codec: NodeCodec, parts: Parts) -> Json:

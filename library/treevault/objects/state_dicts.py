@@ -4,16 +4,29 @@ A program without torch loads and renames one too, so this is no part of that ad
 """
 
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from treevault.objects.values import freeze, thaw
-from treevault_schemas.nodes import ORDERED_DICT, Node, Tree
+from treevault_schemas.nodes import ORDERED_DICT, Node, Tree, form_of
 from treevault_schemas.scalars import Json, decode_scalar, encode_scalar
 
 
 def is_state_dict(value: Any) -> bool:
-    return type(value) is OrderedDict and hasattr(value, "_metadata")
+    """Whether it is a module's `state_dict()`, or a copy of one, whose keys still have dots."""
+    if type(value) not in (dict, OrderedDict):
+        return False
+    return hasattr(value, "_metadata") or _have_dots(value)
+
+
+def is_saved_state_dict(saved: Node) -> bool:
+    if saved.type == ORDERED_DICT and saved.context is not None:
+        return True
+    return _have_dots(key for key, child in saved_items(saved).items() if form_of(child))
+
+
+def _have_dots(keys: Iterable[Any]) -> bool:
+    return any(type(key) is str and "." in key for key in keys)
 
 
 def saved_items(saved: Tree) -> dict[Any, Tree]:

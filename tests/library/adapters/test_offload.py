@@ -28,8 +28,10 @@ def test_a_tracked_save_stores_the_real_weights_and_a_plain_one_is_refused(local
     plain = model()
     local.load("run", into=track(plain))
     assert torch.equal(plain(X), offloaded(X))
-    with pytest.raises(treevault.Unsupported, match=r"meta device.*track\(model\)"):
-        local.save("run", {"model": offloaded.state_dict()})
+    state = offloaded.state_dict()
+    for weights in (state, dict(state), dict(offloaded.named_parameters())):
+        with pytest.raises(treevault.Unsupported, match=r"meta device.*track\(model\)"):
+            local.save("run", {"model": weights})
 
 
 def test_a_load_that_would_miss_the_offloaded_weights_is_refused(local, offloaded):
@@ -43,9 +45,10 @@ def test_a_load_that_would_miss_the_offloaded_weights_is_refused(local, offloade
 def test_meta_tensors_never_pass_for_loaded_weights(local):
     partly = model()
     partly[1].to("meta")
-    local.save("run", dict(partly.state_dict()))
+    local.save("run", dict(partly[1][0].state_dict()))
     with pytest.raises(treevault.TreeMismatch, match="the checkpoint lacks its values"):
-        local.load("run", into=track(partly))
+        local.load("run", into=track(partly[1][0]))
     local.save("run", track(model()))
-    with pytest.raises(treevault.TreeMismatch, match="only a part of its model"):
-        local.load("run", into=partly.state_dict())
+    for target in (partly.state_dict(), dict(partly.state_dict())):
+        with pytest.raises(treevault.TreeMismatch, match="only a part of its model"):
+            local.load("run", into=target)

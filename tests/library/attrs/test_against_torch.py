@@ -219,7 +219,9 @@ def test_options_and_misfits_hold_with_and_without_code_of_its_own(vault, make):
     assert not zeroed.b.any()
     vault.save("zero", {"a": treevault.Zero((2, 2), "float32"), "b": state["c"]})
     vault.load("zero", into=track(zeroed))
-    assert not zeroed.a.any()
+    theirs = make()
+    theirs.load_state_dict({"a": torch.zeros(2, 2), "b": state["c"]})
+    assert differences(theirs.state_dict(), zeroed.state_dict()) == []
     with pytest.raises(treevault.TreeMismatch, match="cast=True"):
         vault.load("run", into=track(make().half()), missing="keep", extra="ignore")
     compare(vault, make(LARGE).state_dict(), lambda: make(LARGE).half(), cast=True)
@@ -369,6 +371,26 @@ def test_named_parameters_in_another_order_are_refused(vault):
     vault.save("run", track(optim.Adam(named)))
     with pytest.raises(treevault.TreeMismatch, match="another order"):
         vault.load("run", into=track(optim.Adam(named[::-1])))
+
+
+def test_an_optimizer_that_has_to_gather_its_state_ends_as_torch_leaves_it(vault):
+    import torch.distributed as dist
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        model = nn.Linear(2, 2)
+        saved, ours, theirs = (
+            ZeroRedundancyOptimizer(model.parameters(), optim.Adam) for _ in range(3)
+        )
+        model(torch.ones(2)).sum().backward()
+        saved.step()
+        saved.consolidate_state_dict()
+        vault.load(vault.save("run", track(saved)).ref, into=track(ours))
+        theirs.load_state_dict(copy.deepcopy(saved.state_dict()))
+        assert differences(theirs.optim.state_dict(), ours.optim.state_dict()) == []
+    finally:
+        dist.destroy_process_group()
 
 
 @pytest.mark.parametrize("enabled", [True, False])

@@ -12,7 +12,7 @@ from flax.training.train_state import TrainState
 
 from tests.corpus import frameworks
 from tests.corpus.compare import differences
-from treevault import TreeMismatch
+from treevault import TreeMismatch, Zero
 
 
 class Tied(nnx.Module):
@@ -68,7 +68,8 @@ def test_separate_template_arrays_can_be_donated(local):
     local.save("run", [ones, ones, key, key])
     step = jax.jit(lambda state: state, donate_argnums=0)
     abstract = jax.ShapeDtypeStruct((8,), jnp.float32)
-    for template in (tree(lambda f, n: f(n)), [abstract, abstract, key, jax.random.key(2)]):
+    zero, keys = Zero((8,), "float32"), [key, jax.random.key(2)]
+    for template in (tree(lambda f, n: f(n)), [abstract, abstract, *keys], [zero, zero, *keys]):
         assert differences([ones, ones, key, key], step(local.load("run", like=template))) == []
     first, second, *_ = local.load("run", like=[ones, ones, key, key])
     assert first is second

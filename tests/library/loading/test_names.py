@@ -3,6 +3,7 @@
 import re
 from ast import literal_eval
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -37,7 +38,7 @@ def refusal(vault, **options):
 
 
 @pytest.mark.parametrize("options", [{}, ANYTHING, {"missing": "zeros", "extra": "ignore"}])
-@pytest.mark.parametrize("target", [track, nn.Module.state_dict])
+@pytest.mark.parametrize("target", [track, nn.Module.state_dict, lambda m: dict(m.state_dict())])
 @pytest.mark.parametrize("wraps", [(wrapped, lambda m: m), (lambda m: m, wrapped)])
 def test_a_prefix_is_named_and_the_advice_loads_the_weights(local, options, target, wraps):
     saved, fresh = net(), net()
@@ -57,6 +58,7 @@ def test_a_prefix_is_named_and_the_advice_loads_the_weights(local, options, targ
         ({"w": W}, {"params": {"w": W}}, "load into the template's ['params']"),
         ({"a/w": W}, {"a": {"w": W}}, "the checkpoint has ['a/w']: pass a function as rename="),
         ({"Dense_0": W, "b": W}, {"dense0": W, "b": W}, "rename={'Dense_0': 'dense0'}"),
+        ({"net": {"w": W}, "b": W}, {"params": {"w": W}, "b": W}, "the same arrays at ['net']"),
         ({0: W}, {"0": W}, "the checkpoint has [0]"),
         ({"l._orig_mod.w": W, "b": W}, {"l.w": W, "b": W}, "rename={'l._orig_mod.': 'l.'}"),
     ],
@@ -65,6 +67,26 @@ def test_paths_that_nearly_match_are_not_to_be_ignored(local, saved, template, a
     local.save("run", saved)
     message = refusal(local, like=template)
     assert advice in message and "keep" not in message and "ignore" not in message
+
+
+@pytest.mark.parametrize(
+    ("place", "advice"),
+    [
+        (lambda state: {"state_dict": state}, "the same arrays at ['state_dict']"),
+        (lambda state: {"model_state_dict": state}, "checkpoint has ['model_state_dict']"),
+        (lambda state: state, "load into the template's ['model']"),
+    ],
+)
+def test_a_tracked_model_that_was_saved_elsewhere_is_not_to_be_kept(local, place, advice):
+    local.save("run", {**place(net().state_dict()), "rng": track_rng()})
+    message = refusal(local, into={"model": track(net()), "rng": track_rng()})
+    assert advice in message and "keep" not in message and "ignore" not in message
+
+
+def test_the_empty_prefix_reaches_each_weight_of_a_plain_dict(local):
+    local.save("run", {"model": {"cls_token": W, "fc.weight": W}, "step": 1})
+    loaded = local.load("run", rename={"": "module."})
+    assert list(loaded["model"]) == ["module.cls_token", "module.fc.weight"] and loaded["step"] == 1
 
 
 def test_a_load_that_takes_no_array_is_refused_whatever_the_options(local):
@@ -79,7 +101,8 @@ def test_a_tracked_object_that_takes_nothing_is_refused_whatever_the_options(loc
     hooked = net()
     hooked.register_load_state_dict_pre_hook(lambda *_: None)
     schedule = torch.optim.lr_scheduler.StepLR(torch.optim.SGD(net().parameters()), 2)
-    for it in (track(net()), track(hooked), track(schedule), track(schedule, "last_epoch")):
+    lenient = SimpleNamespace(state_dict=lambda: {"shadow": W}, load_state_dict=lambda _: None)
+    for it in (*map(track, (net(), hooked, schedule, lenient)), track(schedule, "last_epoch")):
         message = refusal(local, into={"it": it, "rng": track_rng()}, **ANYTHING)
         assert "['it']" in message and 'missing="keep"' not in message
 

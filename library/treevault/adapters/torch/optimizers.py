@@ -68,7 +68,10 @@ def optimizer_template(optimizer: Optimizer, saved: Tree, rules: LoadRules) -> S
         )
     # Wrappers, such as accelerate's, hand their state on to the optimizer that they hold.
     inner = vars(optimizer).get("optimizer", optimizer)
-    current, stored = optimizer.state_dict(), saved_items(saved)
+    try:
+        current, stored = optimizer.state_dict(), saved_items(saved)
+    except RuntimeError:  # ZeroRedundancyOptimizer gives its state only once that is gathered.
+        return None
     if has_load_hooks(inner) or not {"state", "param_groups"} <= current.keys():
         return None  # Only its own code knows what it takes.
     if faults := list(_group_faults(optimizer, stored.get("param_groups"))):

@@ -22,7 +22,7 @@ def state_template(obj: Any, saved: Tree, rules: LoadRules) -> StateTemplate | N
 
 def live_arrays_of(obj: Any) -> Any:
     if isinstance(obj, torch.nn.Module):
-        return [*obj.state_dict().values()]
+        return obj.state_dict()
     if isinstance(obj, torch.optim.Optimizer):
         return [group["params"] for group in obj.param_groups]
     return None

@@ -54,7 +54,7 @@ def carry_over(
         here = os.path.join(callback.dirpath, "")
         elsewhere |= {path for path in rotated if path and not path.startswith(here)}
         moved = here + os.path.basename(state["last_model_path"])
-        if state["last_model_path"] in elsewhere and is_missing(moved):
+        if state["last_model_path"] in elsewhere and (is_missing(moved) or is_ours(moved)):
             state["last_model_path"] = moved  # Otherwise it changes between two saves of one step.
     return elsewhere
 

@@ -88,7 +88,7 @@ def _stored_file(reader: Reader, path: str, target: Path) -> Array | bytes | Non
         for name, file in reader.content.files.items():
             if path.strip() in (name, f"[{name!r}]", f'["{name}"]'):
                 return file
-        raise
+        return None
     is_named_so = target.suffix and place.lower().endswith(f"{target.suffix.lower()}']")
     return leaf if is_named_so and is_bytes(leaf) else None
 

@@ -1,11 +1,11 @@
 """The folder that a checkpoint stands for, as a plan that reads no array. It needs no torch."""
 
 import json
-import re
 from typing import NamedTuple, TypeGuard
 
 from treevault.exchange import trainer
-from treevault.exchange.state_dicts import find_weights, named_tensors, unwrapped
+from treevault.exchange.conventions import MODULES, by_module, check_peft, unwrapped, with_dtype_of
+from treevault.exchange.state_dicts import find_weights, locate_weights, named_tensors
 from treevault.exchange.suffixes import is_torch
 from treevault.exchange.weights import (
     CONFIG,
@@ -18,6 +18,7 @@ from treevault.exchange.weights import (
     parse_config,
     safetensors_name,
     usual_name,
+    without_variant,
 )
 from treevault.formats.layout import Layout, file_layout
 from treevault.formats.safetensors import METADATA, tensors_layout
@@ -27,12 +28,11 @@ from treevault_schemas.errors import Unsupported
 from treevault_schemas.files import check_file_names
 from treevault_schemas.limits import MiB
 from treevault_schemas.nodes import DICT, Node, Tree, descendants, form_of
-from treevault_schemas.paths import entry, locate
+from treevault_schemas.paths import entry
 
 SHARD_BYTES = 40 * 10**9
 """Weights past this size are cut into shards: huggingface_hub downloads no file over 50 GB."""
 _LARGEST_CONFIG = 16 * MiB
-_NAMED_ADAPTER = re.compile(r"\.lora_A\.[^.]+\.weight|_[A-Za-z]+\.default(\.|$)")
 
 
 class _Weights(NamedTuple):
@@ -45,7 +45,7 @@ def folder_of(reader: Reader, path: str = "") -> dict[str, Layout]:
     """List the files of the model, without what only a resume needs."""
     meta = reader.checkpoint.meta
     given = path or meta.get(WEIGHTS_PATH)
-    place, tree = locate(reader.content.tree, given if type(given) is str else "")
+    place, tree = locate_weights(reader.content.tree, given if type(given) is str else "")
     stored = _stored_files(reader)
     if trainer.stored_state(reader.content) is not None:
         stored = {n: file for n, file in stored.items() if not _is_training_state(n)}
@@ -54,8 +54,15 @@ def folder_of(reader: Reader, path: str = "") -> dict[str, Layout]:
     elif not place and _has_only_files(reader, stored):
         weights = {}
     else:
-        weights = _one_model(reader, *((place, tree) if place else find_weights(tree)), stored)
-    # A loop that keeps its base model's folder as files must not get the base's weights back.
+        place, tree = (place, tree) if place else find_weights(tree)
+        name, tensors = _file_name(reader, stored), named_tensors(tree, place)
+        if not place and isinstance(kept := meta.get(METADATA), dict):  # It was imported.
+            strings = {k: v for k, v in kept.items() if type(k) is type(v) is str}
+            weights = {name: _Weights(tensors, strings)}
+        else:
+            metadata = _strings(dict(_children(tree)).get(METADATA))
+            files = _as_model(reader, name, unwrapped(tensors), place, stored)
+            weights = {file: _Weights(held, metadata) for file, held in files.items()}
     replaced = set(map(safetensors_name, weights))
     parts: dict[str, Layout] = {
         name: file_layout(reader, file)
@@ -136,28 +143,39 @@ def _weights_by_name(tree: Tree, place: str) -> dict[str, _Weights]:
     return joined
 
 
-def _one_model(
-    reader: Reader, place: str, tree: Tree, stored: dict[str, Array | bytes]
-) -> dict[str, _Weights]:
-    meta, tensors = reader.checkpoint.meta, named_tensors(tree, place)
-    name = meta.get(WEIGHTS_FILE)
-    if type(name) is not str or not safetensors_name(name):
-        if PIPELINE in stored:
-            raise Unsupported(
-                f"{reader.checkpoint.ref} has a pipeline's files, so its weights need a place: "
-                f"save with meta={{{WEIGHTS_FILE!r}: 'unet/diffusion_pytorch_model.safetensors'}}"
-            )
-        name = usual_name(stored, parse_config(_read_config(reader, stored.get(CONFIG, b""))))
-    if not place and isinstance(kept := meta.get(METADATA), dict):
-        strings = {key: value for key, value in kept.items() if type(key) is type(value) is str}
-        return {name: _Weights(tensors, strings)}
-    if name.startswith("adapter_") and any(map(_NAMED_ADAPTER.search, tensors)):
-        raise Unsupported.at(
-            place,
-            "PeftModel.from_pretrained would not load a whole PeftModel's state dict; "
-            "save peft.get_peft_model_state_dict(model) for it",
+def _file_name(reader: Reader, stored: dict[str, Array | bytes]) -> str:
+    name = reader.checkpoint.meta.get(WEIGHTS_FILE)
+    if type(name) is str and safetensors_name(name):
+        return name
+    if PIPELINE in stored:
+        raise Unsupported(
+            f"{reader.checkpoint.ref} has a pipeline's files, so its weights need a place: "
+            f"save with meta={{{WEIGHTS_FILE!r}: 'unet/diffusion_pytorch_model.safetensors'}}"
         )
-    return {name: _Weights(unwrapped(tensors), _strings(dict(_children(tree)).get(METADATA)))}
+    return usual_name(stored, parse_config(_read_config(reader, stored.get(CONFIG, b""))))
+
+
+def _as_model(
+    reader: Reader,
+    name: str,
+    tensors: dict[str, Tree],
+    place: str,
+    stored: dict[str, Array | bytes],
+) -> dict[str, dict[str, Tree]]:
+    """Put a loop's state dict into files as its library would, and bring `stored` in line."""
+    is_adapter = name.startswith("adapter_")
+    if is_adapter or CONFIG in stored:
+        check_peft(tensors, is_adapter, place)
+    modules = _read_config(reader, stored.get(MODULES, b""))
+    files = by_module(tensors, modules, place) or {name: tensors}
+    # A loop that keeps its base model's folder as files must not get the base's weights back.
+    replaced = set(map(without_variant, files))
+    for other in [n for n in stored if safetensors_name(n) and without_variant(n) in replaced]:
+        del stored[other]
+    config = b"" if is_adapter or "/" in name else _read_config(reader, stored.get(CONFIG, b""))
+    if changed := with_dtype_of(files.get(name, {}), config):
+        stored[CONFIG] = changed
+    return files
 
 
 def _read_config(reader: Reader, config: Array | bytes) -> bytes:

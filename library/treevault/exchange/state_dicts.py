@@ -1,16 +1,32 @@
-"""A model's weights in a training loop's tree, under the names that `from_pretrained` expects."""
+"""Finding a model's weights in a training loop's tree."""
 
 import re
 from collections.abc import Iterator
 
 from treevault.exchange.weights import WEIGHTS_PATH
 from treevault.formats.safetensors import METADATA
-from treevault_schemas.errors import Unsupported
-from treevault_schemas.nodes import Node, Tree, descendants, form_of
-from treevault_schemas.paths import entry
+from treevault.objects.state_dicts import saved_items
+from treevault_schemas.errors import PathNotFound, Unsupported
+from treevault_schemas.nodes import DICT, Node, Tree, descendants, form_of
+from treevault_schemas.paths import entry, locate
 
 _USUAL_KEYS = ("model", "model_state_dict")
-_COMPILED = re.compile(r"(^|(?<=\.))(_orig_mod|_checkpoint_wrapped_module)\.")
+_LAST_KEY = re.compile(r"""(.*)\[['"]([^'"]+)['"]\]""")
+
+
+def locate_weights(root: Tree, path: str) -> tuple[str, Tree]:
+    """Find the subtree at a path, whose last key may be a submodule's name in a state dict."""
+    try:
+        return locate(root, path)
+    except PathNotFound:
+        if not (parts := _LAST_KEY.fullmatch(path.strip())):
+            raise
+        place, parent = locate_weights(root, parts[1])
+        prefix = f"{parts[2]}."
+        pairs = saved_items(parent).items() if _is_state_dict(parent) else ()
+        if not (inner := {k.removeprefix(prefix): v for k, v in pairs if k.startswith(prefix)}):
+            raise
+        return f"{place}[{parts[2]!r}]", Node(DICT, list(inner.values()), list(inner))
 
 
 def find_weights(root: Tree) -> tuple[str, Tree]:
@@ -46,18 +62,6 @@ def named_tensors(tree: Tree, path: str) -> dict[str, Tree]:
         faults = faults or [(path, "it has no arrays")]
         raise Unsupported.at_each("the tree differs from a model's weights", faults)
     return tensors
-
-
-def unwrapped(tensors: dict[str, Tree]) -> dict[str, Tree]:
-    """Drop what `torch.compile`, activation checkpointing and DDP add to the names.
-
-    >>> unwrapped({"module._orig_mod.fc.bias": 0, "module.blocks.0._orig_mod.bias": 1})
-    {'fc.bias': 0, 'blocks.0.bias': 1}
-    """
-    names = [_COMPILED.sub("", name) for name in tensors]
-    if all(name.startswith("module.") for name in names):
-        names = [name.removeprefix("module.") for name in names]
-    return dict(zip(names, tensors.values(), strict=True))
 
 
 def _is_state_dict(tree: Tree) -> bool:

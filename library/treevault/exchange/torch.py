@@ -22,9 +22,10 @@ _allowing = threading.Lock()
 _BY_HAND = "if you trust the file, load it yourself and pass what you need to vault.save"
 
 
-def read_torch(file: Path) -> Any:
+def read_torch(file: Path, device: Any = "cpu", *, lazily: bool = True) -> Any:
+    """Load tensors and plain data. `lazily` maps the file to memory where that is possible."""
     check_downloaded(file)
-    mappable = _check_container(file)
+    mappable = _check_container(file) and lazily
     require("torch", "torch", f"reading {file.name}")
     import torch
 
@@ -38,7 +39,9 @@ def read_torch(file: Path) -> Any:
     ):
         warnings.filterwarnings("ignore", "Detected pickle protocol")
         try:
-            tree = torch.load(file if mappable else opened, "cpu", weights_only=True, mmap=mappable)
+            tree = torch.load(
+                file if mappable else opened, device, weights_only=True, mmap=mappable
+            )
         except pickle.UnpicklingError as error:
             raise _refusal(file, str(error)) from None
         except Unsupported as error:

@@ -62,6 +62,15 @@ def safetensors_name(name: str) -> str | None:
     return f"{parts[1] or ''}{safe.removesuffix('.safetensors')}{parts[3] or ''}.safetensors"
 
 
+def without_variant(name: str) -> str:
+    """Name the safetensors file of which these weights are a variant, a shard or a copy.
+
+    >>> without_variant("unet/pytorch_model.fp16.bin")
+    'unet/model.safetensors'
+    """
+    return _VARIANT.sub(r"\1\2\4", safetensors_name(name) or name)
+
+
 def index_name(name: str) -> str:
     """Name the index of a safetensors file that is cut into shards.
 

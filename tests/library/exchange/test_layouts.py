@@ -48,6 +48,20 @@ def test_a_sentence_transformer_from_the_hub_with_a_pickled_dense_layer(local, t
     assert "embeddings.word_embeddings.weight" in local.load("run")
 
 
+def test_a_sentence_transformer_from_a_loop_goes_out_module_by_module(local, tmp_path):
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer.modules import Dense
+
+    model = SentenceTransformer(download("sentence-transformers/all-MiniLM-L6-v2"), device="cpu")
+    model.append(Dense(384, 8)).save(str(tmp_path / "base"))
+    for parameter in model.parameters():
+        parameter.data.mul_(1.01)
+    local.save("run", {"model": model.state_dict(), "step": 1}, files=tmp_path / "base")
+    local.export("run", tmp_path / "out")
+    loaded = SentenceTransformer(str(tmp_path / "out"), device="cpu")
+    assert (loaded.encode("A model is a folder") == model.encode("A model is a folder")).all()
+
+
 def test_a_timm_folder_from_the_hub_comes_back_as_it_was(local, tmp_path):
     original = download("timm/resnet18.a1_in1k")
     out = through(local, original, tmp_path)

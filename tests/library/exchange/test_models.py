@@ -1,5 +1,6 @@
 """Folders that transformers writes come in, and what goes out, transformers loads."""
 
+import copy
 import itertools
 import json
 import pickle
@@ -290,9 +291,10 @@ def test_large_weights_go_out_in_shards(local, tmp_path, model, monkeypatch):
 
 
 def test_a_loops_checkpoint_goes_out_with_its_own_weights(vault, tmp_path, model):
-    GPT2LMHeadModel(model.config).bfloat16().save_pretrained(
-        tmp_path / "base", max_shard_size="4KB"
-    )
+    base = GPT2LMHeadModel(copy.deepcopy(model.config)).half()
+    base.save_pretrained(tmp_path / "base", max_shard_size="4KB")
+    base.save_pretrained(tmp_path / "base", variant="fp16")
+    outer = torch.nn.ModuleDict({"model": model, "loss": torch.nn.Linear(1, 1)})
     wrapped = {f"module._orig_mod.{name}": w for name, w in model.state_dict().items()}
     optimizer = torch.optim.Adam(model.parameters())
     for number, (tree, labels, options) in enumerate(
@@ -300,6 +302,7 @@ def test_a_loops_checkpoint_goes_out_with_its_own_weights(vault, tmp_path, model
             ({"model": track(model), "ema": {"w": torch.ones(1)}}, {}, {}),
             ({"net": wrapped, "opt": track(optimizer), "step": 5}, {}, {}),
             ({"a": {"w": torch.ones(1)}, "b": track(model)}, {}, {"path": "['b']"}),
+            ({"state_dict": track(outer)}, {}, {"path": "['state_dict']['model']"}),
             ({"a": {"w": torch.ones(1)}, "b": wrapped}, {"meta": {"weights_path": "['b']"}}, {}),
         ]
     ):
@@ -307,6 +310,7 @@ def test_a_loops_checkpoint_goes_out_with_its_own_weights(vault, tmp_path, model
         vault.export("run", out := tmp_path / f"out{number}", **options)
         assert names_in(out) == ["config.json", "generation_config.json", "model.safetensors"]
         assert_loads(out, model)
+        assert GPT2Config.from_pretrained(out).dtype == torch.bfloat16
 
 
 @pytest.mark.parametrize(
@@ -316,6 +320,7 @@ def test_a_loops_checkpoint_goes_out_with_its_own_weights(vault, tmp_path, model
         ({"params": {"a": {"w": np.ones(1)}}, "stats": {"w": np.ones(1)}}, [], "cannot tell"),
         ({"w": np.ones(1)}, ["model_index.json"], "weights_file"),
         ({"q.lora_A.default.weight": np.ones(1)}, ["adapter_config.json"], "get_peft_model_state"),
+        ({"base_model.model.q.weight": np.ones(1)}, ["config.json"], "merge_and_unload"),
     ],
 )
 def test_weights_that_from_pretrained_would_miss_are_not_exported(

@@ -1,9 +1,11 @@
 """The oracle is Lightning alone: the same training, uninterrupted and without the plugin."""
 
+import argparse
 import json
 import pickle
 import shutil
 
+import fsspec
 import lightning
 import pytest
 import pytorch_lightning
@@ -158,6 +160,14 @@ def test_it_resumes_from_a_file_of_lightnings_own(local, tmp_path, plain):
     trainer = fit(folder, VaultCheckpointIO(local, "run"), "last", seed=1)
     assert_same(trainer.model.state_dict(), plain[1])
     assert names(folder) == names(plain[0])
+
+
+@pytest.mark.parametrize("where", ["{}/old.ckpt", "memory://{}/old.ckpt"])
+def test_a_file_of_lightnings_own_may_hold_plain_data(local, tmp_path, where):
+    saved = {"hyper_parameters": {"args": argparse.Namespace(data=tmp_path)}}
+    with fsspec.open(where.format(tmp_path), "wb") as file:
+        torch.save(saved, file)
+    assert VaultCheckpointIO(local, "run").load_checkpoint(where.format(tmp_path)) == saved
 
 
 def test_paths_that_differ_at_one_step_keep_their_own_trees(local, tmp_path):

@@ -8,18 +8,18 @@ counts the paths that share it, and finds it if the file is lost.
 import io
 import json
 import os
-import pickle
 import posixpath
 import re
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import torch
 from fsspec.core import url_to_fs  # type: ignore[import-untyped]
 
+from treevault.exchange.torch import read_torch
 from treevault_schemas.checkpoints import Checkpoint
 from treevault_schemas.chunks import hash_of
-from treevault_schemas.errors import Unsupported
 from treevault_schemas.strict_json import parse_json
 
 PATH_TAG = r".*~[0-9a-f]{10}"
@@ -78,14 +78,11 @@ def holds_weights(path: str | Path) -> bool:
 def load_file(path: str | Path, device: str | torch.device) -> Any:
     """Read a whole checkpoint file, which Lightning wrote without the plugin."""
     filesystem, full = url_to_fs(str(path))
-    try:
-        with filesystem.open(full, "rb") as file:
-            return torch.load(file, device, weights_only=True)
-    except pickle.UnpicklingError as error:
-        raise Unsupported(
-            f"torch.load refuses {path} with weights_only=True; if you trust the file, load it "
-            'yourself, and call vault.save(run, checkpoint, step=checkpoint["global_step"])'
-        ) from error
+    with TemporaryDirectory() as scratch:
+        if "file" not in filesystem.protocol:
+            remote, full = full, os.path.join(scratch, posixpath.basename(full))
+            filesystem.get_file(remote, full)
+        return read_torch(Path(full), device, lazily=False)
 
 
 def last_files(directory: str | Path) -> list[str]:

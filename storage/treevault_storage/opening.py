@@ -3,7 +3,7 @@
 import os
 import uuid
 
-from treevault_schemas.errors import Forbidden, InvalidInput, RepositoryError
+from treevault_schemas.errors import Forbidden, InvalidInput, RepositoryError, StorageFull
 from treevault_storage.backends import Backend
 from treevault_storage.backends.local import Local
 from treevault_storage.catalog import tables
@@ -12,7 +12,7 @@ from treevault_storage.catalog.databases.sqlite import SQLite
 from treevault_storage.catalog.records import Head, Records
 from treevault_storage.catalog.transactions import Catalog, Transaction
 from treevault_storage.catalog.unsound import UnsoundCatalog
-from treevault_storage.layout import BLOBS, CATALOG, FORMAT, LOG, MARKER, PACKS, listing
+from treevault_storage.layout import BLOBS, CATALOG, FORMAT, LOG, MARKER, PACKS, REPACKED, listing
 from treevault_storage.log.ledger import Ledger
 from treevault_storage.marker import (
     Marker,
@@ -57,8 +57,9 @@ def open_ledger(
                 raise _lost(backend, database)
             try:
                 format1.upgrade(backend, catalog, marker, embedded)
-            except Forbidden:
-                ledger = format1.in_memory(backend, catalog, marker, embedded)
+            except (Forbidden, StorageFull) as error:
+                marker = read_marker(backend) or marker  # The upgrade may have got past it.
+                ledger = format1.in_memory(backend, catalog, marker, embedded, str(error))
                 catalog.close()
                 return ledger
         head = _audited_head(catalog) if marker else None
@@ -99,9 +100,13 @@ def _is_upgrading(catalog: Catalog) -> bool:
     return not is_absent(catalog.database) and catalog.read(is_marked)
 
 
+def _has_files(backend: Backend) -> bool:
+    return any(listing(backend, folder) for folder in (LOG, PACKS, REPACKED, BLOBS))
+
+
 def _check_free(backend: Backend, create: bool) -> Marker | None:
     """Raise unless a repository may be made here. Returns the marker of one that just was."""
-    if any(listing(backend, folder) for folder in (LOG, PACKS, BLOBS)) or format1.exists(backend):
+    if _has_files(backend) or format1.exists(backend):
         if marker := read_marker(backend):
             return marker
         raise RepositoryError(
@@ -125,7 +130,7 @@ def _create(backend: Backend, catalog: Catalog) -> tuple[Marker, Head]:
             return marker, records.head
         if records:
             raise foreign_catalog(name, backend, records.head.location)
-        if listing(backend, LOG):
+        if _has_files(backend):
             raise _lost(backend, catalog.database)
         tables.create_tables(tx)
         if marker is None:
@@ -133,7 +138,7 @@ def _create(backend: Backend, catalog: Catalog) -> tuple[Marker, Head]:
         Records.clear(tx, head := new_head(backend, marker.id))
         return marker, head
 
-    if listing(backend, LOG) and is_absent(catalog.database):
+    if _has_files(backend) and is_absent(catalog.database):
         raise _lost(backend, catalog.database)
     return catalog.write(create)
 

@@ -4,6 +4,8 @@ import collections
 import dataclasses
 import datetime
 import enum
+import errno
+import itertools
 import json
 import math
 import pathlib
@@ -20,8 +22,9 @@ import sqlalchemy
 import treevault
 from tests.storage.faults import Disk, operations, write_image
 from treevault_schemas.checkpoints import Retention
+from treevault_schemas.chunks import hash_of
 from treevault_schemas.descriptions import Description
-from treevault_schemas.errors import Damaged, RepositoryError
+from treevault_schemas.errors import Damaged, Forbidden, RepositoryError
 from treevault_storage.backends import open_backend
 
 FIXTURE = pathlib.Path(__file__).with_name("format1")
@@ -157,6 +160,37 @@ def test_what_only_the_old_catalog_knew_is_kept(copy):
     with treevault.open(copy) as vault:
         assert [run.name for run in vault.runs()] == ["frameworks", "plain"]
         assert [c.tags for c in vault.checkpoints("plain")] == [("late",), ("prod",)]
+
+
+def test_an_unfinished_save_does_not_replace_the_checkpoint_at_its_step(copy):
+    (manifest,) = [p for p in copy.glob("manifests/*") if '"run":"sharded"' in p.read_text()]
+    body = json.loads(manifest.read_text())
+    body["checkpoint"] |= {"id": "f" * 32, "run": "plain", "step": 100, "sequence": 2**62}
+    text = json.dumps({name: body[name] for name in ("checkpoint", "content")})[1:].encode()
+    seal = b'{"hash":"%s",\n' % hash_of(text).encode()
+    manifest.with_stem("f" * 32).write_bytes(seal + text)
+    with closing(sqlite3.connect(copy / "catalog.sqlite")) as old, old:
+        old.execute("INSERT INTO loose VALUES (?, 'plain', 100, ?, 'upload')", ["f" * 32, 2**62])
+    with treevault.open(copy) as vault:
+        check_values(vault)
+
+
+@pytest.mark.parametrize(("call", "allowed"), [("pwrite", 0), ("pwrite", 3), ("unlink", 3)])
+def test_it_loads_on_a_disk_that_is_too_full_for_the_upgrade(copy, call, allowed):
+    counter = itertools.count()
+
+    def full(name, args, do):
+        if name == call and next(counter) >= allowed:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return do()
+
+    with operations(full), treevault.open(copy) as vault:
+        check_values(vault)
+        with pytest.raises(Forbidden, match=r"could not be upgraded.*No space left"):
+            vault.save("new", 1)
+    with treevault.open(copy) as vault:
+        check_values(vault)
+        vault.save("new", 1)
 
 
 def test_a_checkpoint_with_a_damaged_manifest_is_damaged_and_not_absent(copy):

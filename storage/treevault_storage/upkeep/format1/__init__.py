@@ -11,7 +11,10 @@ It copies no array bytes: each blob becomes a pack where it lies. The steps, eac
 """
 
 import uuid
+from collections.abc import Callable
+from typing import TypeVar
 
+from treevault_schemas.errors import Forbidden
 from treevault_schemas.scalars import Json
 from treevault_storage.backends import Backend
 from treevault_storage.catalog import tables
@@ -38,6 +41,8 @@ from treevault_storage.upkeep.format1.overlay import Overlay
 from treevault_storage.upkeep.rebuild import rebuild
 
 __all__ = ["CATALOG_VERSION", "UPGRADE", "exists", "in_memory", "upgrade"]
+
+T = TypeVar("T")
 
 UPGRADE = "upgrade"
 
@@ -91,8 +96,17 @@ def upgrade(
     catalog.write(convert)
 
 
-def in_memory(backend: Backend, catalog: Catalog, marker: Marker, embedded: bool) -> Ledger:
-    """The upgraded repository, for reading only, with nothing written anywhere."""
+class _ReadOnly(Ledger):
+    refusal = ""
+
+    def change(self, function: Callable[[Records], T], *, freeing: bool = False) -> T:
+        raise Forbidden(self.refusal)
+
+
+def in_memory(
+    backend: Backend, catalog: Catalog, marker: Marker, embedded: bool, cause: str
+) -> Ledger:
+    """Upgrade the repository in memory, for reading only. `cause` is why it cannot be written."""
     name, overlay, memory = catalog.database.name, Overlay(backend), Catalog(InMemory())
 
     def fill(tx: Transaction) -> None:
@@ -103,9 +117,12 @@ def in_memory(backend: Backend, catalog: Catalog, marker: Marker, embedded: bool
 
     id, facts = catalog.read(lambda tx: _facts(tx, name, backend, marker, embedded, False))
     memory.write(fill)
-    memory.read(lambda tx: tx.command("PRAGMA query_only = ON"))
-    overlay.freeze()
-    return Ledger(overlay, memory)
+    ledger = _ReadOnly(overlay, memory)
+    ledger.refusal = overlay.refusal = (
+        f"{backend.location} is read-only, since it could not be upgraded from format 1 when it "
+        f"was opened ({cause})"
+    )
+    return ledger
 
 
 def _facts(

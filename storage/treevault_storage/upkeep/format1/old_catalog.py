@@ -23,14 +23,17 @@ def identity(tx: Transaction) -> tuple[str, str]:
 
 
 def facts(tx: Transaction) -> Json:
-    """The manifests that await gc, and the runs and types whose files lag behind.
+    """The manifests that are no checkpoints, and the runs and types whose files lag behind.
 
     The checkpoints' records are there for those whose manifests turn out to be damaged.
     """
     lagging = set(_rows(tx, "unmirrored", "folder", "name"))
     tags = _rows(tx, "tags", "run", "name", "step")
+    taken = set(_rows(tx, "checkpoints", "run", "step"))
+    loose = _rows(tx, "loose", "id", "upload", "run", "step")
     return {
-        "deleted": [id for id, upload in _rows(tx, "loose", "id", "upload") if upload is None],
+        # An unfinished save must not replace the checkpoint that was acknowledged at its step.
+        "deleted": [id for id, upload, run, step in loose if not upload or (run, step) in taken],
         "checkpoints": dict(_rows(tx, "checkpoints", "id", "record")),
         "runs": {
             name: {

@@ -15,10 +15,8 @@ class Overlay:
         self.location, self._below = below.location, below
         self.scratch = Path(tempfile.gettempdir())
         self._files: dict[str, bytearray] = {}
-        self._frozen = False
-
-    def freeze(self) -> None:
-        self._frozen = True
+        self.refusal = ""
+        """Once this is set, every write fails with it."""
 
     def create(self, key: str) -> "_NewFile":
         self.put(key, b"")
@@ -55,8 +53,8 @@ class Overlay:
         self.reserve(0)
 
     def reserve(self, size: int) -> None:
-        if self._frozen:
-            raise Forbidden(f"{self.location} is read-only")
+        if self.refusal:
+            raise Forbidden(self.refusal)
 
     def free_reserve(self) -> None:
         """There is no reserve."""

@@ -81,7 +81,7 @@ class Disk:
     def synced(self, descriptor):
         self._keep(self.path_of(descriptor))
 
-    def image(self, entry_lasts, data_lasts):
+    def image(self, entry_lasts, data_lasts, removals_last=False):
         """The two functions say, each time they are called, whether something unsynced survives."""
         now = {self._inode(path): path for path in (self._top, *self._top.rglob("*"))}
         image = {}
@@ -91,7 +91,8 @@ class Disk:
             new = self._entries(now[folder]) if folder in now else old
             for name in sorted({*old, *new}):
                 sqlite = name.startswith("catalog.sqlite")
-                inode = (new if sqlite or entry_lasts() else old).get(name)
+                lasts = sqlite or entry_lasts() or (removals_last and name not in new)
+                inode = (new if lasts else old).get(name)
                 if inode is None or name == local.RESERVE:
                     continue
                 if stat.S_ISDIR(os.fstat(self._open[inode]).st_mode):

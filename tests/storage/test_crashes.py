@@ -34,6 +34,7 @@ from treevault_schemas.errors import TreevaultError, Unavailable
 from treevault_schemas.refs import Ref, parse_ref
 from treevault_schemas.store import HOLD_SECONDS
 from treevault_storage.backends import local
+from treevault_storage.layout import DAMAGED, LOG, listing
 from treevault_storage.repository import Repository
 from treevault_storage.upkeep.housekeeping import Housekeeping
 from treevault_storage.upkeep.recover import recover
@@ -179,7 +180,10 @@ def check(place, repository, scenario, acknowledged, clock):
 def check_without_catalog(place, scenario, acknowledged, clock):
     """The files alone keep the same promise."""
     place.lose_catalog()
-    assert recover(place.location).damaged == 0
+    # Packs without any log may be a first save's, or all that is left: recover spares them.
+    doubt = bool(place.packs() and not listing(place.files, LOG))
+    assert recover(place.location).damaged == doubt
+    place.files.remove(listing(place.files, DAMAGED))
     check(place, place.open(), scenario, acknowledged, clock)
 
 
@@ -274,6 +278,7 @@ def power_cut(disk, dice=random.Random(0)):  # noqa: B008
     return [
         disk.image(lambda: False, lambda: False),
         disk.image(lambda: True, lambda: False),
+        disk.image(lambda: False, lambda: False, removals_last=True),
         *(disk.image(coin, coin) for _ in range(10 if LONG else 0)),
     ]
 

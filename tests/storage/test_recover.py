@@ -1,3 +1,4 @@
+import shutil
 from pathlib import Path
 
 import pytest
@@ -6,7 +7,7 @@ from tests.storage.places import contents, delete, hashes_of, large, load, save,
 from treevault_schemas.descriptions import Description
 from treevault_schemas.errors import RepositoryError
 from treevault_schemas.refs import Ref
-from treevault_storage.layout import LOG, listing
+from treevault_storage.layout import DAMAGED, LOG, listing
 from treevault_storage.upkeep.housekeeping import Housekeeping
 from treevault_storage.upkeep.recover import Recovered, recover
 
@@ -149,6 +150,52 @@ def test_with_no_catalog_a_damaged_entry_loses_only_its_own_change(place, reposi
     assert {key.rpartition("/")[2][:48] for key in place.packs()} == {key[6:] for key in packs}
     (problem,) = repository.verify().problems
     assert "damaged/" in problem and save(repository, "r", B).step == max(steps(repository, "r"))
+
+
+@pytest.mark.parametrize("kept", [0, 1, 3])
+def test_a_sound_catalog_makes_up_for_the_lost_end_of_the_log(place, repository, kept):
+    save(repository, "r", A), save(repository, "r", B, tags=("prod",))
+    save(repository, "r", C), save(repository, "s", {"w": b"last"})
+    before = contents(repository)
+    place.close()
+    place.files.remove(listing(place.files, LOG)[kept:])
+    assert recover(place.location, place.catalog) == Recovered(2, 4, 1, 0, 0)
+    (repository := place.open()).gc()
+    assert contents(repository) == before and repository.verify().ok
+
+
+def test_older_files_that_are_put_back_win_over_the_catalog(directory, tmp_path):
+    save(repository := directory.open(), "r", A)
+    older = directory.copy_to(tmp_path / "older")
+    save(repository, "r", B), delete(repository, "r@0"), repository.gc()
+    directory.close()
+    shutil.copy(Path(directory.location, "catalog.sqlite"), older.location)
+    assert recover(older.location) == Recovered(1, 1, 0, 0, 0)
+    assert contents(older.open()) == {"r@0": (A, ())}
+    older.close()
+
+
+def test_packs_without_a_log_or_a_catalog_are_no_empty_repository(place, repository):
+    save(repository, "r", A)
+    place.lose_catalog()
+    place.files.remove(listing(place.files, LOG))
+    with pytest.raises(RepositoryError, match="treevault recover"):
+        place.open()
+    assert recover(place.location, place.catalog).damaged == 1
+    place.open().gc()
+    assert place.large_chunks() == hashes_of(A)
+
+
+def test_a_rewritten_pack_outlives_the_entry_that_told_of_it(place, repository):
+    save(repository, "a", A | {"more": large(9)}), save(repository, "b", A), delete(repository, "a")
+    repository.gc()
+    place.lose_catalog()
+    (key,) = [key for key in listing(place.files, LOG) if b"repacked/" in place.files.get(key)]
+    place.flip_bit(key, 200)
+    assert recover(place.location, place.catalog).damaged == 1
+    place.files.remove(listing(place.files, DAMAGED))
+    (repository := place.open()).gc()
+    assert load(repository, "b") == A and repository.verify().ok
 
 
 def test_a_lost_marker_is_written_again(place, repository):

@@ -1,11 +1,12 @@
 """Filling a catalog from what the log says."""
 
 from treevault_schemas.chunks import SMALL_LEAF, Chunk
+from treevault_schemas.scalars import Json
 from treevault_storage.catalog import hints
 from treevault_storage.catalog.records import Head, Records
 from treevault_storage.catalog.transactions import Transaction
 from treevault_storage.clock import now
-from treevault_storage.layout import is_blob
+from treevault_storage.layout import REPACKED, is_blob, listing, pack_in
 from treevault_storage.log.files import Replayed, sealed, write_snapshot
 from treevault_storage.log.ledger import logged_records
 from treevault_storage.packs.files import Packs
@@ -22,6 +23,7 @@ def rebuild(
     written as a new snapshot."""
     if count_anew:
         recount(state.records)
+        _find_rewritten(packs, state.records)
     head = Head(head.repository, head.location, head.marker, strays=now())
     head.number = head.flushed = state.number + count_anew
     head.seal, head.snapshot = ("", head.number) if count_anew else (state.seal, state.snapshot)
@@ -49,6 +51,19 @@ def rebuild(
         write_snapshot(packs.backend, head.number, sealed(head.number, logged_records(records)))
     records.write()
     return records
+
+
+def _find_rewritten(packs: Packs, records: dict[str, Json]) -> None:
+    """Give a pack its new file if the entry of its rewrite is lost, or gc would remove that."""
+    for key in listing(packs.backend, REPACKED):
+        pack, stat = records.get(f"pack/{pack_in(key)}"), packs.backend.stat(key)
+        if (
+            pack
+            and stat
+            and not packs.backend.stat(pack["file"])
+            and packs.index(pack_in(key), key)
+        ):
+            pack.update(file=key, size=stat.size, checked=0)
 
 
 def _add_pack(records: Records, packs: Packs, id: str, pack: Pack) -> None:

@@ -3,7 +3,7 @@
 import os
 import uuid
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from treevault_schemas.errors import Forbidden, RepositoryError
 from treevault_storage.backends import Backend, open_backend
@@ -13,8 +13,9 @@ from treevault_storage.catalog.databases.sqlite import InMemory, SQLite
 from treevault_storage.catalog.records import Head, Records
 from treevault_storage.catalog.transactions import Catalog, Transaction
 from treevault_storage.catalog.unsound import UnsoundCatalog
-from treevault_storage.layout import DAMAGED, FORMAT, LOG, MARKER, listing
-from treevault_storage.log.files import Replayed, replay
+from treevault_storage.layout import DAMAGED, FORMAT, LOG, MARKER, PACKS, listing
+from treevault_storage.log.files import Replayed, entry_key, replay, sealed, write_snapshot
+from treevault_storage.log.ledger import logged_records
 from treevault_storage.marker import (
     Marker,
     foreign_catalog,
@@ -74,6 +75,11 @@ def recover(location: str | os.PathLike[str], catalog: str | None = None) -> Rec
             head = opened.read(lambda tx: (r := records_in(tx, database.name)) and r.head)
         if head and not embedded:
             _check_own(head, backend, database, marker, state, put_back)
+        if head and head.number > state.number:
+            with suppress(UnsoundCatalog):
+                state = opened.read(lambda tx: _with_lost_end(tx, database.name, backend, state))
+        if not listing(backend, LOG) and listing(backend, PACKS) and not state.damaged:
+            state.damaged.append(entry_key(1))  # So that gc spares the packs.
         if marker is None:
             id = head.repository if head else uuid.uuid4().hex
             write_marker(backend, marker := Marker(FORMAT, id, folder))
@@ -93,7 +99,7 @@ def recover(location: str | os.PathLike[str], catalog: str | None = None) -> Rec
 
 
 def _replay(backend: Backend, database: Database) -> Replayed:
-    """Where the log is damaged and the catalog is sound, the catalog mends the log first."""
+    """Read the log. If it is damaged and the catalog is sound, the catalog mends it first."""
     state = replay(backend)
     if state.damaged or state.spare:
         with suppress(RepositoryError):
@@ -102,6 +108,24 @@ def _replay(backend: Backend, database: Database) -> Replayed:
             ledger.snapshot()
             return replay(backend)
     return state
+
+
+def _with_lost_end(tx: Transaction, name: str, backend: Backend, state: Replayed) -> Replayed:
+    """Write the log anew from a catalog that is ahead of it, if the log has lost its last files.
+
+    Those left packs that only the catalog knows. Where an older copy was put back instead, the
+    later packs are gone too, and the log is right.
+    """
+    records = Records(tx, name)
+    records.audit()
+    found = {id: backend.stat(pack["file"]) for id, pack in records.scan("pack/")}
+    if not any(stat and f"pack/{id}" not in state.records for id, stat in found.items()):
+        return state
+    if not all(found.values()):
+        return replace(state, damaged=[*state.damaged, entry_key(state.number + 1)])
+    number = records.head.number
+    write_snapshot(backend, number, sealed(number, logged_records(records)))
+    return replay(backend)
 
 
 def _check_own(

@@ -102,7 +102,7 @@ def _arrivals(events: Iterable[Event], ref: Ref) -> Iterator[tuple[int, Checkpoi
         elif event.kind == "tagged":  # A save that sets the tag is told twice in one change.
             arrives = event.details["tag"] == ref.at and (event.time, event.step) != last
         else:  # A step that is replaced keeps its tags, which then name other weights.
-            arrives = ref.at in event.checkpoint.tags and event.details.get("by") != "rollback"
+            arrives = ref.at in event.checkpoint.tags and "by" not in event.details
         if arrives:
             last = event.time, event.step
             yield event.id, replace(event.checkpoint, run=ref.run)
@@ -117,6 +117,11 @@ def _missed(store: Store, ref: Ref, seen: Checkpoint | int, position: int) -> li
     past = [checkpoint for id, checkpoint in arrivals if id <= position]
     if places := [place for place, checkpoint in enumerate(past) if is_same(checkpoint, seen)]:
         return past[places[-1] + 1 :]
+    step = seen.step if isinstance(seen, Checkpoint) else seen
+    for event in history:  # It got its tag before the history began, and a tag may move back.
+        moved = event.kind == "tagged" and event.details["tag"] == ref.at
+        if moved and event.details["from"] == step:
+            return past
     # It is older than the history, or was never saved. Those that are older too are still stored.
     told = {(checkpoint.step, checkpoint.created) for _, checkpoint in arrivals}
     untold = [

@@ -84,7 +84,8 @@ class Copy:
         return list(self._copied.values())
 
     def copy_runs(self, runs: Sequence[str]) -> None:
-        for run in runs:
+        # Parents go first: a link to a run that is not there yet could not follow its renaming.
+        for run in sorted(runs, key=self._generation):
             with self.going_on(run):
                 self.copy_run(run)
 
@@ -93,10 +94,7 @@ class Copy:
         if originals:
             self.follow_tags(run, originals)
             self._follow_latest(run, originals)
-            policy, own = self.source.retention(run), self.destination.retention(run)
-            # Only what `run@best` needs: the rules would have a backup delete what it was given.
-            if policy.metric and not own.metric:
-                self.destination.set_retention(run, {"metric": policy.metric, "mode": policy.mode})
+            self._follow_ranking(run)
 
     def bring_all(
         self, originals: Mapping[int, Checkpoint], present: Mapping[int, Checkpoint]
@@ -216,6 +214,21 @@ class Copy:
         ]
         for present in filter(self.may_replace, ahead):
             self.update(present, replace(present, sequence=latest.sequence - 1))
+
+    def _follow_ranking(self, run: str) -> None:
+        """Copy what `run@best` needs. The rules would have a backup delete what it was given."""
+        policy, own = self.source.retention(run), self.destination.retention(run)
+        if policy.metric is None or (policy.metric, policy.mode) == (own.metric, own.mode):
+            return
+        if own.metric is None or (
+            not own.keep_best and self._past.had_ranking(run, own.metric, own.mode)
+        ):
+            self.destination.set_retention(run, {"metric": policy.metric, "mode": policy.mode})
+
+    def _generation(self, run: str) -> int:
+        with suppress(NotFound):
+            return len(self.source.checkpoint(Ref(run)).descent)
+        return 0
 
     def _find(self, ref: Ref) -> Checkpoint | None:
         with suppress(NotFound):

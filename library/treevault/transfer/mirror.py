@@ -83,8 +83,9 @@ class Mirror(Copy):
             spared = self.destination.set_retention(run, rules, dry_run=True)
         except InvalidInput:  # Its metric ranks no checkpoint yet.
             spared = list(by_step(self.destination, run).values())
-        for checkpoint in spared:
-            self.destination.tag(ref_of(checkpoint), f"mirror~{checkpoint.step}")
+        tags = {f"mirror-{each.step}~{each.id[:10]}": each for each in spared}
+        for tag, checkpoint in tags.items():
+            self.destination.tag(ref_of(checkpoint), tag)
         self.destination.set_retention(run, rules)
-        for checkpoint in spared:
-            self.destination.untag(run, f"mirror~{checkpoint.step}")
+        for tag in tags:
+            self.destination.untag(run, tag)

@@ -18,8 +18,11 @@ class Past:
     def had_tag(self, run: str, tag: str) -> bool:
         return ("tag", run, tag) in self._facts
 
+    def had_ranking(self, run: str, metric: str, mode: str) -> bool:
+        return ("ranking", run, metric, mode) in self._facts
+
     def changed_label(self, run: str, step: int, kind: str, key: Any) -> bool:
-        """`kind` is `metrics` or `meta`."""
+        """Whether that key of the checkpoint's `metrics` or `meta` was ever changed."""
         return (kind, run, step, key) in self._facts
 
     @cached_property
@@ -34,6 +37,8 @@ class Past:
                 facts |= {("tag", event.run, tag) for tag in details["tags"]}
             elif event.kind == "tagged":
                 facts.add(("tag", event.run, details["tag"]))
+            elif event.kind == "policy_changed":
+                facts.add(("ranking", event.run, *map(details["from"].get, ("metric", "mode"))))
             elif event.kind == "labelled":
                 for kind in ("metrics", "meta"):
                     facts |= {(kind, event.run, event.step, key) for key in details.get(kind, ())}

@@ -59,6 +59,17 @@ def test_a_tag_yields_whenever_it_names_another_checkpoint(vault):
     assert steps(vault.watch("run@prod", after=promoted, timeout=0)) == [0, 0, 0]
 
 
+def test_a_tag_that_moved_back_is_told_though_the_history_began_after_it_was_set(
+    local, monkeypatch
+):
+    monkeypatch.setattr(change, "MAX_EVENTS", 2)
+    local.save("run", 1, step=1)
+    seen = local.save("run", 2, step=2, tags=["prod"])
+    local.save("other", 0), local.tag("run@1", "prod")
+    for after in (seen, 2):
+        assert steps(local.watch("run@prod", after=after, timeout=0)) == [1]
+
+
 def test_a_history_that_has_moved_on_is_never_skipped_in_silence(local, monkeypatch):
     monkeypatch.setattr(change, "MAX_EVENTS", 2)
     first = local.save("run", 0)

@@ -62,12 +62,25 @@ def test_a_copy_keeps_all_that_describes_a_checkpoint(local, vault):
     local.fork("base@9", "a-fork")
     local.set_retention("base", metric="loss", mode="max")
     local.store.put_type("my/Type", Description("custom"))
-    assert local.copy(vault) == [vault.checkpoints("a-fork")[0], *vault.checkpoints("base")[::-1]]
+    assert local.copy(vault) == [*vault.checkpoints("base")[::-1], vault.checkpoints("a-fork")[0]]
     assert state(vault) == state(local) and vault.store.types() == local.store.types()
     assert vault.load("base")["split"].tolist() == split.tolist() and vault.verify().ok
     events = len(vault.history())
     local.copy(vault)
     assert len(vault.history()) == events
+    vault.rename("base", "renamed")
+    assert vault.checkpoints("a-fork")[0].parent == "renamed@9"
+
+
+def test_a_copy_follows_the_source_s_ranking_but_leaves_the_destination_s_own(local, new):
+    backup = new("backup")
+    for accuracy in (0.1, 0.9):
+        local.save("run", accuracy, metrics={"accuracy": accuracy, "loss": 1.0})
+    local.set_retention("run", metric="accuracy"), local.copy(backup)
+    local.set_retention("run", mode="max"), local.copy(backup)
+    assert backup.load("run@best") == 0.9
+    backup.set_retention("run", metric="loss"), local.copy(backup)
+    assert backup.retention("run").metric == "loss"
 
 
 def test_only_lacking_chunks_are_read_and_a_patched_run_stays_small(local, vault):

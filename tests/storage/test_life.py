@@ -112,6 +112,31 @@ def test_a_deleted_run_comes_back_whole_once_its_name_is_free(vault):
     assert vault.retention("gpt2").keep_last == 5
 
 
+def test_a_new_run_with_a_deleted_run_s_name_is_not_the_parent_of_its_forks(vault):
+    train(vault, "first")
+    vault.fork("first@400", "child"), vault.rename("first", "gpt2"), vault.delete_run("gpt2")
+    assert vault.history("gpt2")[0].run == "first"
+    train(vault, at=[400])
+    vault.rename("gpt2", "unrelated")
+    assert vault.checkpoints("child")[0].parent == "gpt2@400"
+    vault.undelete("gpt2@400"), vault.rename("gpt2", "base"), vault.undelete("base")
+    assert vault.checkpoints("child")[0].parent == "base@400"
+    assert {run.name: run.checkpoints for run in vault.runs()} == {
+        "base": 3,
+        "child": 1,
+        "unrelated": 1,
+    }
+
+
+def test_abandoned_steps_that_are_brought_back_do_not_push_out_the_one_gone_back_to(local):
+    train(local)
+    local.set_retention("gpt2", keep_last=3), local.rollback("gpt2@300")
+    train(local, at=[310])
+    local.undelete("gpt2")
+    train(local, at=[320])
+    assert [step for step, _ in listed(local, "gpt2")] == [300, 310, 320, 500]
+
+
 def test_an_overwrite_is_undone_by_a_swap_and_other_work_only_with_force(vault):
     vault.save("r", "first", step=1, metrics={"loss": 1.0})
     vault.save("r", "second", step=1, overwrite=True)
@@ -242,11 +267,11 @@ def test_the_trash_keeps_three_deletions_for_seven_days(place, repository, clock
 
 def test_retention_skips_the_trash_unless_a_tag_was_taken_by_hand(repository):
     repository.set_retention("r", {"keep_last": 1})
-    for step, tag in enumerate(["by-save", "production", "dropped", "hook~1"]):
+    for step, tag in enumerate(["by-save", "production", "v1~rc1", "last.ckpt~0123456789"]):
         save(repository, "r", {"w": b"%d" % step}, tags=(tag,))
     save(repository, "r", {"w": b"4"}, tags=("by-save",))
     repository.tag(Ref("r"), "production")
-    repository.untag("r", "dropped"), repository.untag("r", "hook~1")
+    repository.untag("r", "v1~rc1"), repository.untag("r", "last.ckpt~0123456789")
     save(repository, "r", {"w": b"5"})
     assert (steps(repository, "r"), trashed(repository)) == ([4, 5], [[1, 2]])
 

@@ -47,6 +47,8 @@ class Deleted:
     policy: Retention | None = None
     successor: int | None = None
     bumped: tuple | None = None
+    is_run: bool = False
+    """Whether it is a deleted run of which nothing has come back as a run."""
     time: int = field(default_factory=TICKS.__next__)
 
 
@@ -105,6 +107,12 @@ class Run:
             lower = [s for s in self.saved if s < step]
             self.returned = (max(lower), item.order) if lower else None
         self.saved[step] = item
+
+    def went_back(self):
+        order = self.order()
+        later = order[order.index(max(order)) + 1 :]
+        lower = [step for step in order if later and step < min(later)]
+        return (max(lower), self.saved[min(later)].order) if lower else None
 
     def take_tag(self, tag):
         if (step := self.tags.pop(tag, None)) is not None:
@@ -175,7 +183,7 @@ class Machine(RuleBasedStateMachine):
         run = self.runs[name]
         with raising((not run.saved, NotFound), (run.tags and not force, Conflict)):
             self.repository.delete_run(name, force)
-            run.remove(sorted(run.saved), policy=run.policy)
+            run.remove(sorted(run.saved), policy=run.policy, is_run=True)
             run.policy = Retention()
 
     @rule(name=RUNS, step=STEPS, force=st.booleans())
@@ -201,9 +209,10 @@ class Machine(RuleBasedStateMachine):
         occupied = [s for s in steps if s in run.saved]
         swap = occupied and run.saved[occupied[0]].id == deleted.successor
         refused = occupied and not force and not (swap and occupied[0] not in run.tags.values())
-        taken = step is None and deleted.policy and run.saved
+        taken = step is None and deleted.is_run and run.saved
         with raising((not found, NotFound), (taken or refused, Conflict)):
             self.repository.undelete(Ref(name, "latest" if step is None else step), force)
+            deleted.is_run &= bool(run.saved)
             back = {s: replace(deleted.saved.pop(s), lost_tag=True) for s in steps}
             if not deleted.saved:
                 run.trash = [d for d in run.trash if d is not deleted]
@@ -215,6 +224,7 @@ class Machine(RuleBasedStateMachine):
             run.remove(occupied, keep_tags=True, successor=back[steps[0]].id)
             run.saved |= back
             run.tags = {tag: at for tag, at in deleted.tags.items() if at in back} | run.tags
+            run.returned = run.returned or run.went_back()
 
     @rule(name=RUNS, step=STEPS, to=RUNS)
     def fork(self, name, step, to):
@@ -228,8 +238,8 @@ class Machine(RuleBasedStateMachine):
         run, former = self.runs[name], self.runs[to]
         with raising((not run.saved, NotFound), (former.saved, Conflict)):
             self.repository.rename(name, to)
-            self.runs = {name: Run(trash=[d for d in run.trash if d.policy]), to: run}
-            moving = [d for d in run.trash if not d.policy]
+            self.runs = {name: Run(trash=[d for d in run.trash if d.is_run]), to: run}
+            moving = [d for d in run.trash if not d.is_run]
             run.trash = sorted(former.trash + moving, key=lambda deleted: deleted.time)
             run.policy = former.policy if run.policy == Retention() else run.policy
 

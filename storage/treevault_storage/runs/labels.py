@@ -1,5 +1,6 @@
 """Tags, metrics and meta."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +12,9 @@ from treevault_schemas.store import ANYWHERE
 from treevault_storage.runs.change import Change
 from treevault_storage.runs.resolve import resolve
 from treevault_storage.runs.state import Entry, RunState
+
+_BOOKKEEPING = re.compile(r"~[0-9a-f]{10}$")
+"""The tags that a trainer or a mirror sets for itself. They move too often for the trash."""
 
 
 def tag(change: Change, ref: Ref, name: str, expect: int | None) -> Checkpoint:
@@ -94,6 +98,6 @@ def _changed(before: Mapping[Any, Any], after: Mapping[Any, Any]) -> list[Any]:
 
 
 def _note_lost(run: RunState, tag: str) -> None:
-    """A tag with a `~` is a trainer's bookkeeping, and moves at every epoch."""
-    if tag in run.tags and "~" not in tag and (entry := run.get(run.tags[tag])):
+    """Mark the checkpoint that is losing the tag, so that retention puts it in the trash."""
+    if tag in run.tags and not _BOOKKEEPING.search(tag) and (entry := run.get(run.tags[tag])):
         run.replace(entry, entry | {"lost_tag": True})

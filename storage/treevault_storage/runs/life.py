@@ -55,7 +55,7 @@ def rename(change: Change, old: str, new: str) -> None:
     run.name, run.rules = new, run.rules or former.rules
     # A deleted run of the old name stays there too, so that it can be brought back once it is free.
     left = RunState(change.records, old, uuid.uuid4().hex)
-    left.deletions = trash.whole_runs(change.records, run.deletions)
+    left.deletions = list(trash.deleted_runs(run))
     moving = [id for id in run.deletions if id not in left.deletions]
     trash.hand_over(change.records, moving, new)
     run.deletions = sorted(former.deletions + moving)
@@ -108,7 +108,10 @@ def delete_run(change: Change, name: str, force: bool) -> list[Checkpoint]:
     if not force:
         trash.check_untagged(run, entries, "delete its run")
     rules, run.rules = run.rules, {}
-    return trash.remove(change, run, entries, "delete_run", rules=rules)
+    removed = trash.remove(change, run, entries, "delete_run", rules=rules, run_id=run.id)
+    # The id goes to the trash too: a new run of this name is not the parent of this one's forks.
+    run.id = uuid.uuid4().hex
+    return removed
 
 
 def _free(change: Change, name: str) -> RunState:

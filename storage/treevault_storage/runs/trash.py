@@ -65,7 +65,9 @@ def undelete(change: Change, ref: Ref, force: bool) -> list[Checkpoint]:
     run = change.run(ref.run)
     id, deletion, chosen = _find(run, ref)
     whole = len(chosen) == len(deletion["entries"])
-    if whole and deletion["cause"] == "delete_run" and run.count and ref.at == LATEST:
+    if "run_id" in deletion and not run.count:
+        run.id = deletion.pop("run_id")  # Whatever is left of the deletion is this run's now.
+    elif "run_id" in deletion and ref.at == LATEST:
         raise Conflict(f"a new run is named {run.name!r}; rename that one first")
     occupants = list(filter(None, (run.get(entry["step"]) for entry in chosen)))
     if occupants and not force:
@@ -93,6 +95,8 @@ def undelete(change: Change, ref: Ref, force: bool) -> list[Checkpoint]:
                 move_tag(change, run, tag, entry)
         restored.append(run.checkpoint(entry))
     run.contenders = None
+    run.settle()
+    run.returned = run.returned or _went_back(run)
     return restored
 
 
@@ -121,9 +125,10 @@ def empty(change: Change, *, only_expired: bool) -> None:
             _discard(change, change.run(deletion["run"]), int(key))
 
 
-def whole_runs(records: Records, ids: list[int]) -> list[int]:
-    """Those of the deletions that took a whole run."""
-    return [id for id in ids if records.get(_key(id))["cause"] == "delete_run"]
+def deleted_runs(run: RunState) -> dict[int, str]:
+    """The ids of the deleted runs that had this run's name, by their deletions."""
+    found = {id: run.records.get(_key(id)).get("run_id") for id in run.deletions}
+    return {id: run_id for id, run_id in found.items() if run_id}
 
 
 def hand_over(records: Records, ids: list[int], name: str) -> None:
@@ -157,6 +162,16 @@ def _undo(run: RunState, deletion: Json) -> None:
         if (entry := run.get(step)) and entry["sequence"] == after:
             run.replace(entry, entry | {"sequence": before})
             run.settle()
+
+
+def _went_back(run: RunState) -> list[int] | None:
+    """Work out `RunState.returned` for a run that has got its abandoned steps back."""
+    if not run.latest or run.latest["step"] == run.highest:
+        return None
+    *lower, highest = run.entries()
+    later = [entry for entry in lower if entry["sequence"] > highest["sequence"]]
+    before = [entry["step"] for entry in lower if later and entry["step"] < later[0]["step"]]
+    return [before[-1], later[0]["sequence"]] if before else None
 
 
 def _discard(change: Change, run: RunState, id: int) -> None:

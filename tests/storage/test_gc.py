@@ -94,6 +94,37 @@ def test_two_collectors_may_rewrite_one_pack_at_once(place, repository, monkeypa
     assert (place.large_chunks(), load(repository, "b")) == (hashes_of(B), B)
 
 
+def test_a_read_finds_a_rewritten_pack_that_another_thread_has_just_found(
+    place, repository, monkeypatch
+):
+    save(repository, "a", A), save(repository, "b", B), delete(repository, "a")
+    repository.gc()
+    reader, content = place.open(), repository.manifest(Ref("b")).content
+    once(monkeypatch, Packs, "_look_again", before=lambda: read(reader, content))
+    assert read(reader, content) == B
+
+
+def test_a_collector_whose_pack_another_has_rewritten_leaves_no_file(
+    place, repository, monkeypatch
+):
+    save(repository, "a", A), save(repository, "b", B), delete(repository, "a")
+    once(monkeypatch, Packs, "rewrite", before=place.open().gc)
+    repository.gc()
+    assert (place.large_chunks(), load(place.open(), "b")) == (hashes_of(B), B)
+
+
+@pytest.mark.parametrize("count", [None, 100])
+def test_a_read_that_fails_in_a_rewrite_does_not_become_damage(
+    place, repository, monkeypatch, count
+):
+    """A stale NFS handle looks like a file that is gone, and an I/O error like one that ends."""
+    save(repository, "a", A), save(repository, "b", B), delete(repository, "a")
+    with monkeypatch.context() as patch:
+        patch.setattr(type(place.files), "read_into", lambda *_: count and min(count, len(_[3])))
+        repository.gc()
+    assert load(repository, "b") == B
+
+
 def test_a_save_does_not_reuse_a_range_that_a_rewrite_is_dropping(place, repository, monkeypatch):
     save(repository, "a", A), save(repository, "b", B), delete(repository, "a")
     once(monkeypatch, Packs, "rewrite", before=lambda: save(place.open(), "c", A))

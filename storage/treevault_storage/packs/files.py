@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from treevault_schemas.assembly import UNREAD, read_chunks
 from treevault_schemas.chunks import CHUNK_SIZE, Buffer, Chunk, Span, check_pack, scratch
 from treevault_schemas.encodings import decompress, plain_size
+from treevault_schemas.errors import Damaged
 from treevault_schemas.limits import KiB
 from treevault_schemas.ranges import Ranges, contains, pairs
 from treevault_storage.backends import Backend, Stat
@@ -95,7 +96,11 @@ class Packs:
     def rewrite(
         self, pack: str, old: str, kept: Ranges, hold: str, mends: Mapping[int, Buffer]
     ) -> tuple[str, Stat]:
-        """Write the `kept` ranges as a new file, with `mends` put over them at their offsets."""
+        """Write the `kept` ranges as a new file, with `mends` put over them at their offsets.
+
+        Without mends, a range that cannot be read raises Damaged: the failure may pass, or another
+        rewrite may have taken the file, and a copy would make the gap permanent.
+        """
         known = self.index(pack, old)
         chunks = [
             chunk
@@ -106,7 +111,9 @@ class Packs:
         try:
             for start, end in pairs(kept):
                 for at in range(start, end, CHUNK_SIZE):
-                    self._read(pack, old, at, data := scratch(min(CHUNK_SIZE, end - at)))
+                    data = scratch(min(CHUNK_SIZE, end - at))
+                    if not (self._read(pack, old, at, data, whole=not mends) or mends):
+                        raise Damaged(f"{old} is gone, or cannot be read to its end")
                     for offset, mend in mends.items():
                         first, last = max(at, offset), min(at + len(data), offset + len(mend))
                         if first < last:
@@ -127,36 +134,39 @@ class Packs:
         return [*self._repacked.get(pack, ()), pack_key(pack)]
 
     def _look_again(self, pack: str) -> bool:
-        """List the rewritten files anew. Returns whether that is news about this pack."""
-        before, found = self._repacked.get(pack), dict[str, list[str]]()
+        """List the rewritten files anew. Returns whether this pack has one."""
+        found: dict[str, list[str]] = {}
         for key in listing(self.backend, REPACKED):
             found.setdefault(pack_in(key), []).append(key)
         self._repacked = found
-        return found.get(pack) != before
+        return pack in found
 
-    def _read(self, pack: str, key: str, offset: int, into: memoryview) -> bool:
-        """Fill `into`, with UNREAD where the file lacks bytes. False if the file is of no use."""
+    def _read(
+        self, pack: str, key: str, offset: int, into: memoryview, whole: bool = False
+    ) -> bool:
+        """Fill `into`, with UNREAD where the file lacks bytes. Returns False if the file is of no
+        use or, with `whole`, ends early."""
         if key != pack_key(pack):
             index = self.index(pack, key)
             parts = list(index.locate(offset, len(into))) if index else []
             if sum(size for _, size, _ in parts) < len(into):
                 into[:] = UNREAD * len(into)
             return index is not None and all(
-                self._fill(key, position, into[first - offset :][:size])
+                self._fill(key, position, into[first - offset :][:size], whole)
                 for first, size, position in parts
             )
         if not pack.endswith("z"):
-            return self._fill(key, offset, into)
+            return self._fill(key, offset, into, whole)
         stored = self.backend.get(key) or b""
         plain = scratch(plain_size(stored))
         found = plain[offset : offset + len(into)] if decompress(stored, plain) else b""
         into[:] = bytes(found).ljust(len(into), UNREAD)
         return bool(stored)
 
-    def _fill(self, key: str, position: int, into: memoryview) -> bool:
+    def _fill(self, key: str, position: int, into: memoryview, whole: bool = False) -> bool:
         count = self.backend.read_into(key, position, into)
         into[count or 0 :] = UNREAD * (len(into) - (count or 0))
-        return count is not None
+        return count == len(into) if whole else count is not None
 
     def _bytes(self, key: str, end: int, size: int) -> memoryview:
         self._fill(key, end - size, data := scratch(size))

@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import partial
 
 from treevault_schemas.checkpoints import Collected
-from treevault_schemas.errors import StorageFull
+from treevault_schemas.errors import Damaged, StorageFull
 from treevault_storage.caller import Caller
 from treevault_storage.catalog import hints
 from treevault_storage.catalog.records import Records
@@ -53,7 +53,7 @@ def collect(ledger: Ledger, packs: Packs, *, empty_trash: bool, strays: bool = F
     count, nbytes = _remove_dead(ledger, packs)
     for id, pack in sparse.items():
         with suppress(StorageFull):  # Its mark stays, for when there is room.
-            if packs.backend.stat(pack.file):
+            with suppress(Damaged):  # A file that cannot be read is left as it is.
                 saved = soundness.rewrite(ledger, packs, id, pack, {})
                 if saved is None:
                     continue

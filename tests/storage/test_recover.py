@@ -95,12 +95,15 @@ def test_a_stale_catalog_does_not_open_until_it_is_rebuilt(place, repository, sn
     assert contents(repository) == before and repository.verify().ok
 
 
-@pytest.mark.parametrize("whose", ["own", "another's"])
+@pytest.mark.parametrize("whose", ["own", "another's", "in a snapshot"])
 def test_a_catalog_that_goes_back_under_a_running_process_is_noticed(directory, whose):
     save(repository := directory.open(), "r", A)
     file = Path(directory.location, "catalog.sqlite")
     old = file.read_bytes()
     save(repository if whose == "own" else directory.open(), "new", B)
+    if whose == "in a snapshot":
+        save(other := directory.open(), "new", A)
+        other._ledger.snapshot()
     file.write_bytes(old)
     log = listing(directory.files, LOG)
     for call in (

@@ -123,8 +123,10 @@ class Ledger:
         self._seen = max(self._seen, min(last, head.number))
 
     def _look_ahead(self) -> None:
-        if self._seen < 0 or self.backend.stat(entry_key(self._seen + 1)):
-            self.check(thorough=self._seen < 0)
+        seen, stat = self._seen, self.backend.stat
+        # The next entry is also absent once a snapshot has replaced it, but then so is this one.
+        if seen < 0 or stat(entry_key(seen + 1)) or not stat(entry_key(seen)):
+            self.check(thorough=seen < 0)
 
     def _last_file(self) -> int:
         return max(map(number_of, listing(self.backend, LOG)), default=0)

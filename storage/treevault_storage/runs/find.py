@@ -11,6 +11,7 @@ from treevault_schemas.content import dumps
 from treevault_schemas.errors import TooLarge
 from treevault_schemas.limits import MiB
 from treevault_schemas.scalars import decode_meta, encode_meta
+from treevault_schemas.weights import reserve_row
 from treevault_storage.catalog.records import Records
 from treevault_storage.runs.listing import every_run
 from treevault_storage.runs.state import Entry, RunState, score
@@ -63,6 +64,7 @@ class _Best:
             rank = _rank(entry, search)
             if rank is None or self.is_closed_to(rank) or not _has(entry, search):
                 continue
+            reserve_row(text)
             self._size += len(text)
             if search.limit is None:
                 self._found.append((rank, run, entry, len(text)))

@@ -1,11 +1,13 @@
 """Removing checkpoints from a run, and the trash from which they can be brought back."""
 
+import json
 from collections.abc import Sequence
 
 from treevault_schemas.checkpoints import Checkpoint, Deletion
 from treevault_schemas.errors import Conflict, NotFound
 from treevault_schemas.refs import LATEST, Ref
 from treevault_schemas.scalars import Json
+from treevault_schemas.weights import reserve_row
 from treevault_storage.catalog.records import Records
 from treevault_storage.clock import DAY, as_datetime, now
 from treevault_storage.packs.uses import count_manifest
@@ -102,12 +104,13 @@ def undelete(change: Change, ref: Ref, force: bool) -> list[Checkpoint]:
 
 def deletions(records: Records, name: str | None) -> list[Deletion]:
     if name is None:
-        found = [deletion for _, deletion in records.scan("trash/")]
+        texts = (text for _, text in records.scan_text("trash/"))
     else:
-        found = [records.get(_key(id)) for id in RunState.load(records, name).deletions]
+        texts = (records.get_text(_key(id)) or b"" for id in RunState.load(records, name).deletions)
     listed = []
-    for deletion in found:
-        if not _is_expired(deletion):
+    for text in texts:
+        reserve_row(text)
+        if not _is_expired(deletion := json.loads(text)):
             run = RunState.load(records, deletion["run"])
             deleted, expires = (as_datetime(deletion["time"] + later) for later in (0, KEPT_FOR))
             checkpoints = tuple(run.checkpoint(e, e["tags"]) for e in deletion["entries"])

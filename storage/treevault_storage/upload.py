@@ -151,7 +151,8 @@ class LocalUpload:
         apply: Callable[[Change, Commit, Staged], Checkpoint | None] = saving.save
         if commit.attach:
             content, apply = self._attaching(commit, content)
-        admission = Admission(self._ledger, self._opened.packs, self._reuse, self._id, strays)
+        wary = not self._caller.may_remove
+        admission = Admission(self._ledger, self._opened.packs, self._reuse, self._id, strays, wary)
 
         def finish(records: Records) -> Checkpoint | None:
             if first := repeated(records):

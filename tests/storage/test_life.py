@@ -2,13 +2,28 @@
 
 import math
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from tests.storage.places import commit, contents, delete, large, load, new_id, save, send, steps
+from tests.storage.places import (
+    chunk_of,
+    commit,
+    contents,
+    delete,
+    large,
+    load,
+    new_id,
+    save,
+    send,
+    steps,
+)
 from treevault import Conflict, Forbidden, InvalidInput, NotFound, StorageFull
+from treevault_schemas.arrays import Array
 from treevault_schemas.checkpoints import Search
+from treevault_schemas.content import Content
+from treevault_schemas.files import file_form
 from treevault_schemas.refs import Ref
 from treevault_storage.runs import change, trash
 
@@ -335,7 +350,9 @@ def test_find_agrees_with_a_plain_sort_however_it_scans(directory, monkeypatch):
 
 def test_a_caller_that_may_only_add_cannot_get_anything_removed(repository):
     save(repository, "r", {"w": b"0"}, 0, metrics={"loss": 1.0}, tags=("prod",))
+    first = repository.label(Ref("r"), {}, {"note": "mine"})
     repository.set_retention("r", {"keep_last": 1})
+    notes = Content(None, files={"notes": Array(file_form(0), ())})
     adder = repository.acting(may_remove=False)
     save(adder, "r", {"w": b"1"}, 1, tags=("new",)), adder.label(Ref("r", 0), {"acc": 1.0}, {})
     for call in (
@@ -344,10 +361,27 @@ def test_a_caller_that_may_only_add_cannot_get_anything_removed(repository):
         lambda: save(adder, "r", {"w": b"0"}, 0, metrics={"loss": 9.0}),
         lambda: adder.tag(Ref("r", 1), "prod"),
         lambda: adder.label(Ref("r", 0), {"loss": None}, {}),
+        lambda: adder.label(Ref("r", 0), {}, {"note": None}),
+        lambda: commit(adder, new_id(), notes, "r", 0, attach=True),
     ):
         with pytest.raises(Forbidden, match="role 'write'"):
             call()
+    older = replace(first, created=first.created.replace(year=2001))
+    again = save(adder, "r", {"w": b"0"}, 0, overwrite=True, original=older)
+    assert (again.created, again.meta) == (first.created, {"note": "mine"})
     assert steps(repository, "r") == [0, 1]
+
+
+@pytest.mark.parametrize("step", [0, 1])
+def test_a_caller_that_may_only_add_cannot_give_other_bytes_a_chunk_s_hash(repository, step):
+    save(repository, "r", tree := {"w": large(0)}), save(repository, "other", {"w": large(1)})
+    content, base = repository.manifest(Ref("r")).content, chunk_of(repository, "other", "w")
+    (array,) = content.arrays
+    array.data = (base._replace(hash=array.data[0].hash, stored=100, base=base),)
+    with pytest.raises(InvalidInput, match="another hash"):
+        commit(repository.acting(may_remove=False), new_id(), content, "r", step)
+    repository.gc()
+    assert contents(repository)["r@0"] == (tree, ())
 
 
 @pytest.mark.parametrize("inline", [False, True])

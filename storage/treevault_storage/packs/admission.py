@@ -26,13 +26,17 @@ class Overtaken(Exception):
 
 
 class Admission:
-    """`strays` is the head's count from before any pack of this attempt was looked at."""
+    """`strays` is the head's count from before any pack of this attempt was looked at.
+
+    A `wary` admission takes no hash on the caller's word: it reads the chunks that no index lists,
+    such as the patches that a client made. A false one would spoil other saves of those bytes.
+    """
 
     def __init__(
-        self, ledger: Ledger, packs: Packs, reuse: Reuse, upload: str, strays: int
+        self, ledger: Ledger, packs: Packs, reuse: Reuse, upload: str, strays: int, wary: bool
     ) -> None:
         self._ledger, self._packs, self._reuse = ledger, packs, reuse
-        self._upload, self._strays = upload, strays
+        self._upload, self._strays, self._wary = upload, strays, wary
         self._uses: Uses = {}
         self._known: dict[str, Pack] = {}
         self._new: dict[str, Pack] = {}
@@ -56,6 +60,10 @@ class Admission:
                 raise InvalidInput(f"the pack {whole.pack} has no chunk {whole.hash} at that place")
         for chunk in self._reuse.unsound(c for c in foreign if c.pack not in self._new):
             raise self._missing(chunk.pack)
+        if self._wary:
+            unlisted = {c for c in foreign if not ((index := indexes[c.pack]) and index.has(c))}
+            for chunk in self._packs.damaged(list(unlisted)):
+                raise InvalidInput(f"the bytes named for the chunk {chunk.hash} have another hash")
         return uses
 
     def check(self, manifest: Stored, chunks: Sequence[Chunk], own: Mapping[str, Stat]) -> None:

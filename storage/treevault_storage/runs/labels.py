@@ -75,6 +75,8 @@ def set_labels(
         return entry
     for name in before.keys() & changed[0]:
         change.caller.check_may_remove(f"changing {name!r}, by which retention may rank,")
+    for key in decode_meta(entry["meta"]).keys() & changed[1]:
+        change.caller.check_may_remove(f"changing the meta {key!r:.80}")
     new = entry | {"metrics": encode_meta(metrics), "meta": encode_meta(meta)}
     run.replace(entry, new)
     # Only meta's keys, since a value may be large.

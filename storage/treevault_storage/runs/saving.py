@@ -65,6 +65,8 @@ def attach(
         "manifest": staged.manifest.id,
         "new_bytes": old["new_bytes"] + staged.new_bytes,
     }
+    if added and run.tags_at(old["step"]):  # A new file can change what a loader makes of it.
+        change.caller.check_may_remove(f"adding files to the tagged {run.name}@{old['step']}")
     if added:
         entry |= {"id": uuid.uuid4().hex, "source": None}  # It is no mere copy any more.
     count_manifest(change.records, entry["manifest"], 1)
@@ -120,11 +122,11 @@ def _again(change: Change, run: RunState, old: Entry, commit: Commit, staged: St
 
     It takes the new manifest, whose chunks have just been found sound, and so mends any damage.
     """
-    entry = old | {"manifest": staged.manifest.id}
+    entry: Entry = old | {"manifest": staged.manifest.id}
     if commit.parents and not old["parents"]:
         entry |= _ancestry(change, run, commit)
     metrics, meta = dict(commit.metrics), dict(commit.meta)
-    if commit.original and commit.overwrite:
+    if commit.original and commit.overwrite and change.caller.may_remove:
         entry |= _of_original(change, commit.original, run.next_sequence())
     else:
         metrics, meta = decode_meta(old["metrics"]) | metrics, decode_meta(old["meta"]) | meta

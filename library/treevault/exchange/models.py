@@ -70,7 +70,7 @@ def read_folder(folder: Path, writer: Writer) -> Imported:
 def _listing(folder: Path, prefix: str, left_out: dict[str, str]) -> Iterator[tuple[str, Path]]:
     for entry in sorted(folder.iterdir()):
         name = prefix + entry.name + "/" * entry.is_dir()
-        if is_litter(entry.name):
+        if is_litter(entry.name) or entry.name == trainer.NOTE:
             continue
         if entry.name.startswith(".") and entry.name != ".gitattributes":
             left_out[name] = "hidden"

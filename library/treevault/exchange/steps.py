@@ -78,6 +78,7 @@ def due_steps(
 def stamp_of(source: Path) -> str:
     """Hash the names, sizes and times of a step's files, without reading them."""
     files = files_under(source) if source.is_dir() else {"": source}
+    files.pop(trainer.NOTE, None)
     marks = [
         (name, (stat := file.stat()).st_size, stat.st_mtime_ns) for name, file in files.items()
     ]

@@ -19,6 +19,8 @@ BEST_MODEL = "best-model"
 STATE = "trainer_state.json"
 ARGUMENTS, PICKLED_ARGUMENTS = "training_args.json", "training_args.bin"
 UNFINISHED_MARK = "checkpoint-is-incomplete.txt"
+NOTE = ".treevault"
+"""The file in which VaultCallback notes which checkpoint a folder is."""
 STEP_FOLDER = re.compile(r"checkpoint-(\d+)")
 
 _RESUME_PICKLES = re.compile(

@@ -324,6 +324,21 @@ def test_a_resume_that_fails_leaves_the_run_as_it_was(local, tmp_path):
     assert local.checkpoints("run") == before and io.latest() == "run@6"
 
 
+def test_a_failed_resume_leaves_the_checkpoint_whose_path_it_saves_to(local, tmp_path, monkeypatch):
+    io = VaultCheckpointIO(local, "run")
+    interrupt(tmp_path, io, stop_at=3, more=[OnExceptionCheckpoint(tmp_path)])
+    monkeypatch.setattr(Model, "on_load_checkpoint", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        fit(tmp_path, io, io.latest(), more=[OnExceptionCheckpoint(tmp_path)])
+    assert io.latest() == "run@3"
+
+
+def test_a_callback_that_keeps_the_last_few_does_not_say_which_is_best(local, tmp_path):
+    last_few = ModelCheckpoint(tmp_path / "last", monitor="step", mode="max", save_top_k=2)
+    fit(tmp_path / "best", VaultCheckpointIO(local, "run"), before=[last_few])
+    assert local.inspect("run@best").checkpoint.step == 8
+
+
 @pytest.mark.parametrize("folder", ["a", *slow("b")])
 def test_a_fork_records_its_parent_and_leaves_it_whole(local, tmp_path, plain, folder):
     base = VaultCheckpointIO(local, "base")

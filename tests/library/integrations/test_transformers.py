@@ -116,6 +116,20 @@ def test_the_best_model_outlasts_retention_and_is_loaded_at_the_end(local, tmp_p
     assert local.inspect("run@best").checkpoint.step == 3 and not local.trash()
 
 
+def test_a_resume_in_place_keeps_the_users_files_and_mends_the_trainers(local, tmp_path):
+    args = job(tmp_path / "out", local, max_steps=3).args
+    assert local.import_file(tmp_path / "out", "run").ref == "run@3"
+    own, weights = (
+        tmp_path / "out/checkpoint-3" / name for name in ("own.pkl", "model.safetensors")
+    )
+    own.write_bytes(pickle.dumps(1))
+    VaultCallback(local, "run").restore(args)
+    assert own.exists()
+    weights.write_bytes(b"")
+    VaultCallback(local, "run").restore(args)
+    assert safetensors.torch.load_file(weights)
+
+
 def test_a_policy_of_the_users_keeps_its_metric(local, tmp_path):
     local.set_retention("run", metric="grad_norm", mode="max")
     job(tmp_path, local, max_steps=3)

@@ -93,8 +93,9 @@ class VaultCheckpointIO(CheckpointIO):
         saved = self._runs.save(checkpoint, path, metrics, fitting and not aside, aside)
         if aside:
             log.warning("%s is saved as %s, beside the training's run", path, saved.ref)
-        if scores:
-            self._runs.rank_by(scores[0].metric, scores[0].mode)
+        # Monitoring the step is how a ModelCheckpoint keeps the last few.
+        if ranked := [s for s in scores if s.metric not in ("step", "global_step", "epoch")]:
+            self._runs.rank_by(ranked[0].metric, ranked[0].mode)
         if not aside and (named := top_k.named_paths(checkpoint)):
             for dropped in self._paths_elsewhere - named:
                 self.remove_checkpoint(dropped)

@@ -74,7 +74,8 @@ class Runs(Destination):
             except Conflict:
                 if self.find(f"{run}@{step}") is None:
                     raise
-        held = {saved.ref}
+        # What the run resumes from outlasts a save that is no part of its training.
+        held = {saved.ref, *(old.ref for old in previous if aside and old.run == self.run)}
         if number and fitting and metrics:
             # The run's own checkpoint of this step has the same weights, and `run@best` needs it.
             held.add(self.vault.tag(f"{self.run}@{step}", tag).ref)

@@ -36,11 +36,13 @@ class VaultCallback(TrainerCallback):
         `ref` defaults to the job's newest work, which may be a folder that the vault lacks so far.
         The result is then None at a job's first start.
         """
-        output_dir, adopted = _output_dir(args), None
+        output_dir = _output_dir(args)
         with args.main_process_first(local=False):
-            if ref is None and not args.process_index:
-                adopted = self._run.unstored(output_dir)
-            if adopted:
+            if (
+                ref is None
+                and not args.process_index
+                and (adopted := self._run.unstored(output_dir))
+            ):
                 log.warning("resuming from %s, which the vault did not have yet", adopted.path)
                 self._store(args, adopted)
         if ref is None:
@@ -51,7 +53,7 @@ class VaultCallback(TrainerCallback):
             return None
         with args.main_process_first(local=args.save_on_each_node):
             if args.should_save:
-                self._run.write(found, output_dir, just_stored=adopted is not None)
+                self._run.write(found, output_dir)
         return str(Folder(output_dir, found.step).path)
 
     def on_train_begin(

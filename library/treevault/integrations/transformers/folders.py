@@ -6,15 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self, TypeAlias
 
-from treevault.exchange.trainer import STATE, STEP_FOLDER, UNFINISHED_MARK
+from treevault.exchange.trainer import NOTE, STATE, STEP_FOLDER, UNFINISHED_MARK
+from treevault.transfer.files import files_under
 from treevault_schemas.checkpoints import Checkpoint
 from treevault_schemas.errors import InvalidInput
 from treevault_schemas.strict_json import parse_json
 
 State: TypeAlias = dict[str, Any]
 """The contents of a `trainer_state.json`."""
-
-_NOTE = ".treevault"
 
 
 @dataclass(frozen=True)
@@ -47,15 +46,27 @@ class Folder:
 
     def stored_as(self) -> tuple[str, str] | None:
         """Give the ref and the id of the checkpoint that the folder was saved as or made from."""
-        note = self._read(_NOTE)
+        note = self._read(NOTE)
         return (str(note.get("ref")), str(note.get("id"))) if note else None
+
+    def is_still(self, checkpoint: Checkpoint) -> bool:
+        """Whether the folder was noted as this checkpoint, and no file of that time has changed."""
+        noted = (self._read(NOTE) or {}).get("files")
+        if self.stored_as() != (checkpoint.ref, checkpoint.id) or not isinstance(noted, dict):
+            return False
+        now = self._sizes_and_times()
+        return all(now.get(name) == marks for name, marks in noted.items())
 
     def note_stored_as(self, checkpoint: Checkpoint | None) -> None:
         if checkpoint is None:
-            (self.path / _NOTE).unlink(missing_ok=True)
+            (self.path / NOTE).unlink(missing_ok=True)
         else:
-            note = {"ref": checkpoint.ref, "id": checkpoint.id}
-            (self.path / _NOTE).write_text(json.dumps(note) + "\n")
+            note = {"ref": checkpoint.ref, "id": checkpoint.id, "files": self._sizes_and_times()}
+            (self.path / NOTE).write_text(json.dumps(note) + "\n")
+
+    def _sizes_and_times(self) -> dict[str, list[int]]:
+        stats = {name: file.stat() for name, file in files_under(self.path).items() if name != NOTE}
+        return {name: [stat.st_size, stat.st_mtime_ns] for name, stat in stats.items()}
 
     def _read(self, name: str) -> dict[str, Any] | None:
         try:

@@ -22,7 +22,10 @@ class TrainerRun(Destination):
         """Save a folder at its step, and see that the run holds the best model that it names."""
         state = folder.state()
         if state is None:
-            raise InvalidInput(f"the Trainer left no whole checkpoint in {folder.path}")
+            raise InvalidInput(
+                f"the Trainer left no whole checkpoint in {folder.path}; its save_total_limit may "
+                "have removed it in favour of an earlier training's, so use an empty output_dir"
+            )
         self.roll_back()
         best = best_step(state)
         if best is not None and best < folder.step:
@@ -54,10 +57,10 @@ class TrainerRun(Destination):
         found = self.find(ref) if ref else None
         return found if found and found.id == id else None
 
-    def write(self, checkpoint: Checkpoint, output_dir: Path, just_stored: bool) -> None:
+    def write(self, checkpoint: Checkpoint, output_dir: Path) -> None:
         """Write a checkpoint's folder, and that of the best model that it names.
 
-        Folders that were `just_stored` stay as they are, with the files that a vault leaves out.
+        A folder that is there and unchanged stays, with the files that a vault leaves out.
         """
         state = self._state(checkpoint)
         if state is None:
@@ -66,10 +69,15 @@ class TrainerRun(Destination):
         if best := self._best(checkpoint, state):
             state["best_model_checkpoint"] = str(Folder(output_dir, best.step).path)
             if best.step != checkpoint.step:
-                self._export(best, output_dir, just_stored)
+                self._export(best, output_dir)
         elif best_step(state) is not None:
             log.warning("the vault no longer has the best model that %s names", checkpoint.ref)
-        self._export(checkpoint, output_dir, just_stored).write_state(state)
+        folder = self._export(checkpoint, output_dir)
+        if (folder.state() or {}).get("best_model_checkpoint") != state.get(
+            "best_model_checkpoint"
+        ):
+            folder.write_state(state)
+            folder.note_stored_as(checkpoint)
 
     def _hold_best(self, folder: Folder, files: dict[str, bytes]) -> None:
         if found := self.find(Ref(self.run, folder.step)):
@@ -99,9 +107,9 @@ class TrainerRun(Destination):
         folder.note_stored_as(saved)
         return saved
 
-    def _export(self, checkpoint: Checkpoint, output_dir: Path, just_stored: bool) -> Folder:
+    def _export(self, checkpoint: Checkpoint, output_dir: Path) -> Folder:
         folder = Folder(output_dir, checkpoint.step)
-        if not (just_stored and folder.stored_as() == (checkpoint.ref, checkpoint.id)):
+        if not folder.is_still(checkpoint):
             self.vault.export(checkpoint.ref, folder.path, optimizer=True, overwrite=True)
             folder.note_stored_as(checkpoint)
         return folder

@@ -1,5 +1,6 @@
 """`rm`, `rollback` and `delete-run`, and the way back: `trash` and `undelete`."""
 
+import os
 import shlex
 from collections.abc import Sequence
 from typing import Annotated
@@ -25,6 +26,7 @@ _STEPS_SHOWN = 6
 
 
 def rm(
+    context: typer.Context,
     refs: Annotated[list[str], typer.Argument(metavar="REF...", help="run@step or run@tag.")],
     *,
     force: Force = False,
@@ -35,10 +37,11 @@ def rm(
     """Put checkpoints in the trash."""
     with open_vault(vault, catalog) as opened:
         removed = opened.delete(refs, force=force)
-    _report(removed, json)
+    _report(context, removed, json)
 
 
 def rollback(
+    context: typer.Context,
     ref: RefArgument,
     *,
     force: Force = False,
@@ -52,10 +55,11 @@ def rollback(
         latest = opened.store.checkpoint(Ref(parse_ref(ref).run))
     if not json:
         say(f"The latest of {latest.run} is {latest.ref}")
-    _report(removed, json)
+    _report(context, removed, json)
 
 
 def delete_run(
+    context: typer.Context,
     run: RunArgument,
     *,
     force: Force = False,
@@ -66,7 +70,7 @@ def delete_run(
     """Put a whole run in the trash, with its tags and its policy."""
     with open_vault(vault, catalog) as opened:
         removed = opened.delete_run(run, force=force)
-    _report(removed, json)
+    _report(context, removed, json)
 
 
 def trash(
@@ -118,16 +122,28 @@ def undelete(
         say(f"Restored {checkpoint.ref}")
 
 
-def _report(removed: Sequence[Checkpoint], as_json: bool) -> None:
+def _report(context: typer.Context, removed: Sequence[Checkpoint], as_json: bool) -> None:
     if as_json:
         return print_json(list(map(encode, removed)))
     for checkpoint in removed:
         say(f"Deleted {checkpoint.ref}")
     if removed:
         meant = [removed[0].ref] if len(removed) == 1 else sorted({each.run for each in removed})
-        undo = "; ".join(f"treevault undelete {shlex.quote(name)}" for name in meant)
+        place = _same_vault(context)
+        undo = "; ".join(f"treevault undelete {shlex.quote(name)}{place}" for name in meant)
         say(f"To undo it: {undo}", "dim")
-        say("To empty the trash and free the space now: treevault gc", "dim")
+        say(f"To empty the trash and free the space now: treevault gc{place}", "dim")
+
+
+def _same_vault(context: typer.Context) -> str:
+    """Return the options without which a suggested command would act on another vault."""
+    vault, catalog = context.params["vault"], context.params["catalog"]
+    options = ""
+    if vault != (os.environ.get("TREEVAULT_URL") or "checkpoints"):
+        options += f" --vault {shlex.quote(vault)}"
+    if catalog and catalog != os.environ.get("TREEVAULT_CATALOG"):
+        options += " --catalog URL"  # Its value may hold a password.
+    return options
 
 
 def _steps(checkpoints: Sequence[Checkpoint]) -> str:

@@ -1,3 +1,4 @@
+import shlex
 from pathlib import Path
 
 
@@ -97,3 +98,17 @@ def test_each_deletion_says_how_to_undo_it_and_that_works(cli, filled):
         assert cli(*undo[undo.index("treevault") + 1 :]).out.startswith("Restored gpt2@")
         assert steps(filled) == [10, 20, 30]
     assert filled.checkpoints("gpt2")[0].tags == ("warm",)
+
+
+def test_the_way_back_names_the_vault_that_the_deletion_did(cli, filled):
+    cli("copy", "checkpoints", "other one")
+    cli("rm", "gpt2@20")
+    for words in (
+        ("rm", "gpt2@20", "--vault", "other one"),
+        ("--vault", "other one", "rm", "gpt2@20"),
+    ):
+        undo, free = (
+            shlex.split(line.partition("treevault")[2]) for line in cli(*words).out.splitlines()[1:]
+        )
+        assert cli(*undo).out == "Restored gpt2@20\n" and cli(*free).code == 0
+    assert steps(filled) == [10, 30] and filled.trash()

@@ -72,7 +72,7 @@ def problem_of(error: BaseException) -> Problem:
 def invalid(faults: Sequence[Mapping[str, Any]]) -> InvalidInput:
     """Put pydantic's findings into one message."""
     lines = [f"{'.'.join(map(str, fault['loc'])):.200}: {fault['msg']}" for fault in faults[:10]]
-    return InvalidInput("; ".join(lines))
+    return InvalidInput("; ".join(lines).replace(": Value error, ", ": "))
 
 
 def wrong_media_type(given: str, accepted: Sequence[str]) -> Problem:

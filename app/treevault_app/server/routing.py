@@ -85,11 +85,16 @@ class _StrictRoute(APIRoute):
             for dependant in (self.dependant, *self.dependant.dependencies)
             for field in dependant.query_params
         }
+        takes_body = self.body_field is not None or "requestBody" in (self.openapi_extra or {})
 
         async def handle_strictly(request: Request) -> Response:
             await admit(request)  # FastAPI would read the body before it asks.
             if request.scope["query_string"]:
                 _check_query(request, repeatable)
+            # `{}` and `null` say nothing, and some libraries send them.
+            if not takes_body and (request.state.exchange.size or 0) > len("null"):
+                given = f"; its parameters {list(repeatable)} go in the URL" * bool(repeatable)
+                raise InvalidInput(f"this route takes no body{given}")
             if self.body_field is None:
                 return await handle(request)
             if media_type(request) != "application/json":

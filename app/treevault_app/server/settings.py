@@ -112,7 +112,9 @@ def read_settings(**given: Any) -> Settings:
     except ValidationError as error:
         # Without the values, which pydantic's own message shows: one may be a token.
         faults = [": ".join([*map(str, fault["loc"]), fault["msg"]]) for fault in error.errors()]
-        raise InvalidInput(f"bad settings: {'; '.join(faults)}") from None
+        raise InvalidInput(
+            f"bad settings: {'; '.join(faults)}".replace("Value error, ", "")
+        ) from None
 
 
 def is_loopback(host: str) -> bool:

@@ -13,6 +13,7 @@ PREFIX = re.compile(r"(/[\w~@+-][\w~@+.-]*)*", re.ASCII)
 PROJECT_NAME = re.compile(r"(?!resolve(?![\w-]))[a-z0-9][a-z0-9_-]{0,39}")
 """`/p/resolve/…` is no project's, since it is the Hub's route to the files of a run named `p`."""
 _PROJECT = re.compile(rf"/p/({PROJECT_NAME.pattern})(/.*)?", re.DOTALL)
+_FILE_NAME = re.compile(rb"(/checkpoints/[^/]+/files/).*")
 
 
 class Place(NamedTuple):
@@ -51,5 +52,5 @@ def _check_text(scope: Scope, path: str) -> None:
         unquote_to_bytes(raw_path + b"?" + query).decode()
     except UnicodeDecodeError:
         raise InvalidInput("a URL holds text as percent-encoded UTF-8") from None
-    if b"%2f" in raw_path.lower() and path.startswith("/v1/runs/"):
+    if b"%2f" in _FILE_NAME.sub(rb"\1", raw_path).lower() and path.startswith("/v1/runs/"):
         raise InvalidInput("a run name or a tag cannot hold '/'")

@@ -54,6 +54,17 @@ def read_json(reply: HTTPResponse) -> Json:
     return json.loads(data) if data else None
 
 
+def _advice(reply: HTTPResponse) -> str:
+    """Say what to do about a refusal that comes from a proxy or another program."""
+    if reply.status == 413:
+        return "have the proxy pass bodies of any size, as nginx does with client_max_body_size 0"
+    if reply.status == 407:
+        return "give the proxy's variable a login, as in http://user:password@host:3128"
+    if location := reply.getheader("location"):
+        return f"check the URL, which it redirects to {location!r:.200}"
+    return "check the URL"
+
+
 class Session:
     """Sends requests. It is safe from any thread and after a fork, and starts no threads."""
 
@@ -181,5 +192,6 @@ class Session:
             raise _Failed(detail, float(after) if after.isdecimal() else 0)
         if not problem:
             # Above all never NotFound, on which a job would start again from scratch.
-            raise TreevaultError(f"{detail}, which is no treevault server's reply; check the URL")
+            advice = _advice(reply)
+            raise TreevaultError(f"{detail}, which is no treevault server's reply; {advice}")
         raise BY_CODE.get(problem["code"], TreevaultError)(detail, path=problem.get("path"))

@@ -73,7 +73,7 @@ def _speller(form: Form) -> Spell:
 def _base64(content: Iterable[Buffer]) -> Iterator[bytes]:
     yield b'"'
     left = b""
-    views = map(memoryview, content)
+    views = (memoryview(buffer) for buffer in content)
     for buffer in (view[at : at + _STEP] for view in views for at in range(0, len(view), _STEP)):
         data = memoryview(left + buffer if left else buffer)
         whole = len(data) - len(data) % 3

@@ -151,6 +151,7 @@ def test_a_file_is_added_later(http, client, run, checkpoints, size, chunked):
         {"step": 1},
         {"a/b c": data, "first": b"1"},
     )
+    assert http.get(f"{checkpoints}/1/files/a%2Fb%20c").content == data
 
 
 def test_a_file_is_replaced_only_when_asked(http, client, run, checkpoints):

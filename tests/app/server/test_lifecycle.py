@@ -47,6 +47,14 @@ def test_a_delete_by_id_spares_another_checkpoint_at_that_step(http, checkpoints
     assert http.delete(f"{checkpoints}/0?id={new}").status_code == 204
 
 
+def test_a_body_is_not_ignored_where_a_route_takes_none(http, checkpoints):
+    http.post(checkpoints, json="kept").raise_for_status()
+    refused = http.request("DELETE", f"{checkpoints}/0", json={"id": "another"})
+    assert "'id'] go in the URL" in problem(refused, 422, "invalid_input")["detail"]
+    problem(http.post("/v1/gc", json={"dry_run": True}), 422, "invalid_input")
+    assert http.request("DELETE", f"{checkpoints}/0", json={}).status_code == 204
+
+
 def test_retention_has_a_dry_run_and_applies_after_each_commit(http, run, checkpoints):
     retention, policy = f"/v1/runs/{run}/retention", {"keep_best": 1, "metric": "loss"}
     for loss in 3, 1, 2, 4:

@@ -19,7 +19,7 @@ EXPECTED = {
     "admin": r"\w+ (/v1)?/tokens.*",
     "read": r"(GET|HEAD) .*|\w+ /v1/(leases|holds|packs)/.*|POST /api/models/.*",
     "save": r"\w+ /v1/uploads/.*|POST /v1/runs/{run}/(checkpoints|average)|PUT .*/tags/{tag}"
-    r"|POST .*/(label|fork|tag)",
+    r"|POST .*/(label|fork|tag)|PUT .*/files/{name}",
     "write": r".*",
 }
 """The first pattern that fits gives the role. It is stated apart from the routes on purpose."""

@@ -286,6 +286,12 @@ def test_another_programs_page_is_no_answer():
         Client(url).runs()
 
 
+@pytest.mark.parametrize(("status", "advice"), [(413, "bodies of any size"), (407, "a login")])
+def test_a_proxys_refusal_is_not_blamed_on_the_url(status, advice):
+    with other_program(status) as url, pytest.raises(TreevaultError, match=advice):
+        Client(url).runs()
+
+
 def test_waiting_ends_in_unavailable():
     with socket.socket() as ours:
         ours.bind(("127.0.0.1", 0))

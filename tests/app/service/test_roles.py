@@ -1,17 +1,22 @@
 """Every route and page against every role, and what the role `save` cannot get done."""
 
 import re
+import uuid
+from dataclasses import replace
 
 import pytest
 from fastapi.routing import iter_route_contexts
 
-from tests.app.server.probes import bearer, problem
+from tests.app.server.probes import MiB, bearer, noise, problem
 from tests.app.service.conftest import ADMIN, READER, base
 from treevault_app.server.app import create_app
 from treevault_app.server.roles import ROLES, declared_role
 from treevault_app.server.routing import api_router
 from treevault_app.server.settings import read_settings
-from treevault_schemas.errors import Forbidden
+from treevault_schemas.checkpoints import Commit
+from treevault_schemas.chunks import Chunk
+from treevault_schemas.errors import Forbidden, InvalidInput
+from treevault_schemas.refs import Ref
 
 EXPECTED = {
     "anyone": r"GET /(healthz|v1/version|assets/.*)|\w+ /sign-(in|out)",
@@ -104,7 +109,8 @@ def test_a_saver_adds_but_gets_nothing_deleted_or_replaced(service):
         for step, loss in enumerate([1.0, 2.0, 3.0]):
             ci.save("run", step, step=step, metrics={"loss": loss})
         ci.tag("run@1", "prod")
-        ci.label("run@0", metrics={"accuracy": 0.5})
+        ci.label("run@0", metrics={"accuracy": 0.5}, meta={"note": "first"})
+        ci.add_files("run@2", {"report": b"first"})
         owner.set_retention("run", keep_last=1, keep_best=1, metric="loss")
         before = owner.checkpoints("run")
         for attempt in (
@@ -121,6 +127,10 @@ def test_a_saver_adds_but_gets_nothing_deleted_or_replaced(service):
             lambda: ci.label("run@0", metrics={"loss": 9.0}),
             lambda: ci.label("run@0", metrics={"loss": None}),
             lambda: ci.save("run", 0, step=0, metrics={"loss": 9.0}),
+            lambda: ci.label("run@0", meta={"note": None}),
+            lambda: ci.add_files("run@2", {"report": b"second"}, overwrite=True),
+            lambda: ci.add_files("run@prod", {"adapter_config.json": b"{}"}),
+            lambda: ci.average(["run@2"], "run", step=0, overwrite=True),
             ci.gc,
         ):
             with pytest.raises(Forbidden):
@@ -128,3 +138,27 @@ def test_a_saver_adds_but_gets_nothing_deleted_or_replaced(service):
         assert owner.checkpoints("run") == before
         ci.save("run", 3, step=3, metrics={"loss": 4.0})
         assert [kept.step for kept in owner.checkpoints("run")] == [0, 1, 3]
+
+
+def test_a_saver_cannot_alter_a_checkpoint_by_committing_it_again(service):
+    project, weights = service.project(), noise(MiB)
+    with (
+        service.open(project) as owner,
+        service.open(project, service.token(project, "save")) as ci,
+    ):
+        saved = owner.save("run", weights, step=1, meta={"note": "kept"}, tags=["prod"])
+        owner.save("other", noise(MiB, 1))
+        content, other = (ci.store.manifest(Ref(run)).content for run in ("run", "other"))
+
+        def commit(**more):
+            ci.store.upload(uuid.uuid4().hex, "run").commit(Commit("run", 1, **more), content)
+
+        commit(overwrite=True, original=replace(saved, created=saved.created.replace(year=2001)))
+        # The right hash, on a patch that gives other bytes.
+        (good,), (wrong,) = content.arrays[0].data, other.arrays[0].data
+        content.arrays[0].data = (Chunk(good.hash, MiB, wrong.pack, wrong.offset, 100, wrong),)
+        with pytest.raises(InvalidInput, match="another hash"):
+            commit()
+        owner.gc()
+        assert owner.checkpoints("run") == [saved]
+        assert (owner.load("run@prod") == weights).all()

@@ -10,13 +10,13 @@ from fastapi import APIRouter, Depends, Request, Response
 from treevault_app.server.roles import needs
 from treevault_app.server.routing import Repo
 from treevault_app.web.errors import PageRoute
-from treevault_app.web.forms import Form
+from treevault_app.web.forms import Form, number_in
 from treevault_app.web.links import redirect
 from treevault_app.web.render import render
 from treevault_app.web.tables import Count, Paged
 from treevault_schemas.checkpoints import Deletion
 from treevault_schemas.errors import Conflict
-from treevault_schemas.refs import LATEST, make_ref
+from treevault_schemas.refs import LATEST, Ref
 from treevault_schemas.store import Store
 
 _ROWS = 20
@@ -36,15 +36,18 @@ def trash_page(request: Request, store: Repo, run: str | None = None, start: Cou
 @router.post("/undelete")
 @needs("write")
 def undelete(request: Request, store: Repo, run: str, deleted: str, form: Form) -> Response:
-    ref = make_ref(run, form["step"] or LATEST)
+    step = number_in(form, "step", int)
+    ref = Ref(run, LATEST if step is None else step)
     holders = [
         deletion.deleted.isoformat()
         for deletion in store.trash(run)
-        if ref.at == LATEST or ref.at in [each.step for each in deletion.checkpoints]
+        if step is None or step in [each.step for each in deletion.checkpoints]
     ]
-    if holders[-1:] != [deleted]:
-        cause = "a later deletion has to be restored first" if deleted in holders else "it is gone"
-        raise Conflict(f"this cannot be restored from the trash: {cause}")
+    if deleted not in holders:
+        what = "any checkpoint" if step is None else f"a step {step}"
+        raise Conflict(f"the trash does not have {what} from this deletion")
+    if deleted != holders[-1]:
+        raise Conflict("a later deletion of this run has to be restored first")
     store.undelete(ref, bool(form["force"]))
     return redirect(request, "runs", run)
 

@@ -83,6 +83,18 @@ def test_rolling_back_and_deleting_can_be_undone(page, served, run):
     expect(page.get_by_label("Step 3 as B")).to_be_visible()
 
 
+def test_one_step_of_a_deletion_is_restored_as_it_was_typed(page, served, run):
+    served.rollback(f"{run}@0", force=True)
+    page.goto(address(run))
+    page.get_by_label("This run").get_by_role("link", name="Trash").click()
+    dialog = act(page, "Restore 3 checkpoints", {"Step": "7"})
+    expect(dialog.get_by_role("alert")).to_contain_text("does not have a step 7")
+    dialog.get_by_label("Step", exact=True).fill(" 1 ")
+    dialog.locator(".primary").click()
+    expect(page.get_by_label("Step 1 as B")).to_be_visible()
+    assert steps(served, run) == [0, 1]
+
+
 def test_a_run_is_renamed_deleted_and_brought_back(page, served, run):
     page.goto(address(run))
     act(page, "Rename…", {"New name": "renamed"})

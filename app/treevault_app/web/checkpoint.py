@@ -4,11 +4,11 @@ from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
-from operator import attrgetter
+from operator import itemgetter
 
 from fastapi import APIRouter, Request, Response
 
-from treevault.analysis.outline import Row, children, numbered, outline
+from treevault.analysis.outline import Row, children, numbered, outline, with_paths
 from treevault_app.server.roles import needs
 from treevault_app.server.routing import Repo
 from treevault_app.web.errors import PageRoute
@@ -93,8 +93,9 @@ def children_fragment(
 def search_fragment(
     request: Request, manifest: PinnedManifest, q: str, start: Count = 0
 ) -> Response:
-    leaves = (row for row in outline(manifest.content.tree) if row.end == row.number + 1)
-    page = Paged(matching(leaves, q, attrgetter("path")), start, _ROWS)
+    rows = with_paths(outline(manifest.content.tree))
+    leaves = (pair for pair in rows if pair[1].end == pair[1].number + 1)
+    page = Paged([row for _, row in matching(leaves, q, itemgetter(0))], start, _ROWS)
     return render(request, "matches.html", checkpoint=manifest.checkpoint, q=q, page=page)
 
 
@@ -115,7 +116,7 @@ def _kept(store: Store, checkpoint: Checkpoint) -> set[str]:
 
 
 def _row_at(rows: list[Row], path: str) -> Row:
-    found = next((row for row in rows if row.path == path), None)
+    found = next((row for place, row in with_paths(rows) if place == path), None)
     return found or _row_at(rows, locate(rows[0].item, path)[0])
 
 

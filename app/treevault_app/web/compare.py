@@ -75,7 +75,7 @@ def compare_page(
         return form(error.status, fault=str(error))
     find = _diffs.reuse if treevault_refine else _diffs.renew
     diff = find((old.id, new.id), partial(_diff, store, old, new))
-    changes = matching(diff.changes, view.q, attrgetter("path"))
+    changes = list(matching(diff.changes, view.q, attrgetter("path")))
     if view.layer:
         changes = [change for change in changes if is_in_layer(change.path, view.layer)]
     if view.sort == "change":

@@ -60,7 +60,7 @@ def runs_page(
     use = service_of(request).project(project_of(request))
     if not every:
         return render(request, "empty.html", undo=undo, snippets=first_save_snippets(request))
-    found = matching(every, view.q, attrgetter("name"))
+    found = list(matching(every, view.q, attrgetter("name")))
     uses = Counter(name for run in found for name in {**run.metrics, **run.ranges})
     names = [name for name, _ in uses.most_common()]
     metric = view.sorted_metric

@@ -1,7 +1,7 @@
 """What a long table shows: the rows that match some words, in some order, a page at a time."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Generic, Literal, TypeVar
 
@@ -13,7 +13,7 @@ T = TypeVar("T")
 Count = Annotated[int, Query(ge=0, le=2**63)]
 
 _WORDS = 8
-"""Each word of a search is a pass over the items."""
+"""A search looks for this many words at most, since each is a pass over every text."""
 
 
 class TableView(BaseModel):
@@ -65,13 +65,11 @@ class Paged(Generic[T]):
         return max(0, self.total - 1) // self.size * self.size
 
 
-def matching(items: Iterable[T], words: str, text_of: Callable[[T], str]) -> list[T]:
+def matching(items: Iterable[T], words: str, text_of: Callable[[T], str]) -> Iterator[T]:
     """Keep the items whose text holds each of the first few words, in any case.
 
-    >>> matching(["h.0.W", "h.1.W"], "w .1", str)
+    >>> list(matching(["h.0.W", "h.1.W"], "w .1", str))
     ['h.1.W']
     """
-    found = list(items)
-    for word in set(words.lower().split()[:_WORDS]):
-        found = [item for item in found if word in text_of(item).lower()]
-    return found
+    wanted = words.lower().split()[:_WORDS]
+    return (item for item in items if all(map(text_of(item).lower().__contains__, wanted)))

@@ -4,28 +4,43 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from treevault_schemas.arrays import Array
+from treevault_schemas.budget import reserve
 from treevault_schemas.errors import PathNotFound
-from treevault_schemas.nodes import Node, Tree
-from treevault_schemas.paths import entry
-from treevault_schemas.weights import reserve_for
+from treevault_schemas.nodes import Node, Tree, descendants
+from treevault_schemas.paths import entry, walk
+
+
+_ROW_BYTES = 350
+"""A row takes this much memory, with its numbers and its place among the arrays seen."""
 
 
 @dataclass(slots=True)
 class Row:
     number: int
     """The root is row 0, and a node's descendants follow it."""
-    path: str
-    entry: str
-    """The entry is the last part of the path."""
+    above: "Row | str"
+    """This is the row's parent or, for the root, its path."""
+    index: int
+    """The row is this child of its parent."""
     depth: int
     item: Tree
-    tied_to: "Row | None" = None
-    """A tied array points at the first row that has it."""
-    end: int = 0
+    end: int
     """The row's descendants have the numbers below this one."""
-    leaves: int = 0
+    leaves: int = 1
     nbytes: int = 0
     """A tied array counts at its first row only."""
+    tied_to: "Row | None" = None
+    """A tied array points at the first row that has it."""
+
+    @property
+    def entry(self) -> str:
+        """The entry is the last part of the path."""
+        return self.above if isinstance(self.above, str) else entry(self.above.item, self.index)
+
+    @property
+    def path(self) -> str:
+        """Paths are printed on demand, since a page shows few of a large tree's."""
+        return self.above if isinstance(self.above, str) else self.above.path + self.entry
 
 
 def outline(tree: Tree, path: str = "") -> list[Row]:
@@ -34,28 +49,35 @@ def outline(tree: Tree, path: str = "") -> list[Row]:
     >>> [(row.path, row.leaves) for row in outline(Node("builtins.list", [1, 2]))]
     [('', 2), ('[0]', 1), ('[1]', 1)]
     """
-    reserve_for(tree, path, node=330, leaf=330, array=100, text=1, paths=1)
+    reserve(_ROW_BYTES * sum(1 for _ in descendants(tree)))
     rows: list[Row] = []
-    first: dict[Array, Row] = {}
+    _add(rows, {}, [tree], path, 0)
+    return rows
 
-    def add(item: Tree, above: str, text: str, depth: int) -> Row:
-        row = Row(len(rows), above + text, text, depth, item, leaves=int(type(item) is not Node))
-        rows.append(row)
+
+def _add(
+    rows: list[Row], first: dict[Array, Row], items: list[Tree], above: Row | str, depth: int
+) -> tuple[int, int]:
+    """Append the rows of these siblings and their descendants. Returns their leaves and bytes."""
+    leaves = nbytes = 0
+    for index, item in enumerate(items):
+        rows.append(row := Row(len(rows), above, index, depth, item, len(rows) + 1))
         if type(item) is Node:
-            for index, child in enumerate(item.children):
-                below = add(child, row.path, entry(item, index), depth + 1)
-                row.leaves += below.leaves
-                row.nbytes += below.nbytes
+            row.leaves, row.nbytes = _add(rows, first, item.children, row, depth + 1)
+            row.end = len(rows)
         elif type(item) is Array:
             if first.setdefault(item, row) is row:
                 row.nbytes = item.form.nbytes
             else:
                 row.tied_to = first[item]
-        row.end = len(rows)
-        return row
+        leaves += row.leaves
+        nbytes += row.nbytes
+    return leaves, nbytes
 
-    add(tree, "", path, 0)
-    return rows
+
+def with_paths(rows: list[Row]) -> Iterator[tuple[str, Row]]:
+    """Give each row with its path, more quickly than asking each."""
+    return zip((path for path, _ in walk(rows[0].item, rows[0].path)), rows, strict=True)
 
 
 def numbered(rows: list[Row], number: int) -> Row:

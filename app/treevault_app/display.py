@@ -101,7 +101,8 @@ def onset(found: "Nonfinite") -> str:
     """Say when a NaN began, claiming nothing about steps that the run has not kept."""
     if found.previous_step is None:
         return f"NaN or Inf is already in {found.ref}, the oldest checkpoint that the run has"
-    return f"NaN or Inf first appears in {found.ref}, after step {found.previous_step}"
+    before = f"step {found.previous_step}, the last one kept before it"
+    return f"NaN or Inf first appears in {found.ref}, after {before}"
 
 
 def counted(count: int, one: str, many: str = "") -> str:

@@ -39,7 +39,6 @@ _Seen = dict[str, _Count]
 
 
 def search(store: Store, run: str, strict: bool) -> Nonfinite | None:
-    store.checkpoint(Ref(run))  # A mistyped run is an error, not a run without NaNs.
     checkpoints = every_item(partial(store.checkpoints, run))
     seen: _Seen = {}
     excused: dict[str, int] = {}
@@ -72,6 +71,8 @@ def search(store: Store, run: str, strict: bool) -> Nonfinite | None:
                 excused = {path: count.inf for path, _, count in found}
                 previous = checkpoint.step
             advance(checkpoint.nbytes)
+    # A run that is mistyped, or was renamed meanwhile, is an error and not a run without NaNs.
+    store.checkpoint(Ref(run))
     return None
 
 

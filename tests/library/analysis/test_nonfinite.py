@@ -90,3 +90,17 @@ def test_a_metric_may_start_as_a_placeholder_if_it_turns_finite(local, losses, s
     found = local.first_nonfinite("r")
     assert (found and found.step) == step
     assert local.first_nonfinite("r", strict=True).step == 0
+
+
+def test_a_run_that_is_renamed_during_the_search_gets_no_all_clear(local, monkeypatch):
+    local.save("r", np.array([NAN]))
+    checkpoints = local.store.checkpoints
+
+    def list_and_rename(*arguments):
+        page = checkpoints(*arguments)
+        local.rename("r", "other")
+        return page
+
+    monkeypatch.setattr(local.store, "checkpoints", list_and_rename)
+    with pytest.raises(treevault.NotFound):
+        local.first_nonfinite("r")

@@ -9,7 +9,6 @@ from treevault_schemas.errors import PathNotFound
 from treevault_schemas.nodes import Node, Tree, descendants
 from treevault_schemas.paths import entry, walk
 
-
 _ROW_BYTES = 350
 """A row takes this much memory, with its numbers and its place among the arrays seen."""
 

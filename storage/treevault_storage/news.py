@@ -11,12 +11,14 @@ from treevault_storage.runs import change
 def wait_for_news(store: Store, run: str | None, after: int, seconds: float) -> News:
     deadline = time.monotonic() + seconds
     while True:
+        started = time.monotonic()
         news = _news(store, run, after)
         left = deadline - time.monotonic()
         if news.events or left <= 0:
             return news
         after = news.position
-        time.sleep(min(left, POLL_SECONDS))
+        # A bucket is slow to answer and charges for each request, so it is asked less often.
+        time.sleep(min(left, 1, max(POLL_SECONDS, 4 * (time.monotonic() - started))))
 
 
 def _news(store: Store, run: str | None, after: int) -> News:

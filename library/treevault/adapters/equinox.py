@@ -1,6 +1,7 @@
 """equinox: its modules are dataclasses, whose modes and static fields are no state."""
 
 import dataclasses
+from operator import itemgetter
 from typing import Any
 
 import equinox.nn
@@ -21,4 +22,8 @@ def _refine(codec: NodeCodec) -> NodeCodec:
 
 
 name_of, class_named = stable_names(["equinox.nn", "equinox"])
-ADAPTER = Adapter(name_of=name_of, class_named=class_named, refine=_refine)
+# `Shared` leaves a placeholder where it has tied a weight. Its class has no public name.
+_PLACEHOLDER = type(equinox.nn.Shared([0.0, 1.0], itemgetter(0), itemgetter(1)).pytree[0])
+ADAPTER = Adapter(
+    name_of=name_of, class_named=class_named, refine=_refine, function_classes=(_PLACEHOLDER,)
+)

@@ -7,7 +7,7 @@ from treevault_schemas.arrays import Shape, Sharded
 
 
 def dense_order(shape: Sequence[int], strides: Sequence[int], unit: int = 1) -> Shape | None:
-    """The axes from outermost to innermost, for a layout without gaps that is not C order.
+    """List the axes, the outermost first, if the layout has no gaps and is not C order.
 
     >>> dense_order((2, 3), (1, 2)), dense_order((2, 3), (3, 1)), dense_order((2, 3), (1, 4))
     ((1, 0), None, None)
@@ -25,6 +25,6 @@ def inverse(order: Shape) -> Shape:
 
 
 def layout_of(spec: PartitionSpec, mesh: Mapping[str, int]) -> Sharded:
-    """The record of a sharded array, as yet without shards."""
+    """Make the record of a sharded array, as yet without shards."""
     axes = [(p,) if isinstance(p, str) else p if isinstance(p, tuple) else () for p in spec]
     return Sharded((), tuple(mesh.items()), tuple(axes))

@@ -145,7 +145,7 @@ def _fit_each(values: ByAttribute, tangents: ByAttribute) -> list[Any]:
 
 
 def _fit(primal: Any, tangent: Any, place: str) -> Any:
-    """The tangent, checked against its primal, with an array for each Zero."""
+    """Check a tangent against its primal, and return it with an array for each Zero."""
     wanted: object = jax.tree.structure(primal)
     got: object = jax.tree.structure(tangent)
     if wanted != got:

@@ -16,7 +16,7 @@ from treevault_schemas.nodes import Node, Tree
 
 
 def track(obj: Any, *names: str) -> Tracked:
-    """Make a leaf for these attributes of `obj` or, with no names, for its `state_dict()`.
+    """Make a marker for these attributes of `obj` or, with no names, for its `state_dict()`.
 
     Each save reads them anew, and `load(into=…)` writes them back.
 
@@ -37,7 +37,7 @@ def track(obj: Any, *names: str) -> Tracked:
 
 
 def track_rng() -> Tracked:
-    """Make a leaf for the global generators of Python, NumPy and, if it is imported, torch."""
+    """Make a marker for the global generators of Python, NumPy and, if it is imported, torch."""
 
     def generators() -> dict[str, Any]:
         return {
@@ -116,8 +116,8 @@ def _is_plain(value: Any) -> bool:
 
 
 def _attributes(obj: Any, names: tuple[str, ...]) -> StateTemplate:
-    """Arrays and objects that an attribute holds are filled where they are. One that holds only
-    plain data, such as a list of losses or None, takes whatever was saved."""
+    """Make the template for these attributes. Arrays and objects in one are filled where they are.
+    One with only plain data, such as a list of losses or None, takes whatever was saved."""
     unset = object()
     template: dict[str, Any] = {}
     for name in names:

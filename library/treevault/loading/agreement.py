@@ -18,7 +18,7 @@ from treevault_schemas.store import HOLD_SECONDS, Manifest, Store
 
 
 def group_loading(template: Any, timeout: float) -> Group:
-    """The job's ranks if the template is sharded or per-rank, and otherwise this process alone."""
+    """Return the job's ranks for a sharded or per-rank template, and else this process alone."""
     group = current_group(timeout)
     return group if group.size > 1 and _spans_ranks(template) else ALONE
 
@@ -42,7 +42,7 @@ def _spans_ranks(template: Any) -> bool:
 
 
 def agreed_reader(store: Store, ref: Ref, path: str, group: Group) -> Reader:
-    """A reader of what `ref` named when the first of the group's ranks came to this load."""
+    """Open what `ref` named when the first of the group's ranks came to this load."""
     if group.size == 1:
         return Reader(store, ref)
     found = _from_rank_0(store, ref, group) or _look(store, ref)
@@ -65,7 +65,7 @@ def agreed_reader(store: Store, ref: Ref, path: str, group: Group) -> Reader:
 
 
 class _Found(NamedTuple):
-    """What a ref means now."""
+    """The checkpoint that a ref names now, or the error that says why it names none."""
 
     checkpoint: Checkpoint | None = None
     absent: NotFound | None = None
@@ -85,7 +85,7 @@ def _look(store: Store, ref: Ref) -> _Found:
 
 
 def _from_rank_0(store: Store, ref: Ref, group: Group) -> _Found | None:
-    """Rank 0 asks the catalog for all. Its lease is left to expire, since others may still read."""
+    """Have rank 0 ask the catalog for all. Its lease is left to expire, as others still read."""
 
     def issue() -> Json:
         lease = uuid.uuid4().hex

@@ -13,7 +13,6 @@ from treevault.objects.opaque import Opaque
 from treevault.objects.values import NATIVE, is_function
 from treevault.objects.zero import Zero
 from treevault_schemas.arrays import Array, Form
-from treevault_schemas.descriptions import BUILT_IN
 from treevault_schemas.dtypes import NUMERIC, NDArray, numpy_dtype
 from treevault_schemas.errors import TreeMismatch
 from treevault_schemas.nodes import Node, Tree, form_of, zero_form
@@ -30,8 +29,7 @@ def summary(tree: Tree) -> str:
     if form := form_of(tree):
         return str(form)
     if type(tree) is Node:
-        bare = tree.context in (None, "null") or tree.type in BUILT_IN
-        return tree.type if bare else f"{tree.type} {tree.context!s:.200}"
+        return tree.type
     return f"{show(tree):.80}"
 
 
@@ -129,7 +127,8 @@ class LeafMatcher:
 
 
 def _owner(template: Any, framework: Framework, form: Form) -> Hashable:
-    """JAX cannot donate one buffer twice, so its arrays are shared only as the template's are."""
+    """Say whose memory an array may share. JAX cannot donate one buffer twice, so its arrays are
+    shared only as the template's are."""
     if form.framework != "jax":
         return None
     return object() if framework.is_abstract(template) else id(template)

@@ -40,8 +40,12 @@ def check_one_value(saved: Node, wanted: Node, same_parts: bool) -> None:
         raise TreeMismatch(f"saved with the parts {saved.keys}, template {wanted.keys}")
 
 
-def _misfit(saved: Tree, wanted: Node) -> TreeMismatch:
-    return TreeMismatch(f"saved {summary(saved)}, template {summary(wanted)}")
+def _misfit(saved: Node, wanted: Node) -> TreeMismatch:
+    def shown(node: Node) -> str:
+        bare = node.context in (None, "null") or node.type in BUILT_IN
+        return summary(node) if bare else f"{node.type} {node.context!s:.200}"
+
+    return TreeMismatch(f"saved {shown(saved)}, template {shown(wanted)}")
 
 
 def loaded_context(

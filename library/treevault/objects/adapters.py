@@ -33,7 +33,7 @@ def adapter(library: str) -> Adapter:
 
 
 def in_use() -> list[Adapter]:
-    """The adapters of the libraries that the program has imported."""
+    """List the adapters of the libraries that the program has imported."""
     return [adapter(library) for library in LIBRARIES if sys.modules.get(library)]
 
 

@@ -69,7 +69,7 @@ class Splitter(Freezer):
         return codec if isinstance(codec, NodeCodec) else None
 
     def node(self, codec: NodeCodec, parts: Parts) -> Node:
-        """The class-free node, with the Python objects still as its children."""
+        """Make the class-free node, with the Python objects still as its children."""
         self.describe(codec.name, codec.description)
         keys = parts.keys
         if keys is not None and not all(type(key) is str for key in keys):
@@ -212,7 +212,7 @@ def flatten(tree: Any, limits: Limits = DEFAULT_LIMITS) -> Flat:
 
 
 def classes_in(template: Any) -> dict[str, type]:
-    """The classes of a template's nodes, keys and values, by type name."""
+    """Collect the classes of a template's nodes, keys and values, by type name."""
     flattener = _Flattener(replace(DEFAULT_LIMITS, key_length=UNLIMITED.key_length))
     flattener.visit(template)
     return flattener.classes

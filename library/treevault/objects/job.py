@@ -7,7 +7,7 @@ from treevault.ranks.group import ALONE, Group
 
 
 def current_group(timeout: float) -> Group:
-    """All the processes of the job, which wait `timeout` seconds for each other."""
+    """Return all the processes of the job, which wait `timeout` seconds for each other."""
     groups = (adapter.group(timeout) for adapter in adapters.in_use())
     return next(filter(None, groups), ALONE)
 

@@ -42,7 +42,7 @@ def codec_for(cls: type) -> Codec | None:
 
 
 def framework_for(cls: type) -> Framework | None:
-    """The framework whose arrays have this class, unless the user has registered it as a node."""
+    """Find the framework whose arrays have this class, unless it is registered as a node."""
     frameworks = [adapter.framework for adapter in adapters.in_use() if adapter.framework]
     owners = (framework for framework in frameworks if framework.owns(cls))
     return None if registry.by_class(cls) else next(owners, None)

@@ -51,7 +51,7 @@ def check_fields(codec: NodeCodec, saved: Description) -> None:
 
 
 def attributes_of(obj: object) -> dict[str, Any]:
-    """All that an instance holds, in its `__dict__` and in slots."""
+    """Collect all that an instance holds, in its `__dict__` and in slots."""
     state: Any = object.__getstate__(obj)
     return {**(state[0] or {}), **state[1]} if isinstance(state, tuple) else dict(state or {})
 

@@ -18,7 +18,7 @@ _PIECE_BYTES = 2 << 20
 
 
 class Board(Protocol):
-    """No method waits for another process. Each raises Unavailable if the store is gone."""
+    """A key-value store whose methods wait for no process, and raise Unavailable if it is gone."""
 
     def put(self, key: str, value: bytes) -> None: ...
 
@@ -26,7 +26,7 @@ class Board(Protocol):
         """Set the key unless it is set, and return the value that it has then."""
 
     def get(self, key: str) -> bytes:
-        """The key's value, which is empty if it has none."""
+        """Return the key's value, which is empty if it has none."""
 
     def delete(self, key: str) -> None: ...
 
@@ -50,7 +50,7 @@ class Job:
         self.board.put(key, b"%d " % len(pieces) + message[:_PIECE_BYTES])
 
     def receive(self, key: str, *, remove: bool = False) -> bytes | None:
-        """The message under this key, if it is there yet."""
+        """Return the message under this key, or None if it is not there yet."""
         count, found, first = self.board.get(key).partition(b" ")
         if not found:
             return None
@@ -61,7 +61,7 @@ class Job:
         return zstandard.decompress(message)
 
     def poll(self, look: Callable[[], T | None], deadline: float) -> T | None:
-        """What `look` gives as soon as that is not None, or None at the deadline.
+        """Return what `look` gives as soon as that is not None, or None at the deadline.
 
         Waiting inside the store would hold its connection, which the job itself needs.
         """

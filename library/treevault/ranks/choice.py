@@ -24,7 +24,7 @@ GRACE_SECONDS = 3.0
 
 
 def forget_choices(job: Job, run: str, save: str) -> None:
-    """All ranks are at a save to this run, so no load from before it is still to be made."""
+    """Start the run's choices anew. All ranks are at a save, so no earlier load is still to come."""
     job.board.put(f"saved/{run}", save.encode())
 
 
@@ -46,7 +46,7 @@ def notice(
 
 
 def choose(job: Job, run: str, load: str, mine: Json, timeout: float) -> Json:
-    """`load` names what is loaded. A choice binds the ranks that come within `timeout` seconds."""
+    """Return the first rank's choice for `load`, which binds those that come within `timeout`."""
     board = job.board
     folder = hash_of(repr((job.size, board.get(f"saved/{run}"), run, load)).encode())[:32]
 

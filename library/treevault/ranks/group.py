@@ -49,15 +49,15 @@ class Group(Protocol):
     def deal(
         self, mine: Callable[[], Json], decide: Callable[[Iterator[Json]], list[Json]]
     ) -> Json:
-        """An exchange in which rank 0 decides something for each rank, which gets only that."""
+        """Do an exchange in which rank 0 decides something for each rank, which gets only that."""
 
     def notice(
         self, name: str, make: Callable[[], Json], use: Callable[[Json], T | None]
     ) -> T | None:
-        """What `use` makes of the notice that rank 0 makes, for which a rank waits only briefly."""
+        """Have rank 0 `make` a notice, and return what `use` makes of it. Ranks wait only briefly."""
 
     def choose(self, run: str, load: str, mine: Json) -> Json:
-        """The choice of the first rank that came to this load, which need not be made by all."""
+        """Return the choice of the first rank that came to this load. Not all have to come."""
 
 
 class Alone:

@@ -100,7 +100,7 @@ class Ranks:
         return json.loads(self.job.receive(self._key(f"for/{self.rank}"), remove=True) or b"")
 
     def _find_others(self, run: str, step: int | None) -> None:
-        """Ranks are at the same save if they have begun as many, or if they name the same step."""
+        """Wait until all ranks are at one save: they have begun as many, or name the same step."""
         self.job.saves += 1
         mine, deadline = [self.job.saves, run, step], self._deadline()
         while True:
@@ -148,7 +148,7 @@ class Ranks:
         return json.loads(verdict)
 
     def _leave(self) -> None:
-        """The store may live in rank 0's process, which therefore leaves last."""
+        """Leave the save. The store may live in rank 0's process, which therefore leaves last."""
         with suppress(Unavailable):  # The outcome of the save is settled.
             self._gather(b"", self._deadline())
 
@@ -231,7 +231,7 @@ class _Outcome:
         return json.dumps(data, separators=(",", ":")).encode()
 
     def raise_if_foreign(self) -> None:
-        """An error that is not treevault's own is raised as it was, on the rank where it arose."""
+        """Raise an error that is not treevault's own as it was, on the rank where it arose."""
         if self._error and not isinstance(self._error, TreevaultError):
             raise self._error
 

@@ -135,3 +135,14 @@ def test_a_variable_keeps_the_templates_mesh(local):
     local.save("run", variable(1.0, "old"))
     loaded = local.load("run", like=variable(0.0, "new"))
     assert loaded[...].tolist() == [1, 1] and loaded.mesh.axis_names == ("new",)
+
+
+def test_an_equinox_model_with_tied_weights_loads_tied(local):
+    def tied(seed):
+        key = jax.random.key(seed)
+        layers = eqx.nn.Embedding(3, 2, key=key), eqx.nn.Linear(2, 3, key=key)
+        return eqx.nn.Shared(layers, lambda pair: pair[1].weight, lambda pair: pair[0].weight)
+
+    local.save("run", tied(0))
+    embedding, head = local.load("run", like=tied(1))()
+    assert head.weight is embedding.weight and differences(tied(0)()[1], head) == []

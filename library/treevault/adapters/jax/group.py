@@ -44,7 +44,7 @@ class ServiceBoard:
 
 
 def _call(method: Callable[..., Any], key: str, *arguments: Any, expected: str = "") -> Any:
-    """Gives None if the service answers with the `expected` status."""
+    """Call the service. Returns None if it answers with the `expected` status."""
     try:
         return method(f"treevault/{key}", *arguments)
     except jax.errors.JaxRuntimeError as error:

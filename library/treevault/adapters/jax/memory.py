@@ -29,7 +29,7 @@ def is_addressable(array: Any) -> bool:
 
 
 def downloads(array: Any) -> Iterator[Buffer]:
-    """Host copies that are the array in C order. All have one shape, so one program cuts them."""
+    """Yield the array's bytes in C order, in pieces of one shape, so one program cuts them all."""
     shape, most = array.shape, PIECE_BYTES // array.dtype.itemsize
     # A program can cut only what is in device memory, and takes its indexes as int32.
     if array.size <= most or array.sharding.memory_kind != "device" or max(shape) >= 2**31:

@@ -11,7 +11,7 @@ NODE_TYPES: dict[type, Any] = _registry
 
 
 def coordination_client() -> Any:
-    """The client of the key-value store that `jax.distributed.initialize` started."""
+    """Return the client of the key-value store that `jax.distributed.initialize` started."""
     return global_state.client
 
 

@@ -26,7 +26,7 @@ def is_key(value: Any) -> bool:
 
 
 def sharding_of(like: Any) -> Any:
-    """Where a template wants its array, or None if anywhere will do."""
+    """Return where a template wants its array, or None if anywhere will do."""
     sharding = getattr(like, "sharding", None) if getattr(like, "committed", True) else None
     if isinstance(sharding, jax.sharding.NamedSharding) and not isinstance(
         sharding.mesh, jax.sharding.Mesh

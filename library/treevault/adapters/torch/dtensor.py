@@ -20,13 +20,13 @@ def is_dtensor_class(cls: type) -> bool:
 
 
 def identity(tensor: Any) -> Hashable:
-    """Equal for tied DTensors, on every rank alike."""
+    """Return a key that is equal for tied DTensors, on every rank alike."""
     place = private.local_place(tensor)
     return place, tensor.shape, tensor.dtype, tensor.device_mesh, tensor.placements
 
 
 def capture(tensor: Any) -> Shards:
-    """This rank's shard. Partial placements are reduced first, which is collective."""
+    """Take this rank's shard. Partial placements are reduced first, which is collective."""
     from torch.distributed.tensor import Replicate
 
     mesh = tensor.device_mesh
@@ -53,7 +53,7 @@ def check_target(tensor: Any) -> None:
 
 
 def local_part(tensor: Any) -> tuple[torch.Tensor, Selection]:
-    """This process's shard, and where it lies in the whole."""
+    """Return this process's shard, and where it lies in the whole."""
     local = tensor.detach().to_local()
     local = local.wait() if hasattr(local, "wait") else local
     if not local.numel():
@@ -82,7 +82,7 @@ def wrap(local: torch.Tensor, like: Any) -> torch.Tensor:
 
 
 def layout(tensor: Any) -> Sharded:
-    """The mesh and the spec. Placements that do not give each rank one box are Unsupported."""
+    """Describe the mesh and the spec. Refuses placements that do not give each rank one box."""
     mesh = tensor.device_mesh
     names = mesh.mesh_dim_names or [f"axis{number}" for number in range(mesh.ndim)]
     spec = PartitionSpec.from_placements(tensor.placements, names, mesh.shape)

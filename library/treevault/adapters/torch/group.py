@@ -24,7 +24,7 @@ def current_group(timeout: float) -> Ranks | None:
 
 
 class StoreBoard:
-    """It keeps the store alive, so a background save outlasts `destroy_process_group`."""
+    """A Board that keeps torch's store alive, so a save outlasts `destroy_process_group`."""
 
     def __init__(self, store: Any) -> None:
         self._store: Any = dist.PrefixStore("treevault", store)  # type: ignore[attr-defined]

@@ -49,7 +49,7 @@ class _Exposed:
 
 
 def raw_view(tensor: torch.Tensor) -> NDArray:
-    """The memory of a CPU tensor, as unsigned items."""
+    """View the memory of a CPU tensor as unsigned items."""
     if not tensor.numel():
         return np.empty(tensor.shape, _RAW_ITEMS[tensor.element_size()])
     return np.asarray(_Exposed(tensor))
@@ -101,7 +101,7 @@ def _staging(like: torch.Tensor) -> torch.Tensor:
 
 
 def _turn_on(tensor: torch.Tensor) -> AbstractContextManager[object]:
-    """CUDA takes copies from many threads at once. Other devices, such as MPS, crash on that."""
+    """Take a turn to copy to this device. MPS crashes on several threads; CUDA need not wait."""
     return nullcontext() if tensor.is_cuda else _ONE_THREAD
 
 

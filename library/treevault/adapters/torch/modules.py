@@ -94,7 +94,8 @@ def _prefix(name: str) -> str:
 
 
 def _prefixes(key: Any) -> Iterable[str]:
-    """
+    """List the prefixes of the modules that a key lies in.
+
     >>> _prefixes("layers.0.weight")
     ['', 'layers.', 'layers.0.']
     """
@@ -139,7 +140,7 @@ def _misfit(
 
 
 def _takes_its_shape(value: Any, leaf: Tree) -> bool:
-    """A lazy layer takes any shape, and torch loads an array of one item into a 0-d tensor."""
+    """Whether the shapes may differ: for a lazy layer, or for one item into a 0-d tensor."""
     if is_lazy(value):
         return True
     return _is_shaped(value) and not value.ndim and type(leaf) is Array and leaf.form.shape == (1,)

@@ -133,8 +133,8 @@ def _settings(
 
 
 def _undo_casts(state: Any, loaded: Any, dtype: torch.dtype) -> None:
-    """`load_state_dict` gives all state its parameter's dtype, and so would round the float32
-    moments of a bfloat16 model."""
+    """Put back the saved dtypes. `load_state_dict` casts all state to its parameter's, and so
+    would round the float32 moments of a bfloat16 model."""
     if type(state) is not type(loaded) or type(state) not in (dict, list):
         return
     keys = (

@@ -7,20 +7,20 @@ import torch
 
 
 def default_store() -> Any:
-    """The key-value store through which `init_process_group` found the other ranks."""
+    """Return the key-value store through which `init_process_group` found the other ranks."""
     from torch.distributed.distributed_c10d import _get_default_store
 
     return _get_default_store()
 
 
 def local_place(dtensor: Any) -> Hashable:
-    """Where in memory this rank's shard is, also if it is empty and so has no address."""
+    """Locate this rank's shard in memory, also if it is empty and so has no address."""
     local = dtensor._local_tensor
     return local.untyped_storage()._cdata, local.storage_offset(), local.stride()
 
 
 def local_box(dtensor: Any) -> tuple[torch.Size, torch.Size]:
-    """The offsets and the sizes of this rank's shard."""
+    """Return the offsets and the sizes of this rank's shard."""
     (chunk,) = dtensor.__create_chunk_list__()
     return chunk.offsets, chunk.sizes
 

@@ -23,7 +23,7 @@ _NEED_NO_VALUES = {
 
 
 class _Unread(torch.Tensor):
-    """Has no memory, so a use that nothing here sees fails, and never reads garbage."""
+    """A stand-in without memory, so that a use that goes unseen fails and never reads garbage."""
 
     fill: Callable[[torch.Tensor], object]
 

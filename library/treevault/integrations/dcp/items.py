@@ -36,7 +36,7 @@ def probes_of(items: Sequence[WriteItem], planner: Any) -> Iterator[Buffer]:
 
 
 def write_items(writer: Writer, items: Sequence[WriteItem], planner: Any) -> Json:
-    """Store the items, and leave the upload to the coordinator. Gives the report for that."""
+    """Store the items, and return the report from which the coordinator commits them."""
     sharded: dict[str, Array] = {}
     boxes: dict[str, list[Box]] = {}
     shards: list[Array] = []
@@ -73,7 +73,7 @@ def write_items(writer: Writer, items: Sequence[WriteItem], planner: Any) -> Jso
 def join_items(
     writer: Writer, reports: Sequence[Json], paths: Mapping[str, Sequence[str | int]]
 ) -> Content:
-    """The tree of all ranks' reports. That of a rank without items is None."""
+    """Join the ranks' reports into one tree. The report of a rank without items is None."""
     by_name: dict[str, Tree] = {}
     types: dict[str, Description] = {}
     names_in: dict[bytes, Sequence[Any]] = {}  # Most ranks have shards of the same arrays.
@@ -111,7 +111,7 @@ def _dict(items: Mapping[str, Tree]) -> Node:
 
 
 def _nested(level: Any) -> Tree:
-    """DCP's paths have a string for each key of a dict, and an int for each item of a list."""
+    """Turn DCP's paths into nodes: a string is a dict's key, and an int a list's index."""
     if type(level) is not dict:
         return level
     if level and all(type(key) is int for key in level):

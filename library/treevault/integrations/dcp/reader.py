@@ -41,8 +41,9 @@ _Path = tuple[str | int, ...]
 
 
 class VaultReader(StorageReader):
-    """If `ref` names nothing, this raises NotFound at once, where `dcp.load` would wrap it.
+    """The `storage_reader` with which `dcp.load` reads the checkpoint at `ref`.
 
+    If `ref` names nothing, this raises NotFound at once, where `dcp.load` would wrap it.
     Where a save lands while the ranks open `ref`, all load what the first of them found.
     """
 
@@ -146,7 +147,7 @@ def _by_name(content: Content) -> dict[str, tuple[_Path, Tree]]:
 
 
 def _entries(tree: Tree, types: Types, path: _Path) -> Iterator[tuple[_Path, Tree]]:
-    """The places at which DCP's own flattening of this tree would stop."""
+    """Yield the places at which DCP's own flattening of this tree would stop."""
     if not _opens(tree, types):
         yield path, tree
         return

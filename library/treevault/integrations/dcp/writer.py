@@ -28,7 +28,10 @@ from treevault_schemas.store import HOLD_SECONDS
 
 
 class VaultWriter(StorageWriter):
-    """Takes the arguments of `Vault.save`. On the coordinator, `checkpoint` is what it saved."""
+    """The `storage_writer` with which `dcp.save` saves to a run.
+
+    It takes the labels of `Vault.save`. On the coordinator, `checkpoint` is what it saved.
+    """
 
     def __init__(self, vault: Vault, run: str, **labels: Unpack[Labels]) -> None:
         self._vault, self._commit = vault, commit_for(run, **labels)
@@ -86,7 +89,7 @@ class VaultWriter(StorageWriter):
             self.checkpoint = writer.commit(self._commit, join_items(writer, reports, paths))
 
     def _place_of(self, plan: SavePlan) -> tuple[int, str]:
-        """This rank's part of the manifest, and the upload that the coordinator named."""
+        """Return this rank's part of the manifest, and the upload that the coordinator named."""
         if type(plan.storage_data) is not list:
             raise InvalidInput(
                 "the planner has cached its plan for another storage writer; give VaultWriter a "

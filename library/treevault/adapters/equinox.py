@@ -1,10 +1,10 @@
 """equinox: its modules are dataclasses, whose modes and static fields are no state."""
 
 import dataclasses
-from operator import itemgetter
 from typing import Any
 
 import equinox.nn
+from equinox.nn._shared import SharedNode
 
 from treevault.adapters.stable_names import stable_names
 from treevault.objects.codecs import Adapter, NodeCodec
@@ -22,8 +22,10 @@ def _refine(codec: NodeCodec) -> NodeCodec:
 
 
 name_of, class_named = stable_names(["equinox.nn", "equinox"])
-# `Shared` leaves a placeholder where it has tied a weight. Its class has no public name.
-_PLACEHOLDER = type(equinox.nn.Shared([0.0, 1.0], itemgetter(0), itemgetter(1)).pytree[0])
 ADAPTER = Adapter(
-    name_of=name_of, class_named=class_named, refine=_refine, function_classes=(_PLACEHOLDER,)
+    name_of=name_of,
+    class_named=class_named,
+    refine=_refine,
+    # `equinox.nn.Shared` leaves this placeholder where it has tied a weight.
+    function_classes=(SharedNode,),
 )

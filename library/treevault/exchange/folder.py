@@ -69,8 +69,8 @@ def folder_of(reader: Reader, path: str = "") -> dict[str, Layout]:
         for name, file in stored.items()
         if safetensors_name(name) not in replaced
     }
-    for name, tensors in weights.items():
-        parts |= _in_shards(reader, name, tensors)
+    for name, whole in weights.items():
+        parts |= _in_shards(reader, name, whole)
     check_file_names(parts)
     return dict(sorted(parts.items()))
 

@@ -24,7 +24,7 @@ GRACE_SECONDS = 3.0
 
 
 def forget_choices(job: Job, run: str, save: str) -> None:
-    """Start the run's choices anew. All ranks are at a save, so no earlier load is still to come."""
+    """Start the run's choices anew. All ranks are at a save, so no earlier load is to come."""
     job.board.put(f"saved/{run}", save.encode())
 
 

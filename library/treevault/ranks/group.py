@@ -54,7 +54,7 @@ class Group(Protocol):
     def notice(
         self, name: str, make: Callable[[], Json], use: Callable[[Json], T | None]
     ) -> T | None:
-        """Have rank 0 `make` a notice, and return what `use` makes of it. Ranks wait only briefly."""
+        """Have rank 0 `make` a notice, and return what `use` makes of it, after a brief wait."""
 
     def choose(self, run: str, load: str, mine: Json) -> Json:
         """Return the choice of the first rank that came to this load. Not all have to come."""

@@ -17,6 +17,7 @@ from tests.corpus import frameworks
 from tests.corpus.compare import differences
 from treevault.adapters.jax.memory import downloads
 from treevault.objects.values import thaw
+from treevault.transfer.writer import Writer
 from treevault_schemas.checkpoints import Commit
 from treevault_schemas.content import Content
 from treevault_schemas.scalars import Value
@@ -54,7 +55,8 @@ def test_a_tensor_from_a_gpu_loads_here_through_device(local):
     local.save("run", torch.ones(2))
     array = local.inspect("run").content.tree
     array.form = array.form._replace(device="cuda:63")
-    local.store.commit("0" * 32, Commit("gpu"), Content(array))
+    with Writer(local.store) as writer:
+        writer.commit(Commit("gpu"), Content(array))
     with pytest.raises(treevault.Unsupported, match=r"no device cuda:63.*device='cpu'"):
         local.load("gpu")
     assert (

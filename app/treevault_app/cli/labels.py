@@ -116,7 +116,8 @@ def add_files(
 
     files: dict[str, Path] = {}
     for path in paths:
-        for name, file in (files_under(path) if path.is_dir() else {path.name: path}).items():
+        found = files_under(path, hidden=False) if path.is_dir() else {path.name: path}
+        for name, file in found.items():
             if files.setdefault(name, file) != file:
                 raise InvalidInput(f"{files[name]} and {file} would both be called {name!r}")
     with open_vault(vault, catalog) as opened:

@@ -37,6 +37,7 @@ from treevault.exchange.weights import (
 )
 from treevault.formats.safetensors import METADATA, with_metadata
 from treevault.saving.capture import write_tree
+from treevault.transfer.files import is_hidden
 from treevault.transfer.writer import Writer
 from treevault_schemas.content import Content
 from treevault_schemas.errors import InvalidInput, Unsupported
@@ -72,7 +73,7 @@ def _listing(folder: Path, prefix: str, left_out: dict[str, str]) -> Iterator[tu
         name = prefix + entry.name + "/" * entry.is_dir()
         if is_litter(entry.name) or entry.name == trainer.NOTE:
             continue
-        if entry.name.startswith(".") and entry.name != ".gitattributes":
+        if is_hidden(entry):
             left_out[name] = "hidden"
         elif not entry.is_dir():
             yield name, entry

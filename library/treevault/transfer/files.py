@@ -1,5 +1,6 @@
 """The files beside a checkpoint's tree, on their way in and out."""
 
+import logging
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -22,19 +23,27 @@ GivenFiles: TypeAlias = str | os.PathLike[str] | Mapping[str, Buffer | str | os.
 """A folder, or names with their bytes or the paths to read."""
 Listed: TypeAlias = dict[str, bytes | Path]
 
+_log = logging.getLogger("treevault")
+
 
 def list_files(given: GivenFiles | None) -> Listed:
     """Check the names, and that each path is a file. Nothing is read yet."""
     if isinstance(given, str | os.PathLike):
-        given = files_under(Path(given).expanduser())
+        given = files_under(Path(given).expanduser(), hidden=False)
     if not isinstance(given, Mapping | None):
         raise InvalidInput(f"files is a folder or a dict, not a {type(given).__name__}")
     check_file_names(given or {})
     return {name: _checked(name, value) for name, value in sorted((given or {}).items())}
 
 
-def files_under(folder: Path) -> dict[str, Path]:
-    """Every file at any depth, by its relative name. Links are followed."""
+def is_hidden(entry: Path) -> bool:
+    """Whether it is the like of `.git` or `.env`, which hold secrets and are no part of a model."""
+    return entry.name.startswith(".") and entry.name != ".gitattributes"
+
+
+def files_under(folder: Path, hidden: bool = True) -> dict[str, Path]:
+    """List the files at any depth by their relative names, following links."""
+    left_out: list[str] = []
 
     def below(inside: Path, parents: frozenset[Path]) -> Iterator[Path]:
         with _reading(inside):
@@ -42,9 +51,15 @@ def files_under(folder: Path) -> dict[str, Path]:
         if real in parents:
             raise InvalidInput(f"{inside} is a link to a folder that holds it")
         for entry in entries:
-            yield from below(entry, parents | {real}) if entry.is_dir() else [entry]
+            if is_hidden(entry) and not hidden:
+                left_out.append(entry.relative_to(folder).as_posix())
+            else:
+                yield from below(entry, parents | {real}) if entry.is_dir() else [entry]
 
-    return {file.relative_to(folder).as_posix(): file for file in below(folder, frozenset())}
+    files = {file.relative_to(folder).as_posix(): file for file in below(folder, frozenset())}
+    if left_out:
+        _log.warning("left out the hidden files of %s: %.500s", folder, ", ".join(left_out))
+    return files
 
 
 def read_now(files: Listed) -> Listed:

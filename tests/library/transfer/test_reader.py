@@ -83,3 +83,15 @@ def test_only_the_chunks_that_a_slice_overlaps_are_read(stored, monkeypatch, tex
 def test_a_bad_slice_is_refused(text):
     with pytest.raises(treevault.InvalidInput):
         parse_slice(text, SHAPE)
+
+
+def test_a_small_load_writes_nothing_and_outlasts_a_deletion(local, tmp_path):
+    local.save("r", {"w": np.arange(100)}, files={"a": b"text"})
+    catalog = tmp_path / "local" / "catalog.sqlite"
+    before = catalog.read_bytes()
+    with Reader(local.store, Ref("r")) as reader:
+        assert catalog.read_bytes() == before
+        local.delete("r@0"), local.gc()
+        assert not list((tmp_path / "local" / "packs").iterdir())
+        assert reader.array(*reader.content.arrays).tolist() == list(range(100))
+        assert b"".join(reader.stream(reader.content.files["a"])) == b"text"

@@ -23,7 +23,7 @@ from tests.storage.places import (
     steps,
 )
 from treevault_schemas.checkpoints import Collected
-from treevault_schemas.errors import MissingChunks, NotFound, Unavailable
+from treevault_schemas.errors import Forbidden, MissingChunks, NotFound, Unavailable
 from treevault_schemas.refs import Ref
 from treevault_schemas.store import HOLD_SECONDS
 from treevault_storage.packs.admission import Admission
@@ -185,6 +185,20 @@ def test_the_log_stays_short_and_still_has_everything(place, repository, monkeyp
         repository._housekeeping.sweep()
         assert len(place.files.keys("log")) <= 10
     assert repository.verify().ok and len(repository.events().items) == 39
+
+
+def test_where_deletes_are_denied_sweeps_do_not_grow_the_log(place, repository, monkeypatch):
+    def deny(backend, keys):
+        raise Forbidden("AccessDenied")
+
+    monkeypatch.setattr(housekeeping, "ENTRIES_PER_SNAPSHOT", 3)
+    monkeypatch.setattr(type(place.files), "remove", deny)
+    save(repository, "a", A), save(repository, "b", B), delete(repository, "a", trash=False)
+    repository._housekeeping.sweep()
+    files = place.files.keys("log")
+    for _ in range(3):
+        repository._housekeeping.sweep()
+    assert sorted(place.files.keys("log")) == sorted(files) and load(repository, "b") == B
 
 
 def test_an_upload_holds_its_packs_until_it_expires(place, repository, clock, sweep_due):

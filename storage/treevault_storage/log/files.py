@@ -6,10 +6,12 @@ Both are JSON objects that begin with the hash of the rest of the file.
 import json
 import uuid
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from treevault_schemas.chunks import hash_of
 from treevault_schemas.content import dumps
+from treevault_schemas.errors import Forbidden
 from treevault_schemas.scalars import Json
 from treevault_storage.backends import Backend
 from treevault_storage.layout import LOG, listing
@@ -60,7 +62,9 @@ def write_snapshot(backend: Backend, number: int, data: bytes) -> None:
         except BaseException:
             file.abort()
             raise
-    backend.remove(older)
+    # Where a bucket denies deletes, a failure here would have every sweep write the snapshot again.
+    with suppress(Forbidden):
+        backend.remove(older)
 
 
 @dataclass

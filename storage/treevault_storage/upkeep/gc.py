@@ -94,8 +94,9 @@ def _give_up(records: Records, empty_trash: bool) -> tuple[dict[str, Pack], int 
             records.put(DEAD + pack.file, True)
             records.head.stored -= pack.size
         elif pack and (is_sparse(id, pack) or records.get(SPARSE + id) == REWRITING):
-            pack.kept = pack.live()
-            put_pack(records, id, pack)
+            if pack.kept != pack.live():  # A rewrite that has to wait must not grow the log.
+                pack.kept = pack.live()
+                put_pack(records, id, pack)
             records.put(SPARSE + id, REWRITING)
             sparse[id] = pack
             continue

@@ -247,6 +247,7 @@ def test_it_opens_on_s3_with_postgresql(copy, seaweed, postgres):
     source = sqlalchemy.create_engine(f"sqlite:///{copy}/catalog.sqlite")
     old = sqlalchemy.create_engine(catalog.replace("postgresql:", "postgresql+psycopg:"))
     tables.reflect(source)
+    tables.tables["checkpoints"].c.score.type = sqlalchemy.Double()  # SQLite's own name is DOUBLE.
     with source.connect() as reading, old.begin() as writing:
         tables.create_all(writing)
         for table in tables.tables.values():

@@ -29,16 +29,16 @@ def relay(seaweed, monkeypatch):
 )
 def test_an_outage_of_s3_is_no_damage_and_loses_nothing(relay, new_place, reply, error):
     place = new_place()
-    save(repository := place.open(timeout=4), "r", A)
-    # The requests keep their time, and only the waiting between them is cut short.
+    save(repository := place.open(), "r", A)
     bucket = repository._ledger.backend
-    bucket._timeout = 0
+    if error is Unavailable:  # Only during the outage: a slow reply at another time is none.
+        bucket._timeout, bucket._connections = 0.3, {}
     relay.fault = lambda *_: reply
     calls = [lambda: save(repository, "r", B), lambda: load(repository, "r")]
     for call in (*calls, repository.gc, repository.verify, repository.ping):
         with pytest.raises(error):
             call()
-    relay.fault, bucket._timeout = lambda *_: None, 120
+    relay.fault, bucket._timeout, bucket._connections = lambda *_: None, 120, {}
     assert (load(repository, "r"), save(repository, "r", B).step) == (A, 1)
     assert repository.verify().ok
     place.close()

@@ -18,7 +18,7 @@ class Marker(NamedTuple):
 
 
 def read_marker(backend: Backend) -> Marker | None:
-    """None if there is no repository."""
+    """Read the marker. Returns None if there is none."""
     data = backend.get(MARKER)
     if data is None:
         return None

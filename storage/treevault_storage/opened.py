@@ -58,7 +58,7 @@ class Opened:
         return self.ledger.read(lambda records: _look(records, ref))
 
     def hold(self, id: str, ref: Ref) -> tuple[Checkpoint, Stored]:
-        """The same, with the manifest kept from gc until the hold ends."""
+        """Look the ref up, and keep its manifest from gc until the hold ends."""
 
         def hold(records: Records) -> tuple[Checkpoint, Stored]:
             checkpoint, manifest = _look(records, ref)

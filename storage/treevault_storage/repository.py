@@ -216,7 +216,7 @@ class Repository:
     def delete(
         self, refs: Sequence[Ref], force: bool = False, *, trash: bool = True, id: str | None = None
     ) -> list[Checkpoint]:
-        """With an `id`, only that checkpoint, and not one that has been saved in its place."""
+        """Delete these checkpoints. With an `id`, one that has been replaced is a NotFound."""
         checked = list(map(check_ref, refs))
         return self._change(life.delete, checked, force, trash, id, freeing=True)
 

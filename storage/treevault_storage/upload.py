@@ -80,8 +80,8 @@ class LocalUpload:
     def look_up(
         self, wanted: Sequence[Wanted], again: bool = False
     ) -> list[tuple[Chunk | None, str, int]]:
-        """For a client: each chunk if it is stored, or else the hash of the base that a patch for
-        it may have, with the most bytes that the patch may have.
+        """Tell a client of each chunk where it is stored, or else the hash of the base that a patch
+        for it may have, with the most bytes that the patch may have.
 
         A client that asks `again` has lost a reply, and hears of this upload's own packs too.
         """

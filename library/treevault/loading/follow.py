@@ -61,7 +61,7 @@ class Follower:
         except NotFound:  # The run or the tag is yet to come.
             return None
         with collector_paused(), reader:
-            reader.held, self._seen = self._held, None  # A load that fails leaves neither one.
+            reader.held, self._seen = self._held, None  # After a failure, load it anew.
             self.tree = load_from(reader, self._path, self._template, self._in_place, self._options)
         self._held.drop_unused()
         self._seen = reader.checkpoint

@@ -68,7 +68,7 @@ def last_seen(store: Store, ref: Ref, after: After) -> Checkpoint | int | None:
 
 
 def is_same(checkpoint: Checkpoint, seen: Checkpoint | int | None) -> bool:
-    """Whether it is the one that was seen. Its id would not tell: more files give it a new one."""
+    """Tell whether this checkpoint was seen. Its id would not tell: more files change that."""
     if isinstance(seen, Checkpoint):
         return (checkpoint.step, checkpoint.created) == (seen.step, seen.created)
     return checkpoint.step == seen

@@ -13,7 +13,7 @@ from treevault_schemas.chunks import Chunk, scratch
 
 
 class HeldChunks:
-    """Safe from the reader's threads. A race between them costs a fetch, never a wrong byte."""
+    """The reader's threads share it. A race between them costs a fetch, never a wrong byte."""
 
     def __init__(self) -> None:
         self._earlier: dict[str, memoryview] = {}

@@ -50,7 +50,7 @@ class Backend(Protocol):
         """The whole file, or None if there is no such file."""
 
     def read_into(self, key: str, offset: int, into: memoryview) -> int | None:
-        """Returns how many bytes the file had for `into`, or None if there is no such file."""
+        """Fill `into` from `offset` on. Returns the bytes read, or None if the file is absent."""
 
     def stat(self, key: str) -> Stat | None: ...
 

@@ -74,7 +74,7 @@ class Ledger:
         return result
 
     def fill_reserve(self) -> None:
-        """Set space aside for deleting on a full disk. A journal is never above its database."""
+        """Set space aside for deleting on a full disk. A journal never outgrows its database."""
         steps = self.catalog.database.size() // _RESERVE_STEP + 2
         self.backend.reserve(min(_MOST_RESERVE, steps * _RESERVE_STEP))
 

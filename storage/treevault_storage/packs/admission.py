@@ -26,7 +26,7 @@ class Overtaken(Exception):
 
 
 class Admission:
-    """`strays` is the head's count from before any pack of this attempt was looked at.
+    """The checks of one attempt to commit. `strays` is the head's count from before it began.
 
     A `wary` admission takes no hash on the caller's word: it reads the chunks that no index lists,
     such as the patches that a client made. A false one would spoil other saves of those bytes.

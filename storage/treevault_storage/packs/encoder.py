@@ -32,7 +32,7 @@ class Known(Protocol):
 
 
 class Encoder:
-    """Safe from any thread. `reserve` hears of bytes before they are written, and may refuse."""
+    """Stores pieces from any thread. `reserve` hears of new bytes first, and may refuse them."""
 
     def __init__(
         self, packs: Packs, writer: PackWriter, known: Known, reserve: Callable[[int], None]

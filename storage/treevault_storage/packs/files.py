@@ -23,11 +23,11 @@ from treevault_storage.packs.index import FOOTER, MAGIC, Index, decode_index, en
 from treevault_storage.packs.recent import Recent
 
 _TAIL = 16 * KiB
-"""Enough to hold most indexes, so that one read gets both the footer and the index."""
+"""This much of a file's end holds most indexes, so one read gets both footer and index."""
 _REPACKS_OUTRUN = 4
 """How many times a read follows a pack that gc keeps rewriting under it."""
 _indexes: Recent[Index] = Recent(200_000, lambda index: len(index.chunks))
-"""By file. A file never changes and its name is random, so all repositories share this."""
+"""The indexes, by file. A file never changes, so all repositories share this cache."""
 
 
 class Packs:

@@ -19,7 +19,7 @@ Share = Callable[[str, Callable[[], Content]], Content]
 """Takes the hashes of a manifest's text and the way to decode it, and gives its content."""
 
 _slots: Recent[dict[str, Chunk]] = Recent(50_000, len)
-"""By manifest and part. An id follows from random places, so all repositories share this."""
+"""The slots, by manifest and part. No two repositories have one id, so all share this cache."""
 
 
 class Manifests:
@@ -67,7 +67,7 @@ class Manifests:
         return content
 
     def slots(self, manifest: Stored, part: int | None) -> dict[str, Chunk]:
-        """Its large chunks by slot. A manifest that is damaged, or finds no memory, has none."""
+        """Give the manifest's large chunks by slot, or none if it is damaged or finds no memory."""
         found = _slots.get(f"{manifest.id} {part}") if manifest.patchable else {}
         if found is None:
             try:

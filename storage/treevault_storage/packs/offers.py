@@ -61,7 +61,7 @@ def hold_similar(
 def make_offers(
     ledger: Ledger, manifests: Manifests, held: Sequence[Stored], ranks: int
 ) -> list[Json]:
-    """For each rank, what `Offered` takes. The first manifest is the one that patches build on."""
+    """Make each rank's offer, which `Offered` reads. Patches build on the first manifest."""
     readable, packs = [], [set[str]() for _ in range(ranks)]
     for manifest in held:
         with suppress(Damaged):  # Then its chunks are stored anew.

@@ -8,7 +8,7 @@ V = TypeVar("V")
 
 
 class Recent(Generic[V]):
-    """Safe from any thread without a lock, which a forked child could inherit."""
+    """It is safe from any thread, and has no lock that a forked child could inherit."""
 
     def __init__(self, limit: int, weigh: Callable[[V], int]) -> None:
         self._limit, self._weigh = limit, weigh

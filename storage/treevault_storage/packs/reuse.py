@@ -25,7 +25,7 @@ Wanted = tuple[str, int, str]
 
 
 class Reuse:
-    """Safe from any thread. Until `begin`, nothing that it finds is kept from gc."""
+    """Finds stored chunks for one upload, from any thread. gc spares them only after `begin`."""
 
     def __init__(
         self,
@@ -86,7 +86,7 @@ class Reuse:
         return chunk if chunk and chunk.size == size else None
 
     def look_up(self, wanted: Sequence[Wanted]) -> list[Chunk | None]:
-        """For each, a stored chunk with that hash. It may be damaged: see `unsound`."""
+        """Find a stored chunk for each hash. It may be damaged: see `unsound`."""
         found: dict[str, Chunk] = {}
         for hash, size, slot in wanted:
             if (chunk := self.previous(slot, size)) and chunk.hash == hash:
@@ -102,7 +102,7 @@ class Reuse:
         return [c if c and c.size == w[1] else None for c, w in zip(chunks, wanted, strict=True)]
 
     def unsound(self, chunks: Iterable[Chunk]) -> list[Chunk]:
-        """Those that are damaged. Only a pack that is no longer trusted is read to find out."""
+        """Return the chunks that are damaged. Only a pack that is no longer trusted is read."""
         doubtful = [c for c in chunks if not all(self.trusts(link.pack) for link in c.links())]
         return self._packs.damaged(doubtful)
 
@@ -150,7 +150,7 @@ class Reuse:
             self._indexed.add(id)
 
     def _pin(self, chunks: list[Chunk]) -> list[Chunk]:
-        """Those of the chunks that gc has not given up, and from now on will not."""
+        """Keep the chunks' packs from gc. Returns the chunks that it had not given up already."""
 
         def pin(records: Records) -> dict[str, Pack | None]:
             hold = holds.get(records, self._upload) or Hold(writes=True)

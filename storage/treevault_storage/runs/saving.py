@@ -118,7 +118,7 @@ def _new(
 
 
 def _again(change: Change, run: RunState, old: Entry, commit: Commit, staged: Staged) -> Entry:
-    """The same content only merges its labels, and never moves `latest`.
+    """Save a step's own content again, which merges its labels and never moves `latest`.
 
     It takes the new manifest, whose chunks have just been found sound, and so mends any damage.
     """

@@ -38,7 +38,7 @@ def score(entry: Entry, metric: str | None, mode: Mode) -> float | None:
 
 @dataclass
 class RunState:
-    """Changes reach the records through `add`, `remove` and `save`."""
+    """A run's record. Changes reach the catalog through `add`, `remove` and `save`."""
 
     records: Records = field(repr=False)
     name: str
@@ -79,7 +79,7 @@ class RunState:
         return self.records.get(self._key(step)) if self.count else None
 
     def entries(self, after: int | None = None, limit: int | None = None) -> Iterator[Entry]:
-        """Its checkpoints, by step."""
+        """Go through the run's checkpoints by step."""
         start = "" if after is None else f"{after:019}"
         return (entry for _, entry in self.records.scan(f"step/{self.id}/", start, limit))
 

@@ -46,7 +46,7 @@ def has_work(records: Records) -> bool:
 
 
 def collect(ledger: Ledger, packs: Packs, *, empty_trash: bool, strays: bool = False) -> Collected:
-    """With `strays`, also list the files, to find any that the catalog does not know."""
+    """Remove and rewrite packs. With `strays`, also look for files that no record names."""
     sparse, asked = ledger.change(partial(_give_up, empty_trash=empty_trash), freeing=True)
     if strays or asked:
         _give_up_strays(ledger, asked)
@@ -64,7 +64,7 @@ def collect(ledger: Ledger, packs: Packs, *, empty_trash: bool, strays: bool = F
 
 
 def _give_up(records: Records, empty_trash: bool) -> tuple[dict[str, Pack], int | None]:
-    """Returns the packs to rewrite, and the mark that asks for a look for strays."""
+    """Give up what nothing uses. Returns the packs to rewrite, and the STRAYS mark if it is set."""
     change = Change(records, Caller())
     trash.empty(change, only_expired=not empty_trash)
     for name in records.keys(UNCOUNTED):
@@ -133,7 +133,7 @@ def _give_up_strays(ledger: Ledger, asked: int | None) -> None:
 
 
 def _remove_dead(ledger: Ledger, packs: Packs) -> tuple[int, int]:
-    """Returns the number and the bytes of the files removed."""
+    """Remove the files that were given up. Returns their number and their bytes."""
     dead = ledger.read(lambda records: dict(records.scan(DEAD)))
     if not dead:
         return 0, 0

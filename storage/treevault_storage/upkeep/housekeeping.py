@@ -19,7 +19,7 @@ from treevault_storage.upkeep import gc, sweeper
 T = TypeVar("T")
 
 ENTRIES_PER_SNAPSHOT = 128
-"""At least. A larger repository lets the log grow longer, so that a change costs the same."""
+"""A snapshot follows this many entries, or more in a large repository, where it costs more."""
 _AUDIT_SECONDS = 600
 _log = logging.getLogger("treevault")
 

@@ -19,8 +19,8 @@ from treevault_storage.upkeep.recount import recount
 def rebuild(
     tx: Transaction, name: str, head: Head, packs: Packs, state: Replayed, *, count_anew: bool
 ) -> Records:
-    """With `count_anew`, nothing that follows from other records is trusted, and the result is
-    written as a new snapshot."""
+    """Fill the catalog with the replayed records. With `count_anew`, all that follows from other
+    records is worked out again, and the result is written as a new snapshot."""
     if count_anew:
         recount(state.records)
         _find_rewritten(packs, state.records)

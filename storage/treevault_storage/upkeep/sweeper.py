@@ -10,20 +10,20 @@ from contextlib import suppress
 from typing import Protocol
 
 SOON_SECONDS = 10
-"""From a delete, or the like, in this process to its sweep."""
+"""A sweep follows this long after a delete, or the like, in this process."""
 PERIOD_SECONDS = 30
-"""Between looks for what other processes left, and for expired uploads and leases."""
+"""This often, a sweep looks for what other processes left, and for holds that expired."""
 
 
 class Swept(Protocol):
     def sweep(self) -> None:
-        """Raises no TreevaultError."""
+        """Free what is due. This raises no TreevaultError."""
 
 
 _watched: weakref.WeakKeyDictionary[Swept, float] = weakref.WeakKeyDictionary()
-"""When each is next due."""
+"""The time of each repository's next sweep."""
 _owed: set[Swept] = set()
-"""Those known to hold garbage. They are kept alive until it is gone."""
+"""The repositories that are known to hold garbage, kept alive until it is gone."""
 _threads: dict[int, threading.Thread] = {}
 
 

@@ -14,7 +14,7 @@ WAIT_SECONDS = 60
 
 class Database(Protocol):
     name: str
-    """For messages, so without a password."""
+    """Messages show this name, so it has no password."""
     engine: Engine
     """In autocommit mode: transactions are begun by the statements below."""
     one_connection: bool
@@ -25,7 +25,7 @@ class Database(Protocol):
         """Starts a transaction beside which no process writes to that namespace."""
 
     def translate(self, error: BaseException) -> TreevaultError | None:
-        """None if the error is not the driver's."""
+        """Turn a driver's error into treevault's. Returns None for any other error."""
 
     def size(self) -> int:
         """The bytes that it takes of this machine's disk."""

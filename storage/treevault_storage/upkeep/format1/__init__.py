@@ -55,7 +55,7 @@ def upgrade(
     *,
     recovering: bool = False,
 ) -> None:
-    """Raises Forbidden, with nothing changed, if the files or the catalog cannot be written."""
+    """Upgrade in place. Raises Forbidden, with nothing changed, where it may not write."""
     name = catalog.database.name
 
     def retire(tx: Transaction) -> None:

@@ -2,8 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from operator import attrgetter
 from typing import Annotated, Literal, NamedTuple
@@ -29,7 +29,7 @@ from treevault_schemas.store import Store
 
 _ROWS, _CHARTS = 100, 4
 
-_diffs: Recent[Diff] = Recent(200_000, lambda diff: 1 + len(diff.changes) + len(diff.layers))
+_diffs: Recent[Diff] = Recent(200_000, lambda diff: 1 + len(diff.changes))
 
 router = APIRouter(route_class=PageRoute)
 
@@ -86,9 +86,22 @@ def compare_page(
         new=new,
         diff=diff,
         kinds=Counter(change.kind for change in diff.changes),
-        charts=layer_charts(diff.layers),
         page=Paged(changes, view.start, _ROWS),
     )
+
+
+@router.get("/compare/layers")
+@needs("read")
+@long_job
+def layers_fragment(
+    request: Request, store: Repo, a: str, b: str, a_id: str, b_id: str
+) -> Response:
+    """The charts follow their page, since they also read the arrays that did not change."""
+    old, new = unchanged(_typed(store, a), a_id), unchanged(_typed(store, b), b_id)
+    diff = _diffs.reuse((old.id, new.id), partial(_diff, store, old, new))
+    with _refs(store, old, new) as refs:
+        charts = layer_charts(LocalAnalyses(store).layers(*refs, diff.changes))
+    return render(request, "layers.html", old=old, new=new, charts=charts)
 
 
 def layer_charts(layers: Sequence[Layer]) -> list[LayerChart]:
@@ -114,8 +127,14 @@ def _typed(store: Store, text: str) -> Checkpoint:
 
 
 def _diff(store: Store, old: Checkpoint, new: Checkpoint) -> Diff:
+    with _refs(store, old, new) as refs:
+        return LocalAnalyses(store).diff(*refs)
+
+
+@contextmanager
+def _refs(store: Store, old: Checkpoint, new: Checkpoint) -> Iterator[tuple[Ref, Ref]]:
+    """Give the two refs, and raise afterwards if either step has been overwritten meanwhile."""
     a, b = (Ref(side.run, side.step) for side in (old, new))
-    diff = LocalAnalyses(store).diff(a, b, layers=True)
+    yield a, b
     unchanged(store.checkpoint(a), old.id)
     unchanged(store.checkpoint(b), new.id)
-    return diff

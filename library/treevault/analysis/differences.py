@@ -4,7 +4,7 @@ import json
 
 from treevault.analysis.batches import grouped, is_numeric
 from treevault.analysis.distances import Distance, array_distances, scalar_distance
-from treevault.analysis.layers import layers
+from treevault.analysis.layers import measure_layers
 from treevault.analysis.places import ABSENT, align, is_container, label, type_of
 from treevault.analysis.results import Change, ChangeKind, Diff
 from treevault.transfer.progress import progress
@@ -42,7 +42,7 @@ def compare(a: Reader, b: Reader, path: str, by_layer: bool) -> Diff:
             old_text, new_text, new = _text(kind, before), _text(kind, after), form_of(after)
             shape = new.shape if new else None
             changes.append(Change(place, kind, old_text, new_text, *distance, shape))
-    moved = layers(a, first, second, path, changes) if by_layer else ()
+    moved = measure_layers(a, first, second, path, changes) if by_layer else ()
     return Diff(a.checkpoint.ref, b.checkpoint.ref, tuple(changes), unchanged, moved)
 
 

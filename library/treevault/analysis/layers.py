@@ -30,7 +30,7 @@ class _Weight(NamedTuple):
     before: Tree
 
 
-def layers(
+def measure_layers(
     reader: Reader, before: Tree, after: Tree, path: str, changes: Sequence[Change]
 ) -> tuple[Layer, ...]:
     """Take each layer's weights together as one vector. `reader` holds the tree `before`."""

@@ -1,14 +1,15 @@
 """The four analyses, worked out in this process from a store's bytes."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 from treevault.analysis.averaging import averaged, check_count, with_sources
 from treevault.analysis.differences import compare
+from treevault.analysis.layers import measure_layers
 from treevault.analysis.nonfinite import search
 from treevault.analysis.places import values_with_paths
-from treevault.analysis.results import Diff, LeafStats, Nonfinite
+from treevault.analysis.results import Change, Diff, Layer, LeafStats, Nonfinite
 from treevault.analysis.statistics import leaf_stats
 from treevault.transfer.reader import Reader
 from treevault.transfer.writer import Writer
@@ -36,18 +37,13 @@ class LocalAnalyses:
 
         With `layers`, also say how far each layer moved, which reads its unchanged arrays too.
         """
-        with Reader(self.store, a) as before, Reader(self.store, b) as after:
-            reserve(_BUFFERS)
-            for reader in before, after:
-                reserve_for(
-                    select(reader.content.tree, path),
-                    node=1100,
-                    leaf=900,
-                    array=600,
-                    text=2,
-                    paths=2,
-                )
+        with self._pair(a, b, path) as (before, after):
             return compare(before, after, path, layers)
+
+    def layers(self, a: Ref, b: Ref, changes: Sequence[Change]) -> tuple[Layer, ...]:
+        """Say how far each layer moved, given the changes of the whole tree from `a` to `b`."""
+        with self._pair(a, b, "") as (before, after):
+            return measure_layers(before, before.content.tree, after.content.tree, "", changes)
 
     def stats(self, ref: Ref, path: str = "") -> list[LeafStats]:
         """Describe the values of each leaf and Zero, in the whole tree or below `path`."""
@@ -92,3 +88,13 @@ class LocalAnalyses:
             )
             commit = with_sources(commit, [reader.checkpoint for reader in readers])
             return writer.commit(commit, averaged(readers, writer))
+
+    @contextmanager
+    def _pair(self, a: Ref, b: Ref, path: str) -> Iterator[tuple[Reader, Reader]]:
+        """Open two checkpoints, with the memory that comparing them below `path` takes."""
+        with Reader(self.store, a) as before, Reader(self.store, b) as after:
+            reserve(_BUFFERS)
+            for reader in before, after:
+                tree = select(reader.content.tree, path)
+                reserve_for(tree, node=1100, leaf=900, array=600, text=2, paths=2)
+            yield before, after

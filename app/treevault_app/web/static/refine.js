@@ -1,6 +1,6 @@
 // Sorting, paging and filtering redraw the page in place, keeping focus, ticks and scrolling.
 
-import { complain, fetchFor, isPlain, on } from "./fetching.js";
+import { complain, fetchFor, fill, isPlain, on } from "./fetching.js";
 
 const main = document.querySelector("main");
 const picks = new Map(); // The rows that were ticked, also on other pages of the table.
@@ -9,7 +9,9 @@ export function redraw(markup) {
   const focused = document.activeElement;
   const scrolled = main.querySelector("#table")?.scrollLeft;
   const typed = focused.matches("input[type=search]") && [focused.value, focused.selectionStart];
+  const slow = main.querySelector("[data-slow]");
   main.replaceChildren(...markup.querySelector("main").childNodes);
+  showSlowPart(slow);
   for (const { name, value, form, type } of picks.values()) {
     const inputs = [...main.querySelectorAll(`input[form="${form}"]`)];
     const input = inputs.find((each) => each.name === name && each.value === value);
@@ -24,6 +26,14 @@ export function redraw(markup) {
     again.setSelectionRange(typed[1], typed[1]);
   }
 }
+
+// The slow part of a page is fetched after the rest, and stays through a redraw.
+function showSlowPart(earlier) {
+  const part = main.querySelector("[data-slow]");
+  if (part && part.dataset.slow === earlier?.dataset.slow) part.replaceWith(earlier);
+  else if (part) fill(part, part.dataset.slow);
+}
+showSlowPart();
 
 function keepUnseen(form, inputs, { name, value, type }) {
   for (const input of inputs) if (input.name === name && type === "radio") input.checked = false;

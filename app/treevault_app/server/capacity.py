@@ -78,6 +78,7 @@ class Capacity:
         self.small_bodies = Budget("other bodies", 2 * SMALL_BODY, patience, 4 * KiB)
         self._long = Budget("other long jobs", _LONG_JOBS, patience)
         self._transfer_threads = CapacityLimiter(math.inf)
+        self._parser_thread = CapacityLimiter(1)
 
     async def reserve(self, nbytes: int) -> None:
         """Reserve memory for the request. If that means waiting, a thread does it."""
@@ -93,6 +94,10 @@ class Capacity:
     async def small(self, function: Callable[..., T], *args: Any) -> T:
         """Run brief work in the threads that small requests share."""
         return await to_thread.run_sync(function, *args)
+
+    async def parse(self, function: Callable[..., T], *args: Any) -> T:
+        """Run work that never waits. It holds the GIL, so one thread does all of it."""
+        return await to_thread.run_sync(function, *args, limiter=self._parser_thread)
 
     async def long(self, function: Callable[..., T], *args: Any) -> T:
         """Run a job that may read whole checkpoints."""

@@ -8,11 +8,13 @@ from fastapi.routing import APIRoute
 
 from treevault_app.server.admission import admit, repository_of
 from treevault_app.server.bodies import media_type, reserve_small_body
+from treevault_app.server.capacity import Capacity
 from treevault_app.server.problems import PROBLEM_JSON, problem_of, wrong_media_type
 from treevault_app.server.replies import JsonReply
 from treevault_app.server.roles import declared_role
 from treevault_schemas.chunks import hash_of
 from treevault_schemas.errors import InvalidInput, TreevaultError, did_you_mean
+from treevault_schemas.limits import KiB
 from treevault_schemas.refs import Ref, make_ref
 from treevault_schemas.scalars import Json
 from treevault_schemas.strict_json import decode_text, parse_json
@@ -31,6 +33,8 @@ HoldInPath = Annotated[
 After = Annotated[str | None, Query(description="The `next` of the page before.")]
 Limit = Annotated[int, Query(ge=1, le=10_000, description="Items on a page.")]
 
+_PARSED_AT_ONCE = 64 * KiB
+"""A longer body could hold up the event loop, so a thread parses it."""
 _PROBLEM = {"content": {PROBLEM_JSON: {"schema": {"$ref": "#/components/schemas/Problem"}}}}
 
 
@@ -109,8 +113,12 @@ class _StrictRequest(Request):
     async def json(self) -> Json:
         try:
             text = decode_text(await self.body())
-            await self.app.state.capacity.reserve(len(text) + 2 * weigh_json(text))
-            return parse_json(text, "the body")
+            capacity: Capacity = self.app.state.capacity
+            if len(text) <= _PARSED_AT_ONCE:
+                await capacity.reserve(len(text) + 2 * weigh_json(text))
+                return parse_json(text, "the body")
+            await capacity.reserve(len(text) + 2 * await capacity.parse(weigh_json, text))
+            return await capacity.parse(parse_json, text, "the body")
         except TreevaultError as error:
             raise problem_of(error) from None
 

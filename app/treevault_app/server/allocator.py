@@ -9,14 +9,16 @@ _M_ARENA_MAX = -8
 
 
 def share_one_arena() -> None:
-    """glibc keeps what each thread frees for that thread. Blob-sized buffers pass through dozens
-    of threads here, so each would sit on its own spare megabytes. Call this before they start."""
+    """Have all threads that start later share glibc's free memory.
+
+    Chunks pass through dozens of threads, and each would otherwise keep its own spare megabytes.
+    """
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 def collect_less_often() -> None:
-    """Requests make many objects and few cycles. What start-up made is never garbage."""
+    """Look for cycles seldom, since requests make few, and never among what start-up made."""
     gc.freeze()
     gc.set_threshold(10_000)
 
@@ -28,5 +30,5 @@ def return_free_memory() -> None:
 
 
 def switch_threads_often() -> None:
-    """A small request needs the GIL dozens of times, and waits each time for the busy threads."""
+    """Pass the GIL on sooner, since a small request waits for it dozens of times."""
     sys.setswitchinterval(0.001)

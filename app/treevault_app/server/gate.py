@@ -1,4 +1,4 @@
-"""The one middleware. Each request is admitted, bounded, answered even if it fails, and logged."""
+"""The middleware that checks and bounds each request, answers it even if it fails, and logs it."""
 
 import asyncio
 import logging

@@ -142,7 +142,7 @@ class Memory:
                 self._changed.notify_all()
 
     def _can_wait(self, account: Account) -> bool:
-        """Waiting is a deadlock if all other holders wait too: the last to find out gives up."""
+        """Say whether another holder can still give memory back. If all wait, one gives up."""
         others = self._holders - {account}
         return bool(others - self._stuck if account in self._holders else others)
 

@@ -15,12 +15,12 @@ back in any of them. Errors are RFC 9457 problem documents with a stable `code`.
 TAGS = [
     {"name": "checkpoints", "description": "Save, load, look into and delete."},
     {"name": "files", "description": "The files beside a tree, such as a config."},
-    {"name": "runs", "description": "Lists, tags and retention."},
+    {"name": "runs", "description": "Lists, tags, retention, the trash and the history."},
     {"name": "types", "description": "Descriptions of the classes that bodies name."},
     {"name": "analysis", "description": "Questions answered without loading a checkpoint."},
     {"name": "operations", "description": "Health, metrics, verify and gc."},
     {"name": "service", "description": "Projects, quotas and tokens."},
-    {"name": "client", "description": "What the Python client uses to move only missing blobs."},
+    {"name": "client", "description": "What the Python client uses to move only missing chunks."},
 ]
 
 BINARY = {"schema": {"type": "string", "format": "binary"}}

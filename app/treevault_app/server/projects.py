@@ -25,7 +25,7 @@ class Entry:
 
     @property
     def folder(self) -> str:
-        """A name that is used again gets a new folder, which no late write of the old can reach."""
+        """Give each use of a name its own folder, which no late write of the last can reach."""
         return self.name if self.generation == 1 else f"{self.name}.{self.generation}"
 
 

@@ -51,7 +51,7 @@ async def _upload(
         Header(min_length=1, max_length=255, description="Makes the request safe to repeat."),
     ] = None,
 ) -> str | None:
-    """A repository commits each upload once, so the key only has to name the upload."""
+    """Turn the key into the id of an upload, which a repository commits only once."""
     return idempotency_key and hash_of(f"Idempotency-Key: {idempotency_key}".encode())[:32]
 
 
@@ -74,7 +74,7 @@ def api_router(tag: str) -> APIRouter:
 
 
 class _StrictRoute(APIRoute):
-    """FastAPI ignores a parameter that it does not know, but `?dryrun=true` must not delete."""
+    """A route that refuses what FastAPI would ignore, so that `?dryrun=true` deletes nothing."""
 
     def __init__(self, path: str, endpoint: Callable[..., Any], **options: Any) -> None:
         role = declared_role(endpoint)

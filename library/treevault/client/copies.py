@@ -27,7 +27,7 @@ class _Last:
 
 
 class Copies:
-    """By slot. One save uses them at a time, and no two of its threads have the same slot."""
+    """The copies by slot. One save uses them at a time, and no two of its threads share a slot."""
 
     def __init__(self) -> None:
         self._last: dict[str, _Last] = {}
@@ -64,7 +64,7 @@ def _is_near(last: _Last, piece: Piece) -> bool:
 
 
 def _copy(data: Buffer, spare: memoryview | None) -> memoryview:
-    """Memory that is used again costs no page faults."""
+    """Copy the data, if possible into `spare`, which costs no page faults."""
     copy = np.frombuffer(spare, np.uint8) if spare else np.empty(len(data), np.uint8)
     copy[:] = np.frombuffer(data, np.uint8)
     return copy.data

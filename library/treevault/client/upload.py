@@ -59,7 +59,7 @@ class RemoteUpload:
         return chunks
 
     def flush(self) -> None:
-        """What was put is durable already."""
+        """Do nothing, since what was put is durable already."""
 
     def invite(self, ranks: int, probes: Iterable[Buffer]) -> list[Json]:
         return [{}] * ranks  # Each asks the server itself.
@@ -68,7 +68,7 @@ class RemoteUpload:
         return {}
 
     def hear(self, findings: Sequence[Json]) -> None:
-        """The server has made all the findings itself."""
+        """Do nothing, since the server has made all the findings itself."""
 
     def commit(self, commit: Commit, content: Content, inline: Sequence[Piece] = ()) -> Checkpoint:
         text = manifest_text(content)
@@ -78,7 +78,7 @@ class RemoteUpload:
         return decode(Checkpoint, self._session.call(request))
 
     def close(self) -> None:
-        """Nothing is held here."""
+        """Do nothing, since only the server holds anything for the upload."""
 
     def _look_up(
         self, wanted: Sequence[tuple[str, int, str]], again: bool = False
@@ -116,5 +116,5 @@ class RemoteUpload:
 
 
 def _hashed(pieces: Sequence[Piece]) -> list[Piece]:
-    """The server hashes what arrives, so an array that changes meanwhile is refused there."""
+    """Give each piece its hash. The server checks it, and so refuses an array that changes."""
     return [piece._replace(hash=chunk_hash(piece.data)) for piece in pieces]

@@ -62,7 +62,7 @@ def _encode_piece(piece: Piece) -> Json:
 
 
 def decode_pieces(rows: Json) -> list[Announced]:
-    """The inverse of what `frames` lists, for data from anyone."""
+    """Check and decode the list of pieces that `frames` makes."""
 
     def announced(row: Json) -> Announced:
         match row:

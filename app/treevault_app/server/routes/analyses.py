@@ -51,7 +51,7 @@ async def diff(
     path: Subtree = "",
     layers: Annotated[bool, Query(description="Also say how far each layer moved.")] = False,
 ) -> Response:
-    """What differs from one checkpoint to another. Leaves with equal hashes are not read."""
+    """Say what differs from one checkpoint to another. Leaves with equal hashes are not read."""
     refs = parse_ref(a), parse_ref(b)
     return await _answer(request, LocalAnalyses(repository).diff, *refs, path, layers)
 
@@ -59,7 +59,7 @@ async def diff(
 @router.get("/v1/runs/{run}/checkpoints/{at}/stats", response_model=list[analysis.LeafStats])
 @needs("read")
 async def stats(request: Request, repository: Repo, ref: RefInPath, path: Subtree = "") -> Response:
-    """The range, mean, standard deviation, histogram, and NaN and Inf counts of each leaf."""
+    """Get each leaf's range, mean, standard deviation, histogram, and NaN and Inf counts."""
     return await _answer(request, LocalAnalyses(repository).stats, ref, path)
 
 
@@ -71,7 +71,7 @@ async def first_nonfinite(
     run: RunInPath,
     strict: Annotated[bool, Query(description="Count masks and placeholders too.")] = False,
 ) -> Response:
-    """The run's first checkpoint with a NaN or an Inf in its tree or its metrics, or null."""
+    """Find the run's first checkpoint with a NaN or an Inf in its tree or metrics, or null."""
     return await _answer(request, LocalAnalyses(repository).first_nonfinite, run, strict)
 
 

@@ -26,7 +26,7 @@ Force = Annotated[bool, Query(description="Needed where a tagged checkpoint woul
 def list_checkpoints(
     repository: Repo, run: RunInPath, after: After = None, limit: Limit = 1000
 ) -> Response:
-    """By step. A run without checkpoints has an empty page."""
+    """List the run's checkpoints by step. A run without any has an empty page."""
     page = repository.checkpoints(check_run(run), after, limit)
     return page_reply(page.items, page.next)
 
@@ -34,14 +34,14 @@ def list_checkpoints(
 @router.get("/v1/runs/{run}/checkpoints/{at}/info", response_model=api.Checkpoint)
 @needs("read")
 def get_info(repository: Repo, ref: RefInPath) -> Response:
-    """Its step, tags, metrics, meta and size."""
+    """Get a checkpoint's step, tags, metrics, meta and size."""
     return JsonReply(encode(repository.checkpoint(ref)))
 
 
 @router.get("/v1/runs/{run}/checkpoints/{at}/treespec", response_model=api.Treespec)
 @needs("read")
 def get_treespec(repository: Repo, ref: RefInPath) -> Response:
-    """Its structure, in protocol 1 of `torch.utils._pytree`."""
+    """Get a checkpoint's structure, in protocol 1 of `torch.utils._pytree`."""
     content = repository.manifest(ref).content
     reserve_for(content.tree, node=700, leaf=120, text=4)
     return JsonReply(encode_treespec(content.tree, content.types))
@@ -50,7 +50,7 @@ def get_treespec(repository: Repo, ref: RefInPath) -> Response:
 @router.get("/v1/runs/{run}/checkpoints/{at}/manifest", response_model=api.Manifest)
 @needs("read")
 def get_manifest(request: Request, repository: Repo, ref: RefInPath) -> Response:
-    """Its structure, its types, and the dtype, shape and chunks of each leaf."""
+    """Get a checkpoint's structure and types, and the dtype, shape and chunks of each leaf."""
     return manifest_reply(request, *repository.manifest_text(ref))
 
 
@@ -64,14 +64,14 @@ def delete_checkpoint(
         str | None, Query(description="Only if it has this id, so that a repeat is safe.")
     ] = None,
 ) -> None:
-    """Put it in the trash."""
+    """Put the checkpoint in the trash."""
     repository.delete([ref], force, id=id)
 
 
 @router.post("/v1/runs/{run}/checkpoints/{at}/label", response_model=api.Checkpoint)
 @needs("save")
 def label(repository: Repo, ref: RefInPath, given: api.Label) -> Response:
-    """Merge metrics and meta into its own. A null removes a key."""
+    """Merge metrics and meta into the checkpoint's own. A null removes a key."""
     changes = decode_metrics(given.metrics), decode_meta(given.meta)
     return JsonReply(encode(repository.label(ref, *changes)))
 
@@ -86,5 +86,5 @@ def fork(request: Request, repository: Repo, ref: RefInPath, name: api.Name) -> 
 @router.post("/v1/runs/{run}/checkpoints/{at}/rollback", response_model=api.Checkpoints)
 @needs("write")
 def rollback(repository: Repo, ref: RefInPath, force: Force = False) -> Response:
-    """Make it the run's latest. The reply has the later steps, which go to the trash."""
+    """Make the checkpoint its run's latest. The reply has the later steps, which go to the trash."""
     return page_reply(repository.rollback(ref, force))

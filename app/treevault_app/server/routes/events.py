@@ -43,7 +43,7 @@ async def stream_events(
     timeout: Annotated[float | None, Query(ge=0, description="End after so much quiet.")] = None,
     last_event_id: Annotated[int | None, Header(ge=0, description="Overrides `after`.")] = None,
 ) -> Response:
-    """The history as server-sent events, each with its id and its JSON."""
+    """Stream the history as server-sent events, each with its id and its JSON."""
     start = after if last_event_id is None else last_event_id
     if start is None:
         start = (await to_thread.run_sync(repository.summary)).last_event
@@ -61,7 +61,7 @@ async def next_events(
     run: OneRun = None,
     wait: Annotated[float, Query(ge=0, le=LONGEST_WAIT, description="In seconds.")] = 0,
 ) -> Response:
-    """The next events as JSON, as soon as there are any or `wait` is over."""
+    """Get the next events as JSON, as soon as there are any or `wait` is over."""
     news = await next_news(repository, _checked(run), after, wait)
     await check_again(request)
     return JsonReply(encode(news))

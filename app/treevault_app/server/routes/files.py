@@ -47,7 +47,7 @@ class Files(BaseModel):
 def list_files(
     repository: Repo, ref: RefInPath, after: After = None, limit: Limit = 1000
 ) -> Response:
-    """The checkpoint's files, by name."""
+    """List the checkpoint's files by name."""
     files = repository.manifest(ref).content.files
     names = sorted(name for name in files if name > (after or ""))
     items = [{"name": name, "size": files[name].form.nbytes} for name in names[:limit]]
@@ -60,7 +60,7 @@ def list_files(
 async def get_file(
     request: Request, repository: Repo, ref: RefInPath, name: NameInPath, id: PinnedId = None
 ) -> Response:
-    """One file, always as an attachment. Every byte is verified before it is sent."""
+    """Get one file, always as an attachment. Every byte is verified before it is sent."""
 
     @contextmanager
     def prepare(reply: Response) -> Iterator[Layout]:

@@ -30,7 +30,7 @@ def find(
     meta: Annotated[str, Query(description="A JSON object of keys that it must have.")] = "{}",
     limit: Annotated[int | None, Query(ge=1)] = None,
 ) -> Response:
-    """The checkpoints that match, best first."""
+    """List the checkpoints that match, best first."""
     wanted = decode_meta(parse_json(meta, "meta", nan=True))
     return page_reply(repository.find(Search(pattern, metric, mode, tag, wanted, limit)))
 
@@ -40,7 +40,7 @@ def find(
 def history(
     repository: Repo, run: OneRun = None, after: After = None, limit: Limit = 1000
 ) -> Response:
-    """The changes, oldest first. `after` is an event's id."""
+    """List the changes, oldest first. `after` is an event's id."""
     page = repository.events(run, after, limit)
     return page_reply(page.items, page.next)
 
@@ -48,7 +48,7 @@ def history(
 @router.get("/v1/trash", response_model=api.Deletions)
 @needs("read")
 def trash(repository: Repo, run: OneRun = None) -> Response:
-    """The deletions that can be brought back, oldest first."""
+    """List the deletions that can be brought back, oldest first."""
     return page_reply(repository.trash(run))
 
 
@@ -70,5 +70,5 @@ def undelete(repository: Repo, asked: api.Undelete) -> Response:
 @router.get("/v1/summary", response_model=api.Summary)
 @needs("read")
 def summary(repository: Repo) -> Response:
-    """The repository's id, its stored bytes and its newest event."""
+    """Get the repository's id, its stored bytes and its newest event."""
     return JsonReply(encode(repository.summary()))

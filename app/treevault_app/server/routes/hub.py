@@ -36,8 +36,8 @@ _models, _files = APIRouter(), APIRouter()
 @_files.api_route("/{run}/resolve/{revision}/{name:path}", methods=["GET", "HEAD"])
 @needs("read")
 async def resolve(request: Request, store: Repo, run: str, revision: str, name: str) -> Response:
-    """One file. A name that can move is first redirected to the commit that it stands for now,
-    so that a client's GET and its resumptions get what its HEAD described."""
+    """Send one file. A revision that can move is first redirected to its present commit, so that
+    a client's GET and its resumptions get what its HEAD described."""
 
     @contextmanager
     def prepare(reply: Response) -> Iterator[Layout | tuple[()]]:
@@ -109,7 +109,7 @@ async def paths_info(request: Request, store: Repo, run: str, revision: str) -> 
 @_models.get("/{run}/refs")
 @needs("read")
 def list_refs(store: Repo, run: str) -> Response:
-    """The run's tags, and `main`. Those of checkpoints that make no folder are left out."""
+    """List the run's tags, and `main`. Those of checkpoints that make no folder are left out."""
 
     def refs(kind: str, names: list[str]) -> Iterator[Json]:
         for name in names:
@@ -145,7 +145,7 @@ def list_models(store: Repo, search: str = "") -> Response:
 @router.get("/api/whoami-v2")
 @needs("read")
 async def whoami(request: Request) -> Response:
-    """What `hf auth login` asks before it keeps a token."""
+    """Name the caller, as `hf auth login` asks before it keeps a token."""
     name = caller_of(request).name or OWNER
     token = {"displayName": name, "role": "read"}
     auth = {"type": "access_token", "accessToken": token}
@@ -161,7 +161,7 @@ for _owner in (f"/{OWNER}", ""):
 @router.api_route("/{owner}/{run}/resolve/{rest:path}", methods=["GET", "HEAD"])
 @needs("read")
 async def refuse_other_owners(owner: str) -> None:
-    """`google/gemma` is not the run `gemma`."""
+    """Refuse any other owner, since `google/gemma` is not the run `gemma`."""
     detail = f"a repository here is <run> or {OWNER}/<run>, and this is none of its routes"
     raise hub_problem("RepoNotFound", 404, "no_route", detail)
 

@@ -28,7 +28,7 @@ def take_lease(
     lease: HoldInPath,
     ref: Annotated[str, Query(examples=["gpt2@100"])],
 ) -> Response:
-    """The manifest, whose chunks stay until the lease ends, even if the checkpoint is deleted."""
+    """Get a manifest, and keep its chunks until the lease ends, even if it is deleted."""
     return manifest_reply(request, *repository.manifest_text(parse_ref(ref), _own(request, lease)))
 
 
@@ -39,7 +39,7 @@ def take_lease(
 )
 @needs("read")
 async def read_packs(request: Request, repository: Repo, asked: api.Spans) -> Response:
-    """The bytes of the spans, one after the other, for the client to verify."""
+    """Get the bytes of the spans, one after the other, for the client to verify."""
     spans = [Span(check_pack(pack), offset, size) for pack, offset, size in asked.spans]
     total = sum(span.size for span in spans)
     in_flight = min(total, 2 * CHUNK_SIZE)  # One group is on its way out while the next is read.
@@ -81,7 +81,7 @@ def release_hold(request: Request, repository: Repo, hold: HoldInPath) -> None:
 
 
 def _own(request: Request, hold: str) -> str:
-    """A reader's ids are kept apart, so that it cannot end an upload whose id it has learnt."""
+    """Give a reader ids of its own, so that it cannot end an upload whose id it has learnt."""
     return hold if caller_of(request).may("save") else hash_of(f"reader {hold}".encode())[:32]
 
 

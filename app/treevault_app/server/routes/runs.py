@@ -21,7 +21,7 @@ TagInPath = Annotated[str, Path(examples=["prod"])]
 @router.get("/v1/runs", response_model=api.Runs)
 @needs("read")
 def list_runs(repository: Repo, after: After = None, limit: Limit = 1000) -> Response:
-    """Those with a checkpoint, by name."""
+    """List by name the runs that have a checkpoint."""
     page = repository.runs(after, limit)
     return page_reply(page.items, page.next)
 
@@ -63,7 +63,7 @@ def delete_tag(repository: Repo, run: RunInPath, tag: TagInPath) -> None:
 @router.get("/v1/runs/{run}/retention", response_model=api.Retention)
 @needs("read")
 def get_retention(repository: Repo, run: RunInPath) -> Response:
-    """The run's policy. One that was never set keeps everything."""
+    """Get the run's policy. One that was never set keeps everything."""
     return JsonReply(encode(repository.retention(check_run(run))))
 
 

@@ -142,7 +142,7 @@ class Gate:
             # A reply that has begun is left unfinished, so uvicorn breaks the connection.
             if not exchange.status:
                 reply = problem.reply(exchange.id)
-                if scope["method"] == "GET" and "text/html" in headers.get("accept", ""):
+                if _wants_page(scope["method"], headers):
                     said = problem.status_code, problem.code, problem.detail
                     reply = self._error_page(Request(scope), *said)
                 await reply(scope, receive, exchange.send)
@@ -152,6 +152,11 @@ class Gate:
         finally:
             exchange.at_end.close()
             exchange.check_again = None  # It refers to the request, which refers to the exchange.
+
+
+def _wants_page(method: str, headers: Headers) -> bool:
+    """Say whether a browser shows the reply. It states an Origin when it sends a form."""
+    return "text/html" in headers.get("accept", "") and (method == "GET" or "origin" in headers)
 
 
 def _check_version(headers: Headers) -> None:

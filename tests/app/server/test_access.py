@@ -102,6 +102,12 @@ def test_a_browser_gets_each_failure_as_a_page(locked, path, status):
     assert (reply.status_code, reply.text[:14].lower()) == (status, "<!doctype html")
 
 
+def test_a_browsers_refused_form_gets_a_page(locked):
+    headers = {"accept": "text/html", "origin": "http://elsewhere.invalid"}
+    reply = httpx.post(f"{locked.url}/sign-in", headers=headers)
+    assert reply.status_code == 403 and reply.headers["content-type"].startswith("text/html")
+
+
 def test_the_client_takes_its_token_from_the_environment(locked, monkeypatch):
     monkeypatch.delenv("TREEVAULT_TOKEN", raising=False)
     with pytest.raises(Unauthorized, match="TREEVAULT_TOKEN"):

@@ -86,5 +86,5 @@ def fork(request: Request, repository: Repo, ref: RefInPath, name: api.Name) -> 
 @router.post("/v1/runs/{run}/checkpoints/{at}/rollback", response_model=api.Checkpoints)
 @needs("write")
 def rollback(repository: Repo, ref: RefInPath, force: Force = False) -> Response:
-    """Make the checkpoint its run's latest. The reply has the later steps, which go to the trash."""
+    """Make the checkpoint its run's latest. The later steps go to the trash, and are listed."""
     return page_reply(repository.rollback(ref, force))

@@ -89,7 +89,7 @@ async def load(
     flat: Annotated[bool, Query(description="As a treespec and a list of leaves.")] = False,
     id: PinnedId = None,
 ) -> Response:
-    """Get the tree, a subtree, or a slice of one array. Every byte is verified before it is sent."""
+    """Get the tree, a subtree, or a slice of one array. Every byte is verified first."""
     chosen = reply_format(request.headers.get("accept", ""), format)
 
     @contextmanager

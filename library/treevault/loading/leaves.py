@@ -39,8 +39,20 @@ class LeafMatcher:
     def __init__(self, rebuilder: Rebuilder, in_place: bool) -> None:
         self._rebuilder, self._options, self._in_place = rebuilder, rebuilder.options, in_place
         self._slots = rebuilder.slots
+        self._by_memory: dict[Hashable, Plan] = {}
 
     def array(self, saved: Tree, template: Any, framework: Framework, path: str) -> Plan:
+        plan = self._array(saved, template, framework, path)
+        if self._in_place or self._options.missing != "keep" or not framework.is_writable(template):
+            return plan
+        # Files leave out tied weights. Kept as it is, one would undo the load of its twin.
+        memory = framework.identity(template) or object()
+        if saved is ABSENT:
+            return lambda: self._by_memory.get(memory, plan)()
+        self._by_memory.setdefault(memory, plan)
+        return plan
+
+    def _array(self, saved: Tree, template: Any, framework: Framework, path: str) -> Plan:
         if saved is ABSENT and self._options.missing != "zeros":
             if self._options.missing == "keep" and framework.is_abstract(template):
                 raise TreeMismatch(

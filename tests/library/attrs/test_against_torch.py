@@ -436,3 +436,21 @@ def test_a_compiled_model_loads_into_a_plain_one_and_back(vault):
     vault.save("run", track(plain))
     vault.load("run", into=track(torch.compile(again, backend="eager")), rename={"": "_orig_mod."})
     assert differences(saved.state_dict(), again.state_dict()) == []
+
+
+@pytest.mark.parametrize("left_out", ["0.weight", "2.weight"])
+def test_a_tied_weight_that_was_saved_under_one_name_is_loaded_under_both(vault, left_out):
+    saved = tied()
+    vault.save("run", {k: v for k, v in saved.state_dict().items() if k != left_out})
+    copied = tied()
+    copied.load_state_dict(vault.load("run", like=tied().state_dict(), missing="keep"))
+    assert differences(saved.state_dict(), copied.state_dict()) == []
+    for missing in ("keep", "zeros"):
+        hooked = tied()
+        hooked.register_load_state_dict_pre_hook(lambda *_: None)
+        with torch.device("meta"):
+            empty = tied()
+        for model in (hooked, empty):
+            vault.load("run", into=track(model), missing=missing)
+            assert model[0].weight is model[2].weight
+            assert torch.equal(model[0].weight, saved[0].weight)

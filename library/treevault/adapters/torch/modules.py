@@ -6,7 +6,7 @@ saved under its name, and it alone can say whether that fits.
 """
 
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -45,6 +45,7 @@ def module_template(module: Module, saved: Tree, rules: LoadRules) -> StateTempl
         else set()
     )
     weights = {key for key, _, _ in _tensors(module)}
+    tied = _tied_to(module, stored) if on_meta and rules.missing != "error" else set()
     unread, faults = UnreadTensors(), []
     template: dict[Any, Any] = OrderedDict()
     for key in state | stored:
@@ -55,7 +56,7 @@ def module_template(module: Module, saved: Tree, rules: LoadRules) -> StateTempl
         ):
             faults.append((f"[{key!r}]", cause))
             template[key] = AsSaved()
-        elif key not in stored and (handed_over or key in offloaded):
+        elif key not in stored and (handed_over or key in offloaded or key in tied):
             continue  # `load_state_dict` reports it, unless a migration supplies it.
         elif handed_over or (key in stored and _takes_its_shape(value, leaf)):
             if key in weights and not rules.cast and (cause := _other_dtype(value, leaf)):
@@ -108,6 +109,13 @@ def _tensors(module: Module) -> Iterator[tuple[str, Module, str]]:
         for named in (owner.named_parameters, owner.named_buffers):
             for name, _ in named(recurse=False, remove_duplicate=False):
                 yield _prefix(path) + name, owner, name
+
+
+def _tied_to(module: Module, keys: Container[Any]) -> set[str]:
+    """Find every key of the tensors that have one of these keys."""
+    ids = {key: id(getattr(owner, name)) for key, owner, name in _tensors(module)}
+    wanted = {held for key, held in ids.items() if key in keys}
+    return {key for key, held in ids.items() if held in wanted}
 
 
 def _is_meta(value: Any) -> bool:
@@ -208,9 +216,10 @@ def _load(
     if "strict" not in options or not (missing or extra):
         return None
     current = module.state_dict()
-    for key in missing if rules.missing == "zeros" else ():
-        if _is_shaped(current.get(key)):
-            current[key].zero_()
+    if rules.missing == "zeros":
+        for key in set(missing) - _tied_to(module, current.keys() - set(missing)):
+            if _is_shaped(current.get(key)):
+                current[key].zero_()
     # A batch norm supplies its own count, also when it loads nothing.
     loaded = {
         key for key in current.keys() - set(missing) if not key.endswith("num_batches_tracked")
@@ -229,7 +238,8 @@ def _restore_sharing(before: list[tuple[Module, str, torch.Tensor]]) -> None:
     ties those that were saved as one, and parts those that had memory from their optimizer."""
     replaced: dict[int, Any] = {}
     addresses = set()
-    for owner, name, old in before:
+    # Those that were loaded go first, for a tied one that the checkpoint has under one name only.
+    for owner, name, old in sorted(before, key=lambda item: getattr(*item[:2]) is item[2]):
         new = getattr(owner, name)
         if not old.is_meta and new is not old and new.shape == old.shape:
             with torch.no_grad():

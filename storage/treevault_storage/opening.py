@@ -100,13 +100,13 @@ def _is_upgrading(catalog: Catalog) -> bool:
     return not is_absent(catalog.database) and catalog.read(is_marked)
 
 
-def _has_files(backend: Backend) -> bool:
+def has_files(backend: Backend) -> bool:
     return any(listing(backend, folder) for folder in (LOG, PACKS, REPACKED, BLOBS))
 
 
 def _check_free(backend: Backend, create: bool) -> Marker | None:
     """Raise unless a repository may be made here. Returns the marker of one that just was."""
-    if _has_files(backend) or format1.exists(backend):
+    if has_files(backend) or format1.exists(backend):
         if marker := read_marker(backend):
             return marker
         raise RepositoryError(
@@ -130,7 +130,7 @@ def _create(backend: Backend, catalog: Catalog) -> tuple[Marker, Head]:
             return marker, records.head
         if records:
             raise foreign_catalog(name, backend, records.head.location)
-        if _has_files(backend):
+        if has_files(backend):
             raise _lost(backend, catalog.database)
         tables.create_tables(tx)
         if marker is None:
@@ -138,7 +138,7 @@ def _create(backend: Backend, catalog: Catalog) -> tuple[Marker, Head]:
         Records.clear(tx, head := new_head(backend, marker.id))
         return marker, head
 
-    if _has_files(backend) and is_absent(catalog.database):
+    if has_files(backend) and is_absent(catalog.database):
         raise _lost(backend, catalog.database)
     return catalog.write(create)
 

@@ -167,6 +167,18 @@ def test_a_sound_catalog_makes_up_for_the_lost_end_of_the_log(place, repository,
     assert contents(repository) == before and repository.verify().ok
 
 
+@pytest.mark.parametrize("saves", [0, 2])
+def test_a_sound_catalog_is_better_than_no_log_whatever_packs_there_are(directory, saves):
+    (repository := directory.open()).change_settings(lambda settings: settings.put("quota", 5))
+    repository.set_retention("r", {"keep_last": 5})
+    for tree in (A, B)[:saves]:
+        save(repository, "r", tree)
+    directory.close()
+    directory.files.remove(listing(directory.files, LOG) + directory.packs()[:1])
+    assert recover(directory.location).checkpoints == saves
+    assert directory.open().setting("quota") == 5
+
+
 def test_older_files_that_are_put_back_win_over_the_catalog(directory, tmp_path):
     save(repository := directory.open(), "r", A)
     older = directory.copy_to(tmp_path / "older")

@@ -13,7 +13,7 @@ from treevault_storage.catalog.databases.sqlite import InMemory, SQLite
 from treevault_storage.catalog.records import Head, Records
 from treevault_storage.catalog.transactions import Catalog, Transaction
 from treevault_storage.catalog.unsound import UnsoundCatalog
-from treevault_storage.layout import DAMAGED, FORMAT, LOG, MARKER, PACKS, listing
+from treevault_storage.layout import DAMAGED, FORMAT, LOG, MARKER, listing
 from treevault_storage.log.files import Replayed, entry_key, replay, sealed, write_snapshot
 from treevault_storage.log.ledger import logged_records
 from treevault_storage.marker import (
@@ -27,6 +27,7 @@ from treevault_storage.marker import (
 )
 from treevault_storage.opening import (
     database_for,
+    has_files,
     is_absent,
     is_embedded,
     open_ledger,
@@ -78,7 +79,7 @@ def recover(location: str | os.PathLike[str], catalog: str | None = None) -> Rec
         if head and head.number > state.number:
             with suppress(UnsoundCatalog):
                 state = opened.read(lambda tx: _with_lost_end(tx, database.name, backend, state))
-        if not listing(backend, LOG) and listing(backend, PACKS) and not state.damaged:
+        if not (state.damaged or listing(backend, LOG)) and has_files(backend):
             state.damaged.append(entry_key(1))  # So that gc spares the packs.
         if marker is None:
             id = head.repository if head else uuid.uuid4().hex
@@ -119,9 +120,10 @@ def _with_lost_end(tx: Transaction, name: str, backend: Backend, state: Replayed
     records = Records(tx, name)
     records.audit()
     found = {id: backend.stat(pack["file"]) for id, pack in records.scan("pack/")}
-    if not any(stat and f"pack/{id}" not in state.records for id, stat in found.items()):
+    has_orphans = any(stat and f"pack/{id}" not in state.records for id, stat in found.items())
+    if not has_orphans and (found or state.number):  # A server's root may have only settings.
         return state
-    if not all(found.values()):
+    if state.number and not all(found.values()):
         return replace(state, damaged=[*state.damaged, entry_key(state.number + 1)])
     number = records.head.number
     write_snapshot(backend, number, sealed(number, logged_records(records)))

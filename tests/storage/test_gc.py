@@ -177,6 +177,24 @@ Repository(sys.argv[1]).delete([Ref("r")], trash=False)
     assert not directory.packs()
 
 
+@pytest.mark.slow
+def test_a_script_s_last_background_save_commits_however_many_packs_it_has(directory):
+    script = """
+import sys, threading, treevault
+from treevault_storage.packs.admission import Admission
+
+vault, tree = treevault.open(sys.argv[1]), {}
+for n in range(20):
+    tree[str(n)] = bytes([n]) * 70_000
+    vault.save("r", tree)
+check = Admission.check
+Admission.check = lambda *args: (threading.main_thread().join(), check(*args))
+vault.save_async("r", tree, step=99)
+"""
+    subprocess.run([sys.executable, "-c", script, directory.location], check=True)
+    assert directory.open().checkpoint(Ref("r")).step == 99
+
+
 def test_the_log_stays_short_and_still_has_everything(place, repository, monkeypatch):
     monkeypatch.setattr(housekeeping, "ENTRIES_PER_SNAPSHOT", 4)
     repository.set_retention("r", {"keep_last": 2})

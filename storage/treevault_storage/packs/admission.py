@@ -1,7 +1,6 @@
 """Checking that all which a manifest needs is stored, and then entering it in the records."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Mapping, Sequence
 
 from treevault_schemas.chunks import Chunk
 from treevault_schemas.errors import InvalidInput, MissingChunks
@@ -17,8 +16,7 @@ from treevault_storage.packs.index import Index
 from treevault_storage.packs.reuse import Reuse
 from treevault_storage.packs.soundness import DEAD
 from treevault_storage.packs.uses import Pack, Stored, add_manifest, get_pack, put_pack
-
-_THREADS = 16
+from treevault_storage.threads import ask_each
 
 
 class Overtaken(Exception):
@@ -99,20 +97,11 @@ class Admission:
         def records_of(records: Records) -> dict[str, Pack]:
             return {id: pack for id in unseen if (pack := get_pack(records, id))}
 
-        def indexes_of(ids: Iterable[str]) -> dict[str, Index | None]:
-            return {id: self._index(id) for id in ids}
-
         unseen = sorted(
             id for id in uses if not (id in own or id in self._known or id in self._new)
         )
         self._known |= self._ledger.read(records_of) if unseen else {}
-        if len(uses) > _THREADS:
-            shares = [list(uses)[start::_THREADS] for start in range(_THREADS)]
-            with ThreadPoolExecutor(_THREADS, "treevault-commit") as pool:
-                found = {id: i for part in pool.map(indexes_of, shares) for id, i in part.items()}
-            indexes = {id: found[id] for id in uses}
-        else:
-            indexes = indexes_of(uses)
+        indexes = ask_each(self._index, uses)
         for id, index in indexes.items():
             if not covers((self._known.get(id) or self._new[id]).kept, uses[id]):
                 raise self._missing(id)

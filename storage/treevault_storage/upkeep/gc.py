@@ -32,6 +32,7 @@ from treevault_storage.packs.uses import (
 from treevault_storage.runs import receipts, trash
 from treevault_storage.runs.change import Change
 from treevault_storage.runs.state import UNCOUNTED
+from treevault_storage.threads import ask_each
 
 _STRAY = "stray"
 
@@ -138,8 +139,8 @@ def _remove_dead(ledger: Ledger, packs: Packs) -> tuple[int, int]:
     if not dead:
         return 0, 0
     ledger.flush()  # Another process may have given them up just now.
-    stats = list(filter(None, map(ledger.backend.stat, dead)))
-    indexes = {key: packs.index(pack_in(key), key) for key in dead}
+    stats = list(filter(None, ask_each(ledger.backend.stat, dead).values()))
+    indexes = ask_each(lambda key: packs.index(pack_in(key), key), dead)
     ledger.backend.remove(list(dead))
 
     def forget(records: Records) -> None:

@@ -26,6 +26,7 @@ from treevault_schemas.chunks import hash_of
 from treevault_schemas.descriptions import Description
 from treevault_schemas.errors import Damaged, Forbidden, RepositoryError
 from treevault_storage.backends import open_backend
+from treevault_storage.upkeep import format1
 
 FIXTURE = pathlib.Path(__file__).with_name("format1")
 
@@ -238,7 +239,7 @@ def test_the_upgrade_survives_a_crash_at_any_operation(tmp_path, power_cut):
 
 
 @pytest.mark.slow
-def test_it_opens_on_s3_with_postgresql(copy, seaweed, postgres):
+def test_it_opens_on_s3_with_postgresql(copy, seaweed, postgres, monkeypatch):
     location, catalog = seaweed.location(), postgres.database()
     bucket, tables = open_backend(location), sqlalchemy.MetaData()
     for path in copy.rglob("*"):
@@ -255,6 +256,14 @@ def test_it_opens_on_s3_with_postgresql(copy, seaweed, postgres):
                 writing.execute(table.insert().values(**row))
         writing.execute(tables.tables["repository"].update().values(location=json.dumps(location)))
 
+    def rebuild(tx, *args, **options):
+        """A large bucket takes longer to look through than a transaction may usually stand idle."""
+        limit = tx.connection.exec_driver_sql("SHOW idle_in_transaction_session_timeout").scalar()
+        assert limit == "0"
+        return real(tx, *args, **options)
+
+    real = format1.rebuild
+    monkeypatch.setattr(format1, "rebuild", rebuild)
     with treevault.open(location, catalog=catalog) as vault:
         check_values(vault)
         assert vault.save("other", compressed_tree()).new_bytes == 0

@@ -50,6 +50,11 @@ class Transaction:
     def command(self, sql: str) -> None:
         self._cursor.execute(sql)
 
+    def allow_pauses(self) -> None:
+        """Lift the limit on standing idle, for work that reads a whole repository's files."""
+        if self.connection.dialect.name == "postgresql":
+            self.command("SET LOCAL idle_in_transaction_session_timeout = 0")
+
     def _compiled(self, statement: ClauseElement) -> tuple[str, dict[str, Any]]:
         key = self.connection.dialect.name, statement
         if key not in _COMPILED:

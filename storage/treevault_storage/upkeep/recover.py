@@ -35,6 +35,7 @@ from treevault_storage.opening import (
 )
 from treevault_storage.packs.files import Packs
 from treevault_storage.runs.listing import every_run
+from treevault_storage.threads import ask_each
 from treevault_storage.upkeep import format1
 from treevault_storage.upkeep.rebuild import rebuild
 
@@ -89,6 +90,7 @@ def recover(location: str | os.PathLike[str], catalog: str | None = None) -> Rec
         backend.remove(state.spare)
 
         def fill(tx: Transaction) -> Recovered:
+            tx.allow_pauses()
             tables.create_tables(tx)
             new, packs = new_head(backend, marker.id), Packs(backend)
             records = rebuild(tx, database.name, new, packs, state, count_anew=bool(state.damaged))
@@ -119,7 +121,8 @@ def _with_lost_end(tx: Transaction, name: str, backend: Backend, state: Replayed
     """
     records = Records(tx, name)
     records.audit()
-    found = {id: backend.stat(pack["file"]) for id, pack in records.scan("pack/")}
+    files = {id: pack["file"] for id, pack in records.scan("pack/")}
+    found = ask_each(lambda id: backend.stat(files[id]), files)
     has_orphans = any(stat and f"pack/{id}" not in state.records for id, stat in found.items())
     if not has_orphans and (found or state.number):  # A server's root may have only settings.
         return state

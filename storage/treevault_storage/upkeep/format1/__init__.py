@@ -74,6 +74,7 @@ def upgrade(
         records = Records(tx, name)
         if (facts := records.get(UPGRADE)) is None:
             return  # Another process has done it.
+        tx.allow_pauses()
         id, current = records.head.repository, read_marker(backend)
         if not (embedded or is_served_by(records.head, backend)):
             raise foreign_catalog(name, backend, records.head.location)

@@ -27,6 +27,7 @@ from treevault_storage.log.files import seal_of
 from treevault_storage.packs.files import Packs
 from treevault_storage.packs.uses import Pack, Stored
 from treevault_storage.packs.writing import Encoded, PackWriter
+from treevault_storage.threads import ask_each
 
 _OURS = re.compile(r"manifests/[0-9a-f]{32}\.json|(runs|types)/[0-9a-f]{64}\.json")
 _FOLDERS = ("manifests", "runs", "types")
@@ -126,20 +127,20 @@ class _Converter:
             return [leaf[0], leaf[1] | {"shards": [shard[:2] for shard in leaf[1]["shards"]]}]
 
         leaves = list(map(row, old["leaves"]))
-        packs = [self._pack(hash, size) for hash, size in blobs]
+        sizes = {hash: size for hash, size in blobs if hash not in self.blobs}
+        self.blobs |= ask_each(lambda hash: self._pack(hash, sizes[hash]), sizes)
+        packs = [self.blobs[hash] for hash, _ in blobs]
         return old | {"leaves": leaves, "files": {}, "packs": packs, "chunks": chunks}
 
     def _pack(self, hash: str, size: int) -> str:
-        """The blob as a pack that has never been checked, so that a save hashes it before reuse."""
-        if hash not in self.blobs:
-            stat = self.backend.stat(key := pack_key(hash))
-            compressed = False
-            if stat and stat.size < size:  # Or else it was cut short, and may hold whole leaves.
-                self.backend.read_into(key, 0, magic := memoryview(bytearray(len(COMPRESSED))))
-                compressed = magic == COMPRESSED
-            self.blobs[hash] = id = hash + "z" * compressed
-            self.records[f"pack/{id}"] = vars(Pack(key, stat.size if stat else 0, [0, size]))
-        return self.blobs[hash]
+        """Record the blob as a pack that was never checked, so a save hashes it before reuse."""
+        stat, compressed = self.backend.stat(key := pack_key(hash)), False
+        if stat and stat.size < size:  # Or else it was cut short, and may hold whole leaves.
+            self.backend.read_into(key, 0, magic := memoryview(bytearray(len(COMPRESSED))))
+            compressed = magic == COMPRESSED
+        id = hash + "z" * compressed
+        self.records[f"pack/{id}"] = vars(Pack(key, stat.size if stat else 0, [0, size]))
+        return id
 
 
 def _keys(backend: Backend, folder: str) -> list[str]:

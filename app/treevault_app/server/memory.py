@@ -165,8 +165,8 @@ class Memory:
     def _too_large(self, needed: int) -> TooLarge:
         return TooLarge(
             f"this request needs at least {needed // MiB} MiB, too much of the server's "
-            f"{self._total // MiB} MiB; ask for a part of the tree, keep numbers in arrays of "
-            "bytes, or raise TREEVAULT_TREE_MEMORY"
+            f"{self._total // MiB} MiB; ask for a part of the tree or a shorter list, keep "
+            "numbers in arrays of bytes, or raise TREEVAULT_TREE_MEMORY"
         )
 
 

@@ -96,7 +96,7 @@ def test_the_token_may_be_the_password_of_http_basic(locked):
         assert httpx.post(url, auth=("", WRITE), headers=proxied).status_code == 200
 
 
-@pytest.mark.parametrize(("path", "status"), [("/runs", 404), ("/v1/runs", 401), ("/%ff", 422)])
+@pytest.mark.parametrize(("path", "status"), [("/none", 404), ("/v1/runs", 401), ("/%ff", 422)])
 def test_a_browser_gets_each_failure_as_a_page(locked, path, status):
     reply = httpx.get(locked.url + path, headers={"accept": "text/html,*/*;q=0.8"})
     assert (reply.status_code, reply.text[:14].lower()) == (status, "<!doctype html")

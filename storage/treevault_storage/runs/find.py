@@ -48,7 +48,7 @@ def find(records: Records, search: Search) -> list[Checkpoint]:
 
 class _Best:
     def __init__(self, search: Search) -> None:
-        self._search, self._size = search, 0
+        self._search, self._size, self._most = search, 0, 0
         self._found: list[tuple[_Rank, RunState, Entry, int]] = []
         # Parsing is the cost, and a text that lacks a wanted string cannot match.
         self._signs = [
@@ -64,7 +64,6 @@ class _Best:
             rank = _rank(entry, search)
             if rank is None or self.is_closed_to(rank) or not _has(entry, search):
                 continue
-            reserve_row(text)
             self._size += len(text)
             if search.limit is None:
                 self._found.append((rank, run, entry, len(text)))
@@ -72,6 +71,9 @@ class _Best:
                 insort(self._found, (rank, run, entry, len(text)), key=lambda item: item[0])
                 if len(self._found) > search.limit:
                     self._size -= self._found.pop()[3]
+            if self._size > self._most:  # A row that only takes another's place needs no more.
+                reserve_row(text)
+                self._most = self._size
             if self._size > _MOST_BYTES:
                 raise TooLarge("too many checkpoints match; narrow the search, or give it a limit")
 

@@ -111,6 +111,12 @@ def test_a_rename_takes_tags_policy_trash_and_history_along(vault):
     assert vault.history("gpt2")[-1].details == {"from": "gpt2", "to": "base"}
 
 
+def test_a_renamed_run_does_not_fall_under_a_policy_that_its_new_name_once_had(local):
+    local.set_retention("old", keep_last=1)
+    train(local), local.rename("gpt2", "old"), train(local, "old", [600])
+    assert len(local.checkpoints("old")) == 4
+
+
 def test_a_deleted_run_comes_back_whole_once_its_name_is_free(vault):
     train(vault)
     vault.tag("gpt2@400", "prod"), vault.set_retention("gpt2", keep_last=5)

@@ -241,7 +241,6 @@ class Machine(RuleBasedStateMachine):
             self.runs = {name: Run(trash=[d for d in run.trash if d.is_run]), to: run}
             moving = [d for d in run.trash if not d.is_run]
             run.trash = sorted(former.trash + moving, key=lambda deleted: deleted.time)
-            run.policy = former.policy if run.policy == Retention() else run.policy
 
     @rule(name=RUNS, step=STEPS, loss=LOSSES)
     def label(self, name, step, loss):

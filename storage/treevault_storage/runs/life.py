@@ -50,9 +50,10 @@ def fork(change: Change, ref: Ref, name: str) -> Checkpoint:
 def rename(change: Change, old: str, new: str) -> None:
     run = change.run(old)
     check_exists(run)
-    # The trash of a deleted run that had the name stays under that name.
+    # The trash of a run that had the name stays under it. Its policy does not: no list shows it,
+    # and it would remove this run's checkpoints at the next save.
     former = _free(change, new)
-    run.name, run.rules = new, run.rules or former.rules
+    run.name = new
     # A deleted run of the old name stays there too, so that it can be brought back once it is free.
     left = RunState(change.records, old, uuid.uuid4().hex)
     left.deletions = list(trash.deleted_runs(run))

@@ -114,6 +114,20 @@ def test_a_reply_counts_until_its_reader_has_taken_it(tmp_path):
         eventually(lambda: httpx.get(server.url + target).is_success)
 
 
+def test_a_list_counts_against_the_budget(tmp_path):
+    meta = {"rows": [{}] * 900}
+    with treevault.open(tmp_path / "data") as vault:
+        for step in range(60):
+            vault.save("r", step, meta=meta)
+    with (
+        Server(tmp_path / "data", tree_memory="8MiB") as server,
+        httpx.Client(base_url=server.url, timeout=60, trust_env=False) as http,
+    ):
+        for target in "/v1/find", "/v1/history", "/v1/runs/r/checkpoints":
+            problem(http.get(target), 413, "too_large")
+            assert len(http.get(f"{target}?limit=5").json()["items"]) == 5
+
+
 def test_slow_transfers_hold_up_no_load_and_no_save(tmp_path):
     weights = noise(24 * MiB)
     with (

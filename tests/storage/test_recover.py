@@ -1,4 +1,5 @@
 import shutil
+import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -126,6 +127,22 @@ def test_a_sound_catalog_makes_up_for_a_damaged_log(place, repository):
     place.flip_bit(listing(place.files, LOG)[-1], 200)
     assert recover(place.location, place.catalog) == Recovered(1, 2, 1, 0, 0)
     assert contents(place.open()) == before
+
+
+def test_a_snapshot_of_large_records_takes_little_memory(place, repository):
+    meta = {"notes": "x" * 900_000}
+    for step in range(24):
+        save(repository, "r", {"w": b"%d" % step}, meta=meta, inline=True)
+    tracemalloc.start()
+    try:
+        repository._ledger.snapshot()
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 18_000_000  # The records have 22 MB.
+    place.lose_catalog()
+    assert recover(place.location, place.catalog) == Recovered(1, 24, 0, 0, 0)
+    assert place.open().checkpoint(Ref("r")).meta == meta
 
 
 def test_one_damaged_copy_of_a_snapshot_loses_nothing(place, repository):

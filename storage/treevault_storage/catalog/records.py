@@ -22,6 +22,8 @@ from treevault_storage.catalog.unsound import UnsoundCatalog
 
 _HEAD, _END = b"", b"\xff"
 _PAGE = 1000
+_LARGE = 16_384
+"""A scan fetches a value above this size by itself, so that a page takes little memory."""
 _C = _table.c
 _SPACE = _C.space == bindparam("_space", "")
 _KEY = bindparam("_key", b"", LargeBinary)
@@ -34,7 +36,7 @@ _AT_OR_BEFORE = (
     .limit(1)
 )
 _FROM = (
-    _SELECT.add_columns(_C.value)
+    _SELECT.add_columns(case((func.length(_C.value) <= _LARGE, _C.value)))
     .where(_C.key >= _KEY, _C.key < bindparam("_end", b""))
     .order_by(_C.key)
     .limit(bindparam("_limit", 0))
@@ -143,6 +145,8 @@ class Records:
             if not rows:
                 raise self._damaged()
             for found, next, link, seal, value in rows:
+                if value is None:
+                    value = self._floor(key).value
                 if found != key or not (_holds(link, key, next) and _holds(seal, key, value)):
                     raise self._damaged()
                 yield key.decode()[len(prefix) :], value

@@ -3,15 +3,21 @@
 Both are JSON objects that begin with the hash of the rest of the file.
 """
 
+import errno
 import json
+import tempfile
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO
 
-from treevault_schemas.chunks import hash_of
+from blake3 import blake3
+
+from treevault_schemas.chunks import CHUNK_SIZE, hash_of
 from treevault_schemas.content import dumps
-from treevault_schemas.errors import Forbidden
+from treevault_schemas.errors import Forbidden, RepositoryError, StorageFull
 from treevault_schemas.scalars import Json
 from treevault_storage.backends import Backend
 from treevault_storage.layout import LOG, listing
@@ -40,9 +46,37 @@ def sealed(number: int, records: Iterable[tuple[bytes, bytes | None]]) -> bytes:
     >>> sealed(7, [(b"a", b"[1]"), (b"b", None)])[76:]
     b'"number":7,"records":{\n"a":[1],\n"b":null}}\n'
     """
-    lines = (b"%s:%s" % (dumps(key.decode()), value or b"null") for key, value in records)
-    body = b'"number":%d,"records":{\n%s}}\n' % (number, b",\n".join(lines))
+    body = b"".join(_body(number, records))
     return _SEAL % hash_of(body).encode() + body
+
+
+def spooled(number: int, records: Iterable[tuple[bytes, bytes]], scratch: Path) -> IO[bytes]:
+    """Give what `sealed` would as a temporary file, since all records may not fit in memory."""
+    hasher = blake3()
+    file = tempfile.SpooledTemporaryFile(CHUNK_SIZE, dir=str(scratch))  # noqa: SIM115
+    try:
+        file.write(bytes(_SEAL_BYTES))
+        for text in _body(number, records):
+            hasher.update(text)
+            file.write(text)
+        file.seek(0)
+        file.write(_SEAL % hasher.hexdigest().encode())
+        file.flush()
+    except BaseException as error:
+        with suppress(OSError):
+            file.close()
+        if not isinstance(error, OSError):
+            raise
+        kind = StorageFull if error.errno in (errno.ENOSPC, errno.EDQUOT) else RepositoryError
+        raise kind(f"{scratch} cannot hold a snapshot of the log: {error.strerror}") from None
+    return file
+
+
+def _body(number: int, records: Iterable[tuple[bytes, bytes | None]]) -> Iterator[bytes]:
+    yield b'"number":%d,"records":{\n' % number
+    for index, (key, value) in enumerate(records):
+        yield b"%s%s:%s" % (b",\n" * bool(index), dumps(key.decode()), value or b"null")
+    yield b"}}\n"
 
 
 def seal_of(data: bytes | None) -> str | None:
@@ -51,13 +85,15 @@ def seal_of(data: bytes | None) -> str | None:
     return seal if data and data.startswith(_SEAL % seal.encode()) else None
 
 
-def write_snapshot(backend: Backend, number: int, data: bytes) -> None:
+def write_snapshot(backend: Backend, number: int, data: IO[bytes]) -> None:
     """Write the snapshot, and then remove what it replaces. Entry `number` itself stays."""
     older = [k for k in listing(backend, LOG) if number_of(k) < number + is_snapshot(k)]
     for _ in range(SNAPSHOT_COPIES):
         file = backend.create(f"{LOG}/{number:012}-{uuid.uuid4().hex[:16]}.snapshot.json")
         try:
-            file.write(data)
+            data.seek(0)
+            while piece := data.read(CHUNK_SIZE):
+                file.write(piece)
             file.finish()
         except BaseException:
             file.abort()

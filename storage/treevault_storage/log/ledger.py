@@ -11,7 +11,7 @@ does not know means that the catalog is an old copy, and then nothing is read or
 import os
 import threading
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import IO, TypeVar
 
 from treevault_schemas.errors import StorageFull
 from treevault_schemas.limits import KiB
@@ -25,6 +25,7 @@ from treevault_storage.log.files import (
     number_of,
     seal_of,
     sealed,
+    spooled,
     write_snapshot,
 )
 
@@ -88,16 +89,19 @@ class Ledger:
     def snapshot(self) -> None:
         """Replace the log's entries with a snapshot."""
 
-        def everything(records: Records) -> tuple[int, bytes]:
+        def everything(records: Records) -> tuple[int, IO[bytes]]:
             records.audit()
-            return records.head.number, sealed(records.head.number, logged_records(records))
+            number = records.head.number
+            return number, spooled(number, logged_records(records), scratch)
 
         def note(records: Records) -> None:
             records.head.snapshot = max(records.head.snapshot, number)
 
+        scratch = self.backend.scratch
         number, data = self.read(everything)
-        self.flush()  # No snapshot may be ahead of the entries' files.
-        write_snapshot(self.backend, number, data)
+        with data:
+            self.flush()  # No snapshot may be ahead of the entries' files.
+            write_snapshot(self.backend, number, data)
         self.change(note)
 
     def check(self, *, thorough: bool = False) -> None:

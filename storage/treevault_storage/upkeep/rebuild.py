@@ -1,5 +1,7 @@
 """Filling a catalog from what the log says."""
 
+from io import BytesIO
+
 from treevault_schemas.chunks import SMALL_LEAF, Chunk
 from treevault_schemas.scalars import Json
 from treevault_storage.catalog import hints
@@ -48,7 +50,8 @@ def rebuild(
             run.settle(always=True)
             run.stored, run.contenders = run.count_stored(), None
             run.save()
-        write_snapshot(packs.backend, head.number, sealed(head.number, logged_records(records)))
+        snapshot = BytesIO(sealed(head.number, logged_records(records)))
+        write_snapshot(packs.backend, head.number, snapshot)
     records.write()
     return records
 

@@ -4,6 +4,7 @@ import os
 import uuid
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
+from io import BytesIO
 
 from treevault_schemas.errors import Forbidden, RepositoryError
 from treevault_storage.backends import Backend, open_backend
@@ -129,7 +130,7 @@ def _with_lost_end(tx: Transaction, name: str, backend: Backend, state: Replayed
     if state.number and not all(found.values()):
         return replace(state, damaged=[*state.damaged, entry_key(state.number + 1)])
     number = records.head.number
-    write_snapshot(backend, number, sealed(number, logged_records(records)))
+    write_snapshot(backend, number, BytesIO(sealed(number, logged_records(records))))
     return replay(backend)
 
 

@@ -23,7 +23,7 @@ from tests.storage.places import (
     steps,
 )
 from treevault_schemas.checkpoints import Collected
-from treevault_schemas.errors import Forbidden, MissingChunks, NotFound, Unavailable
+from treevault_schemas.errors import Forbidden, MissingChunks, NotFound, StorageFull, Unavailable
 from treevault_schemas.refs import Ref
 from treevault_schemas.store import HOLD_SECONDS
 from treevault_storage.packs.admission import Admission
@@ -203,6 +203,17 @@ def test_the_log_stays_short_and_still_has_everything(place, repository, monkeyp
         repository._housekeeping.sweep()
         assert len(place.files.keys("log")) <= 10
     assert repository.verify().ok and len(repository.events().items) == 39
+
+
+def test_a_sweep_frees_space_though_a_snapshot_finds_none(place, repository, monkeypatch):
+    def refuse():
+        raise StorageFull("No space left on device")
+
+    monkeypatch.setattr(housekeeping, "ENTRIES_PER_SNAPSHOT", 1)
+    monkeypatch.setattr(repository._ledger, "snapshot", refuse)
+    save(repository, "a", A), delete(repository, "a", trash=False)
+    repository._housekeeping.sweep()
+    assert not place.packs()
 
 
 def test_where_deletes_are_denied_sweeps_do_not_grow_the_log(place, repository, monkeypatch):

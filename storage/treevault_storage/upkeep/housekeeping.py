@@ -79,7 +79,8 @@ class Housekeeping:
         # A process that dies in a small save leaves a pack and no word of it.
         due = self._entries(head) >= ENTRIES_PER_SNAPSHOT
         if due:
-            self._ledger.snapshot()
+            with suppress(StorageFull):  # The rest of the sweep may make room for it.
+                self._ledger.snapshot()
         if work or due:
             self._collect(empty_trash=False, strays=due)
 

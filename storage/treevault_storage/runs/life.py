@@ -109,7 +109,7 @@ def delete_run(change: Change, name: str, force: bool) -> list[Checkpoint]:
     if not force:
         trash.check_untagged(run, entries, "delete its run")
     rules, run.rules = run.rules, {}
-    removed = trash.remove(change, run, entries, "delete_run", rules=rules, run_id=run.id)
+    removed = trash.remove(change, run, entries, "delete_run", rules=rules)
     # The id goes to the trash too: a new run of this name is not the parent of this one's forks.
     run.id = uuid.uuid4().hex
     return removed

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from itertools import takewhile
 
 from treevault_schemas.checkpoints import Checkpoint, Deletion
 from treevault_schemas.errors import Conflict, NotFound
@@ -54,8 +55,8 @@ def remove(
         details = {"by": cause, "id": entry["id"], "tags": checkpoint.tags, "trash": trashed}
         change.event("deleted", run, entry["step"], **details)
     if kept:
-        deletion = {"run": run.name, "cause": cause, "time": change.time, "entries": kept, **undo}
-        change.records.put(_key(id), deletion)
+        deletion = {"run": run.name, "cause": cause, "time": change.time, "entries": kept}
+        change.records.put(_key(id), deletion | {"run_id": run.id, **undo})
         run.deletions.append(id)
         for old in run.deletions[:-KEPT_DELETIONS]:
             _discard(change, run, old)
@@ -67,10 +68,11 @@ def undelete(change: Change, ref: Ref, force: bool) -> list[Checkpoint]:
     run = change.run(ref.run)
     id, deletion, chosen = _find(run, ref)
     whole = len(chosen) == len(deletion["entries"])
-    if "run_id" in deletion and not run.count:
-        run.id = deletion.pop("run_id")  # Whatever is left of the deletion is this run's now.
-    elif "run_id" in deletion and ref.at == LATEST:
-        raise Conflict(f"a new run is named {run.name!r}; rename that one first")
+    if deletion["cause"] == "delete_run" and deletion["run_id"] != run.id:
+        if not run.count:
+            run.id = deletion["run_id"]
+        elif ref.at == LATEST:
+            raise Conflict(f"a new run is named {run.name!r}; rename that one first")
     occupants = list(filter(None, (run.get(entry["step"]) for entry in chosen)))
     if occupants and not force:
         if deletion.get("successor") != occupants[0]["id"]:
@@ -123,15 +125,18 @@ def has_expired(records: Records) -> bool:
 
 
 def empty(change: Change, *, only_expired: bool) -> None:
-    for key, deletion in list(change.records.scan("trash/")):
-        if not only_expired or _is_expired(deletion):
-            _discard(change, change.run(deletion["run"]), int(key))
+    """Discard deletions. They are in order of time, so only the expired ones have to be read."""
+    due = takewhile(
+        lambda item: not only_expired or _is_expired(item[1]), change.records.scan("trash/")
+    )
+    for name, id in [(deletion["run"], int(key)) for key, deletion in due]:
+        _discard(change, change.run(name), id)
 
 
 def deleted_runs(run: RunState) -> dict[int, str]:
-    """The ids of the deleted runs that had this run's name, by their deletions."""
-    found = {id: run.records.get(_key(id)).get("run_id") for id in run.deletions}
-    return {id: run_id for id, run_id in found.items() if run_id}
+    """Give the ids of the deleted runs that had this run's name, by their deletions."""
+    found = {id: run.records.get(_key(id))["run_id"] for id in run.deletions}
+    return {id: run_id for id, run_id in found.items() if run_id != run.id}
 
 
 def hand_over(records: Records, ids: list[int], name: str) -> None:
@@ -159,7 +164,8 @@ def _find(run: RunState, ref: Ref) -> tuple[int, Json, list[Entry]]:
 
 def _undo(run: RunState, deletion: Json) -> None:
     """Put back what else the deleting call changed."""
-    run.rules = run.rules or deletion.get("rules", {})
+    if deletion["run_id"] == run.id:  # Another run's policy would remove this one's checkpoints.
+        run.rules = run.rules or deletion.get("rules", {})
     if bumped := deletion.get("bumped"):
         step, before, after = bumped
         if (entry := run.get(step)) and entry["sequence"] == after:

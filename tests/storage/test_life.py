@@ -405,3 +405,35 @@ def test_a_save_past_the_quota_empties_the_trash_and_is_then_refused(place, repo
         [],
         2,
     )
+
+
+def test_a_step_of_a_deleted_run_brings_no_policy_to_a_new_run_of_that_name(vault):
+    vault.set_retention("gpt2", keep_last=1)
+    train(vault)
+    vault.delete_run("gpt2")
+    train(vault, at=(1, 2))
+    vault.undelete("gpt2@500")
+    train(vault, at=(3,))
+    assert [step for step, _ in listed(vault, "gpt2")] == [1, 2, 3, 500]
+
+
+def test_a_rename_leaves_all_the_trash_of_a_deleted_run_under_its_name(vault):
+    train(vault)
+    vault.delete("gpt2@300")
+    vault.delete_run("gpt2")
+    train(vault, at=(1,))
+    vault.rename("gpt2", "other")
+    assert vault.trash("other") == []
+    vault.undelete("gpt2"), vault.undelete("gpt2@300")
+    assert listed(vault, "gpt2") == [(300, ()), (400, ()), (500, ())]
+
+
+@pytest.mark.parametrize("parent", ["gpt2", "gpt2@prod", "gpt2@500"])
+def test_a_fine_tune_goes_on_saving_when_its_parent_is_renamed(vault, parent):
+    train(vault)
+    vault.tag("gpt2@500", "prod")
+    vault.save("tuned", 1, parent=parent)
+    with pytest.raises(NotFound):
+        vault.save("tuned", 2, parent="gpt2@typo")
+    vault.rename("gpt2", "base")
+    assert vault.save("tuned", 2, parent=parent).parent == "base@500"

@@ -41,7 +41,8 @@ def save(change: Change, commit: Commit, staged: Staged) -> Checkpoint:
             raise Conflict(f"the run {run.name!r} has reached the highest step; name a free one")
     occupant = run.get(step)
     stored = occupant and get_manifest(change.records, occupant["manifest"])
-    if occupant and stored and stored.digest == staged.manifest.digest:
+    is_same = stored and stored.digest == staged.manifest.digest
+    if occupant and is_same:
         entry = _again(change, run, occupant, commit, staged)
     else:
         entry = _new(change, run, step, occupant, commit, staged)
@@ -49,6 +50,8 @@ def save(change: Change, commit: Commit, staged: Staged) -> Checkpoint:
         move_tag(change, run, tag, entry)
     run.settle()
     checkpoint = run.checkpoint(entry)
+    if is_same and commit.original:  # A repair or a copy of labels adds nothing to make room for.
+        return checkpoint
     # In this transaction, so that nothing goes unless its successor is durable.
     return replace(checkpoint, warnings=tuple(retention.apply(change, run)[1]))
 
@@ -164,7 +167,9 @@ def _ancestry(change: Change, run: RunState, commit: Commit) -> Entry:
             parent = resolve(source, ref.at)
         except NotFound:
             # A fine-tune that names its parent at every save goes on when the parent is gone.
-            if not (inherited and inherited[0][2] == ref.at and inherited[0][1] == ref.run):
+            _, name, step = inherited[0] if inherited else (None, None, None)
+            was_meant = ref.at == step or (isinstance(ref.at, str) and not source.count)
+            if not (ref.run == name and was_meant):
                 raise
             parents.append(inherited[0])
             continue

@@ -4,7 +4,7 @@ A plain copy removes no checkpoint, and changes only what the destination got fr
 `mirror.py` builds on it to make the two equal.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -55,6 +55,7 @@ class Copy:
     def __init__(self, source: Store, destination: Store, compress: bool) -> None:
         self.source, self.destination, self._compress = source, destination, compress
         self.source_id, self._past = source.summary().id, Past(source)
+        self._destination_id = destination.summary().id
         self.failures: dict[str, TreevaultError] = {}
         self._copied: dict[str, Checkpoint] = {}
 
@@ -122,8 +123,9 @@ class Copy:
             with Reader(self.source, ref_of(original)) as reader:
                 # Both sides are looked at anew, since either may have changed after it was listed.
                 commit = self._commit_for(reader, self._find(ref_of(original)))
+                commit = replace(commit, tags=self.tags_to_set(original, commit.tags))
                 copied = resend(reader, self.destination, commit, self._compress)
-        for tag in set(original.tags) - set(copied.tags):
+        for tag in self.tags_to_set(original, set(original.tags) - set(copied.tags)):
             copied = self.destination.tag(ref_of(copied), tag)
         self._copied[copied.ref] = copied
 
@@ -144,12 +146,14 @@ class Copy:
 
         def labels(kind: str) -> dict[Any, Any]:
             theirs, ours = getattr(original, kind), getattr(present, kind)
+            if not is_copy:
+                return {**theirs, **ours}
             was_removed = partial(self._past.changed_label, original.run, original.step, kind)
             kept = {k: v for k, v in ours.items() if k in theirs or not was_removed(k)}
             return {**kept, **theirs}
 
-        # The destination's own checkpoint keeps its place. One made by an older `copy` has no
-        # source and an id of its own, but is known by being the younger.
+        # The destination's own checkpoint keeps its place and its labels. One made by an older
+        # `copy` has no source and an id of its own, but is known by being the younger.
         is_older_kind = present.id != original.id and present.created >= original.created
         is_copy = present.source is not None or is_older_kind
         base = replace(original, source=self.source_id) if is_copy else present
@@ -163,6 +167,17 @@ class Copy:
         return present.source == self.source_id or bool(
             present.source and self._past.had_checkpoint(present.id)
         )
+
+    def tags_to_set(self, original: Checkpoint, tags: Iterable[str]) -> tuple[str, ...]:
+        """Leave out the tags that a restored checkpoint's own vault has put elsewhere since."""
+
+        def has_moved(tag: str) -> bool:
+            with suppress(NotFound):
+                return self.destination.checkpoint(Ref(original.run, tag)).source is None
+            return False
+
+        is_restored = original.source == self._destination_id
+        return tuple(tag for tag in tags if not (is_restored and has_moved(tag)))
 
     def may_untag(self, present: Checkpoint, tag: str) -> bool:
         return self.may_replace(present) and self._past.had_tag(present.run, tag)
@@ -231,9 +246,10 @@ class Copy:
         return 0
 
     def _find(self, ref: Ref) -> Checkpoint | None:
-        with suppress(NotFound):
-            return self.destination.checkpoint(ref)
-        return None
+        # A NotFound would cost a scan of the run, or of the runs' names, for its hint.
+        step = int(ref.at)
+        page = self.destination.checkpoints(ref.run, str(step - 1) if step else None, limit=1)
+        return next((found for found in page.items if found.step == step), None)
 
     @contextmanager
     def _reporting(self) -> Iterator[None]:

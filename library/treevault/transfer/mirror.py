@@ -1,6 +1,6 @@
 """A copy that makes the destination's runs equal to the source's, through its trash."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
 from typing import cast
 
@@ -33,6 +33,9 @@ class Mirror(Copy):
 
     def may_replace(self, present: object) -> bool:
         return True
+
+    def tags_to_set(self, original: Checkpoint, tags: Iterable[str]) -> tuple[str, ...]:
+        return tuple(tags)
 
     def may_untag(self, present: Checkpoint, tag: str) -> bool:
         return True

@@ -295,3 +295,33 @@ def test_repair_takes_a_lost_manifest_only_from_the_same_checkpoint(local, new, 
     assert not local.verify(repair_from=other).ok
     assert local.verify(repair_from=backup).repaired == ("run@1",)
     assert local.load("run").tolist() == [0, 1, 2]
+
+
+def test_restoring_from_an_older_backup_leaves_the_tags_and_labels_of_today(vault, new):
+    vault.save("run", "kept", step=1, metrics={"mmlu": 0.1})
+    vault.save("run", "lost", step=2, tags=["prod", "paper"])
+    vault.copy(backup := new("backup"))
+    vault.label("run@1", metrics={"mmlu": 0.3})
+    vault.save("run", "today's", step=3, tags=["prod"])
+    vault.delete("run@2", force=True)
+    for refs in (["run@2"], None):
+        backup.copy(vault, refs)
+        assert tags(vault) == {1: (), 2: ("paper",), 3: ("prod",)}
+    assert vault.checkpoints("run")[0].metrics == {"mmlu": 0.3}
+    vault.tag("run@2", "prod")
+    vault.copy(backup)
+    assert tags(backup) == tags(vault)
+
+
+def test_a_repair_and_a_copy_of_labels_remove_no_checkpoint(local, new, tmp_path):
+    for step in (1, 2):
+        local.save("run", noise(step), step=step)
+    local.copy(backup := new("backup"))
+    local.delete("run@1")
+    local.set_retention("run", keep_last=1)
+    local.undelete("run@1")
+    flip_a_bit(local, tmp_path / "local", "run@1", "")
+    assert local.verify(repair_from=backup).repaired == ("run@1",)
+    backup.label("run@2", metrics={"mmlu": 0.3})
+    backup.copy(local, ["run@2"])
+    assert (local.load("run@1") == noise(1)).all()

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.damage import pack_file
 from tests.library.formats.shelf import Given, mapping
 from tests.library.formats.trees import COMMON_DTYPES, DTYPES, TYPES, awkward, noise, trees
 from treevault.formats import FORMATS
@@ -144,10 +145,10 @@ def test_a_sharded_array_comes_back_whole(shelf, format):
 def test_damage_ends_the_reply_unfinished(shelf, format):
     seed = 1000 + list(FORMATS).index(format)
     ref = shelf.save(mapping(w=noise("uint8", (5_000_000,), seed)))
-    last = shelf.content(ref).blobs[-1]
-    (file,) = shelf.root.rglob(last.hash)
-    file.chmod(0o600)
-    file.write_bytes(bytes(last.size))
+    last = shelf.content(ref).chunks()[-1]
+    with pack_file(shelf.root, last).open("r+b") as file:
+        file.seek(last.offset)
+        file.write(bytes(last.size))
     sent = []
     with Reader(shelf.repository, ref) as reader, pytest.raises(Damaged, match=r"\['w'\]"):
         sent.extend(FORMATS[format].write(reader))

@@ -22,6 +22,9 @@ _GONE = (errno.ENOENT, errno.ESTALE)
 if sys.platform == "linux":
     _sync_file_range = ctypes.CDLL(None).sync_file_range
     _sync_file_range.argtypes = (ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint)
+    # Not `os.posix_fallocate`, which writes every block where the file system lacks the call.
+    _fallocate = ctypes.CDLL(None).fallocate
+    _fallocate.argtypes = (ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64)
 
 
 class Local:
@@ -173,6 +176,9 @@ class _NewFile:
         self._backend, self._key, self._file, self._size = backend, key, file, 0
 
     def write(self, data: Buffer) -> None:
+        if sys.platform == "linux" and len(data) >= MiB:
+            # One extent now costs less than a reservation for each page. The size stays as it is.
+            _fallocate(self._file, 1, self._size, len(data))
         with self._backend._errors():
             try:
                 _write(self._file, data, self._size)

@@ -10,6 +10,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from blake3 import blake3
+
 from treevault_schemas.chunks import Buffer
 from treevault_schemas.errors import Forbidden, RepositoryError, StorageFull
 from treevault_schemas.limits import MiB
@@ -120,7 +122,7 @@ class Local:
         if held < size:
             with self._errors(), open(self._path(RESERVE), "ab", 0) as file:
                 # Random, since a file system that compresses would set nothing aside for zeros.
-                _write(file.fileno(), os.urandom(size - held), held)
+                _write(file.fileno(), blake3(os.urandom(16)).digest(size - held), held)
 
     def free_reserve(self) -> None:
         with self._errors(), suppress(FileNotFoundError):

@@ -46,7 +46,7 @@ def agreed_reader(store: Store, ref: Ref, path: str, group: Group) -> Reader:
     if group.size == 1:
         return Reader(store, ref)
     found = _from_rank_0(store, ref, group) or _look(store, ref)
-    chosen = group.choose(ref.run, f"{ref} {path}", found.identity)
+    chosen = group.choose(ref.run, f"{ref} {path}", found.identity, found.repository)
     if not chosen:
         raise found.absent or NotFound(f"{ref} did not exist when the first rank looked for it")
     if found.manifest and chosen == found.identity:
@@ -67,6 +67,7 @@ def agreed_reader(store: Store, ref: Ref, path: str, group: Group) -> Reader:
 class _Found(NamedTuple):
     """The checkpoint that a ref names now, or the error that says why it names none."""
 
+    repository: str
     checkpoint: Checkpoint | None = None
     absent: NotFound | None = None
     manifest: Manifest | None = None
@@ -78,10 +79,11 @@ class _Found(NamedTuple):
 
 
 def _look(store: Store, ref: Ref) -> _Found:
+    repository = store.summary().id
     try:
-        return _Found(store.checkpoint(ref))
+        return _Found(repository, store.checkpoint(ref))
     except NotFound as error:
-        return _Found(absent=error)
+        return _Found(repository, absent=error)
 
 
 def _from_rank_0(store: Store, ref: Ref, group: Group) -> _Found | None:
@@ -89,16 +91,17 @@ def _from_rank_0(store: Store, ref: Ref, group: Group) -> _Found | None:
 
     def issue() -> Json:
         lease = uuid.uuid4().hex
-        return [time.time(), lease, store.ticket(lease, ref)]
+        ticket = store.ticket(lease, ref)
+        return [time.time(), lease, ticket, ticket and store.summary().id]
 
     def redeem(notice: Json) -> _Found | None:
-        issued, lease, ticket = notice
+        issued, lease, ticket, repository = notice
         if not ticket or time.time() - issued > HOLD_SECONDS / 2:
             return None
         try:
             manifest = store.redeem(ticket)
         except NotFound as error:
-            return _Found(absent=error)
-        return _Found(manifest.checkpoint, None, manifest, lease) if manifest else None
+            return _Found(repository, absent=error)
+        return _Found(repository, manifest.checkpoint, None, manifest, lease) if manifest else None
 
     return group.notice(str(ref), issue, redeem) if store.wants_tickets or not group.rank else None

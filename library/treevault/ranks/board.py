@@ -38,6 +38,8 @@ class Job:
         self.board, self.rank, self.size = board, rank, size
         self.saves = 0
         """How many saves this process has begun with the others."""
+        self.out_of_step = False
+        """On rank 0, whether the ranks named different runs or steps when they last met."""
         self.saving = threading.Lock()
         """Held from the call of such a save to its end, so that all ranks keep one order."""
 

@@ -45,7 +45,7 @@ def notice(
     return job.poll(look, time.monotonic() + NOTICE_SECONDS)
 
 
-def choose(job: Job, run: str, load: str, mine: Json, timeout: float) -> Json:
+def choose(job: Job, run: str, load: str, mine: Json, source: str, timeout: float) -> Json:
     """Return the first rank's choice for `load`, which binds those that come within `timeout`."""
     board = job.board
     folder = hash_of(repr((job.size, board.get(f"saved/{run}"), run, load)).encode())[:32]
@@ -60,16 +60,25 @@ def choose(job: Job, run: str, load: str, mine: Json, timeout: float) -> Json:
     def entry(**fields: Json) -> bytes:
         return json.dumps({"time": time.time(), **fields}).encode()
 
-    number = (posted(f"taken/{job.rank}") or 0) + 1
-    while posted(number + 1):
+    def newest() -> int:
+        """Find the last choice, or the last from this source if others went on to another."""
+        number, own = untaken, 0
+        while post := posted(number):
+            own = number if post["source"] == source and recent(post) else own
+            number += 1
+        return own or max(untaken, number - 1)
+
+    untaken = (posted(f"taken/{job.rank}") or 0) + 1
+    number = newest()
+    if (post := posted(number)) and not recent(post):
         number += 1
-    if (newest := posted(number)) and not recent(newest):
-        number += 1
-    elif newest and newest["choice"] != mine:
+    elif post and post["choice"] != mine:
         # It may be left from a load that only some ranks made. Then those will post another.
         deadline = time.monotonic() + min(GRACE_SECONDS, timeout / 2)
-        number += job.poll(lambda: posted(number + 1), deadline) is not None
-    chosen = json.loads(board.put_new(f"{folder}/{number}", entry(choice=mine)))["choice"]
+        job.poll(lambda: newest() != number or None, deadline)
+        number = newest()
+    offered = entry(choice=mine, source=source)
+    chosen = json.loads(board.put_new(f"{folder}/{number}", offered))["choice"]
     if chosen != mine:
         board.put(f"{folder}/{number}/overruled", entry(rank=job.rank, choice=chosen))
     board.put(f"{folder}/taken/{job.rank}", b"%d" % number)

@@ -56,8 +56,11 @@ class Group(Protocol):
     ) -> T | None:
         """Have rank 0 `make` a notice, and return what `use` makes of it, after a brief wait."""
 
-    def choose(self, run: str, load: str, mine: Json) -> Json:
-        """Return the choice of the first rank that came to this load. Not all have to come."""
+    def choose(self, run: str, load: str, mine: Json, source: str) -> Json:
+        """Return the choice of the first rank that came to this load. Not all have to come.
+
+        `source` names the repository in which this rank found its own.
+        """
 
 
 class Alone:
@@ -88,7 +91,7 @@ class Alone:
     ) -> T | None:
         return use(make())
 
-    def choose(self, run: str, load: str, mine: Json) -> Json:
+    def choose(self, run: str, load: str, mine: Json, source: str) -> Json:
         return mine
 
 

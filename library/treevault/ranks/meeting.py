@@ -34,8 +34,8 @@ class Ranks:
         self._queued = False
         self._id, self._round = "", 0
 
-    def choose(self, run: str, load: str, mine: Json) -> Json:
-        return choose(self.job, run, load, mine, self._timeout)
+    def choose(self, run: str, load: str, mine: Json, source: str) -> Json:
+        return choose(self.job, run, load, mine, source, self._timeout)
 
     def notice(
         self, name: str, make: Callable[[], Json], use: Callable[[Json], T | None]
@@ -57,7 +57,7 @@ class Ranks:
                 self._leave()
                 raise
             self._leave()
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, SystemExit):
             self._give_up(f"rank {self.rank} was interrupted during the save")
             raise
         finally:
@@ -105,13 +105,18 @@ class Ranks:
         mine, deadline = [self.job.saves, run, step], self._deadline()
         while True:
             self._id, self._round = "", 0
-            same, furthest = (
+            same, furthest, highest = (
                 self._answer_call(mine, deadline) if self.rank else self._call(mine, deadline)
             )
             if same:
                 self.job.saves = furthest
                 return
-            if self.job.saves < furthest:
+            if highest is not None:
+                if step < highest:
+                    raise Unavailable(
+                        f"a rank skipped the save of step {step}, and is at step {highest} now"
+                    )
+            elif self.job.saves < furthest:
                 raise Unavailable(
                     f"rank {self.rank} came to this save after the other ranks had given it up; "
                     "if it skipped a save that they made, pass step= so that they meet again"
@@ -124,12 +129,21 @@ class Ranks:
             saves = [mine, *map(json.loads, self._gather(b"", deadline))]
         finally:
             self.job.board.put(_CALL, b"")
-        numbers, (_, run, step) = {save[0] for save in saves}, mine
-        named = step is not None and all(save[1:] == [run, step] for save in saves)
-        verdict = [len(numbers) == 1 or named, max(numbers)]
-        forget_choices(self.job, run, self._id)
+        verdict = self._judge(saves)
+        forget_choices(self.job, mine[1], self._id)
         self._broadcast(json.dumps(verdict).encode(), 0)
         return verdict
+
+    def _judge(self, saves: list[Json]) -> Json:
+        """Return whether these are one save, the highest count, and the step to wait at, if any."""
+        counts, runs, steps = (set(column) for column in zip(*saves, strict=True))
+        agreed = len(runs) == len(steps) == 1
+        # The first disagreement is reported on all ranks. A second means that some skipped a save
+        # in which the others were waiting, and would stay one save ahead for ever.
+        again, self.job.out_of_step = self.job.out_of_step, not agreed
+        if again and None not in steps and len(steps) > 1:
+            return [False, max(counts), max(steps)]
+        return [len(counts) == 1 or (agreed and None not in steps), max(counts), None]
 
     def _answer_call(self, mine: Json, deadline: float) -> Json:
         def look() -> bytes | None:

@@ -2,8 +2,9 @@
 
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import wait
+from contextlib import contextmanager
 
 from treevault.saving.prepare import Prepared
 from treevault.saving.snapshot import Snapshots
@@ -24,14 +25,29 @@ class Background:
     ) -> Pending:
         """Wait for the save before, snapshot what `prepare` gives, and `save` it in a thread."""
         with self._turn:
-            self.finish()
+            self.wait()
             with collector_paused():
                 prepared = prepare(read_files=True)
-                prepared.captured = self._snapshots.take(prepared.captured)
-            workers()  # No thread can be started once the interpreter is exiting.
-            prepared.group.queue()
-            self._last = _in_thread(run, lambda: save(prepared))
+            with self.reporting(prepared):
+                self._snapshot(prepared)
+                workers()  # No thread can be started once the interpreter is exiting.
+                prepared.group.queue()
+                self._last = _in_thread(run, lambda: save(prepared))
             return self._last
+
+    @contextmanager
+    def reporting(self, prepared: Prepared) -> Iterator[None]:
+        """Around the next save, raise the last one's failure if nobody has heard of it.
+
+        In a job that comes afterwards. Other ranks may have heard of it and gone on, and if this
+        one left out a save, its next would be joined with theirs.
+        """
+        last = self._last
+        if prepared.group.size == 1:
+            self.finish()
+        yield
+        if last and last.unheard:
+            last.result()
 
     def wait(self, run: str | None = None) -> None:
         """Wait until the save under way, to this run or to any, has succeeded or failed."""
@@ -51,6 +67,15 @@ class Background:
             self.finish()
         finally:
             self._snapshots.free()
+
+    def _snapshot(self, prepared: Prepared) -> None:
+        try:
+            with collector_paused():
+                prepared.captured = self._snapshots.take(prepared.captured)
+        except Exception as error:
+            if prepared.group.size == 1:
+                raise
+            prepared.refusal = error
 
 
 def _in_thread(run: str, save: Callable[[], Checkpoint]) -> Pending:

@@ -57,7 +57,7 @@ def merge(
         if common not in compared:
             compared.add(common)
             merger.compare(decode_content(json.loads(common), partial=True), rank)
-        for node, item in zip(lists, decode_content(own).tree.children if own else [], strict=True):
+        for node, item in zip(lists, _own_items(own, rank), strict=True):
             node.children.append(item)
         for number, place, digest in twins:
             if digests.setdefault((number, place), digest) != digest:
@@ -71,6 +71,17 @@ def merge(
     if merger.faults:
         raise TreeMismatch.at_each(DISAGREE, list(merger.faults.items()))
     return replace(content, types=merger.types), parts, findings
+
+
+def _own_items(own: Json, rank: int) -> list[Tree]:
+    """Decode a rank's per-rank items. Their arrays share no memory with those of other ranks."""
+    if not own:
+        return []
+    content = decode_content(own)
+    for array in content.arrays:
+        if array.form.memory is not None:
+            array.form = array.form._replace(memory=(rank << 32) + array.form.memory)
+    return list(content.tree.children)
 
 
 class _Merger:

@@ -21,7 +21,7 @@ class Prepared:
     files: Listed = field(default_factory=dict)
     spread: dict[Live, str] = field(default_factory=dict)
     """The arrays that span processes with their paths, in the same order on all ranks."""
-    refusal: InvalidInput | None = None
+    refusal: Exception | None = None
     """Why this rank cannot save, which the other ranks have to hear too."""
 
 
@@ -33,6 +33,7 @@ def prepare(
     spread = _spread_arrays(flat) if group.size > 1 else {}
     if not (spread or flat.per_rank):
         group = ALONE
+    flat.per_rank.sort()  # The ranks may have their keys in different orders.
     captured = capture_all(flat)
     try:
         flat.refuse_faults()

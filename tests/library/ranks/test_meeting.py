@@ -91,7 +91,7 @@ def test_a_restarted_job_ignores_the_call_of_a_rank_0_that_was_killed(store):
 @pytest.fixture
 def load(monkeypatch):
     monkeypatch.setattr(choice, "GRACE_SECONDS", 0)
-    return lambda job, latest, timeout=30: Ranks(job, timeout).choose("run", "run", latest)
+    return lambda job, latest, timeout=30: Ranks(job, timeout).choose("run", "run", latest, "")
 
 
 def test_later_ranks_take_the_first_ranks_choice_in_each_load(store, load):
@@ -141,3 +141,14 @@ def test_ranks_agree_on_a_first_start_and_never_take_a_deletion_for_one(store, l
     local.delete("run@1")
     with pytest.raises(treevault.Conflict, match="replaced or deleted"):
         agreed_reader(local.store, Ref("run"), "['w']", b)
+
+
+def test_a_slow_rank_follows_the_others_from_one_vault_to_the_next(store, load, local, tmp_path):
+    local.save("run", 1)
+    with treevault.open(tmp_path / "empty") as empty:
+        for job in start(store):
+            with pytest.raises(treevault.NotFound):
+                agreed_reader(empty.store, Ref("run"), "", Ranks(job, 30))
+            with agreed_reader(local.store, Ref("run"), "", Ranks(job, 30)) as reader:
+                assert reader.checkpoint.step == 0
+            local.save("run", 2)

@@ -15,7 +15,7 @@ from treevault_schemas.shards import check_cover
 
 
 def encode_layouts(parts: Parts | None) -> tuple[dict[Layout, int], dict[str, Json]]:
-    """The number of each layout, and the members that do not depend on where chunks lie."""
+    """Number the layouts, and encode the members that do not depend on where chunks lie."""
     if parts is None:
         return {}, {}
     used = dict.fromkeys(parts.arrays[number][0] for number in range(len(parts.arrays)))
@@ -32,7 +32,7 @@ def encode_texts(parts: Parts | None) -> dict[str, Json]:
 
 
 class LayoutReader:
-    """Decodes those members, for data from anyone."""
+    """Decodes and checks a manifest's `layouts`, `digests` and `parts`, trusting none of them."""
 
     def __init__(self, data: Json, limits: Limits) -> None:
         layouts, digests, texts = (data.get(name, []) for name in ("layouts", "digests", "parts"))

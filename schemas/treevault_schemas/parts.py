@@ -33,7 +33,7 @@ Box = tuple[Shape, Shape]
 """The start and the shape of a shard."""
 _LONGEST_LINE = 160 * (1 + MAX_PATCHES)
 _PLAIN_LINE = re.compile(rb"([0-9a-f]{64}) ([0-9a-f]{48}) ([0-9]{1,11}) ([1-9][0-9]{0,6})")
-"""The usual line, of a large chunk without a base, which this checks in one step."""
+"""This checks the usual line, that of a large chunk without a base, in one step."""
 _BATCH_BYTES = CHUNK_SIZE // 2
 
 
@@ -45,7 +45,7 @@ class Part(NamedTuple):
 
 
 def encode_part(chunks: Sequence[Chunk]) -> tuple[str, str]:
-    r"""The text and the digest of the part with these chunks.
+    r"""Return the text and the digest of the part with these chunks.
 
     >>> encode_part([Chunk("ab", 8, "p", 0, 3, Chunk("cd", 8, "q", 16, 8))])[0]
     'ab p 0 3 cd q 16 8\n'
@@ -73,7 +73,7 @@ class Layout:
         return found
 
     def touching(self, selection: Sequence[range]) -> list[int]:
-        """The boxes that reach between the first and the last index along every axis."""
+        """List the boxes that reach between the first and the last index along every axis."""
         starts, ends = self._corners
         low, high = [axis.start for axis in selection], [axis.stop for axis in selection]
         return np.flatnonzero(((starts < high) & (ends > low)).all(1)).tolist()
@@ -109,7 +109,7 @@ class Parts:
 
     @cached_property
     def first_users(self) -> set[int]:
-        """For each layout, the number of one array that has it."""
+        """Pick for each layout the number of one array that has it."""
         return set({layout: number for number, (layout, _) in self.arrays.items()}.values())
 
     @cached_property
@@ -118,17 +118,17 @@ class Parts:
 
     @property
     def working_bytes(self) -> int:
-        """The memory for going through `each`, and for the records of those chunks' packs."""
+        """Estimate the memory that `each` needs, with the records of those chunks' packs."""
         largest = max(sum(chunk.size for chunk in part.text) for part in self.parts)
         return 12 * min(self.nbytes, _BATCH_BYTES + largest) + 2 * self.nbytes
 
     def shards(self, number: int, layout: Layout, itemsize: int) -> "PartedShards":
-        """Enter an array, and give its shards."""
+        """Register an array, and return its shards."""
         self.arrays[number] = layout, itemsize
         return PartedShards(self, number, layout, itemsize)
 
     def texts(self, parts: Iterable[int]) -> list[memoryview]:
-        """The verified text of each of these parts."""
+        """Read and verify the text of each of these parts."""
         texts, reads = [], []
         for part in parts:
             chunks = self.parts[part].text
@@ -139,7 +139,7 @@ class Parts:
         return texts
 
     def decode(self, part: int, text: Buffer) -> list[Chunk]:
-        """All the chunks of a part, checked as data from anyone."""
+        """Decode all the chunks of a part, and check them against its layouts and its digest."""
         sizes = [size for array in self._sizes(part) for size in array]
         *lines, rest = bytes(text).split(b"\n", len(sizes))
         if rest or len(lines) != len(sizes):
@@ -150,7 +150,7 @@ class Parts:
         return chunks
 
     def each(self) -> Iterator[list[Chunk]]:
-        """The chunks of all parts, a few thousand at a time. None of them is kept."""
+        """Yield the chunks of all parts, a few thousand at a time. None of them is kept."""
         batch: list[int] = []
         size = 0
         for number, part in enumerate(self.parts):
@@ -172,14 +172,14 @@ class Parts:
                 self._lines[part] = _Lines(text, starts, firsts)
 
     def chunks(self, part: int, number: int, skipped: int, sizes: Sequence[int]) -> Chunks:
-        """The chunks of these sizes, from after the first `skipped` of an array in a part."""
+        """Decode chunks of these sizes, from after the first `skipped` of an array in a part."""
         text, starts, firsts = self._lines[part]
         first = int(firsts[number]) + skipped
         lines = bytes(text[starts[first] : starts[first + len(sizes)]]).split(b"\n")
         return tuple(map(_decode_line, lines, sizes))
 
     def _sizes(self, part: int) -> list[list[int]]:
-        """For each array, the sizes of its chunks in this part."""
+        """List for each array the sizes of its chunks in this part."""
         sizes = {
             (layout, itemsize): [
                 size
@@ -229,7 +229,7 @@ def chunk_sizes(shape: Shape, itemsize: int) -> list[int]:
 
 
 def packs_in(text: Buffer) -> set[str]:
-    """The packs that the text of a part names."""
+    """Find the packs that the text of a part names."""
     return set(str(text, "ascii").split()[1::4])
 
 

@@ -20,7 +20,7 @@ class Slots:
         self._seen: Counter[str] = Counter()
 
     def next(self, nbytes: int, start: Shape = ()) -> str:
-        """The name of the next array or shard. A chunk's slot is that name and its number.
+        """Name the next array or shard. A chunk's slot is that name and its number.
 
         >>> slots = Slots()
         >>> slots.next(70_000), slots.next(70_000), slots.next(70_000, (8, 0))
@@ -32,7 +32,7 @@ class Slots:
 
 
 def shards_in(array: Array, part: int | None) -> Iterable[Shard]:
-    """The array's shards, but for those that another part of the manifest has."""
+    """Return the array's shards, leaving out those in another part of the manifest."""
     shards = array.shards
     if part is None or type(shards) is not PartedShards:
         return shards
@@ -40,7 +40,7 @@ def shards_in(array: Array, part: int | None) -> Iterable[Shard]:
 
 
 def chunks_by_slot(arrays: Iterable[Array], part: int | None = None) -> dict[str, Chunk]:
-    """The slots that a rank with this part has, or all of them."""
+    """Find the chunk in each slot of the rank with this part or, with no part, in every slot."""
     slots, found = Slots(), dict[str, Chunk]()
     for array in sorted(arrays, key=_place_in_writing):
         for shard in shards_in(array, part) if array.form.nbytes >= SMALL_LEAF else ():

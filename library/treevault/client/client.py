@@ -203,7 +203,7 @@ class Client:
         key: str | None = None,
         **query: object,
     ) -> Json:
-        """The JSON reply of a route that may read whole checkpoints before it answers.
+        """Return the JSON reply of a route that may read whole checkpoints before it answers.
 
         It is retried like any other, so one that writes needs an Idempotency-Key as `key`.
         """

@@ -39,7 +39,7 @@ class Copies:
         self._last, self._now, self._on_trust = self._now, {}, 0
 
     def patch(self, piece: Piece, base: str) -> bytes | None:
-        """The patch from the chunk with the hash `base` to the piece, if a copy of that is here."""
+        """Make the piece's patch on the chunk with the hash `base`, if a copy of that is here."""
         last = self._last.get(piece.slot)
         if last and last.data and last.hash == base and _is_near(last, piece):
             return make_patch(last.data, piece.data, piece.width)

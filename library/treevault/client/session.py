@@ -21,7 +21,7 @@ from treevault_schemas.scalars import Json
 T = TypeVar("T")
 
 API_VERSION = "2"
-"""Of the protocol between this client and the server. Both send it as `wire.API_HEADER`."""
+"""The version of the protocol, which the client and the server send as `wire.API_HEADER`."""
 
 _WORTH_A_RETRY = frozenset({408, 429, 502, 503, 504})
 _FIRST_CONTACT_SECONDS = 3.0
@@ -39,7 +39,7 @@ class Request(NamedTuple):
 
 
 class _Failed(Exception):
-    """A try that another may mend."""
+    """A request has failed in a way that is worth another try."""
 
     def __init__(self, cause: str, retry_after: float = 0) -> None:
         super().__init__(cause)

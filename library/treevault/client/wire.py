@@ -22,7 +22,7 @@ from treevault_schemas.slots import MAX_SLOT_LENGTH
 from treevault_schemas.values import encode
 
 API_HEADER = "treevault-api"
-"""On every reply, so that one from a proxy or another program is never taken for ours."""
+"""Every reply has it, so that one from a proxy or another program is never taken for ours."""
 FRAMES = "application/vnd.treevault.frames"
 HEAD = struct.Struct("<Q")
 MAX_PIECES = 16_384
@@ -43,7 +43,7 @@ def checkpoint_path(ref: Ref, *rest: str) -> str:
 
 
 def frames(pieces: Sequence[Piece] = (), **members: bytes) -> list[Buffer]:
-    """A request's body. The members are JSON already, and the pieces' buffers are not copied."""
+    """Make a request's body. The members are JSON already, and the pieces are not copied."""
     members["pieces"] = dumps(list(map(_encode_piece, pieces)))
     text = b"{%s}" % b",".join(b'"%s":%s' % (name.encode(), v) for name, v in members.items())
     packed = zstandard.compress(text, 1)
@@ -88,7 +88,7 @@ def decode_wanted(rows: Json) -> list[tuple[str, int, str]]:
 
 
 def encode_labels(commit: Commit) -> dict[str, Json]:
-    """What a save says about its checkpoint, for a route that has the run in its path."""
+    """Encode the labels of a save, for a route that has the run in its path."""
     labels = encode(commit)
     return {
         name: labels[name] for name in ("step", "metrics", "meta", "tags", "overwrite", "force")

@@ -41,7 +41,7 @@ class Job:
         self.out_of_step = False
         """On rank 0, whether the ranks named different runs or steps when they last met."""
         self.saving = threading.Lock()
-        """Held from the call of such a save to its end, so that all ranks keep one order."""
+        """Such a save holds this from its call to its end, so that all ranks keep one order."""
 
     def send(self, key: str, message: bytes) -> None:
         """Leave a message of any size. It appears whole."""

@@ -31,7 +31,7 @@ def forget_choices(job: Job, run: str, save: str) -> None:
 def notice(
     job: Job, name: str, make: Callable[[], Json], use: Callable[[Json], T | None]
 ) -> T | None:
-    """Rank 0 posts what `make` gives. Each rank tries `use` on it until that gives something."""
+    """Post what `make` gives on rank 0, and return `use` of it, or None after a brief wait."""
     key, tried = f"notice/{hash_of(name.encode())[:32]}", b""
     if job.rank == 0:
         job.board.put(key, json.dumps(made := make()).encode())

@@ -32,7 +32,7 @@ class Group(Protocol):
         """Keep this save's place in the program's order, for another thread that will `meet`."""
 
     def meet(self, run: str, step: int | None) -> AbstractContextManager[str]:
-        """Wait until every rank has come to this save. Gives an id that is new, and theirs too."""
+        """Wait until every rank has come to this save, and give them all the same new id."""
 
     def exchange(
         self,
@@ -41,7 +41,7 @@ class Group(Protocol):
         sent: AsJson[T],
         decided: AsJson[U],
     ) -> U:
-        """Within `meet`: every rank does `mine`, and gets what rank 0 decides from the results.
+        """Run `mine` on every rank, and return what rank 0 decides from the results, within `meet`.
 
         What fails on one rank is raised on all. A rank that stays away gives Unavailable.
         """

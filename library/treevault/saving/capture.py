@@ -23,7 +23,7 @@ def capture(live: Live) -> Captured:
 
 
 def is_spread(live: Live) -> bool:
-    """Whether other processes hold parts of this array."""
+    """Tell whether other processes hold parts of this array."""
     return live.framework is not None and live.framework.spans_processes(live.value)
 
 
@@ -45,7 +45,7 @@ class _Captures(Mapping[Live, Captured]):
 
 
 def capture_all(flat: Flat) -> Mapping[Live, Captured]:
-    """The bytes of each array, not yet copied. One that turns out unfit is added to the faults.
+    """Get the bytes of each array, uncopied. An array that is unfit is added to the faults.
 
     Capturing an array that spans processes may be collective, so that is done now, in this thread.
     """

@@ -1,4 +1,4 @@
-"""From the boxes that each rank holds of each array, to layouts that say who stores which."""
+"""Deciding which rank stores which shard, from the boxes that each rank holds of each array."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -11,12 +11,12 @@ from treevault_schemas.shards import check_cover
 
 
 class Held(NamedTuple):
-    """The boxes that one rank holds. Many arrays have the same, which are then said once."""
+    """The boxes that one rank holds. A list that many arrays have is sent only once."""
 
     choices: Sequence[Sequence[Json]]
-    """Lists of boxes, each in order."""
+    """The distinct lists of boxes, each sorted."""
     chosen: Sequence[int]
-    """For each array, the number of its list."""
+    """For each array, the index of its list in `choices`."""
 
     @classmethod
     def of(cls, boxes: Iterable[Iterable[Box]]) -> "Held":
@@ -33,7 +33,7 @@ arrays with a box that several ranks hold are listed."""
 def lay_out(
     arrays: Sequence[tuple[str, Shape]], ranks: Sequence[Held]
 ) -> tuple[list[Layout], list[Twins]]:
-    """The layout of each (path, shape), and each rank's twins. A box goes to its lowest rank."""
+    """Return each array's layout and each rank's twins. The lowest rank with a box stores it."""
     known: dict[tuple[Shape, tuple[int, ...]], _LaidOut] = {}
     layouts, gaps = [], []
     twins: list[Twins] = [{} for _ in ranks]
@@ -55,7 +55,7 @@ def lay_out(
 class _LaidOut(NamedTuple):
     layout: Layout
     twins: list[list[tuple[int, bool]]]
-    """By rank, or empty if no box is held twice."""
+    """Each rank's twins of this array. It is empty if no box is held twice."""
     gap: str
 
 

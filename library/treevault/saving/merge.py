@@ -30,7 +30,7 @@ class Written:
 
 
 def encode_written(written: Written, per_rank: Sequence[str]) -> Json:
-    """The items of the `per_rank` lists are taken out, which leaves the same text on most ranks."""
+    """Encode a rank's report. Its per-rank items go apart, so the rest is equal on most ranks."""
     content, lists = written.content, [select(written.content.tree, path) for path in per_rank]
     own = Content(Node(LIST, [node.children.pop() for node in lists]), content.types)
     common = dumps(encode_content(content)).decode()
@@ -44,7 +44,7 @@ def merge(
     per_rank: Sequence[str],
     spread: Sequence[tuple[str, Layout]],
 ) -> tuple[Content, list[tuple[str, str]], list[Json]]:
-    """Join rank 0's with the others', which are encoded. Gives the content, parts and findings.
+    """Join rank 0's report with the others' encoded ones. Returns content, parts and findings.
 
     `per_rank` has the paths of the lists that get an item from each rank, and `spread` the path and
     the layout of each array that spans processes.

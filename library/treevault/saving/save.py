@@ -142,7 +142,7 @@ class Rank:
         return self._writer.commit(self._commit, content)
 
     def _shards(self, twins: dict[int, Json]) -> Iterator[list[Json]]:
-        """Each array's shards, with their places if they have twins, and whether to store them."""
+        """Yield each array's shards, with their places among twins and whether to store them."""
         shards = zip(self._forms, self._sources, strict=True)
         for number, choice in enumerate(self._held.chosen):
             boxes = self._held.choices[choice]

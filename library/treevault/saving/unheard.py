@@ -32,7 +32,7 @@ class Pending(Future[Checkpoint]):
 
     @property
     def unheard(self) -> bool:
-        """Whether this process began it, and it is under way or has failed unnoticed."""
+        """Tell whether this process began it, and it is under way or has failed unnoticed."""
         return self.pid == os.getpid() and self in _unheard
 
     def set_result(self, result: Checkpoint) -> None:

@@ -48,7 +48,7 @@ def keep_parts(writer: Writer, original: Content, copies: Mapping[Array, Array])
 
 
 def probes(sources: list[Source], sizes: Sequence[int]) -> Iterator[Buffer]:
-    """The first chunks of a few of the sources, by which a store finds a similar checkpoint.
+    """Yield the first chunks of a few sources, by which a store finds a similar checkpoint.
 
     A source that can be read only once is replaced in the list by one that starts over.
     """

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from urllib.parse import quote, urlencode
 
 from treevault.client import wire
-from treevault.client.copies import Copies
+from treevault.client.copies import CopiesByRun
 from treevault.client.session import Request, Session, read_json
 from treevault.client.upload import RemoteUpload
 from treevault_schemas.checkpoints import (
@@ -56,12 +56,13 @@ class Client:
         token = os.environ.get("TREEVAULT_TOKEN", "") if token is None else token
         self.url = url
         self._session = Session(url, token.strip(), timeout)
-        self._copies = Copies()
+        self._copies = CopiesByRun()
 
     def upload(
         self, id: str, run: str | None = None, *, repeats: bool = False, part: int | None = None
     ) -> RemoteUpload:
-        return RemoteUpload(self._session, id, run, part, self._copies if repeats and run else None)
+        copies = self._copies.for_save(run) if repeats and run else None
+        return RemoteUpload(self._session, id, run, part, copies)
 
     def join(
         self, id: str, run: str, invitation: Json, *, repeats: bool, part: int
@@ -191,7 +192,7 @@ class Client:
 
     def close(self) -> None:
         self._session.close()
-        self._copies = Copies()
+        self._copies = CopiesByRun()
 
     def ask(
         self,

@@ -4,6 +4,7 @@ A copy is kept only while it pays: while its chunk changes, and changes little. 
 only a sample stays, which tells when a copy would pay again.
 """
 
+from collections import deque
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +17,8 @@ _ON_TRUST = 2 * GiB
 """The most bytes that are copied at a first save, before anything says that this will pay."""
 _IDLE_SAVES = 3
 """A chunk that stays the same for this many saves is taken to be frozen."""
+_TURNS = 4
+"""A run's copies are dropped once it has had none of this many last saves."""
 
 
 @dataclass(slots=True)
@@ -57,6 +60,22 @@ class Copies:
         pays = _is_near(last, piece) if last else self._on_trust <= _ON_TRUST
         data = _copy(piece.data, last.data if last else None) if pays else None
         self._now[piece.slot] = _Last(hash, sample_of(piece.data), data)
+
+
+class CopiesByRun:
+    """Runs that are saved by turns, such as a policy and its critic, each have their own copies."""
+
+    def __init__(self) -> None:
+        self._recent: deque[str] = deque(maxlen=_TURNS)
+        self._copies: dict[str, Copies] = {}
+
+    def for_save(self, run: str) -> Copies:
+        if self._recent and run not in self._recent:
+            # It takes over the last run's copies, so that a sweep never holds more than one tree.
+            self._copies = {run: self._copies[self._recent[-1]]}
+        self._recent.append(run)
+        self._copies = {name: own for name, own in self._copies.items() if name in self._recent}
+        return self._copies.setdefault(run, Copies())
 
 
 def _is_near(last: _Last, piece: Piece) -> bool:

@@ -190,8 +190,21 @@ def test_save_async_uploads_only_patches_and_keeps_copies_only_while_they_pay(pr
         weights[dice.integers(0, weights.size, weights.size // 100)] += 1
         moments += 1
     assert all(MiB < size < 1.03 * MiB for size in sent[1:])
-    kept = vault.store._copies._now
+    kept = vault.store._copies._copies[run]._now
     assert [slot for slot in sorted(kept) if kept[slot].data] == [f"{MiB}#1.0"]
+
+
+def test_runs_that_are_saved_by_turns_upload_patches_and_a_sweep_keeps_one_copy(proxy, vault, run):
+    trees = {f"{run}-{n}": noise(MiB, 116 + n).copy() for n in range(2)}
+    for _ in range(4):
+        before = proxy.sent
+        for name, weights in trees.items():
+            weights[5] += 1
+            vault.save_async(name, weights).result()
+            assert np.array_equal(vault.load(name), weights)
+    assert proxy.sent - before < MiB / 50
+    vault.save_async(run, weights).result()
+    assert list(vault.store._copies._copies) == [run]
 
 
 def test_a_patch_is_not_made_on_what_another_job_has_saved_since(server, vault, run):

@@ -9,7 +9,7 @@ _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
 def now() -> int:
-    """Microseconds since 1970."""
+    """Give the time in microseconds since 1970."""
     return time.time_ns() // 1000
 
 

@@ -89,7 +89,7 @@ def redeem_ticket(opened: Opened, ticket: Json) -> Manifest | None:
 
 
 def _is_unchanged(backend: Backend, run: str, since: int) -> bool:
-    """Whether the log shows that no change after its entry `since` has touched the run."""
+    """Tell whether the log shows that no change after its entry `since` has touched the run."""
     record = b"\n%s:" % dumps(f"run/{run}")
     for last in range(since, since + _MOST_ENTRIES):
         entry = backend.get(entry_key(last + 1))

@@ -20,12 +20,12 @@ _OURS = {
 
 
 def listing(backend: Backend, folder: str) -> list[str]:
-    """The keys of our files in a folder. Files named otherwise are someone else's."""
+    """Give the keys of our files in a folder. Files named otherwise are someone else's."""
     return sorted(filter(_OURS[folder].fullmatch, backend.keys(folder)))
 
 
 def pack_key(pack: str) -> str:
-    """The file that a pack was first written as.
+    """Give the file that a pack was first written as.
 
     >>> pack_key("ab" * 24)[:10], pack_key("cd" * 32 + "z")[:13]
     ('packs/abab', 'blobs/cd/cdcd')
@@ -38,16 +38,16 @@ def repacked_key(pack: str, hold: str) -> str:
 
 
 def is_blob(pack: str) -> bool:
-    """Whether the pack is a blob of format 1, which has no index."""
+    """Tell whether the pack is a blob of format 1, which has no index."""
     return len(pack) >= 64
 
 
 def pack_in(key: str) -> str:
-    """The pack that a file holds. A compressed blob's id has a `z` after this."""
+    """Give the pack that a file holds. A compressed blob's id has a `z` after this."""
     return key.rpartition("/")[2].partition("-")[0]
 
 
 def writer_of(key: str) -> str:
-    """The hold under which a pack's file was written."""
+    """Give the hold under which a pack's file was written."""
     name = key.rpartition("/")[2]
     return name.partition("-")[2] or name[:32]

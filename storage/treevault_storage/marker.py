@@ -46,17 +46,17 @@ def write_marker(backend: Backend, marker: Marker) -> None:
 
 
 def new_head(backend: Backend, id: str) -> Head:
-    """The head of an empty catalog for the repository at this location."""
+    """Give the head of an empty catalog for the repository at this location."""
     return Head(id, backend.location, _stamp(backend))
 
 
 def has_same_marker(head: Head, backend: Backend) -> bool:
-    """Whether the marker is the very file that the catalog was made beside, and no copy of it."""
+    """Tell whether the marker is the file that the catalog was made beside, and no copy."""
     return head.marker == _stamp(backend) != ""
 
 
 def is_served_by(head: Head, backend: Backend) -> bool:
-    """Whether the catalog was made for this location. A directory may have another path on
+    """Tell whether the catalog was made for this location. A directory may have another path on
     another machine, and is then known by its marker's inode."""
     return head.location == backend.location or (
         isinstance(backend, Local) and has_same_marker(head, backend)

@@ -54,7 +54,7 @@ class Opened:
             self.ledger.catalog.close()
 
     def look(self, ref: Ref) -> tuple[Checkpoint, Stored]:
-        """The checkpoint that the ref means, and its manifest's record."""
+        """Give the checkpoint that the ref means, and its manifest's record."""
         return self.ledger.read(lambda records: _look(records, ref))
 
     def hold(self, id: str, ref: Ref) -> tuple[Checkpoint, Stored]:

@@ -36,12 +36,12 @@ def database_for(backend: Backend, url: str | None) -> Database:
 
 
 def is_embedded(backend: Backend, database: Database) -> bool:
-    """Whether the catalog lies in the repository's directory, and so moves with it."""
+    """Tell whether the catalog lies in the repository's directory, and so moves with it."""
     return database.name == f"{backend.location}/{CATALOG}"
 
 
 def is_absent(database: Database) -> bool:
-    """Whether connecting would make an empty file."""
+    """Tell whether connecting would make an empty file."""
     return isinstance(database, SQLite) and not os.path.exists(database.name)
 
 
@@ -76,7 +76,7 @@ def open_ledger(
 
 
 def records_in(tx: Transaction, name: str) -> Records | None:
-    """The records of this transaction's namespace, or None if the database has none."""
+    """Give the records of this transaction's namespace, or None if the database has none."""
     version = tables.stored_version(tx)
     if version not in (None, tables.VERSION):
         raise UnsoundCatalog.because(name, "is damaged, or was written by another release")

@@ -97,14 +97,14 @@ class Repository:
         return f"Repository({self._opened.packs.backend.location!r})"
 
     def acting(self, **caller: Any) -> Self:
-        """A view for one request, with the fields of a `Caller`. It needs no closing."""
+        """Give a view for one request, with the fields of a `Caller`. It needs no closing."""
         view = copy.copy(self)
         view._caller = Caller(**caller)
         return view
 
     @property
     def scratch(self) -> Path:
-        """A directory on disk for temporary files."""
+        """Give a directory on disk for temporary files."""
         return self._opened.packs.backend.scratch
 
     @property
@@ -133,7 +133,7 @@ class Repository:
         return Manifest(*self._with_manifest(ref, None, self.manifests.content))
 
     def manifest_text(self, ref: Ref, lease: str | None = None) -> tuple[Checkpoint, memoryview]:
-        """The manifest as it is stored, for passing on without decoding it."""
+        """Give the manifest as it is stored, for passing on without decoding it."""
         return self._with_manifest(ref, lease, self.manifests.text)
 
     def fetch(self, reads: Sequence[tuple[Span, memoryview]]) -> None:
@@ -235,7 +235,7 @@ class Repository:
         return self._change(retention.set_rules, check_run(run), rules, freeing=True)
 
     def types(self) -> dict[str, Description]:
-        """The descriptions that were put. The built-in ones are not stored."""
+        """Give the descriptions that were put. The built-in ones are not stored."""
         found = self._ledger.read(lambda records: [item for _, item in records.scan("type/")])
         return decode_types(dict(sorted((item["name"], item["description"]) for item in found)))
 

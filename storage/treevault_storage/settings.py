@@ -18,7 +18,7 @@ class Settings:
         self._records.put(f"setting/{name}", value)
 
     def list(self, prefix: str = "") -> dict[str, Json]:
-        """The documents whose names start with `prefix`, by their whole names."""
+        """Give the documents whose names start with `prefix`, by their whole names."""
         return {prefix + rest: value for rest, value in self._records.scan(f"setting/{prefix}")}
 
     def event(self, kind: str, /, **details: Json) -> None:

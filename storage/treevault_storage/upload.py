@@ -208,7 +208,7 @@ class LocalUpload:
     def _attaching(
         self, commit: Commit, given: Content
     ) -> tuple[Content, Callable[[Change, Commit, Staged], Checkpoint | None]]:
-        """The checkpoint's content with the given files, and the change that makes it so."""
+        """Give the checkpoint's content with the given files, and the change that makes it so."""
         self.begin()
         checkpoint, stored = self._opened.hold(self._id, Ref(commit.run, commit.step or 0))
         old = self._opened.manifests.content(stored, checkpoint.ref)

@@ -39,7 +39,7 @@ def by_step(store: Store, run: str) -> dict[int, Checkpoint]:
 
 
 def is_up_to_date(copy: Checkpoint, wanted: Checkpoint) -> bool:
-    """Compare all that a copy keeps but its tags. As text, so that a NaN equals itself."""
+    """Compare all that a copy keeps but its tags, as text, so that a NaN equals itself."""
 
     def kept(checkpoint: Checkpoint) -> str:
         labels = [sorted(map(repr, each.items())) for each in (checkpoint.metrics, checkpoint.meta)]
@@ -160,7 +160,7 @@ class Copy:
         return replace(base, metrics=labels("metrics"), meta=labels("meta"))
 
     def may_replace(self, present: object) -> bool:
-        """Whether the destination's checkpoint or type, if any, gives way to the source's."""
+        """Tell whether the destination's checkpoint or type, if any, gives way to the source's."""
         if not isinstance(present, Checkpoint):
             return present is None
         # A vault that was restored from this backup has had what its forerunner sent here.

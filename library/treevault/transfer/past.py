@@ -22,7 +22,7 @@ class Past:
         return ("ranking", run, metric, mode) in self._facts
 
     def changed_label(self, run: str, step: int, kind: str, key: Any) -> bool:
-        """Whether that key of the checkpoint's `metrics` or `meta` was ever changed."""
+        """Tell whether that key of the checkpoint's `metrics` or `meta` was ever changed."""
         return (kind, run, step, key) in self._facts
 
     @cached_property

@@ -12,7 +12,7 @@ __all__ = ["Backend", "NewFile", "Stat", "open_backend"]
 
 
 def open_backend(location: str | os.PathLike[str], timeout: float = 120) -> Backend:
-    """Touches nothing. A bucket's requests are tried again for `timeout` seconds."""
+    """Make the backend without touching it. A bucket's requests are tried again for `timeout` seconds."""
     text = os.fspath(location)
     if re.match(r"[a-zA-Z][a-zA-Z0-9+]*://", text):
         try:

@@ -33,7 +33,7 @@ class Backend(Protocol):
 
     @property
     def scratch(self) -> Path:
-        """A directory for temporary files."""
+        """Give a directory for temporary files."""
 
     def create(self, key: str) -> NewFile: ...
 
@@ -47,7 +47,7 @@ class Backend(Protocol):
         """Make durable a file that another process has just put."""
 
     def get(self, key: str) -> bytes | None:
-        """The whole file, or None if there is no such file."""
+        """Give the whole file, or None if there is no such file."""
 
     def read_into(self, key: str, offset: int, into: memoryview) -> int | None:
         """Fill `into` from `offset` on. Returns the bytes read, or None if the file is absent."""
@@ -55,7 +55,7 @@ class Backend(Protocol):
     def stat(self, key: str) -> Stat | None: ...
 
     def keys(self, folder: str) -> list[str]:
-        """Every key under the folder, at any depth."""
+        """Give every key under the folder, at any depth."""
 
     def remove(self, keys: Sequence[str]) -> None:
         """Remove these files. A key that is absent is ignored."""

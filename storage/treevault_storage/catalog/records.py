@@ -94,11 +94,11 @@ class Records:
         self.tx, self._name = tx, name
         self._rows: dict[bytes, _Row] = {}
         self._gaps: dict[bytes, _Row] = {}
-        """For each key that was found absent, the row before it."""
+        """This maps each key that was found absent to the row before it."""
         self._last_gap = _Row(_END, _END, 0, 0)
         self._pending: dict[bytes, bytes | None] = {}
         self.changes: dict[bytes, bytes | None] = {}
-        """Every key that was put or removed, with its last value."""
+        """This has every key that was put or removed, with its last value."""
         self.head = Head(**json.loads(self._raw(_HEAD) or b""))
 
     @staticmethod
@@ -113,7 +113,7 @@ class Records:
             tx.run(_INSERT, [_new_row(_HEAD, _END, dumps(vars(head)))])
 
     def get(self, key: str) -> Json:
-        """The value, or None if the key is absent."""
+        """Give the value, or None if the key is absent."""
         value = self.get_text(key)
         return value and json.loads(value)
 
@@ -130,7 +130,7 @@ class Records:
     def scan(
         self, prefix: str, after: str = "", limit: int | None = None
     ) -> Iterator[tuple[str, Json]]:
-        """The rest of each key that has the prefix, with its value, in order from after `after`."""
+        """Yield the rest of each key that has the prefix, with its value, from after `after`."""
         return ((key, json.loads(value)) for key, value in self.scan_text(prefix, after, limit))
 
     def scan_text(
@@ -187,7 +187,7 @@ class Records:
         return self._rows.get(key)
 
     def _floor(self, key: bytes, before: bool = False) -> _Row:
-        """The last row before the key, or else at it, with the proof that none lies between."""
+        """Find the last row before the key, or else at it, and check that none lies between."""
         for found in self.tx.rows(_BEFORE if before else _AT_OR_BEFORE, _key=key):
             row = _Row(*found)
             if _holds(row.link, row.key, row.next) and (

@@ -37,7 +37,7 @@ hints = Table(
 
 
 def stored_version(tx: Transaction) -> str | None:
-    """The version of the catalog in this database, or None if it holds none."""
+    """Give the version of the catalog in this database, or None if it holds none."""
     if not inspect(tx.connection).has_table(version.name):
         return None
     return str(tx.connection.scalar(select(version.c.version_num)))

@@ -87,7 +87,7 @@ class Catalog:
         self._waiting: list[_Write] = []
 
     def read(self, function: Callable[[Transaction], T]) -> T:
-        """What `function` finds in one state of the catalog."""
+        """Give what `function` finds in one state of the catalog."""
         with (
             self._turn() if self.database.one_connection else nullcontext(),
             self._transaction(self.database.begin_read) as transaction,

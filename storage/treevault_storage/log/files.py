@@ -41,7 +41,7 @@ def is_snapshot(key: str) -> bool:
 
 
 def sealed(number: int, records: Iterable[tuple[bytes, bytes | None]]) -> bytes:
-    r"""The bytes of an entry or a snapshot, with a line for each record.
+    r"""Give the bytes of an entry or a snapshot, with a line for each record.
 
     >>> sealed(7, [(b"a", b"[1]"), (b"b", None)])[76:]
     b'"number":7,"records":{\n"a":[1],\n"b":null}}\n'
@@ -80,7 +80,7 @@ def _body(number: int, records: Iterable[tuple[bytes, bytes | None]]) -> Iterato
 
 
 def seal_of(data: bytes | None) -> str | None:
-    """The hash that a file begins with, or None if the file does not have that hash."""
+    """Give the hash that a file begins with, or None if the file does not have that hash."""
     seal = hash_of(memoryview(data or b"")[_SEAL_BYTES:])
     return seal if data and data.startswith(_SEAL % seal.encode()) else None
 

@@ -38,7 +38,7 @@ _FREEING_TRIES = 8
 
 
 def logged_records(records: Records) -> Iterator[tuple[bytes, bytes]]:
-    """Every record that the log has too."""
+    """Give every record that the log has too."""
     items = ((key.encode(), value) for key, value in records.scan_text(""))
     return (item for item in items if not item[0].startswith(UNLOGGED))
 
@@ -52,7 +52,7 @@ class Ledger:
         self._flushing: dict[int, threading.RLock] = {}
 
     def read(self, function: Callable[[Records], T]) -> T:
-        """What `function` finds in one state of the records."""
+        """Give what `function` finds in one state of the records."""
         self._look_ahead()
         seen = self._seen
         return self.catalog.read(lambda tx: function(self._records(tx, seen)))

@@ -46,7 +46,7 @@ class Packs:
                     break
 
     def read(self, chunk: Chunk) -> memoryview | None:
-        """The chunk's verified bytes, or None if it is damaged."""
+        """Give the chunk's verified bytes, or None if it is damaged."""
         into = scratch(chunk.size)
         return None if read_chunks(self.fetch, [(chunk, into)]) else into
 
@@ -64,7 +64,7 @@ class Packs:
         return bad
 
     def index(self, pack: str, key: str, *, fresh: bool = False) -> Index | None:
-        """The index in this file of the pack. None if it is gone or damaged, or a blob."""
+        """Give the index in this file of the pack, or None if it is gone, damaged or a blob."""
         if not fresh and (index := _indexes.get(self.backend.location + key)):
             return index
         stat = None if key == pack_key(pack) and is_blob(pack) else self.backend.stat(key)
@@ -81,7 +81,7 @@ class Packs:
         return index and self.remember(key, index)
 
     def written_by(self, upload: str) -> dict[str, Chunk]:
-        """The chunks in the packs that an upload has finished, by hash."""
+        """Give the chunks in the packs that an upload has finished, by hash."""
         found: dict[str, Chunk] = {}
         for key in listing(self.backend, PACKS):
             if writer_of(key) == upload and (index := self.index(pack_in(key), key)):
@@ -130,7 +130,7 @@ class Packs:
         self._repacked[pack] = [key]
 
     def _files(self, pack: str) -> list[str]:
-        """Where the pack may be. A rewritten file that lacks its index is still being written."""
+        """List the files that may hold the pack. One that lacks its index is still unfinished."""
         return [*self._repacked.get(pack, ()), pack_key(pack)]
 
     def _look_again(self, pack: str) -> bool:

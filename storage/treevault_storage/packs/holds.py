@@ -23,9 +23,9 @@ class Hold:
     manifests: list[str] = field(default_factory=list)
     packs: list[str] = field(default_factory=list)
     writes: bool = False
-    """Whether files may have been written under it."""
+    """This is true if files may have been written under it."""
     previous: str | None = None
-    """For an upload, the manifest that its chunks may be patches on."""
+    """An upload's chunks may be patches on this manifest's."""
     reserved: int = 0
     """The bytes that count against a quota."""
 
@@ -72,7 +72,7 @@ def every(records: Records) -> dict[str, Hold]:
 
 @contextmanager
 def writing(ledger: Ledger) -> Iterator[str]:
-    """A new hold under which to write one file that no upload owns."""
+    """Start a hold under which to write one file that no upload owns."""
     id, done = uuid.uuid4().hex, False
     ledger.change(lambda records: keep(records, id, Hold(writes=True)), freeing=True)
     try:

@@ -34,7 +34,7 @@ class Index:
         return self.by_hash.get(chunk.hash) == chunk or chunk in self.chunks
 
     def locate(self, offset: int, size: int) -> Iterator[tuple[int, int, int]]:
-        """The offset, size and position in the file of each kept part of a range of the pack."""
+        """Yield the offset, size and position in the file of each kept part of the range."""
         for number in range(bisect_right(self.kept, offset) // 2, len(self.kept) // 2):
             start, end = self.kept[2 * number : 2 * number + 2]
             if start >= offset + size:
@@ -60,7 +60,7 @@ def encode_index(pack: str, index: Index) -> bytes:
 
 
 def decode_index(pack: str, data: memoryview) -> Index | None:
-    """The index that `data` ends with. None if that is damaged, or is another pack's."""
+    """Give the index that `data` ends with, or None if it is damaged or another pack's."""
     size, digest, magic = FOOTER.unpack(data[-FOOTER.size :])
     packed = data[-FOOTER.size - size : -FOOTER.size]
     if magic != MAGIC or hash_of(packed)[:32] != digest.hex():

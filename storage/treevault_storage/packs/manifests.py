@@ -29,7 +29,7 @@ class Manifests:
         """A server puts its own here, so that readers share one content within one budget."""
 
     def text(self, manifest: Stored, ref: str) -> memoryview:
-        """The manifest's verified JSON."""
+        """Give the manifest's verified JSON."""
         chunks = manifest.chunks
         reserve(2 * sum(chunk.size for chunk in chunks))  # Whoever asks makes a copy.
         text, reads, at = scratch(sum(chunk.size for chunk in chunks)), [], 0

@@ -96,7 +96,7 @@ def record_findings(ledger: Ledger, findings: Iterable[Json]) -> None:
 
 
 class Offered:
-    """What one rank knows to be stored. See `Known`. Safe from any thread."""
+    """Tells any thread of one rank what is known to be stored. See `Known`."""
 
     def __init__(self, packs: Packs, manifests: Manifests, part: int, offer: Json) -> None:
         self._packs = packs

@@ -76,7 +76,7 @@ class Reuse:
                 self.begun = True
 
     def previous(self, slot: str, size: int) -> Chunk | None:
-        """The chunk in this slot of the run's latest checkpoint."""
+        """Give the chunk in this slot of the run's latest checkpoint."""
         if not (slot and self.latest):
             return None
         with self._lock:
@@ -170,7 +170,7 @@ class Reuse:
 
 
 def _as_stored(chunk: Chunk, data: Buffer) -> Buffer | None:
-    """The bytes that the chunk's range should have, if they follow from the chunk's own."""
+    """Give the bytes that the chunk's range should have, if they follow from the chunk's own."""
     if chunk.stored == chunk.size:
         return data
     tries = () if chunk.base else (compress(data, width) for width in WIDTHS)

@@ -50,7 +50,7 @@ def record_checks(ledger: Ledger, results: Mapping[str, tuple[Pack, Stat | None]
 
 
 def _own_chunks(packs: Packs, id: str, pack: Pack) -> list[Chunk] | None:
-    """Chunks that cover all that the pack keeps and need no other. None if it lacks its index."""
+    """List whole chunks that cover all that the pack keeps. Returns None without its index."""
     if is_blob(id):
         size = pack.kept[-1]
         return [Chunk(id[: 32 if size < SMALL_LEAF else 64], size, id, 0, size)]

@@ -46,7 +46,7 @@ class Pack:
         self.uses = [number for item in sorted(changes.items()) if item[1] for number in item]
 
     def live(self) -> Ranges:
-        """The ranges that some manifest uses.
+        """Give the ranges that some manifest uses.
 
         >>> pack = Pack("", 9, [0, 9])
         >>> pack.count([0, 4], 1), pack.count([2, 6, 8, 9], 1), pack.count([0, 4], -1), pack.live()
@@ -61,7 +61,7 @@ class Pack:
 
 
 def is_sparse(id: str, pack: Pack) -> bool:
-    """Whether gc should remove the pack, or rewrite it without its dead ranges."""
+    """Tell whether gc should remove the pack, or rewrite it without its dead ranges."""
     live = length(pack.live())
     dead = length(pack.kept) - live
     return not live or (not is_blob(id) and dead > max(_LEAST_GAIN, live // 5))
@@ -83,14 +83,14 @@ class Stored:
     rows: list[Json]
     """The chunks of its text."""
     uses: Uses
-    """What its arrays and files need."""
+    """Its arrays and files need these ranges."""
     digest: str
     patchable: bool
-    """Whether it has a chunk that is large enough to be patched."""
+    """This is true if it has a chunk that is large enough to be patched."""
     count: int = 0
     """The checkpoints that have it, in a run or in the trash."""
     parts: Uses = field(default_factory=dict)
-    """Where the texts of its parts are."""
+    """The texts of its parts are in these ranges."""
 
     @classmethod
     def of(cls, chunks: list[Chunk], uses: Uses, digest: str, patchable: bool) -> "Stored":

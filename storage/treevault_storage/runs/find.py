@@ -98,7 +98,7 @@ def _rank(entry: Entry, search: Search) -> _Rank | None:
 
 
 def _bound(run: RunState, search: Search) -> _Rank:
-    """The rank of the run's best checkpoint."""
+    """Give the rank of the run's best checkpoint."""
     if search.metric is None:
         return 0, -(run.latest or {})["sequence"]
     value, sequence, _ = run.best[search.metric][search.mode]

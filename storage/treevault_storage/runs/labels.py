@@ -91,7 +91,7 @@ def _merged(stored: Json, given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _changed(before: Mapping[Any, Any], after: Mapping[Any, Any]) -> list[Any]:
-    """The keys whose values differ. As text, so that a NaN equals itself and 1 differs from 1.0."""
+    """List the keys whose values differ as text, where a NaN equals itself and 1 is not 1.0."""
     return [
         key
         for key in {**before, **after}

@@ -15,7 +15,7 @@ PAGE_BYTES = 8 * MiB
 
 
 def every_run(records: Records, prefix: str = "", after: str = "") -> Iterator[RunState]:
-    """The runs that have a checkpoint and whose names start with `prefix`."""
+    """Give the runs that have a checkpoint and whose names start with `prefix`."""
     for rest, text in records.scan_text(f"run/{prefix}", after):
         reserve_row(text)
         if (state := json.loads(text))["count"]:

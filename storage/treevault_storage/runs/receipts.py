@@ -12,7 +12,7 @@ _AT_ONCE = 10_000
 
 
 def get(records: Records, id: str, request: str) -> list[Json] | None:
-    """What the first such request returned. `request` is the hash of all that it asked for."""
+    """Give what the first such request returned. `request` is the hash of all that it asked for."""
     today = now() // DAY
     for day in (today, today - 1):
         if found := records.get(f"receipt/{day:06}/{id}"):

@@ -35,7 +35,7 @@ def _step(run: RunState, at: int | str) -> int | None:
 
 
 def _ranking(run: RunState, at: str) -> tuple[str, str]:
-    """The mode and metric that `best`, `min:loss` or `max:accuracy` ranks by, or empty strings."""
+    """Give the mode and metric that `best` or `min:loss` ranks by, or else empty strings."""
     if at == BEST:
         return run.policy.mode, run.policy.metric or ""
     mode, _, metric = at.partition(":")

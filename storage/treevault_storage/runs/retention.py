@@ -24,7 +24,7 @@ class Standing(NamedTuple):
 def leaders(
     standings: Sequence[Standing], policy: Retention, returned: Sequence[int] | None = None
 ) -> set[int]:
-    """The steps that stay by their rank: the last, the best and the highest.
+    """Give the steps that stay by their rank: the last, the best and the highest.
 
     `returned` is the step that the job went back to, with the sequence of its next save. That step
     counts as saved just before then, and stays for as long as an abandoned higher step does.
@@ -70,7 +70,7 @@ def apply(change: Change, run: RunState) -> tuple[list[Checkpoint], list[str]]:
 
 
 def preview(run: RunState, rules: Rules) -> list[Checkpoint]:
-    """What the changed policy would remove."""
+    """List what the changed policy would remove."""
     policy = _changed(run.policy, rules)
     entries = list(run.entries()) if policy.has_rules else []
     gone = _expired(run, entries, policy, _leaders(run, entries, policy))

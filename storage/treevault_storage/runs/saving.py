@@ -59,7 +59,7 @@ def save(change: Change, commit: Commit, staged: Staged) -> Checkpoint:
 def attach(
     change: Change, commit: Commit, staged: Staged, id: str, added: list[str], replaces: bool
 ) -> Checkpoint | None:
-    """Give the checkpoint with this id a manifest with more files. None if it has changed since."""
+    """Give the checkpoint with this id more files. Returns None if it has changed since."""
     run = change.run(commit.run)
     old = resolve(run, commit.step or 0)
     if old["id"] != id:
@@ -180,7 +180,7 @@ def _ancestry(change: Change, run: RunState, commit: Commit) -> Entry:
 
 
 def _of_original(change: Change, original: Checkpoint | None, sequence: int) -> Entry:
-    """What a copy keeps of its original. One without a sequence becomes the latest."""
+    """Give what a copy keeps of its original. One without a sequence becomes the latest."""
     if original is None:
         return {}
 
@@ -200,14 +200,14 @@ def _of_original(change: Change, original: Checkpoint | None, sequence: int) -> 
 
 
 def _returned_to(run: RunState, entry: Entry) -> list[int] | None:
-    """The step that a job must have resumed from, to save this one after a higher one."""
+    """Find the step that a job must have resumed from, to save this one after a higher one."""
     steps = [step for id, _, step in entry["parents"] if id == run.id]
     steps = steps or [e["step"] for e in run.entries() if e["step"] < entry["step"]]
     return [steps[-1], entry["sequence"]] if steps else None
 
 
 def _bytes_new_to_run(run: RunState, staged: Staged) -> int | None:
-    """What the checkpoint adds to the run's stored bytes, if its latest is enough to tell."""
+    """Count what the checkpoint adds to the run's stored bytes, if its latest is enough to tell."""
     uses = staged.manifest.uses
     if not run.count:
         return sum(map(length, uses.values()))

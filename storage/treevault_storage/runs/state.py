@@ -31,7 +31,7 @@ def entry_of(checkpoint: Checkpoint, manifest: str) -> Entry:
 
 
 def score(entry: Entry, metric: str | None, mode: Mode) -> float | None:
-    """The metric, so that lower is better. None, for a NaN or no value, never ranks."""
+    """Give the metric so that lower is better, or None for a NaN or no value."""
     value = decode_meta(entry["metrics"]).get(metric, math.nan)
     return None if math.isnan(value) else value if mode == "min" else -value
 
@@ -51,7 +51,7 @@ class RunState:
     highest: int | None = None
     latest: Entry | None = None
     best: dict[str, dict[str, list[Json]]] = field(default_factory=dict)
-    """For each metric and mode, the score, sequence and step of the best checkpoint."""
+    """This maps each metric and mode to the score, sequence and step of the best checkpoint."""
     tags: dict[str, int] = field(default_factory=dict)
     rules: dict[str, Json] = field(default_factory=dict)
     contenders: list[int] | None = None
@@ -68,7 +68,7 @@ class RunState:
 
     @classmethod
     def load(cls, records: Records, name: str) -> Self:
-        """The run's state, which is empty if the run does not exist."""
+        """Give the run's state, which is empty if the run does not exist."""
         return cls(records, name, **records.get(f"run/{name}") or {"id": uuid.uuid4().hex})
 
     @property

@@ -146,7 +146,7 @@ def hand_over(records: Records, ids: list[int], name: str) -> None:
 
 
 def _find(run: RunState, ref: Ref) -> tuple[int, Json, list[Entry]]:
-    """The last deletion that has what `ref` names, with the checkpoints meant."""
+    """Give the last deletion that has what `ref` names, with the checkpoints meant."""
     steps = []
     for id in reversed(run.deletions):
         deletion = run.records.get(_key(id))

@@ -14,7 +14,7 @@ _FOLDERS = (PACKS, REPACKED, BLOBS, DAMAGED, LOG)
 
 
 def destroy(ledger: Ledger) -> None:
-    """Files that are not the repository's stay."""
+    """Remove the repository's records and files, and leave any other files."""
 
     def clear(tx: Transaction) -> None:
         Records.clear(tx, None)

@@ -85,7 +85,7 @@ class Housekeeping:
             self._collect(empty_trash=False, strays=due)
 
     def _entries(self, head: Head) -> int:
-        """The entries since the last snapshot, less an allowance for the size of the next."""
+        """Give the entries since the last snapshot, less an allowance for the size of the next."""
         return head.number - head.snapshot - head.rows // 32
 
     def _collect(self, *, empty_trash: bool, strays: bool = False) -> Collected:

@@ -153,7 +153,7 @@ def _check_own(
 
 
 def _service_around(backend: Backend) -> tuple[Backend | None, str]:
-    """The root repository of which this is a project, and the project's folder, if it is one."""
+    """If this is a project, give the root repository and the project's folder in it."""
     above, _, folder = backend.location.rpartition("/projects/")
     if above and "/" not in folder and (root := open_backend(above)).stat(MARKER):
         return root, folder
@@ -168,7 +168,7 @@ def _is_catalog_of(root: Backend, database: Database) -> bool:
 
 
 def _is_usable(database: SQLite) -> bool:
-    """Whether SQLite itself can work with the file. What its rows say does not matter."""
+    """Tell whether SQLite itself can work with the file. What its rows say does not matter."""
 
     def probe(tx: Transaction) -> bool:
         if tx.connection.exec_driver_sql("PRAGMA integrity_check").scalar() != "ok":

@@ -28,11 +28,11 @@ class Database(Protocol):
         """Turn a driver's error into treevault's. Returns None for any other error."""
 
     def size(self) -> int:
-        """The bytes that it takes of this machine's disk."""
+        """Give the bytes that it takes of this machine's disk."""
 
 
 def open_database(url: str) -> Database:
-    """Connects to nothing yet."""
+    """Describe the database at this URL, without connecting to it."""
     try:
         parsed = make_url(url)
     except (ArgumentError, ValueError):

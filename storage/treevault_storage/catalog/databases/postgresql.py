@@ -83,7 +83,7 @@ class PostgreSQL:
 
 @cache
 def _engine(url: URL, wait: int) -> Engine:
-    """One pool for each database, however many repositories of this process use it."""
+    """Give one pool for each database, however many repositories of this process use it."""
     # Without a stated encoding, a SQL_ASCII database answers with bytes in place of text.
     query = {**_TIMEOUTS, "client_encoding": "utf8", **url.query}
     return create_engine(

@@ -134,7 +134,7 @@ def _facts(
     embedded: bool,
     recovering: bool,
 ) -> tuple[str, Json]:
-    """The repository's id, and what only its catalog knows."""
+    """Give the repository's id, and what only its catalog knows."""
     version = tables.stored_version(tx)
     if version == CATALOG_VERSION:
         id, location = old_catalog.identity(tx)

@@ -17,13 +17,13 @@ _MESSAGE = "this repository now has format 2; upgrade treevault"
 
 
 def identity(tx: Transaction) -> tuple[str, str]:
-    """The id of the repository, and where it was created."""
+    """Give the id of the repository, and where it was created."""
     id, location = (_rows(tx, "repository", "id", "location") or [("", '""')])[0]
     return id, json.loads(location)
 
 
 def facts(tx: Transaction) -> Json:
-    """The manifests that are no checkpoints, and the runs and types whose files lag behind.
+    """Give the manifests that are no checkpoints, and the runs and types whose files lag behind.
 
     The checkpoints' records are there for those whose manifests turn out to be damaged.
     """

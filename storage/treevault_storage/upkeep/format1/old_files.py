@@ -103,7 +103,7 @@ class _Converter:
         return Stored.of(own, uses_of(chunks), content.digest if content else "", patchable)
 
     def _manifest(self, old: Json) -> Json:
-        """The manifest of format 2 for a `content` of format 1."""
+        """Give the manifest of format 2 for a `content` of format 1."""
         blobs, chunks = old["blobs"], []
 
         def take(tail: list[Json], form: Json, shape: list[int]) -> None:
@@ -152,7 +152,7 @@ def _documents(backend: Backend, folder: str) -> Iterator[Json]:
 
 
 def _read(backend: Backend, key: str) -> Json:
-    """The file's JSON. One that is gone or damaged is put in `damaged/`, and gives None."""
+    """Give the file's JSON. One that is gone or damaged is put in `damaged/`, and gives None."""
     data = backend.get(key) or b""
     if seal_of(data):
         return json.loads(data)

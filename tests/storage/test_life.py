@@ -437,3 +437,14 @@ def test_a_fine_tune_goes_on_saving_when_its_parent_is_renamed(vault, parent):
         vault.save("tuned", 2, parent="gpt2@typo")
     vault.rename("gpt2", "base")
     assert vault.save("tuned", 2, parent=parent).parent == "base@500"
+
+
+def test_scoring_and_promoting_the_latest_read_no_other_checkpoint(local, monkeypatch):
+    train(local)
+    local.tag("gpt2@300", "prod")
+    monkeypatch.delattr(change.RunState, "entries")
+    local.label("gpt2", metrics={"mmlu": 0.3})
+    local.tag("gpt2@max:mmlu", "prod")
+    assert local.find(tag="prod")[0].step == 500
+    assert local.runs()[0].metrics == {"loss": 2, "mmlu": 0.3}
+    monkeypatch.undo()

@@ -146,9 +146,13 @@ class RunState:
 
     def replace(self, old: Entry, new: Entry) -> None:
         stored = self.stored if old["manifest"] == new["manifest"] else None
+        needed_scan = self._needs_scan
         self.remove(old)
         self.add(new)
         self.stored = stored
+        before, after = decode_meta(old["metrics"]), decode_meta(new["metrics"])
+        if old["sequence"] == new["sequence"] and before.items() <= after.items():
+            self._needs_scan = needed_scan  # It has lost no rank, so no other can take one.
 
     def settle(self, *, always: bool = False) -> None:
         """Bring the totals up to date after a removal."""

@@ -38,7 +38,7 @@ class Follower:
         self._patience, self._seen = Patience(timeout), last_seen(store, ref, after)
         self._held = HeldChunks()
         self.tree: Any = self._template
-        """This is what `load` would have returned for the last step, such as a tree of new JAX arrays."""
+        """This is what `load` would return for the last step, such as a tree of new JAX arrays."""
 
     def __iter__(self) -> Self:
         return self

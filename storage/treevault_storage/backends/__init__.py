@@ -12,7 +12,7 @@ __all__ = ["Backend", "NewFile", "Stat", "open_backend"]
 
 
 def open_backend(location: str | os.PathLike[str], timeout: float = 120) -> Backend:
-    """Make the backend without touching it. A bucket's requests are tried again for `timeout` seconds."""
+    """Make a backend without any I/O. A bucket's requests are retried for `timeout` seconds."""
     text = os.fspath(location)
     if re.match(r"[a-zA-Z][a-zA-Z0-9+]*://", text):
         try:

@@ -19,10 +19,10 @@ class Database(Protocol):
     """In autocommit mode: transactions are begun by the statements below."""
     one_connection: bool
     begin_read: str
-    """Starts a transaction that sees one state of the catalog."""
+    """This SQL starts a transaction that sees one state of the catalog."""
 
     def begin_write(self, namespace: str) -> str:
-        """Starts a transaction beside which no process writes to that namespace."""
+        """Give the SQL to start a transaction beside which no process writes to that namespace."""
 
     def translate(self, error: BaseException) -> TreevaultError | None:
         """Turn a driver's error into treevault's. Returns None for any other error."""

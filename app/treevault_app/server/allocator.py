@@ -5,16 +5,22 @@ import gc
 import platform
 import sys
 
-_M_ARENA_MAX = -8
+from treevault_schemas.limits import MiB
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
 def share_one_arena() -> None:
     """Have all threads that start later share glibc's free memory.
 
     Chunks pass through dozens of threads, and each would otherwise keep its own spare megabytes.
+    The one arena keeps enough for a transfer's buffers, which would else be faulted in each time.
     """
     if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_ARENA_MAX, 1)
+        libc.mallopt(_M_MMAP_THRESHOLD, 8 * MiB)
+        libc.mallopt(_M_TRIM_THRESHOLD, 64 * MiB)
 
 
 def collect_less_often() -> None:

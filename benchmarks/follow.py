@@ -19,7 +19,7 @@ import torch
 import treevault
 from benchmarks import idle
 from benchmarks.link import Link
-from benchmarks.measure import Figure, Report, fresh, interleaved, seconds
+from benchmarks.measure import Figure, Report, evict, fresh, interleaved, seconds
 from benchmarks.workloads import State, nbytes
 from tests.servers import Server
 
@@ -112,12 +112,13 @@ def _from_nothing(report: Report, data: Path, rounds: int) -> None:
             for checkpoint in vault.checkpoints("policy")
         }
         slowest = max(list(loads)[1:], key=lambda step: min(loads[step](), loads[step]()))
-        figures = interleaved(
-            {"stored whole": loads[0], "the slowest step": loads[slowest]}, rounds
-        )
-    report.add("Loading a patched step from nothing", "load", figures)
-    slowdown = figures["the slowest step"].median / figures["stored whole"].median
-    report.at_most("the slowest patched step: time over a plain load's", slowdown, 2.5)
+        warm = {"stored whole": loads[0], "the slowest step": loads[slowest]}
+        cold = {name: lambda load=load: evict(data) or load() for name, load in warm.items()}
+        for cache, trials in (("warm", warm), ("cold", cold)):
+            figures = interleaved(trials, rounds)
+            report.add("Loading a patched step from nothing", f"load, {cache}", figures)
+            slowdown = figures["the slowest step"].median / figures["stored whole"].median
+            report.at_most(f"the slowest patched step, {cache}: over a plain load", slowdown, 2.5)
 
 
 def _disk(report: Report, data: Path, size: int, steps: int) -> None:

@@ -41,12 +41,14 @@ def read_chunks(
         fetch(direct + spans)
     bad, place = [], iter(places)
     for chunk, into, links in plans:
-        for link in links:
-            buffer, at = next(place)
-            if link.stored == link.size:
-                into[:] = buffer[at : at + link.size]
-            else:
-                _decode(link, buffer[at : at + link.stored], into)
+        stored = [
+            buffer[at : at + link.stored] for link, (buffer, at) in zip(links, place, strict=False)
+        ]
+        if stored and links[0].stored == chunk.size:
+            into[:] = stored[0]
+            links, stored = links[1:], stored[1:]
+        if stored:
+            _decode(links[0].base is None, stored, into)
         if chunk_hash(into) != chunk.hash:
             bad.append(chunk)
     return bad
@@ -57,11 +59,15 @@ def _lacking(chunk: Chunk, held: str | None) -> Sequence[Chunk]:
     return list(takewhile(lambda link: link.hash != held, chunk.links()))[::-1]
 
 
-def _decode(link: Chunk, stored: memoryview, into: memoryview) -> None:
-    """Malformed bytes leave `into` with a wrong hash, which is how they are noticed."""
-    from treevault_schemas.encodings import apply_patch, decompress
+def _decode(compressed: bool, stored: list[memoryview], into: memoryview) -> None:
+    """Apply the patches, after the whole copy if the first range is a `compressed` one.
 
-    if not (apply_patch if link.base else decompress)(stored, into):
+    Malformed bytes leave `into` with a wrong hash, which is how they are noticed.
+    """
+    from treevault_schemas.encodings import apply_patches, decompress
+
+    based = not compressed or decompress(stored[0], into)
+    if not (based and apply_patches(stored[compressed:], into)):
         into[:] = UNREAD * len(into)
 
 

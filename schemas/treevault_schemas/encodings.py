@@ -4,6 +4,9 @@ Items are taken as unsigned integers, whatever their dtype, so every bit survive
 """
 
 import struct
+from collections.abc import Sequence
+from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 import zstandard
@@ -16,6 +19,7 @@ COMPRESSED, SPARSE, DENSE = b"TVZ1", b"TVP1", b"TVD1"
 WIDTHS = (1, 2, 4, 8)
 SAMPLE_BYTES = 4 * KiB
 _MAX_PLANES = 16
+_ITEMS_AT_ONCE = 300_000
 _LENGTH = struct.Struct("<I")
 _SPARSE_HEAD = struct.Struct("<4sIBB")
 """The magic, the number of changed items, the width of a gap, and the width of an item."""
@@ -85,7 +89,7 @@ def make_patch(base: Buffer, data: Buffer, width: int, dense: bool = False) -> b
     """What turns `base` into `data`. None if many items differ, unless `dense` allows that.
 
     >>> old, new = bytes(8000), bytes(4000) + b"x" + bytes(3999)
-    >>> apply_patch(make_patch(old, new, 2), into := memoryview(bytearray(old))), into == new
+    >>> apply_patches([make_patch(old, new, 2)], into := memoryview(bytearray(old))), into == new
     (True, True)
     """
     before, after = _items(base, width), _items(data, width)
@@ -102,27 +106,70 @@ def make_patch(base: Buffer, data: Buffer, width: int, dense: bool = False) -> b
     return None
 
 
-def apply_patch(patch: Buffer, into: memoryview) -> bool:
-    """Turn the base, which `into` holds, into the patched chunk. False if malformed."""
-    patch = memoryview(patch)
+def apply_patches(patches: Sequence[Buffer], into: memoryview) -> bool:
+    """Turn the base, which `into` holds, into the chunk after these patches. False if malformed."""
     try:
-        if patch[:4] == DENSE:
-            items = _items(into, patch[4])
-            differences = np.empty_like(items)
-            _decompress(patch, DENSE, differences.view(np.uint8))
-            items += _unzigzag(differences)
-            return True
-        magic, count, gap_width, width = _SPARSE_HEAD.unpack_from(patch)
-        items = _items(into, width)
-        if magic != SPARSE or count > len(items) or gap_width not in (2, 4):
-            return False
-        gaps, differences = np.empty(count, f"<u{gap_width}"), np.empty(count, items.dtype)
-        at = _read_planes(patch, _SPARSE_HEAD.size, gap_width, gaps.view(np.uint8))
-        _read_planes(patch, at, width, differences.view(np.uint8))
-        items[np.cumsum(gaps, dtype=np.intp)] += _unzigzag(differences)
+        for head, alike in groupby([memoryview(patch) for patch in patches], _kind):
+            if head[:4] == DENSE:
+                for patch in alike:
+                    differences = np.empty_like(items := _items(into, head[4]))
+                    _decompress(patch, DENSE, differences.view(np.uint8))
+                    items += _unzigzag(differences)
+                continue
+            sparse = [_parse_sparse(patch, len(into)) for patch in alike]
+            at_once = max(1, _ITEMS_AT_ONCE // max(1, *(patch.changed for patch in sparse)))
+            for at in range(0, len(sparse), at_once):
+                _add_sparse(sparse[at : at + at_once], into)
     except _MALFORMED:
         return False
     return True
+
+
+class _Sparse(NamedTuple):
+    changed: int
+    gap_width: int
+    frames: list[memoryview]
+    """The planes of the gaps, and then those of the differences."""
+
+
+def _kind(patch: memoryview) -> bytes:
+    """A patch's header without its count."""
+    return bytes(patch[:5] if patch[:4] == DENSE else patch[8:10])
+
+
+def _parse_sparse(patch: memoryview, size: int) -> _Sparse:
+    magic, count, gap_width, width = _SPARSE_HEAD.unpack_from(patch)
+    if magic != SPARSE or count * width > size or gap_width not in (2, 4) or width not in WIDTHS:
+        raise ValueError("another header")
+    frames = _frames(patch[_SPARSE_HEAD.size :], [count] * (gap_width + width))
+    return _Sparse(count, gap_width, frames)
+
+
+def _add_sparse(patches: list[_Sparse], into: memoryview) -> None:
+    """Add the differences of patches with equal widths, whose order then does not matter.
+
+    They go through each step together: threads that make many short calls fight over the GIL.
+    """
+    if not (patches := [patch for patch in patches if patch.changed]):
+        return
+    by_plane = zip(*(patch.frames for patch in patches), strict=True)
+    frames = [frame for plane in by_plane for frame in plane]
+    plain = zstandard.ZstdDecompressor().multi_decompress_to_buffer(frames)
+    joined = np.frombuffer(b"".join([plain[n].tobytes() for n in range(len(frames))]), np.uint8)
+    planes, gap_width = joined.reshape(len(patches[0].frames), -1), patches[0].gap_width
+    gaps, codes = _from_planes(planes[:gap_width]), _from_planes(planes[gap_width:])
+    places = gaps.astype(np.intp)
+    starts = np.cumsum([0, *(patch.changed for patch in patches[:-1])])
+    places[starts[1:]] -= np.add.reduceat(places, starts)[:-1]  # Each patch counts from 0 again.
+    np.add.at(_items(into, codes.itemsize), np.cumsum(places, out=places), _unzigzag(codes))
+
+
+def _from_planes(planes: NDArray) -> NDArray:
+    items: NDArray = planes[-1].astype(f"<u{len(planes)}")
+    for plane in planes[-2::-1]:
+        items <<= 8
+        items |= plane
+    return items
 
 
 _MALFORMED = (struct.error, zstandard.ZstdError, ValueError, IndexError)
@@ -162,19 +209,22 @@ def _planes(data: Buffer | NDArray, width: int) -> list[bytes]:
 def _decompress(stored: memoryview, magic: bytes, into: NDArray) -> None:
     if stored[:4] != magic or not 0 < stored[4] <= _MAX_PLANES:
         raise ValueError("another header")
-    if _read_planes(stored, 5, stored[4], into) != len(stored):
-        raise ValueError("bytes are left over")
+    width, decompressor = stored[4], zstandard.ZstdDecompressor()
+    planes = [into[plane::width] for plane in range(width)]
+    for plane, frame in zip(planes, _frames(stored[5:], list(map(len, planes))), strict=True):
+        plane[:] = np.frombuffer(decompressor.decompress(frame), np.uint8)
 
 
-def _read_planes(stored: memoryview, at: int, width: int, into: NDArray) -> int:
-    """Fill `into` from the frames that begin at `at`. Returns where they end."""
-    decompressor = zstandard.ZstdDecompressor()
-    for plane in range(width):
+def _frames(stored: memoryview, sizes: list[int]) -> list[memoryview]:
+    """Split the bytes into frames, which have to declare these sizes."""
+    frames, at = [], 0
+    for size in sizes:
         (length,) = _LENGTH.unpack_from(stored, at)
         at += _LENGTH.size + length
-        frame, place = stored[at - length : at], into[plane::width]
+        frames.append(stored[at - length : at])
         # zstd allocates what the frame declares, and fails on a frame that holds more.
-        if zstandard.frame_content_size(frame) != len(place):
+        if zstandard.frame_content_size(frames[-1]) != size:
             raise ValueError("a frame of another size")
-        place[:] = np.frombuffer(decompressor.decompress(frame), np.uint8)
-    return at
+    if at != len(stored):
+        raise ValueError("bytes are left over")
+    return frames

@@ -8,7 +8,7 @@ import treevault
 from tests.storage.places import chunk_of, delete, load, save, steps
 from treevault_schemas.assembly import read_chunks
 from treevault_schemas.chunks import MAX_PATCHES
-from treevault_schemas.encodings import apply_patch, make_patch
+from treevault_schemas.encodings import apply_patches, make_patch
 from treevault_schemas.errors import Damaged
 from treevault_storage.upkeep.recover import recover
 
@@ -30,13 +30,28 @@ def test_any_change_comes_back_bit_for_bit(width, seed, share):
     base, other = (np.frombuffer(dice.bytes(20_000 * width), f"u{width}") for _ in range(2))
     new = np.where(dice.random(len(base)) < share, other, base)
     patch, into = make_patch(base.tobytes(), new.tobytes(), width, True), bytearray(base)
-    assert apply_patch(patch, memoryview(into)) and into == new.tobytes()
+    assert apply_patches([patch], memoryview(into)) and into == new.tobytes()
+
+
+@given(
+    st.lists(st.tuples(st.sampled_from([1, 2, 8]), st.sampled_from([0, 2, 900, 9999])), max_size=8),
+    st.integers(0, 2**32),
+)
+def test_a_chain_of_any_widths_and_densities_gives_its_last_link(changes, seed):
+    dice = np.random.default_rng(seed)
+    into, patches = bytearray(base := dice.bytes(160_000)), []
+    for width, count in changes:
+        items = np.frombuffer(bytearray(base), f"u{width}")
+        items[dice.integers(0, len(items), count)] -= 3
+        patches.append(make_patch(base, base := items.tobytes(), width, True))
+    assert apply_patches(patches, memoryview(into)) and into == base
 
 
 def test_changes_far_apart_come_back():
     base, new = bytes(200_000), b"\1" + bytes(199_998) + b"\2"
     assert (
-        apply_patch(make_patch(base, new, 1), memoryview(into := bytearray(base))) and into == new
+        apply_patches([make_patch(base, new, 1)], memoryview(into := bytearray(base)))
+        and into == new
     )
 
 
@@ -45,8 +60,8 @@ def test_a_damaged_patch_never_raises(data, dense):
     base, new = bytes(4000), (b"\3\0" * 2000 if dense else b"\3" + bytes(3999))
     patch = bytearray(make_patch(base, new, 2, dense))
     patch[data.draw(st.integers(0, len(patch) - 1))] = data.draw(st.integers(0, 255))
-    assert apply_patch(patch, memoryview(bytearray(base))) in (True, False)
-    assert not apply_patch(patch[: data.draw(st.integers(0, 12))], memoryview(bytearray(base)))
+    assert apply_patches([patch], memoryview(bytearray(base))) in (True, False)
+    assert not apply_patches([patch[: data.draw(st.integers(0, 12))]], memoryview(bytearray(base)))
 
 
 def test_a_run_is_patches_between_whole_copies(place, repository):

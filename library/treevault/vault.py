@@ -119,9 +119,11 @@ class Vault:
     ) -> Checkpoint:
         """Save a tree as a checkpoint of the run, and return once that is durable."""
         commit = commit_for(run, **labels)
-        self._background.finish()
+        self._background.wait()
         with collector_paused():
-            return save(self.store, prepare(tree, files, self.rank_timeout), commit, self.compress)
+            prepared = prepare(tree, files, self.rank_timeout)
+            with self._background.reporting(prepared):
+                return save(self.store, prepared, commit, self.compress)
 
     def save_async(
         self, run: str, tree: Any, *, files: GivenFiles | None = None, **labels: Unpack[Labels]

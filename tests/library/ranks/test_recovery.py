@@ -48,16 +48,17 @@ def test_ranks_meet_again_after_one_skipped_saves_that_the_other_waits_in(
     assert train(program) == {step: [step, step] for step in [0, *range(skipped[-1] + 2, 6)]}
 
 
-def test_a_rank_that_hears_of_a_failure_late_still_takes_part_in_the_next_save(train):
+@pytest.mark.parametrize("call", ["save", "save_async"])
+def test_a_rank_that_hears_of_a_failure_late_still_takes_part_in_the_next_save(train, call):
     def program(vault, rank):
         failed = vault.save_async("run", treevault.PerRank(object()))
         if rank == 0:
             assert failed.exception()
-            vault.save_async("run", treevault.PerRank(1))
+            getattr(vault, call)("run", treevault.PerRank(1))
         else:
             with pytest.raises(treevault.Unsupported):
-                vault.save_async("run", treevault.PerRank(1))
-        vault.save_async("run", treevault.PerRank(2))
+                getattr(vault, call)("run", treevault.PerRank(1))
+        getattr(vault, call)("run", treevault.PerRank(2))
 
     assert train(program) == {0: [1, 1], 1: [2, 2]}
 

@@ -66,6 +66,7 @@ def test_the_linen_loop_goes_on_bit_for_bit_after_sigterm(folders):
     torch.testing.assert_close(a, b, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_the_sharded_program_stops_all_ranks_when_one_is_preempted(folders):
     def run(code, folder):
         job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}

@@ -73,6 +73,7 @@ def test_a_request_that_stalls_or_breaks_off_is_made_again(store, monkeypatch, m
     assert files.get("a/b") == b"data" and not left
 
 
+@pytest.mark.slow
 def test_a_store_may_be_busy_for_longer_than_obstore_retries(store):
     files, until = Bucket(store.location, 4), time.monotonic() + 2.7
     store.relay.fault = lambda *_: refusal(503, "SlowDown") if time.monotonic() < until else None
@@ -92,6 +93,7 @@ def test_a_store_may_be_busy_for_longer_than_obstore_retries(store):
     ],
     ids=["drop", "503", "403", "401", "507", "400"],
 )
+@pytest.mark.slow
 def test_a_failure_that_lasts_is_never_taken_for_an_absent_file(store, fault, error):
     Bucket(store.location, 30).put("a/b", b"data")
     files = Bucket(store.location, 0.2 if error in (Unavailable, StorageFull) else 4)

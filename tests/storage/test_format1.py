@@ -215,6 +215,7 @@ def test_a_process_of_the_old_release_is_told_to_upgrade(copy):
 
 
 @pytest.mark.parametrize("power_cut", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_the_upgrade_survives_a_crash_at_any_operation(tmp_path, power_cut):
     (top := tmp_path / "top").mkdir()
     shutil.copytree(FIXTURE, top / "vault")

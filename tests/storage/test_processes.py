@@ -34,6 +34,7 @@ def check_work(place, workers):
 
 
 @pytest.mark.parametrize("catalog", ["sqlite", pytest.param("postgresql", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_eight_processes_share_a_directory_forked_ones_included(directory, request, catalog):
     if catalog == "postgresql":
         directory.catalog = request.getfixturevalue("postgres").database()

@@ -113,8 +113,11 @@ def test_a_server_gives_the_same_answers_as_a_directory(cli, filled, tmp_path, m
         with treevault.open(server.url, "secret") as vault:
             fill(vault)
         monkeypatch.setenv("TREEVAULT_TOKEN", "secret")
-        for words in ("diff gpt2@10 gpt2", "stats gpt2", "nonfinite gpt2", "verify", "gc"):
+        for words in ("diff gpt2@10 gpt2", "stats gpt2", "nonfinite gpt2", "gc"):
             assert cli(*words.split(), "--vault", server.url).words == cli(*words.split()).words
+        (served,), (local,) = cli("verify", "--vault", server.url).words, cli("verify").words
+        del served[4], local[4]  # How many packs a save fills depends on its threads.
+        assert served == local
         assert cli("average", "gpt2@10", "gpt2@20", "--to", "m", "--vault", server.url).code == 0
         monkeypatch.setenv("TREEVAULT_SOURCE_TOKEN", os.environ.pop("TREEVAULT_TOKEN"))
         assert [c["ref"] for c in cli("copy", server.url, "copy", "m", "--json").json] == ["m@0"]

@@ -37,6 +37,7 @@ def supervised(tmp_path):
 
 
 @pytest.mark.timeout(3600)
+@pytest.mark.slow
 def test_killing_the_server_loses_and_doubles_nothing(supervised):
     kills, chance, killed = 200 if LONG else 8, random.Random(0), set()
 
@@ -73,6 +74,7 @@ def test_sigterm_lets_a_running_save_finish(server):
 
 
 @pytest.mark.timeout(3600)
+@pytest.mark.slow
 def test_32_clients_meet_no_error_and_memory_stays_flat(tmp_path):
     samples = []
     with Server(tmp_path / "data") as server:

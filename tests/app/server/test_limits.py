@@ -130,6 +130,7 @@ def test_a_trickle_counts_as_stalled(impatient, checkpoints):
         assert reply_on(connection).status == 408
 
 
+@pytest.mark.slow
 def test_a_stalled_reader_is_dropped_and_gives_up_its_turn(impatient, run, checkpoints):
     with treevault.open(impatient.url) as vault:
         vault.save(run, {"w": noise(64 * MiB), "step": 3})

@@ -100,6 +100,7 @@ def test_bodies_that_do_not_fit_together_take_turns(tmp_path):
         assert "TREEVAULT_TREE_MEMORY" in problem(reply, 413, "too_large")["detail"]
 
 
+@pytest.mark.slow
 def test_a_reply_counts_until_its_reader_has_taken_it(tmp_path):
     target = "/v1/runs/r/checkpoints/0/manifest"
     with Server(tmp_path / "data", tree_memory="200MiB", queue_seconds=0.2) as server:

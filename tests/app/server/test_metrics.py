@@ -1,4 +1,5 @@
 import httpx
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.app.server.probes import eventually
@@ -24,6 +25,7 @@ def test_errors_are_counted_by_code_and_requests_by_route(shared, http, checkpoi
     assert sample(shared, "treevault_requests_total", route=route, status="404") == requests + 1
 
 
+@pytest.mark.slow
 def test_the_workers_counts_are_added_up(tmp_path):
     with Server(tmp_path / "data", workers=2) as server:
 

@@ -55,6 +55,7 @@ def test_the_examples_of_trees_can_be_saved(http, checkpoints):
 
 
 @pytest.mark.timeout(3600)
+@pytest.mark.slow
 def test_schemathesis_finds_no_500_and_no_reply_that_breaks_its_schema(server, tmp_path):
     checks = "not_a_server_error,status_code_conformance"
     checks += ",content_type_conformance,response_schema_conformance"
@@ -81,6 +82,7 @@ def test_schemathesis_finds_no_500_and_no_reply_that_breaks_its_schema(server, t
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not on PATH")
+@pytest.mark.slow
 def test_the_docs_page_works_offline_and_behind_the_token(tmp_path):
     flags = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
     with Server(tmp_path / "data", token="secret") as server, sync_playwright() as playwright:

@@ -3,6 +3,7 @@ import os
 from pathlib import Path
 
 import numpy as np
+import pytest
 from playwright.sync_api import expect
 
 from treevault import Zero
@@ -65,6 +66,7 @@ def test_the_tree_works_by_keyboard(page):
     expect(focused(page)).to_have_id("search")
 
 
+@pytest.mark.slow
 def test_a_huge_tree_comes_a_page_at_a_time(page, served):
     served.save("huge", {"all": {f"w{n}": np.array([n]) for n in range(LEAVES)}})
     assert len(page.goto("runs/huge/latest").body()) < 10_000

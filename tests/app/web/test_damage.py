@@ -4,6 +4,7 @@ import html
 import re
 
 import numpy as np
+import pytest
 from playwright.sync_api import expect
 
 from tests.damage import chunk_at, flip_a_bit, pack_file
@@ -27,6 +28,7 @@ def test_damage_shows_in_a_leaf_a_comparison_and_a_tree_that_were_viewed(site, h
     assert "the manifest of rotten@1 is damaged" in http.get("runs/rotten/1").text
 
 
+@pytest.mark.slow
 def test_damage_to_an_unchanged_array_shows_in_place_of_the_chart(site, page, served):
     frozen = np.random.default_rng(7).normal(size=1000)
     for step in range(2):

@@ -21,6 +21,7 @@ def ask_everything(vault):
     return diff, stats
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_a_leaf(local):
     size = (4 * GiB + MiB if LONG else 192 * MiB) // 4
     for value in (1, 3):

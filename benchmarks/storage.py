@@ -48,6 +48,12 @@ def storage(
             _judge(report, f"{size} save: time over {peer}", saves[size], OURS, peer, limit)
         _judge(report, "10 KB save: time over torch.save", saves["10 KB"], OURS, "torch.save", 2)
 
+        trials = {n: partial(r.call, _save_again, places[n], share) for n, r in revisions.items()}
+        again = interleaved(trials, rounds)
+        report.add(TIMES, "save again, all changed", again)
+        if against:
+            _judge(report, f"all changed: time over {against}'s", again, OURS, against, 1.05)
+
         trials = {}
         for name, revision in revisions.items():
             server = stack.enter_context(revision.server(places[name] / "served"))
@@ -85,6 +91,15 @@ def _bytes(share: float) -> int:
 def _save(contender: str, folder: Path, share: float | None) -> float:
     state = workloads.many(40) if share is None else workloads.random_weights(share)
     return save_trial(contender, folder, state)
+
+
+def _save_again(folder: Path, share: float) -> float:
+    state = workloads.random_weights(share)
+    with treevault.open(fresh(folder / "again")) as vault:
+        vault.save("run", state)
+        for value in state.values():
+            value.neg_()
+        return seconds(partial(vault.save, "run", state))
 
 
 def _fill(location: Path | str, share: float) -> None:

@@ -215,7 +215,8 @@ class Vault:
         """List the checkpoints of matching runs: best first by `metric`, or else newest first."""
         self._background.wait()
         wanted = label_changes(None, meta)[1]
-        return self.store.find(Search(pattern, metric, mode, tag, wanted, limit))
+        with collector_paused():
+            return self.store.find(Search(pattern, metric, mode, tag, wanted, limit))
 
     def history(self, run: str | None = None) -> list[Event]:
         """The changes to one run, also one that is gone, or to all, oldest first."""

@@ -8,6 +8,7 @@ from functools import partial
 from treevault_schemas.chunks import Buffer, Chunk
 from treevault_schemas.encodings import WIDTHS, compress
 from treevault_schemas.errors import Forbidden, StorageFull
+from treevault_schemas.ranges import contains
 from treevault_schemas.store import HOLD_SECONDS
 from treevault_storage.catalog import hints
 from treevault_storage.catalog.records import Records
@@ -158,15 +159,22 @@ class Reuse:
             holds.keep(records, self._upload, hold)
             return {id: get_pack(records, id) for id in ids}
 
-        ids = {link.pack for chunk in chunks for link in chunk.links()} - self._pinned
+        def is_kept(link: Chunk) -> bool:
+            return self._is_in_latest(link) or bool(
+                (p := self._record(link.pack)) and p.keeps(link)
+            )
+
+        links = (link for chunk in chunks for link in chunk.links())
+        ids = {link.pack for link in links if not self._is_in_latest(link)} - self._pinned
         if ids and self.begun:
             self._records |= self._ledger.change(pin)
             self._pinned |= ids
-        return [
-            chunk
-            for chunk in chunks
-            if all((pack := self._record(c.pack)) and pack.keeps(c) for c in chunk.links())
-        ]
+        return [chunk for chunk in chunks if all(map(is_kept, chunk.links()))]
+
+    def _is_in_latest(self, link: Chunk) -> bool:
+        """Tell whether the manifest that the upload holds keeps this range already."""
+        ranges = self.latest.uses.get(link.pack, []) if self.latest else []
+        return contains(ranges, link.offset, link.offset + link.stored)
 
 
 def _as_stored(chunk: Chunk, data: Buffer) -> Buffer | None:

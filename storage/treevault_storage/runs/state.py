@@ -63,7 +63,10 @@ class RunState:
     """The ids of its first and its last event."""
 
     def __post_init__(self) -> None:
-        self.best = decode_meta(self.best)
+        # Only an odd name or an infinite score needs decoding, which a list of runs would feel.
+        found = (best for modes in self.best.values() for best in modes.values())
+        if "$items" in self.best or any(type(best[0]) is dict for best in found):
+            self.best = decode_meta(self.best)
         self._needs_scan = False
 
     @classmethod

@@ -54,13 +54,13 @@ def chart(report: Report, file: Path) -> None:
 
     rows = report.tables[CHARTED]
     canvas = Canvas(figsize=(10, 2.9), layout="constrained")
-    canvas.suptitle(f"{CHARTED}: seconds, median and range (less is better)", fontsize=11)
+    canvas.suptitle(f"{CHARTED}: seconds in the best round, with a line to the median", fontsize=11)
     for axes, column in zip(canvas.subplots(1, 3, sharey=True), rows["treevault"], strict=True):
         figures = [row[column] for row in rows.values()]
-        medians = [figure.median for figure in figures]
-        spread = [[f.median - f.low for f in figures], [f.high - f.median for f in figures]]
+        best = [figure.low for figure in figures]
+        spread = [[0] * len(figures), [figure.median - figure.low for figure in figures]]
         colors = ["#1f7a5c" if name == "treevault" else "#aab2b8" for name in rows]
-        bars = axes.barh(list(rows), medians, xerr=spread, color=colors, error_kw={"lw": 0.8})
+        bars = axes.barh(list(rows), best, xerr=spread, color=colors, error_kw={"lw": 0.8})
         axes.bar_label(bars, fmt="%.2f", padding=4, fontsize=9)
         axes.set_title(column, fontsize=10)
         axes.margins(x=0.18)

@@ -9,7 +9,6 @@ import pytest
 import treevault
 from tests.app.server.probes import bearer
 from tests.servers import Server
-from tests.storage.services import postgres, seaweed  # noqa: F401
 
 ADMIN, READER = "admin-4f9c2e7b1a", "reader-8d3b6a5c0e"
 BACKENDS = ["embedded", pytest.param("cluster", marks=pytest.mark.slow)]

@@ -7,13 +7,12 @@ from playwright.sync_api import expect
 import treevault
 from tests.app.web.conftest import PREFIX, TOKEN, act, fill, sign_in, watched
 from tests.servers import Server
-from tests.storage.services import postgres, seaweed  # noqa: F401
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
-def home(seaweed, postgres):  # noqa: F811
+def home(seaweed, postgres):
     settings = {"catalog": postgres.database(), "token": TOKEN, "prefix": PREFIX}
     with Server(seaweed.location(), fresh=True, **settings) as server:
         form, headers = {"name": "nlp"}, {"Authorization": f"Bearer {TOKEN}"}

@@ -15,7 +15,7 @@ from treevault.loading.options import LoadOptions, Options
 from treevault.loading.watch import After, watch
 from treevault.objects.job import is_guest
 from treevault.saving.background import Background
-from treevault.saving.labels import Labels, commit_for, label_changes
+from treevault.saving.labels import Labels, commit_for, commit_or_refusal, label_changes
 from treevault.saving.prepare import prepare
 from treevault.saving.save import save
 from treevault.transfer.copy import Copy
@@ -118,10 +118,10 @@ class Vault:
         self, run: str, tree: Any, *, files: GivenFiles | None = None, **labels: Unpack[Labels]
     ) -> Checkpoint:
         """Save a tree as a checkpoint of the run, and return once that is durable."""
-        commit = commit_for(run, **labels)
+        commit, refusal = commit_or_refusal(run, labels)
         self._background.wait()
         with collector_paused():
-            prepared = prepare(tree, files, self.rank_timeout)
+            prepared = prepare(tree, files, refusal, self.rank_timeout)
             with self._background.reporting(prepared):
                 return save(self.store, prepared, commit, self.compress)
 
@@ -129,10 +129,10 @@ class Vault:
         self, run: str, tree: Any, *, files: GivenFiles | None = None, **labels: Unpack[Labels]
     ) -> Future[Checkpoint]:
         """Wait for the save before, copy the tree, and save the copy in the background."""
-        commit = commit_for(run, **labels)
+        commit, refusal = commit_or_refusal(run, labels)
         return self._background.start(
             run,
-            partial(prepare, tree, files, self.rank_timeout),
+            partial(prepare, tree, files, refusal, self.rank_timeout),
             partial(save, self.store, commit=commit, compress=self.compress, repeats=True),
         )
 

@@ -54,6 +54,14 @@ def commit_for(
     )
 
 
+def commit_or_refusal(run: str, labels: Labels) -> tuple[Commit, InvalidInput | None]:
+    """Check the labels, but leave the raising to `prepare`, which knows whether ranks must hear."""
+    try:
+        return commit_for(run, **labels), None
+    except InvalidInput as refusal:
+        return Commit(run), refusal
+
+
 def label_changes(
     metrics: Mapping[str, Any] | None, meta: Mapping[str, Any] | None
 ) -> tuple[dict[str, float | None], dict[str, Any]]:

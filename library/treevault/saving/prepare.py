@@ -26,7 +26,12 @@ class Prepared:
 
 
 def prepare(
-    tree: Any, files: GivenFiles | None, rank_timeout: float, *, read_files: bool = False
+    tree: Any,
+    files: GivenFiles | None,
+    bad_labels: InvalidInput | None,
+    rank_timeout: float,
+    *,
+    read_files: bool = False,
 ) -> Prepared:
     """Flatten and check the tree. Rank 0 also lists the `files`, and may read them at once."""
     flat, group = flatten(tree), current_group(rank_timeout)
@@ -36,6 +41,8 @@ def prepare(
     flat.per_rank.sort()  # The ranks may have their keys in different orders.
     captured = capture_all(flat)
     try:
+        if bad_labels:  # A rank that left now would have its next save joined with this one.
+            raise bad_labels
         flat.refuse_faults()
         listed = list_files(None if group.rank else files)
         return Prepared(flat, group, captured, read_now(listed) if read_files else listed, spread)

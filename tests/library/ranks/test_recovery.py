@@ -63,6 +63,18 @@ def test_a_rank_that_hears_of_a_failure_late_still_takes_part_in_the_next_save(t
     assert train(program) == {0: [1, 1], 1: [2, 2]}
 
 
+@pytest.mark.parametrize("call", ["save", "save_async"])
+@pytest.mark.parametrize("wrong", range(2))
+def test_bad_labels_on_one_rank_fail_that_save_on_all(train, call, wrong):
+    def program(vault, rank):
+        metrics = {"loss": "high" if rank == wrong else 1}
+        with pytest.raises(treevault.InvalidInput, match="the metric 'loss'"):
+            getattr(vault, call)("run", treevault.PerRank(1), metrics=metrics).result()
+        getattr(vault, call)("run", treevault.PerRank(2))
+
+    assert train(program) == {0: [2, 2]}
+
+
 def test_a_rank_without_memory_for_its_copy_fails_that_save_on_all(train, monkeypatch):
     take, errors = Snapshots.take, {}
 

@@ -32,12 +32,12 @@ from treevault.transfer.cycle_collector import collector_paused
 from treevault.transfer.plan import Target, steps
 from treevault.transfer.sources import Source
 from treevault.transfer.writer import Writer
-from treevault_schemas.arrays import Form, Sharded
-from treevault_schemas.checkpoints import Commit
-from treevault_schemas.chunks import CHUNK_SIZE, Chunk, Piece, hash_of
+from treevault_schemas.chunks.chunk import CHUNK_SIZE, Chunk, Piece, hash_of
 from treevault_schemas.limits import TiB
-from treevault_schemas.nodes import DICT, Node
-from treevault_schemas.refs import Ref
+from treevault_schemas.runs.checkpoints import Commit
+from treevault_schemas.runs.refs import Ref
+from treevault_schemas.tree.arrays import Form, Sharded
+from treevault_schemas.tree.nodes import DICT, Node
 from treevault_storage.layout import pack_key
 from treevault_storage.packs.index import Index, encode_index
 from treevault_storage.packs.writing import PACK_SIZE

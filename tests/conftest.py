@@ -2,6 +2,8 @@
 
 import gc
 import os
+import shutil
+import subprocess
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -35,6 +37,19 @@ def pytest_collection():
     finally:
         gc.freeze()
         gc.enable()
+
+
+def pytest_collection_modifyitems(config, items):
+    """Deselect the tests that need a GPU or a container engine, where there is none."""
+    for marker, probe in [("gpu", ["nvidia-smi", "-L"]), ("container", ["docker", "info"])]:
+        marked = [item for item in items if item.get_closest_marker(marker)]
+        if marked and not answers(probe):
+            config.hook.pytest_deselected(items=marked)
+            items[:] = [item for item in items if not item.get_closest_marker(marker)]
+
+
+def answers(command):
+    return shutil.which(command[0]) and subprocess.run(command, capture_output=True).returncode == 0
 
 
 def pytest_sessionfinish(session):

@@ -1,6 +1,6 @@
 """Rot, as a disk would do it."""
 
-from treevault_schemas.paths import select
+from treevault_schemas.tree.paths import select
 from treevault_storage.layout import pack_key
 
 

@@ -53,5 +53,5 @@ def test_the_readme_lists_every_page():
 
 def test_every_public_name_is_in_the_python_page():
     text = (ROOT / "docs" / "python.md").read_text()
-    names = [*treevault.__all__, *(name for name in vars(treevault.Vault) if name[0] != "_")]
+    names = [*treevault.__all__, *(name for name in dir(treevault.Vault) if name[0] != "_")]
     assert [name for name in names if not re.search(rf"[`.]{name}\b", text)] == []

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from rich.filesize import decimal
 
-from treevault_schemas.checkpoints import Event, Retention
-from treevault_schemas.scalars import show
+from treevault_schemas.runs.checkpoints import Event, Retention
+from treevault_schemas.tree.scalars import show
 
 if TYPE_CHECKING:
     from treevault.analysis import Change, Nonfinite

@@ -18,7 +18,6 @@ from treevault.objects.partition import PartitionSpec
 from treevault.objects.registry import register, register_module
 from treevault.objects.zero import Zero
 from treevault.vault import Vault, open, recover
-from treevault_schemas.checkpoints import Checkpoint
 from treevault_schemas.errors import (
     Conflict,
     Damaged,
@@ -36,6 +35,7 @@ from treevault_schemas.errors import (
     UnknownType,
     Unsupported,
 )
+from treevault_schemas.runs.checkpoints import Checkpoint
 
 if TYPE_CHECKING:
     from treevault import attrs, tree

@@ -6,9 +6,11 @@ from typing import Annotated, Any, Literal, get_origin, get_type_hints
 
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, StrictStr, create_model
 
-from treevault_schemas import checkpoints, news, store
-from treevault_schemas.chunks import CHUNK_SIZE, MAX_OFFSET
-from treevault_schemas.descriptions import Kind
+from treevault_schemas import store
+from treevault_schemas.chunks.chunk import CHUNK_SIZE, MAX_OFFSET
+from treevault_schemas.runs import checkpoints
+from treevault_schemas.runs import events as news
+from treevault_schemas.tree.types import Kind
 
 Count = Annotated[StrictInt, Field(ge=1)]
 Next = Annotated[str | None, Field(description="The next page's `after`; null on the last page.")]

@@ -4,7 +4,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
-from treevault_schemas.checkpoints import (
+from treevault_schemas.chunks.chunk import Buffer, Chunk, Piece, Span
+from treevault_schemas.manifest.content import Content
+from treevault_schemas.runs.checkpoints import (
     Checkpoint,
     Collected,
     Commit,
@@ -17,12 +19,10 @@ from treevault_schemas.checkpoints import (
     Search,
     Verified,
 )
-from treevault_schemas.chunks import Buffer, Chunk, Piece, Span
-from treevault_schemas.content import Content
-from treevault_schemas.descriptions import Description
-from treevault_schemas.news import News
-from treevault_schemas.refs import Ref
-from treevault_schemas.scalars import Json
+from treevault_schemas.runs.events import News
+from treevault_schemas.runs.refs import Ref
+from treevault_schemas.tree.scalars import Json
+from treevault_schemas.tree.types import Description
 
 T = TypeVar("T")
 

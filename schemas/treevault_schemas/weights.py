@@ -7,17 +7,17 @@ import json
 from sys import getsizeof
 from typing import Any, NamedTuple
 
-from treevault_schemas.arrays import Array, Form, Sharded
 from treevault_schemas.budget import ACCOUNT, reserve
-from treevault_schemas.chunks import Buffer
-from treevault_schemas.content import Content
+from treevault_schemas.chunks.chunk import Buffer
+from treevault_schemas.json.strict import decode_text, parse_json
 from treevault_schemas.limits import MiB
-from treevault_schemas.nodes import LIST, Node, Tree
-from treevault_schemas.parts import PartedShards
-from treevault_schemas.paths import entry
-from treevault_schemas.scalars import Json, Member, Value
-from treevault_schemas.strict_json import decode_text, parse_json
-from treevault_schemas.treespec import LEAF_SPEC
+from treevault_schemas.manifest.content import Content
+from treevault_schemas.manifest.parts import PartedShards
+from treevault_schemas.tree.arrays import Array, Form, Sharded
+from treevault_schemas.tree.nodes import LIST, Node, Tree
+from treevault_schemas.tree.paths import entry
+from treevault_schemas.tree.scalars import Json, Member, Value
+from treevault_schemas.tree.treespec import LEAF_SPEC
 
 _ARRAY_BYTES, _CHUNK_BYTES = 130, 300
 _LEAF_SPEC = '{"type":null,"context":null,"children_spec":[]}'

@@ -7,7 +7,7 @@ from contextlib import closing
 from typing import NamedTuple
 
 from treevault_schemas.errors import RepositoryError
-from treevault_schemas.scalars import Json
+from treevault_schemas.tree.scalars import Json
 from treevault_storage.backends import open_backend
 from treevault_storage.caller import Caller
 from treevault_storage.catalog.databases import open_database

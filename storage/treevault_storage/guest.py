@@ -4,14 +4,14 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TypeVar
 
-from treevault_schemas.checkpoints import Checkpoint
-from treevault_schemas.chunks import CHUNK_SIZE, Chunk, Piece
-from treevault_schemas.content import dumps
+from treevault_schemas.chunks.chunk import CHUNK_SIZE, Chunk, Piece
 from treevault_schemas.errors import Forbidden, NotFound, StorageFull
-from treevault_schemas.refs import Ref
-from treevault_schemas.scalars import Json
+from treevault_schemas.json.dataclasses import decode, encode
+from treevault_schemas.manifest.content import dumps
+from treevault_schemas.runs.checkpoints import Checkpoint
+from treevault_schemas.runs.refs import Ref
 from treevault_schemas.store import Manifest
-from treevault_schemas.values import decode, encode
+from treevault_schemas.tree.scalars import Json
 from treevault_storage.backends import Backend
 from treevault_storage.layout import FORMAT, LOG, listing
 from treevault_storage.log.files import entry_key, seal_of

@@ -2,7 +2,7 @@
 
 import re
 
-from treevault_schemas.chunks import PACK_ID
+from treevault_schemas.chunks.chunk import PACK_ID
 from treevault_storage.backends import Backend
 
 FORMAT = 2

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from treevault_schemas.errors import RepositoryError
 from treevault_storage.backends import Backend
 from treevault_storage.backends.local import Local
-from treevault_storage.catalog.records import Head
 from treevault_storage.layout import FORMAT, MARKER
+from treevault_storage.log.records import Head
 
 
 class Marker(NamedTuple):

@@ -3,7 +3,7 @@
 import time
 
 from treevault_schemas.errors import Conflict
-from treevault_schemas.news import POLL_SECONDS, News
+from treevault_schemas.runs.events import POLL_SECONDS, News
 from treevault_schemas.store import Store
 from treevault_storage.runs import change
 

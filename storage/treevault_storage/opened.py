@@ -3,12 +3,12 @@
 import threading
 from collections.abc import Callable
 
-from treevault_schemas.checkpoints import Checkpoint
 from treevault_schemas.errors import RepositoryError
-from treevault_schemas.refs import Ref
+from treevault_schemas.runs.checkpoints import Checkpoint
+from treevault_schemas.runs.refs import Ref
 from treevault_storage.backends import Backend
-from treevault_storage.catalog.records import Records
 from treevault_storage.log.ledger import Ledger
+from treevault_storage.log.records import Records
 from treevault_storage.packs import holds
 from treevault_storage.packs.files import Packs
 from treevault_storage.packs.holds import Hold

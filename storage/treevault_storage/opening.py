@@ -9,11 +9,11 @@ from treevault_storage.backends.local import Local
 from treevault_storage.catalog import tables
 from treevault_storage.catalog.databases import WAIT_SECONDS, Database, open_database
 from treevault_storage.catalog.databases.sqlite import SQLite
-from treevault_storage.catalog.records import Head, Records
 from treevault_storage.catalog.transactions import Catalog, Transaction
 from treevault_storage.catalog.unsound import UnsoundCatalog
 from treevault_storage.layout import BLOBS, CATALOG, FORMAT, LOG, MARKER, PACKS, REPACKED, listing
 from treevault_storage.log.ledger import Ledger
+from treevault_storage.log.records import Head, Records
 from treevault_storage.marker import (
     Marker,
     foreign_catalog,

@@ -2,53 +2,40 @@
 
 import copy
 import os
-import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from treevault_schemas.checkpoints import (
+from treevault_schemas.chunks.chunk import Span, check_pack, hash_of
+from treevault_schemas.errors import Damaged, Forbidden, StorageFull, Unavailable
+from treevault_schemas.json.dataclasses import decode, encode
+from treevault_schemas.runs.checkpoints import (
     Checkpoint,
     Collected,
-    Deletion,
-    Event,
-    Page,
-    Retention,
-    Rules,
-    Run,
-    Search,
     Verified,
-    check_labels,
-    check_limit,
 )
-from treevault_schemas.chunks import Span, check_pack, hash_of
-from treevault_schemas.descriptions import Description, decode_types, encode_description
-from treevault_schemas.errors import Damaged, Forbidden, InvalidInput, StorageFull, Unavailable
-from treevault_schemas.news import News
-from treevault_schemas.refs import MAX_STEP, Ref, check_ref, check_run, check_step, check_tag
-from treevault_schemas.scalars import Json
-from treevault_schemas.store import ANYWHERE, Manifest, Summary
-from treevault_schemas.values import decode, encode
+from treevault_schemas.runs.events import News
+from treevault_schemas.runs.refs import Ref, check_ref, check_run
+from treevault_schemas.store import Manifest, Summary
+from treevault_schemas.tree.scalars import Json
+from treevault_schemas.tree.types import Description, decode_types, encode_description
 from treevault_storage.backends import open_backend
 from treevault_storage.caller import Caller
-from treevault_storage.catalog.records import Records
 from treevault_storage.guest import GuestUpload, issue_ticket, redeem_ticket
 from treevault_storage.layout import MARKER
 from treevault_storage.log.ledger import Ledger
+from treevault_storage.log.records import Records
 from treevault_storage.news import wait_for_news
 from treevault_storage.opened import Opened
 from treevault_storage.opening import database_for, open_ledger
 from treevault_storage.packs import holds, soundness
 from treevault_storage.packs.manifests import Manifests
 from treevault_storage.packs.uses import Stored
-from treevault_storage.runs import labels, life, listing, receipts, retention, trash
+from treevault_storage.runs import receipts
+from treevault_storage.runs.calls import RunCalls
 from treevault_storage.runs.change import Change
-from treevault_storage.runs.find import find
-from treevault_storage.runs.history import page_of_events
-from treevault_storage.runs.resolve import resolve
-from treevault_storage.runs.state import RunState
 from treevault_storage.settings import Settings
 from treevault_storage.upkeep.destroy import destroy
 from treevault_storage.upkeep.housekeeping import Housekeeping
@@ -60,7 +47,7 @@ T = TypeVar("T")
 _UNWRITABLE = (Forbidden, StorageFull, Unavailable)
 
 
-class Repository:
+class Repository(RunCalls):
     """Any number of threads and processes may have one repository open. See `Store`.
 
     `location` is a directory or a bucket's URL. `catalog` is a `postgresql://` or `sqlite:///` URL;
@@ -155,84 +142,12 @@ class Repository:
                 if self._ledger.change(lambda records: holds.end(records, hold), freeing=True):
                     self._housekeeping.sweep_soon()
 
-    def checkpoint(self, ref: Ref) -> Checkpoint:
-        name, at = check_ref(ref)
-        return self._of_run(name, lambda run: run.checkpoint(resolve(run, at)))
-
-    def runs(self, after: str | None = None, limit: int = 1000) -> Page[Run]:
-        start = check_run(after) if after else ""
-        return self._ledger.read(lambda r: listing.page_of_runs(r, start, check_limit(limit)))
-
-    def checkpoints(
-        self, run: str, after: str | None = None, limit: int = 1000
-    ) -> Page[Checkpoint]:
-        start, limit = _number(after, "checkpoints"), check_limit(limit)
-        return self._of_run(run, lambda state: listing.page_of_checkpoints(state, start, limit))
-
-    def find(self, search: Search) -> list[Checkpoint]:
-        return self._ledger.read(lambda records: find(records, search))
-
-    def events(
-        self, run: str | None = None, after: str | None = None, limit: int = 1000
-    ) -> Page[Event]:
-        name, start = _optional_run(run), _number(after, "events") or 0
-        return self._ledger.read(lambda r: page_of_events(r, name, start, check_limit(limit)))
-
     def news(self, run: str | None, after: int, wait: float = 0) -> News:
         return wait_for_news(self, run, after, wait)
-
-    def trash(self, run: str | None = None) -> list[Deletion]:
-        return self._ledger.read(lambda records: trash.deletions(records, _optional_run(run)))
-
-    def retention(self, run: str) -> Retention:
-        return self._of_run(run, lambda state: state.policy)
 
     def summary(self) -> Summary:
         head = self._ledger.read(lambda records: records.head)
         return Summary(head.repository, head.stored, head.event)
-
-    def tag(self, ref: Ref, tag: str, expect: int | None = ANYWHERE) -> Checkpoint:
-        if expect is not None and expect != ANYWHERE:
-            check_step(expect)
-        return self._change(labels.tag, check_ref(ref), check_tag(tag), expect)[0]
-
-    def untag(self, run: str, tag: str) -> None:
-        self._change(labels.untag, check_run(run), check_tag(tag), freeing=True)
-
-    def label(
-        self, ref: Ref, metrics: Mapping[str, float | None], meta: Mapping[str, Any]
-    ) -> Checkpoint:
-        check_labels(
-            {name: 0.0 if value is None else value for name, value in metrics.items()}, meta
-        )
-        return self._change(labels.label, check_ref(ref), metrics, meta)[0]
-
-    def fork(self, ref: Ref, run: str) -> Checkpoint:
-        return self._change(life.fork, check_ref(ref), check_run(run))[0]
-
-    def rename(self, run: str, name: str) -> None:
-        self._change(life.rename, check_run(run), check_run(name))
-
-    def delete(
-        self, refs: Sequence[Ref], force: bool = False, *, trash: bool = True, id: str | None = None
-    ) -> list[Checkpoint]:
-        """Delete these checkpoints. With an `id`, one that has been replaced is a NotFound."""
-        checked = list(map(check_ref, refs))
-        return self._change(life.delete, checked, force, trash, id, freeing=True)
-
-    def rollback(self, ref: Ref, force: bool = False) -> list[Checkpoint]:
-        return self._change(life.rollback, check_ref(ref), force, freeing=True)
-
-    def delete_run(self, run: str, force: bool = False) -> list[Checkpoint]:
-        return self._change(life.delete_run, check_run(run), force, freeing=True)
-
-    def undelete(self, ref: Ref, force: bool = False) -> list[Checkpoint]:
-        return self._change(trash.undelete, check_ref(ref), force)
-
-    def set_retention(self, run: str, rules: Rules, dry_run: bool = False) -> list[Checkpoint]:
-        if dry_run:
-            return self._of_run(run, lambda state: retention.preview(state, rules))
-        return self._change(retention.set_rules, check_run(run), rules, freeing=True)
 
     def types(self) -> dict[str, Description]:
         """Give the descriptions that were put. The built-in ones are not stored."""
@@ -285,8 +200,8 @@ class Repository:
     def _housekeeping(self) -> Housekeeping:
         return self._opened.housekeeping
 
-    def _of_run(self, name: str, function: Callable[[RunState], T]) -> T:
-        return self._ledger.read(lambda records: function(RunState.load(records, check_run(name))))
+    def _read(self, function: Callable[[Records], T]) -> T:
+        return self._ledger.read(function)
 
     def _with_manifest(
         self, ref: Ref, lease: str | None, read: Callable[[Stored, str], T]
@@ -332,13 +247,3 @@ class Repository:
         results = self._ledger.change(run, freeing=freeing)
         self._housekeeping.sweep_soon()
         return results
-
-
-def _optional_run(name: str | None) -> str | None:
-    return None if name is None else check_run(name)
-
-
-def _number(after: str | None, what: str) -> int | None:
-    if after and not (re.fullmatch("[0-9]{1,19}", after) and int(after) <= MAX_STEP):
-        raise InvalidInput(f"{after!r:.80} is not the `next` of a page of {what}")
-    return int(after) if after else None

@@ -1,6 +1,6 @@
 """Small JSON documents that a service keeps in a repository, such as its projects and tokens."""
 
-from treevault_schemas.scalars import Json
+from treevault_schemas.tree.scalars import Json
 from treevault_storage.runs.change import Change
 
 

@@ -9,24 +9,24 @@ from dataclasses import replace
 from functools import partial
 
 from treevault_schemas.budget import reserve
-from treevault_schemas.checkpoints import Checkpoint, Commit
-from treevault_schemas.chunks import CHUNK_SIZE, SMALL_LEAF, Buffer, Chunk, Piece, hash_of
-from treevault_schemas.content import Content, dumps, manifest_text
-from treevault_schemas.encodings import room_for_patch
+from treevault_schemas.chunks.chunk import CHUNK_SIZE, SMALL_LEAF, Buffer, Chunk, Piece, hash_of
+from treevault_schemas.chunks.encodings import room_for_patch
 from treevault_schemas.errors import Damaged, MissingChunks, StorageFull, Unavailable
-from treevault_schemas.files import check_file_names
-from treevault_schemas.parts import Parts
-from treevault_schemas.ranges import Uses, union, uses_of
-from treevault_schemas.refs import Ref
-from treevault_schemas.scalars import Json
-from treevault_schemas.values import decode, encode
+from treevault_schemas.json.dataclasses import decode, encode
+from treevault_schemas.manifest.content import Content, dumps, manifest_text
+from treevault_schemas.manifest.files import check_file_names
+from treevault_schemas.manifest.parts import Parts
+from treevault_schemas.runs.checkpoints import Checkpoint, Commit
+from treevault_schemas.runs.refs import Ref
+from treevault_schemas.tree.scalars import Json
 from treevault_storage.caller import Caller
-from treevault_storage.catalog.records import Records
+from treevault_storage.log.records import Records
 from treevault_storage.opened import Opened
 from treevault_storage.packs import holds, offers
 from treevault_storage.packs.admission import Admission, Overtaken
 from treevault_storage.packs.encoder import Encoder
 from treevault_storage.packs.holds import Hold
+from treevault_storage.packs.ranges import Uses, union, uses_of
 from treevault_storage.packs.reuse import Reuse, Wanted
 from treevault_storage.packs.uses import Stored
 from treevault_storage.packs.writing import PackWriter

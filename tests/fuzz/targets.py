@@ -14,12 +14,12 @@ from treevault.formats import FORMATS
 from treevault.formats.descriptions import used_types
 from treevault.transfer.boxes import parse_slice
 from treevault.transfer.writer import Writer
-from treevault_schemas.content import Content, decode_content, encode_content
 from treevault_schemas.errors import InvalidInput, PathNotFound, TooLarge, Unsupported
 from treevault_schemas.limits import Limits
-from treevault_schemas.nodes import descendants, zero_form
-from treevault_schemas.paths import select, walk
-from treevault_schemas.treespec import decode_treespec, encode_treespec
+from treevault_schemas.manifest.content import Content, decode_content, encode_content
+from treevault_schemas.tree.nodes import descendants, zero_form
+from treevault_schemas.tree.paths import select, walk
+from treevault_schemas.tree.treespec import decode_treespec, encode_treespec
 
 NAMES = [*FORMATS, "content", "treespec", "slice", "path"]
 LIMITS = Limits(nodes=10_000, checkpoint_bytes=1 << 22)

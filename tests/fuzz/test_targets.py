@@ -9,7 +9,7 @@ from tests.fuzz import targets
 from tests.library.formats.shelf import Shelf
 from tests.library.formats.trees import TYPES
 from treevault_schemas.errors import InvalidInput
-from treevault_schemas.treespec import decode_treespec
+from treevault_schemas.tree.treespec import decode_treespec
 
 
 @pytest.mark.parametrize("name", targets.NAMES)

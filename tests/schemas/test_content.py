@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 
 from tests import corpus
 from treevault.objects.flatten import flatten
-from treevault_schemas.chunks import CHUNK_SIZE
-from treevault_schemas.content import decode_content, encode_content
+from treevault_schemas.chunks.chunk import CHUNK_SIZE
 from treevault_schemas.errors import InvalidInput
-from treevault_schemas.scalars import decode_scalar, encode_scalar
-from treevault_schemas.shards import check_cover
-from treevault_schemas.treespec import encode_treespec
+from treevault_schemas.manifest.content import decode_content, encode_content
+from treevault_schemas.tree.scalars import decode_scalar, encode_scalar
+from treevault_schemas.tree.shards import check_cover
+from treevault_schemas.tree.treespec import encode_treespec
 
 SCALARS = st.recursive(
     st.none()

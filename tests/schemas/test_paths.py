@@ -2,9 +2,9 @@ import pytest
 
 from treevault_schemas.errors import InvalidInput, PathNotFound, TooLarge
 from treevault_schemas.limits import UNLIMITED
-from treevault_schemas.nodes import DICT, LIST, Node
-from treevault_schemas.paths import leaves_with_paths, select
-from treevault_schemas.treespec import decode_treespec, encode_treespec
+from treevault_schemas.tree.nodes import DICT, LIST, Node
+from treevault_schemas.tree.paths import leaves_with_paths, select
+from treevault_schemas.tree.treespec import decode_treespec, encode_treespec
 
 KEYS = ["k" * 100_000 + "a" + "k" * 9, "k" * 100_000 + "b" + "k" * 9, (b"k" * 2000, 1)]
 STORED = Node(DICT, [Node(LIST, [n, n + 1]) for n in (0, 2, 4)], KEYS)

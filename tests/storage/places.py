@@ -10,15 +10,15 @@ import uuid
 from contextlib import closing
 from pathlib import Path
 
-from treevault_schemas.arrays import Array, Form
-from treevault_schemas.assembly import read_chunks
-from treevault_schemas.checkpoints import Commit
-from treevault_schemas.chunks import CHUNK_SIZE, SMALL_LEAF, Chunk, Piece, chunk_hash
-from treevault_schemas.content import Content
+from treevault_schemas.chunks.chunk import CHUNK_SIZE, SMALL_LEAF, Chunk, Piece, chunk_hash
+from treevault_schemas.chunks.reading import read_chunks
+from treevault_schemas.chunks.slots import Slots
 from treevault_schemas.errors import Damaged
-from treevault_schemas.nodes import DICT, Node
-from treevault_schemas.refs import parse_ref
-from treevault_schemas.slots import Slots
+from treevault_schemas.manifest.content import Content
+from treevault_schemas.runs.checkpoints import Commit
+from treevault_schemas.runs.refs import parse_ref
+from treevault_schemas.tree.arrays import Array, Form
+from treevault_schemas.tree.nodes import DICT, Node
 from treevault_storage.backends import open_backend
 from treevault_storage.layout import PACKS, REPACKED, listing, pack_in, pack_key
 from treevault_storage.packs.files import Packs

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import treevault
 from tests.storage.places import contents, large, save
-from treevault_schemas.refs import parse_ref
+from treevault_schemas.runs.refs import parse_ref
 
 
 def tree_at(step):

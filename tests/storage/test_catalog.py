@@ -8,8 +8,8 @@ import pytest
 from tests.storage.faults import operations
 from tests.storage.places import delete, large, save, steps
 from treevault_schemas.errors import Conflict, Unavailable
-from treevault_schemas.refs import Ref
-from treevault_storage.catalog.records import Records
+from treevault_schemas.runs.refs import Ref
+from treevault_storage.log.records import Records
 
 
 def insert(name, error=None):

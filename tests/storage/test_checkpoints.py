@@ -1,9 +1,9 @@
 import pytest
 
 from tests.storage.places import delete, large, load, save, steps
-from treevault_schemas.descriptions import Description
 from treevault_schemas.errors import Conflict, InvalidInput, NotFound
-from treevault_schemas.refs import Ref
+from treevault_schemas.runs.refs import Ref
+from treevault_schemas.tree.types import Description
 
 TREE = {"w": b"weights"}
 

@@ -17,11 +17,11 @@ from tests.storage.places import (
     send,
     steps,
 )
-from treevault_schemas.chunks import CHUNK_SIZE, Piece, Span, chunk_hash
-from treevault_schemas.content import Content, encode_content
+from treevault_schemas.chunks.chunk import CHUNK_SIZE, Piece, Span, chunk_hash
 from treevault_schemas.errors import Conflict, InvalidInput, MissingChunks, NotFound
-from treevault_schemas.nodes import LIST, Node
-from treevault_schemas.refs import MAX_STEP, Ref
+from treevault_schemas.manifest.content import Content, encode_content
+from treevault_schemas.runs.refs import MAX_STEP, Ref
+from treevault_schemas.tree.nodes import LIST, Node
 from treevault_storage.layout import pack_key
 from treevault_storage.packs import encoder
 

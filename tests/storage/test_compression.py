@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.storage.places import chunk_of, large, load, save
-from treevault_schemas.encodings import COMPRESSED, compress, decompress
+from treevault_schemas.chunks.encodings import COMPRESSED, compress, decompress
 from treevault_schemas.errors import Damaged
 
 WEIGHTS = np.random.default_rng(0).normal(0, 0.02, 50_000).astype("float32").tobytes()

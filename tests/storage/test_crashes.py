@@ -31,7 +31,7 @@ from tests.storage.places import (
 )
 from tests.storage.services import MEMORY
 from treevault_schemas.errors import TreevaultError, Unavailable
-from treevault_schemas.refs import Ref, parse_ref
+from treevault_schemas.runs.refs import Ref, parse_ref
 from treevault_schemas.store import HOLD_SECONDS
 from treevault_storage.backends import local
 from treevault_storage.layout import DAMAGED, LOG, listing

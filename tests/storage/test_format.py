@@ -10,7 +10,7 @@ import zstandard
 from blake3 import blake3
 
 from tests.storage.places import chunk_of, save
-from treevault_schemas.encodings import make_patch
+from treevault_schemas.chunks.encodings import make_patch
 from treevault_storage import clock
 from treevault_storage.layout import pack_key
 

@@ -22,9 +22,9 @@ from tests.storage.places import (
     send,
     steps,
 )
-from treevault_schemas.checkpoints import Collected
 from treevault_schemas.errors import Forbidden, MissingChunks, NotFound, StorageFull, Unavailable
-from treevault_schemas.refs import Ref
+from treevault_schemas.runs.checkpoints import Collected
+from treevault_schemas.runs.refs import Ref
 from treevault_schemas.store import HOLD_SECONDS
 from treevault_storage.packs.admission import Admission
 from treevault_storage.packs.files import Packs
@@ -169,7 +169,7 @@ def test_a_script_that_never_closes_frees_space_when_it_exits(directory):
     save(directory.open(), "r", A)
     script = """
 import sys
-from treevault_schemas.refs import Ref
+from treevault_schemas.runs.refs import Ref
 from treevault_storage.repository import Repository
 Repository(sys.argv[1]).delete([Ref("r")], trash=False)
 """

@@ -20,11 +20,11 @@ from tests.storage.places import (
     steps,
 )
 from treevault import Conflict, Forbidden, InvalidInput, NotFound, StorageFull
-from treevault_schemas.arrays import Array
-from treevault_schemas.checkpoints import Search
-from treevault_schemas.content import Content
-from treevault_schemas.files import file_form
-from treevault_schemas.refs import Ref
+from treevault_schemas.manifest.content import Content
+from treevault_schemas.manifest.files import file_form
+from treevault_schemas.runs.checkpoints import Search
+from treevault_schemas.runs.refs import Ref
+from treevault_schemas.tree.arrays import Array
 from treevault_storage.runs import change, trash
 
 

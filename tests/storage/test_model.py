@@ -13,10 +13,10 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_stat
 
 from tests.storage.places import LONG, Place, contents, hashes_of, large, new_id, read, save
 from tests.storage.services import MEMORY
-from treevault_schemas.checkpoints import Retention, Search
 from treevault_schemas.errors import Conflict, InvalidInput, NotFound
-from treevault_schemas.refs import Ref
-from treevault_schemas.values import encode
+from treevault_schemas.json.dataclasses import encode
+from treevault_schemas.runs.checkpoints import Retention, Search
+from treevault_schemas.runs.refs import Ref
 from treevault_storage.upkeep.recover import recover
 
 RUNS, STEPS, TAGS = st.sampled_from("aab"), st.integers(0, 4), st.sampled_from("xy")

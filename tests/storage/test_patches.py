@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 
 import treevault
 from tests.storage.places import chunk_of, delete, load, save, steps
-from treevault_schemas.assembly import read_chunks
-from treevault_schemas.chunks import MAX_PATCHES
-from treevault_schemas.encodings import apply_patches, make_patch
+from treevault_schemas.chunks.chunk import MAX_PATCHES
+from treevault_schemas.chunks.encodings import apply_patches, make_patch
+from treevault_schemas.chunks.reading import read_chunks
 from treevault_schemas.errors import Damaged
 from treevault_storage.upkeep.recover import recover
 

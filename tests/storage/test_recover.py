@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 from tests.storage.places import contents, delete, hashes_of, large, load, save, steps
-from treevault_schemas.descriptions import Description
 from treevault_schemas.errors import RepositoryError
-from treevault_schemas.refs import Ref
+from treevault_schemas.runs.refs import Ref
+from treevault_schemas.tree.types import Description
 from treevault_storage.layout import DAMAGED, LOG, listing
 from treevault_storage.upkeep.housekeeping import Housekeeping
 from treevault_storage.upkeep.recover import Recovered, recover

@@ -3,10 +3,10 @@ import math
 import pytest
 
 from tests.storage.places import save, steps
-from treevault_schemas.checkpoints import Retention
 from treevault_schemas.errors import InvalidInput, NotFound
-from treevault_schemas.refs import Ref
-from treevault_schemas.values import encode
+from treevault_schemas.json.dataclasses import encode
+from treevault_schemas.runs.checkpoints import Retention
+from treevault_schemas.runs.refs import Ref
 
 LOSSES = [5.0, 1.0, math.nan, 2.0, None, 9.0, 3.0, 4.0]
 

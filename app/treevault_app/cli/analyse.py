@@ -24,7 +24,7 @@ from treevault_app.cli.options import (
     parse_metrics,
 )
 from treevault_app.cli.output import Styled, print_json, print_table, report_saved, say, waiting
-from treevault_schemas.refs import is_url
+from treevault_schemas.runs.refs import is_url
 
 if TYPE_CHECKING:
     from treevault.analysis import Change, Layer, LeafStats

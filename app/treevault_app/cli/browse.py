@@ -9,11 +9,11 @@ import typer
 from treevault_app import display
 from treevault_app.cli.options import AsJson, Catalog, Location, RefArgument, Subtree, open_vault
 from treevault_app.cli.output import Styled, print_json, print_table, say
-from treevault_schemas.values import encode
+from treevault_schemas.json.dataclasses import encode
 
 if TYPE_CHECKING:
     from treevault.analysis.outline import Row
-    from treevault_schemas.checkpoints import Checkpoint, Run
+    from treevault_schemas.runs.checkpoints import Checkpoint, Run
 
 _METRIC_COLUMNS = 6
 
@@ -26,7 +26,7 @@ def ls(
     json: AsJson = False,
 ) -> None:
     """List the runs, or the checkpoints of one."""
-    from treevault_schemas.refs import Ref, check_run
+    from treevault_schemas.runs.refs import Ref, check_run
 
     with open_vault(vault, catalog) as opened:
         if run is None:
@@ -50,7 +50,7 @@ def show(
 ) -> None:
     """Show a checkpoint's labels, descent, tree and files."""
     from treevault.analysis.outline import outline
-    from treevault_schemas.paths import locate
+    from treevault_schemas.tree.paths import locate
 
     with open_vault(vault, catalog) as opened:
         inspection = opened.inspect(ref)
@@ -140,8 +140,8 @@ def _tree_lines(shown: list["Row"]) -> Iterator[list[str | Styled]]:
 
 def _encode_row(row: "Row") -> dict[str, Any]:
     from treevault.analysis.places import is_container, type_of
-    from treevault_schemas.nodes import form_of
-    from treevault_schemas.scalars import encode_scalar
+    from treevault_schemas.tree.nodes import form_of
+    from treevault_schemas.tree.scalars import encode_scalar
 
     data: dict[str, Any] = {"path": row.path}
     if is_container(row.item):

@@ -20,8 +20,8 @@ from treevault_app.cli.options import (
 )
 from treevault_app.cli.output import print_json, say
 from treevault_schemas.errors import InvalidInput
-from treevault_schemas.strict_json import parse_json
-from treevault_schemas.values import encode
+from treevault_schemas.json.dataclasses import encode
+from treevault_schemas.json.strict import parse_json
 
 TagArgument = Annotated[str, typer.Argument(metavar="TAG", help="A name such as prod.")]
 Meta = Annotated[

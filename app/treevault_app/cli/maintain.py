@@ -12,7 +12,7 @@ from treevault_app.cli.move import SideCatalog
 from treevault_app.cli.options import AsJson, Catalog, Location, open_vault
 from treevault_app.cli.output import print_json, say, waiting
 from treevault_schemas.errors import Damaged, InvalidInput, RepositoryError
-from treevault_schemas.refs import is_url
+from treevault_schemas.runs.refs import is_url
 
 _PATHS_SHOWN = 20
 

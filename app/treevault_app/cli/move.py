@@ -23,8 +23,8 @@ from treevault_app.cli.options import (
     parse_metrics,
 )
 from treevault_app.cli.output import print_json, say
-from treevault_schemas.refs import check_run, parse_ref
-from treevault_schemas.values import encode
+from treevault_schemas.json.dataclasses import encode
+from treevault_schemas.runs.refs import check_run, parse_ref
 
 SideCatalog = Annotated[str | None, typer.Option(metavar="URL", help="As --catalog elsewhere.")]
 

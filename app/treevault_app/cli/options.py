@@ -9,7 +9,7 @@ from urllib.parse import quote
 import typer
 
 from treevault_schemas.errors import InvalidInput
-from treevault_schemas.refs import is_url
+from treevault_schemas.runs.refs import is_url
 
 if TYPE_CHECKING:
     from treevault import Vault

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from treevault_app import display
 
 if TYPE_CHECKING:
-    from treevault_schemas.checkpoints import Checkpoint
+    from treevault_schemas.runs.checkpoints import Checkpoint
 
 _WIDEST_COLUMN = 100
 """A cell wider than this pushes its own row out, not the whole column."""
@@ -63,7 +63,7 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[str | Styled]])
 
 
 def report_saved(checkpoint: "Checkpoint", as_json: bool) -> None:
-    from treevault_schemas.values import encode
+    from treevault_schemas.json.dataclasses import encode
 
     if as_json:
         return print_json(encode(checkpoint))

@@ -18,9 +18,9 @@ from treevault_app.cli.options import (
     open_vault,
 )
 from treevault_app.cli.output import print_json, print_table, say
-from treevault_schemas.checkpoints import Checkpoint
-from treevault_schemas.refs import Ref, parse_ref
-from treevault_schemas.values import encode
+from treevault_schemas.json.dataclasses import encode
+from treevault_schemas.runs.checkpoints import Checkpoint
+from treevault_schemas.runs.refs import Ref, parse_ref
 
 _STEPS_SHOWN = 6
 

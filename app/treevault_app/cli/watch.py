@@ -24,7 +24,7 @@ def watch(
     json: AsJson = False,
 ) -> None:
     """Print a line for each new checkpoint."""
-    from treevault_schemas.values import encode
+    from treevault_schemas.json.dataclasses import encode
 
     with open_vault(vault, catalog) as opened:
         for checkpoint in opened.watch(ref, after=after, timeout=timeout):

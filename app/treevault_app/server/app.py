@@ -10,14 +10,19 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from treevault_app import web
-from treevault_app.server import openapi
-from treevault_app.server.access import Access
-from treevault_app.server.admission import admit
-from treevault_app.server.allocator import collect_less_often, share_one_arena, switch_threads_often
-from treevault_app.server.capacity import Capacity
-from treevault_app.server.gate import Gate
-from treevault_app.server.health import Health
-from treevault_app.server.memory import Accounting, Memory
+from treevault_app.server.auth.authenticate import Access
+from treevault_app.server.auth.authorize import admit
+from treevault_app.server.http import openapi
+from treevault_app.server.http.middleware import Gate
+from treevault_app.server.limits.allocator import (
+    collect_less_often,
+    share_one_arena,
+    switch_threads_often,
+)
+from treevault_app.server.limits.concurrency import Capacity
+from treevault_app.server.limits.memory import Accounting, Memory
+from treevault_app.server.monitoring.health import Health
+from treevault_app.server.projects.service import Service
 from treevault_app.server.routes import (
     analyses,
     checkpoints,
@@ -35,7 +40,6 @@ from treevault_app.server.routes import (
     types,
     uploads,
 )
-from treevault_app.server.service import Service
 from treevault_app.server.settings import Settings, read_settings
 
 # Routes are tried in order, and the client's are the busiest.

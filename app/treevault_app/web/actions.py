@@ -2,8 +2,8 @@
 
 from fastapi import APIRouter, Request, Response
 
-from treevault_app.server.roles import needs
-from treevault_app.server.routing import Repo
+from treevault_app.server.auth.roles import needs
+from treevault_app.server.http.routing import Repo
 from treevault_app.web.errors import PageRoute
 from treevault_app.web.forms import Form, number_in
 from treevault_app.web.links import redirect

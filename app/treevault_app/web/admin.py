@@ -6,8 +6,8 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from pydantic import TypeAdapter, ValidationError
 
-from treevault_app.server.admission import caller_of, project_of, service_of
-from treevault_app.server.roles import needs
+from treevault_app.server.auth.authorize import caller_of, project_of, service_of
+from treevault_app.server.auth.roles import needs
 from treevault_app.server.settings import Size
 from treevault_app.web.errors import PageRoute
 from treevault_app.web.forms import Form, number_in

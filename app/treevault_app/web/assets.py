@@ -5,7 +5,7 @@ from pathlib import Path
 from fastapi import APIRouter
 from fastapi.responses import FileResponse
 
-from treevault_app.server.roles import needs
+from treevault_app.server.auth.roles import needs
 from treevault_schemas.errors import NotFound
 
 _FILES = {file.name: file for file in (Path(__file__).parent / "static").iterdir()}

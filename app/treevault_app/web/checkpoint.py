@@ -9,19 +9,19 @@ from operator import itemgetter
 from fastapi import APIRouter, Request, Response
 
 from treevault.analysis.outline import Row, children, numbered, outline, with_paths
-from treevault_app.server.roles import needs
-from treevault_app.server.routing import Repo
+from treevault_app.server.auth.roles import needs
+from treevault_app.server.http.routing import Repo
 from treevault_app.web.errors import PageRoute
 from treevault_app.web.pinning import PinnedManifest
 from treevault_app.web.render import render
 from treevault_app.web.snippets import load_snippet
 from treevault_app.web.tables import Count, Paged, matching
-from treevault_schemas.checkpoints import Checkpoint
 from treevault_schemas.errors import NotFound
-from treevault_schemas.nodes import Node
-from treevault_schemas.paths import locate
-from treevault_schemas.refs import make_ref, parse_ref
+from treevault_schemas.runs.checkpoints import Checkpoint
+from treevault_schemas.runs.refs import make_ref, parse_ref
 from treevault_schemas.store import Store
+from treevault_schemas.tree.nodes import Node
+from treevault_schemas.tree.paths import locate
 
 _ROWS = 200
 """A reply has up to this many children, matches or files."""

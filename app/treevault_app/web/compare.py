@@ -15,16 +15,16 @@ from treevault.analysis import Diff, Layer, LocalAnalyses
 from treevault.analysis.batches import grouped
 from treevault.analysis.layers import is_in_layer
 from treevault_app.display import largest_first
-from treevault_app.server.roles import needs
-from treevault_app.server.routing import Repo
+from treevault_app.server.auth.roles import needs
+from treevault_app.server.http.routing import Repo
 from treevault_app.web.errors import PageRoute
 from treevault_app.web.pinning import unchanged
 from treevault_app.web.recent import Recent
 from treevault_app.web.render import long_job, render
 from treevault_app.web.tables import Paged, matching
-from treevault_schemas.checkpoints import Checkpoint
 from treevault_schemas.errors import InvalidInput, NotFound
-from treevault_schemas.refs import Ref, parse_ref
+from treevault_schemas.runs.checkpoints import Checkpoint
+from treevault_schemas.runs.refs import Ref, parse_ref
 from treevault_schemas.store import Store
 
 _ROWS, _CHARTS = 100, 4

@@ -8,7 +8,7 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import RedirectResponse
 from fastapi.routing import APIRoute
 
-from treevault_app.server.problems import problem_of
+from treevault_app.server.http.errors import problem_of
 from treevault_app.web.links import here, path_parts
 from treevault_app.web.render import render
 from treevault_schemas.errors import TreevaultError

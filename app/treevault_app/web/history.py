@@ -4,12 +4,12 @@ from collections import deque
 
 from fastapi import APIRouter, Request, Response
 
-from treevault_app.server.roles import needs
-from treevault_app.server.routing import Repo
+from treevault_app.server.auth.roles import needs
+from treevault_app.server.http.routing import Repo
 from treevault_app.web.errors import PageRoute
 from treevault_app.web.render import render
 from treevault_app.web.tables import Count
-from treevault_schemas.checkpoints import Event
+from treevault_schemas.runs.checkpoints import Event
 from treevault_schemas.store import Store
 
 _ROWS = 50

@@ -9,8 +9,8 @@ from treevault.analysis.outline import numbered, outline
 from treevault.analysis.places import is_container
 from treevault.analysis.statistics import leaf_stats
 from treevault.transfer.reader import Reader
-from treevault_app.server.roles import needs
-from treevault_app.server.routing import Repo
+from treevault_app.server.auth.roles import needs
+from treevault_app.server.http.routing import Repo
 from treevault_app.web.charts import histogram
 from treevault_app.web.errors import PageRoute
 from treevault_app.web.pinning import PinnedManifest, unchanged
@@ -18,12 +18,12 @@ from treevault_app.web.render import long_job, render
 from treevault_app.web.snippets import load_snippet
 from treevault_app.web.tables import Count
 from treevault_app.web.values import window
-from treevault_schemas.arrays import Array
 from treevault_schemas.errors import Damaged, InvalidInput
-from treevault_schemas.nodes import form_of
-from treevault_schemas.refs import Ref
-from treevault_schemas.scalars import show
+from treevault_schemas.runs.refs import Ref
 from treevault_schemas.store import Manifest, Store
+from treevault_schemas.tree.arrays import Array
+from treevault_schemas.tree.nodes import form_of
+from treevault_schemas.tree.scalars import show
 
 router = APIRouter(route_class=PageRoute, prefix="/runs/{run}/{at}")
 

@@ -6,7 +6,7 @@ from urllib.parse import quote, urlencode
 from fastapi import Request
 from fastapi.responses import RedirectResponse
 
-from treevault_app.server.admission import base_path
+from treevault_app.server.auth.authorize import base_path
 
 
 def address(base: str, parts: tuple[object, ...], query: Mapping[str, object]) -> str:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
-from treevault_schemas.checkpoints import Checkpoint, Retention
+from treevault_schemas.runs.checkpoints import Checkpoint, Retention
 
 Extreme = Literal["lowest", "highest"]
 Values = list[tuple[int, float]]

@@ -4,10 +4,10 @@ from typing import Annotated
 
 from fastapi import Depends
 
-from treevault_app.server.routing import Repo
-from treevault_schemas.checkpoints import Checkpoint
+from treevault_app.server.http.routing import Repo
 from treevault_schemas.errors import Conflict
-from treevault_schemas.refs import Ref, make_ref
+from treevault_schemas.runs.checkpoints import Checkpoint
+from treevault_schemas.runs.refs import Ref, make_ref
 from treevault_schemas.store import Manifest
 
 

@@ -10,7 +10,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from treevault.analysis.places import is_container, label
 from treevault_app import display
-from treevault_app.server.admission import base_path, caller_of, project_of
+from treevault_app.server.auth.authorize import base_path, caller_of, project_of
 from treevault_app.web import links
 
 _templates = Environment(

@@ -7,17 +7,17 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from treevault_app.server.admission import caller_of
-from treevault_app.server.roles import needs
-from treevault_app.server.routing import Repo
+from treevault_app.server.auth.authorize import caller_of
+from treevault_app.server.auth.roles import needs
+from treevault_app.server.http.routing import Repo
 from treevault_app.web.errors import PageRoute
 from treevault_app.web.forms import Form, number_in
 from treevault_app.web.links import redirect
 from treevault_app.web.render import render
 from treevault_app.web.tables import Count, Paged
-from treevault_schemas.checkpoints import Retention, Rules
 from treevault_schemas.errors import InvalidInput
-from treevault_schemas.refs import Ref
+from treevault_schemas.runs.checkpoints import Retention, Rules
+from treevault_schemas.runs.refs import Ref
 
 _ROWS = 20
 

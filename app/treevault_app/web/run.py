@@ -9,15 +9,15 @@ from pydantic import Field
 
 from treevault.analysis import LocalAnalyses
 from treevault_app.display import digits_for
-from treevault_app.server.roles import needs
-from treevault_app.server.routing import Repo
+from treevault_app.server.auth.roles import needs
+from treevault_app.server.http.routing import Repo
 from treevault_app.web.charts import chart
 from treevault_app.web.errors import PageRoute
 from treevault_app.web.metrics import better_end, values_by_metric
 from treevault_app.web.render import long_job, render
 from treevault_app.web.tables import Count, Paged, TableView
 from treevault_app.web.trash import Undoable
-from treevault_schemas.refs import Ref, check_run
+from treevault_schemas.runs.refs import Ref, check_run
 from treevault_schemas.store import every_item
 
 _ROWS, _METRICS, _LEAVES = 50, 6, 200

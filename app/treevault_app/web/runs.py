@@ -10,9 +10,9 @@ from fastapi import APIRouter, Query, Request, Response
 from pydantic import Field
 
 from treevault_app.display import saving
-from treevault_app.server.admission import project_of, service_of
-from treevault_app.server.roles import needs
-from treevault_app.server.routing import Repo
+from treevault_app.server.auth.authorize import project_of, service_of
+from treevault_app.server.auth.roles import needs
+from treevault_app.server.http.routing import Repo
 from treevault_app.web.charts import chart
 from treevault_app.web.errors import PageRoute
 from treevault_app.web.metrics import better_end, values_by_metric
@@ -20,8 +20,8 @@ from treevault_app.web.render import render
 from treevault_app.web.snippets import first_save_snippets
 from treevault_app.web.tables import Paged, TableView, matching
 from treevault_app.web.trash import Undoable
-from treevault_schemas.checkpoints import Run
-from treevault_schemas.refs import check_run
+from treevault_schemas.runs.checkpoints import Run
+from treevault_schemas.runs.refs import check_run
 from treevault_schemas.store import every_item
 
 _ROWS, _COLUMNS, _CHARTS, _CURVES = 50, 3, 6, 10

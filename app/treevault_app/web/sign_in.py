@@ -5,9 +5,9 @@ import re
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import RedirectResponse
 
-from treevault_app.server import sessions
-from treevault_app.server.admission import base_path
-from treevault_app.server.roles import needs
+from treevault_app.server.auth import sessions
+from treevault_app.server.auth.authorize import base_path
+from treevault_app.server.auth.roles import needs
 from treevault_app.web.errors import PageRoute
 from treevault_app.web.forms import Form
 from treevault_app.web.links import redirect

@@ -5,8 +5,8 @@ import shlex
 
 from fastapi import Request
 
-from treevault_app.server.admission import base_path
-from treevault_schemas.checkpoints import Checkpoint
+from treevault_app.server.auth.authorize import base_path
+from treevault_schemas.runs.checkpoints import Checkpoint
 
 
 def load_snippet(request: Request, checkpoint: Checkpoint, path: str = "") -> str:

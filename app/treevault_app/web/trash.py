@@ -7,16 +7,16 @@ from typing import Annotated
 
 from fastapi import APIRouter, Depends, Request, Response
 
-from treevault_app.server.roles import needs
-from treevault_app.server.routing import Repo
+from treevault_app.server.auth.roles import needs
+from treevault_app.server.http.routing import Repo
 from treevault_app.web.errors import PageRoute
 from treevault_app.web.forms import Form, number_in
 from treevault_app.web.links import redirect
 from treevault_app.web.render import render
 from treevault_app.web.tables import Count, Paged
-from treevault_schemas.checkpoints import Deletion
 from treevault_schemas.errors import Conflict
-from treevault_schemas.refs import LATEST, Ref
+from treevault_schemas.runs.checkpoints import Deletion
+from treevault_schemas.runs.refs import LATEST, Ref
 from treevault_schemas.store import Store
 
 _ROWS = 20

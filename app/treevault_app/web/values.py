@@ -8,9 +8,9 @@ from treevault.analysis.batches import is_numeric, numbers
 from treevault.transfer.boxes import Selection, parse_slice, shape_of, whole
 from treevault.transfer.reader import Reader
 from treevault_app.display import exact, printable
-from treevault_schemas.arrays import Array, Form
-from treevault_schemas.dtypes import NDArray, numpy_dtype
 from treevault_schemas.limits import KiB
+from treevault_schemas.tree.arrays import Array, Form
+from treevault_schemas.tree.dtypes import NDArray, numpy_dtype
 
 _GLANCE, _ASKED = (6, 5), (32, 16)
 """A window has up to this many rows and columns: at first, and for a slice that was typed."""

@@ -14,7 +14,7 @@ from flax.typing import HashableMapping
 from treevault.adapters.jax import pytree
 from treevault.adapters.stable_names import stable_names
 from treevault.objects.codecs import Adapter, NodeCodec, Parts
-from treevault_schemas.descriptions import Description
+from treevault_schemas.tree.types import Description
 
 
 def _refine(codec: NodeCodec) -> NodeCodec:

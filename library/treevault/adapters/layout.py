@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from treevault.objects.partition import PartitionSpec
-from treevault_schemas.arrays import Shape, Sharded
+from treevault_schemas.tree.arrays import Shape, Sharded
 
 
 def dense_order(shape: Sequence[int], strides: Sequence[int], unit: int = 1) -> Shape | None:

@@ -5,7 +5,7 @@ from typing import Any
 from tensordict import NonTensorData, TensorDict
 
 from treevault.objects.codecs import Adapter, NodeCodec, Parts
-from treevault_schemas.descriptions import Description
+from treevault_schemas.tree.types import Description
 
 
 def _split(batch: Any) -> Parts:

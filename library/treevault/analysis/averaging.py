@@ -13,12 +13,12 @@ from treevault.transfer.progress import progress
 from treevault.transfer.reader import Reader
 from treevault.transfer.sources import Source, bytes_of
 from treevault.transfer.writer import Writer
-from treevault_schemas.arrays import Array, Shard, Sharded
-from treevault_schemas.checkpoints import Checkpoint, Commit
-from treevault_schemas.content import Content
-from treevault_schemas.dtypes import NDArray, numpy_dtype
 from treevault_schemas.errors import InvalidInput, TreeMismatch
-from treevault_schemas.nodes import Node, Tree, form_of
+from treevault_schemas.manifest.content import Content
+from treevault_schemas.runs.checkpoints import Checkpoint, Commit
+from treevault_schemas.tree.arrays import Array, Shard, Sharded
+from treevault_schemas.tree.dtypes import NDArray, numpy_dtype
+from treevault_schemas.tree.nodes import Node, Tree, form_of
 
 MAX_AVERAGED = 1000
 

@@ -15,10 +15,10 @@ import numpy as np
 from treevault.transfer.boxes import Selection, box, shape_of
 from treevault.transfer.plan import Target
 from treevault.transfer.reader import Reader
-from treevault_schemas.arrays import Array, Form, Sharded
-from treevault_schemas.dtypes import NUMERIC, NDArray, is_floating, numpy_dtype
 from treevault_schemas.limits import MiB
-from treevault_schemas.nodes import Tree
+from treevault_schemas.tree.arrays import Array, Form, Sharded
+from treevault_schemas.tree.dtypes import NUMERIC, NDArray, is_floating, numpy_dtype
+from treevault_schemas.tree.nodes import Tree
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)

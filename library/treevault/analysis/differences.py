@@ -9,10 +9,10 @@ from treevault.analysis.places import ABSENT, align, is_container, label, type_o
 from treevault.analysis.results import Change, ChangeKind, Diff
 from treevault.transfer.progress import progress
 from treevault.transfer.reader import Reader
-from treevault_schemas.arrays import Array, Form
-from treevault_schemas.nodes import Tree, form_of
-from treevault_schemas.paths import locate
-from treevault_schemas.scalars import encode_scalar
+from treevault_schemas.tree.arrays import Array, Form
+from treevault_schemas.tree.nodes import Tree, form_of
+from treevault_schemas.tree.paths import locate
+from treevault_schemas.tree.scalars import encode_scalar
 
 _Pair = tuple[Tree, Tree, Form, Form]
 

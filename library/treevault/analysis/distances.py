@@ -22,9 +22,9 @@ from treevault.analysis.batches import (
 )
 from treevault.transfer.reader import Reader
 from treevault.transfer.sources import as_raw
-from treevault_schemas.arrays import Array
-from treevault_schemas.dtypes import NDArray
-from treevault_schemas.nodes import Tree
+from treevault_schemas.tree.arrays import Array
+from treevault_schemas.tree.dtypes import NDArray
+from treevault_schemas.tree.nodes import Tree
 
 
 class Distance(NamedTuple):

@@ -11,9 +11,9 @@ from treevault.analysis.distances import array_norms, ratio
 from treevault.analysis.places import align, is_container
 from treevault.analysis.results import Change, Layer
 from treevault.transfer.reader import Reader
-from treevault_schemas.arrays import Array, Form
-from treevault_schemas.nodes import Tree, form_of
-from treevault_schemas.paths import entry
+from treevault_schemas.tree.arrays import Array, Form
+from treevault_schemas.tree.nodes import Tree, form_of
+from treevault_schemas.tree.paths import entry
 
 _WORD = re.compile(r"""[^\[\]'"./]+""")
 _NUMBERED = re.compile(r"(.*_)?[0-9]+")

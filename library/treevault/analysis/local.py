@@ -14,12 +14,12 @@ from treevault.analysis.statistics import leaf_stats
 from treevault.transfer.reader import Reader
 from treevault.transfer.writer import Writer
 from treevault_schemas.budget import reserve
-from treevault_schemas.checkpoints import Checkpoint, Commit
 from treevault_schemas.errors import TooLarge
 from treevault_schemas.limits import MiB
-from treevault_schemas.paths import locate, select
-from treevault_schemas.refs import Ref
+from treevault_schemas.runs.checkpoints import Checkpoint, Commit
+from treevault_schemas.runs.refs import Ref
 from treevault_schemas.store import Store
+from treevault_schemas.tree.paths import locate, select
 from treevault_schemas.weights import reserve_for
 
 _MAX_AVERAGED_LEAVES = 5_000_000

@@ -15,14 +15,14 @@ from treevault.analysis.results import Nonfinite
 from treevault.analysis.statistics import leaf_stats, scalar_figures, survey
 from treevault.transfer.progress import progress
 from treevault.transfer.reader import Reader
-from treevault_schemas.arrays import Array
 from treevault_schemas.budget import reserve, temporarily
-from treevault_schemas.checkpoints import Checkpoint
-from treevault_schemas.chunks import hash_of
+from treevault_schemas.chunks.chunk import hash_of
 from treevault_schemas.errors import NotFound
-from treevault_schemas.nodes import Tree, form_of
-from treevault_schemas.refs import Ref
+from treevault_schemas.runs.checkpoints import Checkpoint
+from treevault_schemas.runs.refs import Ref
 from treevault_schemas.store import Store, every_item
+from treevault_schemas.tree.arrays import Array
+from treevault_schemas.tree.nodes import Tree, form_of
 from treevault_schemas.weights import reserve_for
 
 _REMEMBERED = 250_000

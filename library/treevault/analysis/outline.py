@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from treevault_schemas.arrays import Array
 from treevault_schemas.budget import reserve
 from treevault_schemas.errors import PathNotFound
-from treevault_schemas.nodes import Node, Tree, descendants
-from treevault_schemas.paths import entry, walk
+from treevault_schemas.tree.arrays import Array
+from treevault_schemas.tree.nodes import Node, Tree, descendants
+from treevault_schemas.tree.paths import entry, walk
 
 _ROW_BYTES = 350
 """A row takes this much memory, with its numbers and its place among the arrays seen."""

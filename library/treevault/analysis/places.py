@@ -3,10 +3,10 @@
 from collections.abc import Container, Iterator, Sequence
 from typing import Final
 
-from treevault_schemas.arrays import Array
-from treevault_schemas.nodes import ZERO, Node, Tree, form_of
-from treevault_schemas.paths import entry, walk
-from treevault_schemas.scalars import Member, Value, show
+from treevault_schemas.tree.arrays import Array
+from treevault_schemas.tree.nodes import ZERO, Node, Tree, form_of
+from treevault_schemas.tree.paths import entry, walk
+from treevault_schemas.tree.scalars import Member, Value, show
 
 ABSENT: Final = object()
 """This stands for a path that a tree lacks, since None would be a leaf."""
@@ -34,7 +34,7 @@ def type_of(item: Tree) -> str:
 def label(item: Tree) -> str:
     """Say in a few words what is at a place.
 
-    >>> from treevault_schemas.arrays import Form
+    >>> from treevault_schemas.tree.arrays import Form
     >>> label(Array(Form("float32", (0, 3)), ())), label(0.1), label(Node("builtins.list", []))
     ('float32[0, 3]', '0.1', 'builtins.list')
     """

@@ -14,9 +14,9 @@ from treevault.analysis.results import (
     decode_stats,
 )
 from treevault.client import Client, wire
-from treevault_schemas.checkpoints import Checkpoint, Commit
-from treevault_schemas.refs import Ref, check_run
-from treevault_schemas.values import decode
+from treevault_schemas.json.dataclasses import decode
+from treevault_schemas.runs.checkpoints import Checkpoint, Commit
+from treevault_schemas.runs.refs import Ref, check_run
 
 
 @dataclass(frozen=True)

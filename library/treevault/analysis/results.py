@@ -3,7 +3,13 @@
 from dataclasses import dataclass, fields, is_dataclass
 from typing import Annotated, Any, Literal, TypeAlias
 
-from treevault_schemas.scalars import Json, decode_meta, decode_scalar, encode_meta, encode_scalar
+from treevault_schemas.tree.scalars import (
+    Json,
+    decode_meta,
+    decode_scalar,
+    encode_meta,
+    encode_scalar,
+)
 
 
 class _AsJson:

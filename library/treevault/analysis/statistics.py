@@ -22,9 +22,9 @@ from treevault.analysis.places import type_of
 from treevault.analysis.results import LeafStats
 from treevault.transfer.progress import progress
 from treevault.transfer.reader import Reader
-from treevault_schemas.arrays import Array
-from treevault_schemas.dtypes import NDArray, numpy_dtype
-from treevault_schemas.nodes import Tree, form_of
+from treevault_schemas.tree.arrays import Array
+from treevault_schemas.tree.dtypes import NDArray, numpy_dtype
+from treevault_schemas.tree.nodes import Tree, form_of
 
 BINS = 32
 

@@ -12,7 +12,7 @@ from treevault.objects.markers import AsSaved, Tracked
 from treevault.objects.stand_ins import needs_functions
 from treevault.objects.state_dicts import saved_items
 from treevault_schemas.errors import InvalidInput, Unsupported
-from treevault_schemas.nodes import Node, Tree
+from treevault_schemas.tree.nodes import Node, Tree
 
 
 def track(obj: Any, *names: str) -> Tracked:

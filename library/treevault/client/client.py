@@ -12,7 +12,11 @@ from treevault.client import wire
 from treevault.client.copies import CopiesByRun
 from treevault.client.session import Request, Session, read_json
 from treevault.client.upload import RemoteUpload
-from treevault_schemas.checkpoints import (
+from treevault_schemas.chunks.chunk import Span
+from treevault_schemas.json.dataclasses import decode, encode
+from treevault_schemas.limits import UNLIMITED
+from treevault_schemas.manifest.content import decode_content, dumps
+from treevault_schemas.runs.checkpoints import (
     Checkpoint,
     Collected,
     Deletion,
@@ -24,15 +28,11 @@ from treevault_schemas.checkpoints import (
     Search,
     Verified,
 )
-from treevault_schemas.chunks import Span
-from treevault_schemas.content import decode_content, dumps
-from treevault_schemas.descriptions import Description, decode_types, encode_description
-from treevault_schemas.limits import UNLIMITED
-from treevault_schemas.news import News
-from treevault_schemas.refs import Ref, check_ref, check_run, check_tag
-from treevault_schemas.scalars import Json, encode_meta
+from treevault_schemas.runs.events import News
+from treevault_schemas.runs.refs import Ref, check_ref, check_run, check_tag
 from treevault_schemas.store import ANYWHERE, Manifest, Summary, every_item
-from treevault_schemas.values import decode, encode
+from treevault_schemas.tree.scalars import Json, encode_meta
+from treevault_schemas.tree.types import Description, decode_types, encode_description
 
 T = TypeVar("T")
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from treevault_schemas.chunks import Buffer, Piece
-from treevault_schemas.encodings import make_patch, mostly_equal, sample_of
+from treevault_schemas.chunks.chunk import Buffer, Piece
+from treevault_schemas.chunks.encodings import make_patch, mostly_equal, sample_of
 from treevault_schemas.limits import GiB
 
 _ON_TRUST = 2 * GiB

@@ -13,10 +13,10 @@ import zstandard
 
 from treevault.client import wire
 from treevault.client.address import Address
-from treevault_schemas.chunks import Buffer
+from treevault_schemas.chunks.chunk import Buffer
 from treevault_schemas.errors import BY_CODE, InvalidInput, TreevaultError, Unavailable
 from treevault_schemas.limits import KiB
-from treevault_schemas.scalars import Json
+from treevault_schemas.tree.scalars import Json
 
 T = TypeVar("T")
 

@@ -6,8 +6,7 @@ from urllib.parse import urlencode
 from treevault.client import wire
 from treevault.client.copies import Copies
 from treevault.client.session import Request, Session, read_json
-from treevault_schemas.checkpoints import Checkpoint, Commit
-from treevault_schemas.chunks import (
+from treevault_schemas.chunks.chunk import (
     SMALL_LEAF,
     Buffer,
     Chunk,
@@ -16,11 +15,12 @@ from treevault_schemas.chunks import (
     chunk_hash,
     decode_sized,
 )
-from treevault_schemas.content import Content, dumps, manifest_text
-from treevault_schemas.duplicates import Duplicates
+from treevault_schemas.chunks.duplicates import Duplicates
+from treevault_schemas.json.dataclasses import decode, encode
 from treevault_schemas.limits import MiB
-from treevault_schemas.scalars import Json
-from treevault_schemas.values import decode, encode
+from treevault_schemas.manifest.content import Content, dumps, manifest_text
+from treevault_schemas.runs.checkpoints import Checkpoint, Commit
+from treevault_schemas.tree.scalars import Json
 
 _FRAMES = {"Content-Type": wire.FRAMES, "Accept-Encoding": "zstd"}
 

@@ -11,15 +11,15 @@ from urllib.parse import quote
 
 import zstandard
 
-from treevault_schemas.checkpoints import Commit
-from treevault_schemas.chunks import Buffer, Patches, Piece, check_hash
-from treevault_schemas.content import dumps
-from treevault_schemas.encodings import WIDTHS
+from treevault_schemas.chunks.chunk import Buffer, Patches, Piece, check_hash
+from treevault_schemas.chunks.encodings import WIDTHS
+from treevault_schemas.chunks.slots import MAX_SLOT_LENGTH
 from treevault_schemas.errors import InvalidInput
-from treevault_schemas.refs import Ref
-from treevault_schemas.scalars import Json
-from treevault_schemas.slots import MAX_SLOT_LENGTH
-from treevault_schemas.values import encode
+from treevault_schemas.json.dataclasses import encode
+from treevault_schemas.manifest.content import dumps
+from treevault_schemas.runs.checkpoints import Commit
+from treevault_schemas.runs.refs import Ref
+from treevault_schemas.tree.scalars import Json
 
 API_HEADER = "treevault-api"
 """Every reply has it, so that one from a proxy or another program is never taken for ours."""

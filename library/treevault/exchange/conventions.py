@@ -6,8 +6,8 @@ import re
 
 from treevault.exchange.weights import parse_config
 from treevault_schemas.errors import Unsupported
-from treevault_schemas.nodes import Tree, form_of
-from treevault_schemas.strict_json import parse_json
+from treevault_schemas.json.strict import parse_json
+from treevault_schemas.tree.nodes import Tree, form_of
 
 MODULES = "modules.json"
 """The file in which sentence-transformers lists a model's modules, each with its folder."""

@@ -15,13 +15,13 @@ from treevault.formats.safetensors import METADATA, with_metadata
 from treevault.formats.view import View
 from treevault.transfer.progress import progress
 from treevault.transfer.reader import Reader
-from treevault_schemas.arrays import Array
-from treevault_schemas.chunks import Buffer
+from treevault_schemas.chunks.chunk import Buffer
 from treevault_schemas.errors import InvalidInput, PathNotFound
-from treevault_schemas.nodes import DICT, Node
-from treevault_schemas.paths import locate
-from treevault_schemas.refs import Ref
+from treevault_schemas.runs.refs import Ref
 from treevault_schemas.store import Store
+from treevault_schemas.tree.arrays import Array
+from treevault_schemas.tree.nodes import DICT, Node
+from treevault_schemas.tree.paths import locate
 
 
 def export(

@@ -23,12 +23,12 @@ from treevault.exchange.weights import (
 from treevault.formats.layout import Layout, file_layout
 from treevault.formats.safetensors import METADATA, tensors_layout
 from treevault.transfer.reader import Reader
-from treevault_schemas.arrays import Array
 from treevault_schemas.errors import Unsupported
-from treevault_schemas.files import check_file_names
 from treevault_schemas.limits import MiB
-from treevault_schemas.nodes import DICT, Node, Tree, descendants, form_of
-from treevault_schemas.paths import entry
+from treevault_schemas.manifest.files import check_file_names
+from treevault_schemas.tree.arrays import Array
+from treevault_schemas.tree.nodes import DICT, Node, Tree, descendants, form_of
+from treevault_schemas.tree.paths import entry
 
 SHARD_BYTES = 40 * 10**9
 """Weights past this size are cut into shards: huggingface_hub downloads no file over 50 GB."""

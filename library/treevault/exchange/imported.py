@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from treevault.exchange.signatures import is_pickle, placeholder
-from treevault_schemas.content import Content
+from treevault_schemas.manifest.content import Content
 
 _NOT_WORTH_NAMING = (".DS_Store", "Thumbs.db", "desktop.ini", "__pycache__", "__MACOSX")
 

@@ -19,10 +19,10 @@ from treevault.saving.labels import commit_for
 from treevault.transfer.files import Listed, list_files, write_files
 from treevault.transfer.progress import progress
 from treevault.transfer.writer import Writer
-from treevault_schemas.checkpoints import Checkpoint, Commit
 from treevault_schemas.errors import Conflict, InvalidInput
 from treevault_schemas.limits import DEFAULT_LIMITS
-from treevault_schemas.refs import Ref
+from treevault_schemas.runs.checkpoints import Checkpoint, Commit
+from treevault_schemas.runs.refs import Ref
 from treevault_schemas.store import Store, every_item
 
 LEFT_OUT = "left_out"

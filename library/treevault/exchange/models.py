@@ -39,9 +39,9 @@ from treevault.formats.safetensors import METADATA, with_metadata
 from treevault.saving.capture import write_tree
 from treevault.transfer.files import is_hidden
 from treevault.transfer.writer import Writer
-from treevault_schemas.content import Content
 from treevault_schemas.errors import InvalidInput, Unsupported
-from treevault_schemas.nodes import DICT, Node
+from treevault_schemas.manifest.content import Content
+from treevault_schemas.tree.nodes import DICT, Node
 
 
 def read_folder(folder: Path, writer: Writer) -> Imported:

@@ -11,7 +11,7 @@ from treevault.saving.capture import write_tree
 from treevault.transfer.files import files_under
 from treevault.transfer.writer import Writer
 from treevault_schemas.errors import InvalidInput, Unsupported
-from treevault_schemas.strict_json import parse_json
+from treevault_schemas.json.strict import parse_json
 
 _TREE, _STEP, _ROOT = "_METADATA", "_CHECKPOINT_METADATA", "metadata/_ROOT_METADATA"
 """The files that describe a saved tree, a step of named items, and a manager's directory."""

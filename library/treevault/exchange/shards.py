@@ -11,10 +11,10 @@ from treevault.exchange.weights import ADAPTER_CONFIG, CONFIG, is_index, joined_
 from treevault.formats.safetensors import read_apart
 from treevault.saving.capture import write_tree
 from treevault.transfer.writer import Writer
-from treevault_schemas.content import Content
 from treevault_schemas.errors import InvalidInput
-from treevault_schemas.nodes import DICT, Node
-from treevault_schemas.strict_json import parse_json
+from treevault_schemas.json.strict import parse_json
+from treevault_schemas.manifest.content import Content
+from treevault_schemas.tree.nodes import DICT, Node
 
 TORCH_METADATA = {"format": "pt"}
 

@@ -7,8 +7,8 @@ from treevault.exchange.weights import WEIGHTS_PATH
 from treevault.formats.safetensors import METADATA
 from treevault.objects.state_dicts import saved_items
 from treevault_schemas.errors import PathNotFound, Unsupported
-from treevault_schemas.nodes import DICT, Node, Tree, descendants, form_of
-from treevault_schemas.paths import entry, locate
+from treevault_schemas.tree.nodes import DICT, Node, Tree, descendants, form_of
+from treevault_schemas.tree.paths import entry, locate
 
 _USUAL_KEYS = ("model", "model_state_dict")
 _LAST_KEY = re.compile(r"""(.*)\[['"]([^'"]+)['"]\]""")

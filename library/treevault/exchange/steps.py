@@ -10,9 +10,9 @@ from treevault.exchange.imported import is_litter
 from treevault.exchange.orbax import is_orbax, orbax_steps
 from treevault.exchange.weights import PIPELINE, safetensors_name
 from treevault.transfer.files import files_under
-from treevault_schemas.checkpoints import Checkpoint
-from treevault_schemas.chunks import hash_of
+from treevault_schemas.chunks.chunk import hash_of
 from treevault_schemas.errors import InvalidInput
+from treevault_schemas.runs.checkpoints import Checkpoint
 
 STAMP = "import_stamp"
 """The key of a checkpoint's meta by which a later import knows that its folder has not changed."""

@@ -6,13 +6,13 @@ from typing import Any
 
 from treevault.exchange.signatures import check_downloaded
 from treevault.transfer.reader import Reader
-from treevault_schemas.arrays import Array
-from treevault_schemas.content import Content
 from treevault_schemas.errors import InvalidInput
-from treevault_schemas.nodes import Node
-from treevault_schemas.refs import Ref
+from treevault_schemas.json.strict import parse_json
+from treevault_schemas.manifest.content import Content
+from treevault_schemas.runs.refs import Ref
 from treevault_schemas.store import Store
-from treevault_schemas.strict_json import parse_json
+from treevault_schemas.tree.arrays import Array
+from treevault_schemas.tree.nodes import Node
 
 BEST_MODEL = "best-model"
 """The tag of the checkpoint that `load_best_model_at_end` will need, which retention thus keeps."""

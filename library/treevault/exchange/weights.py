@@ -6,7 +6,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from treevault_schemas.errors import InvalidInput
-from treevault_schemas.strict_json import parse_json
+from treevault_schemas.json.strict import parse_json
 
 CONFIG, ADAPTER_CONFIG, PIPELINE = "config.json", "adapter_config.json", "model_index.json"
 FLAX_WEIGHTS = "flax_model.msgpack"

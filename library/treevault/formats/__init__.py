@@ -13,11 +13,11 @@ from treevault.formats.parsed import too_deep
 from treevault.formats.view import View, gather
 from treevault.transfer.reader import Reader
 from treevault.transfer.writer import Writer
-from treevault_schemas.chunks import Buffer
-from treevault_schemas.content import Content
-from treevault_schemas.descriptions import Types
+from treevault_schemas.chunks.chunk import Buffer
 from treevault_schemas.errors import InvalidInput
 from treevault_schemas.limits import KiB
+from treevault_schemas.manifest.content import Content
+from treevault_schemas.tree.types import Types
 
 
 @dataclass(frozen=True, slots=True)

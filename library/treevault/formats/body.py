@@ -10,11 +10,11 @@ from typing import IO
 
 from treevault.transfer.sources import Source
 from treevault.transfer.writer import Writer
-from treevault_schemas.arrays import Array
 from treevault_schemas.budget import Meter, reserve
-from treevault_schemas.chunks import CHUNK_SIZE, SMALL_LEAF, Buffer
+from treevault_schemas.chunks.chunk import CHUNK_SIZE, SMALL_LEAF, Buffer
 from treevault_schemas.errors import InvalidInput, StorageFull
-from treevault_schemas.files import file_form
+from treevault_schemas.manifest.files import file_form
+from treevault_schemas.tree.arrays import Array
 
 ARRAY_BYTES, _CHUNK_BYTES = 700, 450
 """A writer's records of an array, and of each further chunk, take this much memory."""

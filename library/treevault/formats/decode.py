@@ -19,21 +19,21 @@ from treevault.formats.parsed import (
 from treevault.formats.ties import Tie, resolve_ties
 from treevault.transfer.sources import Source, bytes_of
 from treevault.transfer.writer import Writer
-from treevault_schemas.arrays import Array, Form, decode_form
-from treevault_schemas.content import Content
-from treevault_schemas.descriptions import (
+from treevault_schemas.errors import InvalidInput
+from treevault_schemas.json.strict import Fault
+from treevault_schemas.manifest.content import Content
+from treevault_schemas.tree.arrays import Array, Form, decode_form
+from treevault_schemas.tree.nodes import DICT, LIST, ZERO, Node, Tree, descendants, zero_node
+from treevault_schemas.tree.paths import check_key_lengths, entry
+from treevault_schemas.tree.scalars import SCALAR_FORMS, Json, Scalar, decode_scalar
+from treevault_schemas.tree.treespec import decode_treespec
+from treevault_schemas.tree.types import (
     Types,
     check_node,
     check_scalar,
     decode_types,
     describe,
 )
-from treevault_schemas.errors import InvalidInput
-from treevault_schemas.nodes import DICT, LIST, ZERO, Node, Tree, descendants, zero_node
-from treevault_schemas.paths import check_key_lengths, entry
-from treevault_schemas.scalars import SCALAR_FORMS, Json, Scalar, decode_scalar
-from treevault_schemas.strict_json import Fault
-from treevault_schemas.treespec import decode_treespec
 
 _HOLDERS = ("children", "items", "fields")
 NODE_KEYS = ("$type", *_HOLDERS, "attributes", "context", "context_json")

@@ -1,8 +1,8 @@
 """Which type descriptions a tree uses."""
 
-from treevault_schemas.descriptions import BUILT_IN, Description, Types, type_names
-from treevault_schemas.nodes import Node, Tree, descendants
-from treevault_schemas.scalars import Member, Value
+from treevault_schemas.tree.nodes import Node, Tree, descendants
+from treevault_schemas.tree.scalars import Member, Value
+from treevault_schemas.tree.types import BUILT_IN, Description, Types, type_names
 
 
 def used_types(tree: Tree, types: Types) -> dict[str, Description]:

@@ -9,12 +9,12 @@ from treevault.formats.descriptions import used_types
 from treevault.formats.parsed import is_portable
 from treevault.formats.ties import name_ties
 from treevault.formats.view import View
-from treevault_schemas.arrays import Array, Form
-from treevault_schemas.chunks import Buffer
-from treevault_schemas.descriptions import Types, describe, encode_types
-from treevault_schemas.nodes import DICT, LIST, ZERO, Node, Tree, descendants, leaves
-from treevault_schemas.scalars import Json, Scalar, encode_scalar, is_text
-from treevault_schemas.treespec import encode_treespec
+from treevault_schemas.chunks.chunk import Buffer
+from treevault_schemas.tree.arrays import Array, Form
+from treevault_schemas.tree.nodes import DICT, LIST, ZERO, Node, Tree, descendants, leaves
+from treevault_schemas.tree.scalars import Json, Scalar, encode_scalar, is_text
+from treevault_schemas.tree.treespec import encode_treespec
+from treevault_schemas.tree.types import Types, describe, encode_types
 from treevault_schemas.weights import reserve_for
 
 Pack = Callable[[Json, Callable[[Array], Json]], bytes]

@@ -19,15 +19,15 @@ from treevault.formats.ties import PATH_LIMIT
 from treevault.formats.view import View
 from treevault.transfer.sources import Source
 from treevault.transfer.writer import Writer
-from treevault_schemas.arrays import Array, Form, encode_form
 from treevault_schemas.budget import Meter, reserve
-from treevault_schemas.content import Content
-from treevault_schemas.descriptions import Types
 from treevault_schemas.errors import InvalidInput, TooLarge
 from treevault_schemas.limits import DEFAULT_LIMITS
-from treevault_schemas.nodes import DICT, Node, Tree, zero_form
-from treevault_schemas.paths import check_key_lengths, entry
-from treevault_schemas.scalars import Json, show
+from treevault_schemas.manifest.content import Content
+from treevault_schemas.tree.arrays import Array, Form, encode_form
+from treevault_schemas.tree.nodes import DICT, Node, Tree, zero_form
+from treevault_schemas.tree.paths import check_key_lengths, entry
+from treevault_schemas.tree.scalars import Json, show
+from treevault_schemas.tree.types import Types
 
 MAX_INDEX_BYTES = 100_000_000
 """The most that is parsed in memory of a flat file, and stock safetensors' limit on a header."""

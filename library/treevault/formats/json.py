@@ -14,15 +14,15 @@ from treevault.formats.numbers import is_small, to_numbers
 from treevault.formats.parsed import parse_within
 from treevault.formats.view import View
 from treevault.transfer.writer import Writer
-from treevault_schemas.arrays import Array, Form, encode_form
-from treevault_schemas.chunks import Buffer
-from treevault_schemas.content import Content
-from treevault_schemas.descriptions import Types
+from treevault_schemas.chunks.chunk import Buffer
 from treevault_schemas.errors import TooLarge
-from treevault_schemas.files import file_form
+from treevault_schemas.json.strict import decode_text, write_json
 from treevault_schemas.limits import KiB, MiB
-from treevault_schemas.scalars import Json
-from treevault_schemas.strict_json import decode_text, write_json
+from treevault_schemas.manifest.content import Content
+from treevault_schemas.manifest.files import file_form
+from treevault_schemas.tree.arrays import Array, Form, encode_form
+from treevault_schemas.tree.scalars import Json
+from treevault_schemas.tree.types import Types
 
 _NUMBERS = json.JSONEncoder(separators=(",", ":"), check_circular=False)
 _STEP = 3 * 256 * KiB

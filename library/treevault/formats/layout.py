@@ -6,8 +6,8 @@ from itertools import chain
 
 from treevault.formats.view import View, gather
 from treevault.transfer.reader import Reader
-from treevault_schemas.arrays import Array
-from treevault_schemas.chunks import Buffer, hash_of
+from treevault_schemas.chunks.chunk import Buffer, hash_of
+from treevault_schemas.tree.arrays import Array
 
 
 class Layout:

@@ -5,10 +5,10 @@ import numpy as np
 from treevault.formats.layout import Layout
 from treevault.formats.npy import npy_header
 from treevault.formats.view import View
-from treevault_schemas.arrays import Array, Form
 from treevault_schemas.errors import Unsupported
-from treevault_schemas.files import file_form
-from treevault_schemas.nodes import form_of
+from treevault_schemas.manifest.files import file_form
+from treevault_schemas.tree.arrays import Array, Form
+from treevault_schemas.tree.nodes import form_of
 
 _NUMBERS = {bool: "bool", int: "int64", float: "float64", complex: "complex128"}
 

@@ -12,13 +12,13 @@ from treevault.formats.encode import Spell, encode_document, reserve_document, s
 from treevault.formats.unpack import unpack
 from treevault.formats.view import View
 from treevault.transfer.writer import Writer
-from treevault_schemas.arrays import Array, Form, encode_form
-from treevault_schemas.chunks import Buffer
-from treevault_schemas.content import Content
-from treevault_schemas.descriptions import Types
-from treevault_schemas.files import file_form
+from treevault_schemas.chunks.chunk import Buffer
 from treevault_schemas.limits import GiB
-from treevault_schemas.scalars import Json, Scalar, encode_scalar
+from treevault_schemas.manifest.content import Content
+from treevault_schemas.manifest.files import file_form
+from treevault_schemas.tree.arrays import Array, Form, encode_form
+from treevault_schemas.tree.scalars import Json, Scalar, encode_scalar
+from treevault_schemas.tree.types import Types
 
 BIN_LIMIT = 4 * GiB
 """msgpack's bins are shorter than this."""

@@ -10,10 +10,10 @@ from numpy.lib import format as npy
 
 from treevault.formats.body import pieces, spooling, take
 from treevault.transfer.sources import Source, source_of
-from treevault_schemas.arrays import Form, decode_form
-from treevault_schemas.chunks import CHUNK_SIZE
-from treevault_schemas.dtypes import DType, NDArray, dtype_name, numpy_dtype
+from treevault_schemas.chunks.chunk import CHUNK_SIZE
 from treevault_schemas.errors import InvalidInput
+from treevault_schemas.tree.arrays import Form, decode_form
+from treevault_schemas.tree.dtypes import DType, NDArray, dtype_name, numpy_dtype
 
 _MAX_HEADER = 10_000
 """`numpy.load` refuses a longer header."""

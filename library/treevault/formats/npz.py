@@ -24,13 +24,13 @@ from treevault.formats.entries import (
 from treevault.formats.npy import npy_header, read_npy, stored_as
 from treevault.formats.view import View
 from treevault.transfer.writer import Writer
-from treevault_schemas.arrays import Form
 from treevault_schemas.budget import reserve
-from treevault_schemas.chunks import CHUNK_SIZE, Buffer
-from treevault_schemas.content import Content
-from treevault_schemas.descriptions import Types
+from treevault_schemas.chunks.chunk import CHUNK_SIZE, Buffer
 from treevault_schemas.errors import InvalidInput, TooLarge
 from treevault_schemas.limits import MiB
+from treevault_schemas.manifest.content import Content
+from treevault_schemas.tree.arrays import Form
+from treevault_schemas.tree.types import Types
 
 STRUCTURE = "__treevault__"
 """The member with the structure: JSON in a uint8 array, which NumPy carries along."""

@@ -7,12 +7,12 @@ from itertools import chain
 import ml_dtypes
 import numpy as np
 
-from treevault_schemas.arrays import Form, Shape
-from treevault_schemas.chunks import Buffer
-from treevault_schemas.dtypes import NUMERIC, DType, NDArray, is_floating
+from treevault_schemas.chunks.chunk import Buffer
 from treevault_schemas.errors import InvalidInput
-from treevault_schemas.scalars import Json, show
-from treevault_schemas.strict_json import Fault
+from treevault_schemas.json.strict import Fault
+from treevault_schemas.tree.arrays import Form, Shape
+from treevault_schemas.tree.dtypes import NUMERIC, DType, NDArray, is_floating
+from treevault_schemas.tree.scalars import Json, show
 
 MAX_NUMBERS = 1024
 """A JSON reply spells out arrays of up to this many elements."""

@@ -4,12 +4,12 @@ import math
 import sys
 
 from treevault.formats.body import ARRAY_BYTES
-from treevault_schemas.arrays import Form, decode_form
 from treevault_schemas.budget import reserve, temporarily
 from treevault_schemas.errors import InvalidInput, TooLarge
+from treevault_schemas.json.strict import Fault, parse_with_faults
 from treevault_schemas.limits import Limits, MiB
-from treevault_schemas.scalars import Json, is_text
-from treevault_schemas.strict_json import Fault, parse_with_faults
+from treevault_schemas.tree.arrays import Form, decode_form
+from treevault_schemas.tree.scalars import Json, is_text
 from treevault_schemas.weights import weigh_json
 
 MAX_NESTING = 198

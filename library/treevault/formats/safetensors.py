@@ -22,15 +22,15 @@ from treevault.formats.view import View
 from treevault.transfer.reader import Reader
 from treevault.transfer.sources import Source
 from treevault.transfer.writer import Writer
-from treevault_schemas.arrays import Form, decode_shape
-from treevault_schemas.content import Content
-from treevault_schemas.descriptions import Types
-from treevault_schemas.dtypes import numpy_dtype
 from treevault_schemas.errors import InvalidInput, TooLarge, Unsupported
 from treevault_schemas.limits import Limits
-from treevault_schemas.nodes import DICT, Node, Tree, descendants
-from treevault_schemas.paths import check_key_lengths
-from treevault_schemas.scalars import Json, is_text
+from treevault_schemas.manifest.content import Content
+from treevault_schemas.tree.arrays import Form, decode_shape
+from treevault_schemas.tree.dtypes import numpy_dtype
+from treevault_schemas.tree.nodes import DICT, Node, Tree, descendants
+from treevault_schemas.tree.paths import check_key_lengths
+from treevault_schemas.tree.scalars import Json, is_text
+from treevault_schemas.tree.types import Types
 
 METADATA = "__metadata__"
 """The header's key for strings, and the key of the tree's root under which they are kept."""

@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from treevault_schemas.arrays import Array
 from treevault_schemas.errors import InvalidInput
-from treevault_schemas.nodes import Node, Tree, leaves, map_leaves
-from treevault_schemas.paths import entry
-from treevault_schemas.scalars import is_text
+from treevault_schemas.tree.arrays import Array
+from treevault_schemas.tree.nodes import Node, Tree, leaves, map_leaves
+from treevault_schemas.tree.paths import entry
+from treevault_schemas.tree.scalars import is_text
 
 PATH_LIMIT = 1000
 """Paths are cut off here, so that a long key above many leaves is not copied for each."""

@@ -20,12 +20,12 @@ from treevault.formats.body import (
 from treevault.formats.decode import NODE_KEYS, decode_array
 from treevault.formats.parsed import MAX_NESTING, check_plain, most_values, too_deep, too_many
 from treevault.transfer.writer import Writer
-from treevault_schemas.arrays import Form
 from treevault_schemas.budget import Meter
-from treevault_schemas.chunks import SMALL_LEAF
+from treevault_schemas.chunks.chunk import SMALL_LEAF
 from treevault_schemas.errors import InvalidInput, TooLarge
-from treevault_schemas.scalars import SCALAR_FORMS, Json, decode_scalar, show
-from treevault_schemas.treespec import LEAF_SPEC
+from treevault_schemas.tree.arrays import Form
+from treevault_schemas.tree.scalars import SCALAR_FORMS, Json, decode_scalar, show
+from treevault_schemas.tree.treespec import LEAF_SPEC
 
 _CONSTANTS = {0xC0: None, 0xC2: False, 0xC3: True}
 _NUMBERS = {0xCA + at: struct.Struct(f">{code}") for at, code in enumerate("fdBHIQbhiq")}

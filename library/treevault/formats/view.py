@@ -7,14 +7,14 @@ import numpy as np
 from treevault.transfer.boxes import Selection, boxes_between, parse_slice, shape_of, whole
 from treevault.transfer.plan import Target
 from treevault.transfer.reader import Reader
-from treevault_schemas.arrays import Array, Form, Sharded
 from treevault_schemas.budget import reserve
-from treevault_schemas.chunks import CHUNK_SIZE, SMALL_LEAF, Buffer
-from treevault_schemas.dtypes import numpy_dtype
+from treevault_schemas.chunks.chunk import CHUNK_SIZE, SMALL_LEAF, Buffer
 from treevault_schemas.errors import InvalidInput, TooLarge
 from treevault_schemas.limits import GiB, MiB
-from treevault_schemas.nodes import Tree, form_of
-from treevault_schemas.paths import select
+from treevault_schemas.tree.arrays import Array, Form, Sharded
+from treevault_schemas.tree.dtypes import numpy_dtype
+from treevault_schemas.tree.nodes import Tree, form_of
+from treevault_schemas.tree.paths import select
 
 _BATCH_BYTES = 8 * MiB
 _BATCH_ARRAYS = 4096

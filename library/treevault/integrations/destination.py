@@ -11,9 +11,9 @@ from dataclasses import asdict
 from typing import Any
 
 from treevault.vault import Location, Vault, open
-from treevault_schemas.checkpoints import Checkpoint, Mode
 from treevault_schemas.errors import Conflict, Forbidden, InvalidInput, NotFound
-from treevault_schemas.refs import Ref, check_run, parse_ref
+from treevault_schemas.runs.checkpoints import Checkpoint, Mode
+from treevault_schemas.runs.refs import Ref, check_run, parse_ref
 
 _BEFORE_ALL_STEPS = -1
 

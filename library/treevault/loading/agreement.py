@@ -10,11 +10,11 @@ from treevault.objects.job import current_group
 from treevault.objects.markers import PerRank, Tracked
 from treevault.ranks.group import ALONE, Group
 from treevault.transfer.reader import Reader
-from treevault_schemas.checkpoints import Checkpoint
 from treevault_schemas.errors import Conflict, InvalidInput, NotFound
-from treevault_schemas.refs import Ref
-from treevault_schemas.scalars import Json
+from treevault_schemas.runs.checkpoints import Checkpoint
+from treevault_schemas.runs.refs import Ref
 from treevault_schemas.store import HOLD_SECONDS, Manifest, Store
+from treevault_schemas.tree.scalars import Json
 
 
 def group_loading(template: Any, timeout: float) -> Group:

@@ -8,9 +8,9 @@ from treevault.loading.options import Options
 from treevault.loading.watch import After, Patience, is_same, last_seen
 from treevault.transfer.cycle_collector import collector_paused
 from treevault.transfer.held import HeldChunks
-from treevault_schemas.checkpoints import Checkpoint
 from treevault_schemas.errors import NotFound
-from treevault_schemas.refs import Ref
+from treevault_schemas.runs.checkpoints import Checkpoint
+from treevault_schemas.runs.refs import Ref
 from treevault_schemas.store import Store
 
 

@@ -12,10 +12,10 @@ from typing import Any
 from treevault.loading.leaves import KEPT
 from treevault.objects.codecs import NodeCodec
 from treevault.objects.flatten import Splitter
-from treevault_schemas.descriptions import BUILT_IN, Types, describe
 from treevault_schemas.limits import DEFAULT_LIMITS
-from treevault_schemas.nodes import DICT, LIST, ZERO, Node, Tree
-from treevault_schemas.scalars import show
+from treevault_schemas.tree.nodes import DICT, LIST, ZERO, Node, Tree
+from treevault_schemas.tree.scalars import show
+from treevault_schemas.tree.types import BUILT_IN, Types, describe
 
 _BOX_KEYS = ("value", "raw_value")
 """What a variable's one child is called, and was called by earlier versions of flax."""

@@ -3,13 +3,13 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from treevault_schemas.arrays import Form
-from treevault_schemas.checkpoints import Checkpoint
-from treevault_schemas.content import Content
-from treevault_schemas.nodes import Node, form_of
-from treevault_schemas.paths import walk
-from treevault_schemas.scalars import Json, Scalar, show
-from treevault_schemas.treespec import encode_treespec
+from treevault_schemas.manifest.content import Content
+from treevault_schemas.runs.checkpoints import Checkpoint
+from treevault_schemas.tree.arrays import Form
+from treevault_schemas.tree.nodes import Node, form_of
+from treevault_schemas.tree.paths import walk
+from treevault_schemas.tree.scalars import Json, Scalar, show
+from treevault_schemas.tree.treespec import encode_treespec
 
 
 @dataclass(frozen=True)

@@ -12,11 +12,11 @@ from treevault.objects.lookup import codec_for
 from treevault.objects.opaque import Opaque
 from treevault.objects.values import NATIVE, is_function
 from treevault.objects.zero import Zero
-from treevault_schemas.arrays import Array, Form
-from treevault_schemas.dtypes import NUMERIC, NDArray, numpy_dtype
 from treevault_schemas.errors import TreeMismatch
-from treevault_schemas.nodes import Node, Tree, form_of, zero_form
-from treevault_schemas.scalars import show
+from treevault_schemas.tree.arrays import Array, Form
+from treevault_schemas.tree.dtypes import NUMERIC, NDArray, numpy_dtype
+from treevault_schemas.tree.nodes import Node, Tree, form_of, zero_form
+from treevault_schemas.tree.scalars import show
 
 ABSENT: Final[Tree] = object()
 """Stands for the saved side of a path that only the template has."""

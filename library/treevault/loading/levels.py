@@ -10,11 +10,11 @@ from treevault.objects.codecs import NodeCodec, Parts
 from treevault.objects.flatten import Splitter
 from treevault.objects.stand_ins import without_functions, without_numbers
 from treevault.objects.values import NATIVE, Freezer
-from treevault_schemas.arrays import Array
-from treevault_schemas.descriptions import BUILT_IN
 from treevault_schemas.errors import InvalidInput, TreeMismatch, UnknownType
-from treevault_schemas.nodes import DEQUE, Node, Tree, descendants
-from treevault_schemas.scalars import encode_scalar, show
+from treevault_schemas.tree.arrays import Array
+from treevault_schemas.tree.nodes import DEQUE, Node, Tree, descendants
+from treevault_schemas.tree.scalars import encode_scalar, show
+from treevault_schemas.tree.types import BUILT_IN
 
 
 def spelled_keys(node: Node, rebuilder: Rebuilder, splitter: Splitter) -> list[str]:

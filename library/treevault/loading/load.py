@@ -13,10 +13,10 @@ from treevault.transfer.cycle_collector import collector_paused
 from treevault.transfer.progress import progress
 from treevault.transfer.reader import Reader
 from treevault_schemas.errors import InvalidInput, TreeMismatch, TreevaultError
-from treevault_schemas.nodes import Tree
-from treevault_schemas.paths import locate
-from treevault_schemas.refs import Ref
+from treevault_schemas.runs.refs import Ref
 from treevault_schemas.store import Store
+from treevault_schemas.tree.nodes import Tree
+from treevault_schemas.tree.paths import locate
 
 
 def load(

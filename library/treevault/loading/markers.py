@@ -13,7 +13,7 @@ from treevault.objects.job import rank_and_size
 from treevault.objects.markers import AsSaved, Deferred, PerRank, Tracked
 from treevault.objects.stand_ins import needs_functions
 from treevault_schemas.errors import TreeMismatch, TreevaultError
-from treevault_schemas.nodes import LIST, Node, Tree, descendants, form_of
+from treevault_schemas.tree.nodes import LIST, Node, Tree, descendants, form_of
 
 MARKERS = (Tracked, PerRank, AsSaved, Deferred)
 

@@ -26,12 +26,12 @@ from treevault.objects.stand_ins import without_functions
 from treevault.objects.state_dicts import is_state_dict
 from treevault.objects.values import is_function
 from treevault.objects.zero import Zero
-from treevault_schemas.descriptions import BUILT_IN, type_names
 from treevault_schemas.errors import InvalidInput, TooLarge, TreeMismatch
 from treevault_schemas.limits import DEFAULT_LIMITS
-from treevault_schemas.nodes import ORDERED_DICT, ZERO, Node, Tree, descendants, form_of
-from treevault_schemas.paths import entry
-from treevault_schemas.scalars import FUNCTION, Value, encode_scalar
+from treevault_schemas.tree.nodes import ORDERED_DICT, ZERO, Node, Tree, descendants, form_of
+from treevault_schemas.tree.paths import entry
+from treevault_schemas.tree.scalars import FUNCTION, Value, encode_scalar
+from treevault_schemas.tree.types import BUILT_IN, type_names
 
 
 @dataclass(slots=True)

@@ -11,8 +11,8 @@ import numpy as np
 
 from treevault.objects.codecs import Region
 from treevault.transfer.sources import as_raw
-from treevault_schemas.arrays import Form
-from treevault_schemas.dtypes import NDArray, numpy_dtype
+from treevault_schemas.tree.arrays import Form
+from treevault_schemas.tree.dtypes import NDArray, numpy_dtype
 
 
 class Written(NamedTuple):

@@ -13,12 +13,12 @@ from treevault.objects.lookup import class_named, codec_named
 from treevault.objects.opaque import Opaque
 from treevault.objects.records import check_fields
 from treevault.objects.values import decode_context, thaw
-from treevault_schemas.arrays import Array, Form
-from treevault_schemas.descriptions import BUILT_IN, Types, describe, type_names
 from treevault_schemas.errors import InvalidInput, TreevaultError, UnknownType
-from treevault_schemas.nodes import Node, Tree
-from treevault_schemas.paths import entry
-from treevault_schemas.scalars import Member, Scalar, Value
+from treevault_schemas.tree.arrays import Array, Form
+from treevault_schemas.tree.nodes import Node, Tree
+from treevault_schemas.tree.paths import entry
+from treevault_schemas.tree.scalars import Member, Scalar, Value
+from treevault_schemas.tree.types import BUILT_IN, Types, describe, type_names
 
 Plan: TypeAlias = Callable[[], Any]
 """Builds a subtree, once its arrays have been read."""

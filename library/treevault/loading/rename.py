@@ -8,11 +8,11 @@ from typing import Any
 
 from treevault.loading.options import Rename
 from treevault.objects.state_dicts import is_saved_state_dict, renamed_context
-from treevault_schemas.descriptions import Types, describe
 from treevault_schemas.errors import InvalidInput
-from treevault_schemas.nodes import DICT, Node, Tree
-from treevault_schemas.paths import entry
-from treevault_schemas.scalars import show
+from treevault_schemas.tree.nodes import DICT, Node, Tree
+from treevault_schemas.tree.paths import entry
+from treevault_schemas.tree.scalars import show
+from treevault_schemas.tree.types import Types, describe
 
 _STRING = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _ENTRY = re.compile(rf"\[({_STRING})\]|\[(-?\d+)\]|\.([^.\[]+)|\[(?:{_STRING}|[^\]'\"])+\]")

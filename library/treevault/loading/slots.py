@@ -14,11 +14,11 @@ from treevault.transfer.boxes import Selection, Slices, pieces, shape_of, view
 from treevault.transfer.plan import Sink, Target
 from treevault.transfer.reader import Reader
 from treevault.transfer.sources import as_raw
-from treevault_schemas.arrays import Array, Form
-from treevault_schemas.chunks import CHUNK_SIZE
-from treevault_schemas.dtypes import NDArray, numpy_dtype
+from treevault_schemas.chunks.chunk import CHUNK_SIZE
 from treevault_schemas.errors import TreeMismatch
 from treevault_schemas.limits import KiB, MiB
+from treevault_schemas.tree.arrays import Array, Form
+from treevault_schemas.tree.dtypes import NDArray, numpy_dtype
 
 Values: TypeAlias = Array | NDArray
 """A stored array, or one item that stands for all, such as a zero."""

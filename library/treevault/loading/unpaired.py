@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from itertools import combinations, islice, takewhile
 
 from treevault.loading.rebuild import Rebuilder
-from treevault_schemas.arrays import Shape
 from treevault_schemas.errors import TreeMismatch
-from treevault_schemas.nodes import Tree, form_of
-from treevault_schemas.paths import walk
+from treevault_schemas.tree.arrays import Shape
+from treevault_schemas.tree.nodes import Tree, form_of
+from treevault_schemas.tree.paths import walk
 
 _log = logging.getLogger("treevault")
 _WORD = re.compile(r"[^\W\d_]+|\d+")

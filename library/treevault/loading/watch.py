@@ -10,10 +10,10 @@ from numbers import Real
 from operator import attrgetter, index
 from typing import TypeAlias
 
-from treevault_schemas.checkpoints import Checkpoint, Event
 from treevault_schemas.errors import InvalidInput, NotFound
-from treevault_schemas.news import LONGEST_WAIT, News
-from treevault_schemas.refs import BEST, LATEST, Ref, parse_ref
+from treevault_schemas.runs.checkpoints import Checkpoint, Event
+from treevault_schemas.runs.events import LONGEST_WAIT, News
+from treevault_schemas.runs.refs import BEST, LATEST, Ref, parse_ref
 from treevault_schemas.store import Store, every_item
 
 After: TypeAlias = Checkpoint | int | str | None

@@ -8,11 +8,11 @@ from treevault.ranks.group import Group
 from treevault.transfer.boxes import Selection
 from treevault.transfer.plan import Sink
 from treevault.transfer.sources import Source
-from treevault_schemas.arrays import Form, Shape, Sharded
-from treevault_schemas.descriptions import Description
-from treevault_schemas.dtypes import NDArray
-from treevault_schemas.nodes import Tree
-from treevault_schemas.scalars import Json, Scalar
+from treevault_schemas.tree.arrays import Form, Shape, Sharded
+from treevault_schemas.tree.dtypes import NDArray
+from treevault_schemas.tree.nodes import Tree
+from treevault_schemas.tree.scalars import Json, Scalar
+from treevault_schemas.tree.types import Description
 
 Thaw: TypeAlias = Callable[[Scalar], Any]
 

@@ -10,14 +10,14 @@ from treevault.objects.markers import PerRank, Tracked
 from treevault.objects.opaque import Opaque
 from treevault.objects.state_dicts import is_state_dict
 from treevault.objects.values import NATIVE, Freezer, encode_context
-from treevault_schemas.arrays import Form
-from treevault_schemas.chunks import SMALL_LEAF
-from treevault_schemas.descriptions import BUILT_IN, Description, check_keys
+from treevault_schemas.chunks.chunk import SMALL_LEAF
 from treevault_schemas.errors import InvalidInput, TooLarge, Unsupported
 from treevault_schemas.limits import DEFAULT_LIMITS, UNLIMITED, Limits
-from treevault_schemas.nodes import LIST, Node, Tree
-from treevault_schemas.paths import check_key_lengths, path_below
-from treevault_schemas.scalars import Json
+from treevault_schemas.tree.arrays import Form
+from treevault_schemas.tree.nodes import LIST, Node, Tree
+from treevault_schemas.tree.paths import check_key_lengths, path_below
+from treevault_schemas.tree.scalars import Json
+from treevault_schemas.tree.types import BUILT_IN, Description, check_keys
 
 
 @dataclass(eq=False, slots=True)

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from treevault.objects.codecs import LoadRules, StateTemplate
 from treevault_schemas.errors import InvalidInput
-from treevault_schemas.nodes import Tree
+from treevault_schemas.tree.nodes import Tree
 
 
 @dataclass(frozen=True, eq=False)

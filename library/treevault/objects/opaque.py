@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from treevault_schemas.descriptions import Types
-from treevault_schemas.nodes import Node
-from treevault_schemas.scalars import Scalar, show
+from treevault_schemas.tree.nodes import Node
+from treevault_schemas.tree.scalars import Scalar, show
+from treevault_schemas.tree.types import Types
 
 
 @dataclass(frozen=True, repr=False)

@@ -10,9 +10,9 @@ from typing import Any
 
 from treevault.objects.codecs import Codec, NodeCodec, Parts, ValueCodec
 from treevault.objects.registry import NodeFunctions, default_name, is_namedtuple
-from treevault_schemas.descriptions import Description
 from treevault_schemas.errors import TreeMismatch, Unsupported
-from treevault_schemas.scalars import Json
+from treevault_schemas.tree.scalars import Json
+from treevault_schemas.tree.types import Description
 
 
 def record_codec(cls: type, name: str) -> Codec | None:

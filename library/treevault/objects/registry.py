@@ -7,8 +7,8 @@ from enum import Enum
 from types import ModuleType
 from typing import Any, NamedTuple, TypeVar, overload
 
-from treevault_schemas.descriptions import BUILT_IN, check_type_name
 from treevault_schemas.errors import Conflict, InvalidInput
+from treevault_schemas.tree.types import BUILT_IN, check_type_name
 
 C = TypeVar("C", bound=type)
 

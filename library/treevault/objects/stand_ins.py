@@ -1,8 +1,8 @@
 """The stand-ins that a stored tree has in place of functions, which a template must supply."""
 
-from treevault_schemas.descriptions import type_names
-from treevault_schemas.nodes import Node, Tree, descendants
-from treevault_schemas.scalars import FUNCTION, Json
+from treevault_schemas.tree.nodes import Node, Tree, descendants
+from treevault_schemas.tree.scalars import FUNCTION, Json
+from treevault_schemas.tree.types import type_names
 
 
 def needs_functions(saved: Tree) -> bool:

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from treevault.objects.values import freeze, thaw
-from treevault_schemas.nodes import ORDERED_DICT, Node, Tree, form_of
-from treevault_schemas.scalars import Json, decode_scalar, encode_scalar
+from treevault_schemas.tree.nodes import ORDERED_DICT, Node, Tree, form_of
+from treevault_schemas.tree.scalars import Json, decode_scalar, encode_scalar
 
 
 def is_state_dict(value: Any) -> bool:

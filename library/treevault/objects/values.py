@@ -18,13 +18,6 @@ from treevault.objects.lookup import (
 )
 from treevault.objects.opaque import Opaque
 from treevault.objects.records import check_fields
-from treevault_schemas.descriptions import (
-    BUILT_IN,
-    Description,
-    check_type_name,
-    decode_description,
-    encode_description,
-)
 from treevault_schemas.errors import (
     InvalidInput,
     TooLarge,
@@ -32,8 +25,8 @@ from treevault_schemas.errors import (
     UnknownType,
     Unsupported,
 )
-from treevault_schemas.nodes import DICT, LIST, Node
-from treevault_schemas.scalars import (
+from treevault_schemas.tree.nodes import DICT, LIST, Node
+from treevault_schemas.tree.scalars import (
     FUNCTION,
     Json,
     Member,
@@ -42,7 +35,14 @@ from treevault_schemas.scalars import (
     decode_scalar,
     encode_scalar,
 )
-from treevault_schemas.treespec import decode_torch_key, encode_torch_member
+from treevault_schemas.tree.treespec import decode_torch_key, encode_torch_member
+from treevault_schemas.tree.types import (
+    BUILT_IN,
+    Description,
+    check_type_name,
+    decode_description,
+    encode_description,
+)
 
 NATIVE = frozenset({type(None), bool, int, float, complex, str, bytes})
 CLASS = "builtins.type"

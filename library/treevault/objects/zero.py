@@ -7,9 +7,9 @@ from typing import Any, SupportsIndex
 
 import numpy as np
 
-from treevault_schemas.arrays import Shape, decode_form
-from treevault_schemas.dtypes import RAW, dtype_name
 from treevault_schemas.errors import InvalidInput
+from treevault_schemas.tree.arrays import Shape, decode_form
+from treevault_schemas.tree.dtypes import RAW, dtype_name
 
 
 @dataclass(frozen=True, slots=True, init=False)

@@ -11,9 +11,9 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from treevault.ranks.board import Job
-from treevault_schemas.chunks import hash_of
+from treevault_schemas.chunks.chunk import hash_of
 from treevault_schemas.errors import Conflict
-from treevault_schemas.scalars import Json
+from treevault_schemas.tree.scalars import Json
 
 T = TypeVar("T")
 

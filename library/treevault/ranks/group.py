@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
-from treevault_schemas.scalars import Json
+from treevault_schemas.tree.scalars import Json
 
 T = TypeVar("T")
 U = TypeVar("U")

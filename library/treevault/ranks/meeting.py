@@ -17,7 +17,7 @@ from treevault.ranks.board import Job
 from treevault.ranks.choice import choose, forget_choices, notice
 from treevault.ranks.group import PLAIN, AsJson
 from treevault_schemas.errors import BY_CODE, TreevaultError, Unavailable
-from treevault_schemas.scalars import Json
+from treevault_schemas.tree.scalars import Json
 
 T = TypeVar("T")
 U = TypeVar("U")

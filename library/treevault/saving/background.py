@@ -11,7 +11,7 @@ from treevault.saving.snapshot import Snapshots
 from treevault.saving.unheard import Pending
 from treevault.transfer.cycle_collector import collector_paused
 from treevault.transfer.threads import workers
-from treevault_schemas.checkpoints import Checkpoint
+from treevault_schemas.runs.checkpoints import Checkpoint
 
 
 class Background:

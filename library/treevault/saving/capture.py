@@ -7,11 +7,11 @@ from treevault.objects.codecs import Shards
 from treevault.objects.flatten import Flat, Live, flatten
 from treevault.transfer.sources import Source
 from treevault.transfer.writer import Writer
-from treevault_schemas.arrays import Array
-from treevault_schemas.content import Content
 from treevault_schemas.errors import InvalidInput
-from treevault_schemas.nodes import map_leaves
-from treevault_schemas.paths import leaves_with_paths
+from treevault_schemas.manifest.content import Content
+from treevault_schemas.tree.arrays import Array
+from treevault_schemas.tree.nodes import map_leaves
+from treevault_schemas.tree.paths import leaves_with_paths
 
 Captured: TypeAlias = Source | Shards
 

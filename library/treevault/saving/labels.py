@@ -4,9 +4,9 @@ import operator
 from collections.abc import Iterable, Mapping
 from typing import Any, TypedDict
 
-from treevault_schemas.checkpoints import Commit
 from treevault_schemas.errors import InvalidInput
-from treevault_schemas.scalars import decode_meta, encode_meta
+from treevault_schemas.runs.checkpoints import Commit
+from treevault_schemas.tree.scalars import decode_meta, encode_meta
 
 
 class Labels(TypedDict, total=False):

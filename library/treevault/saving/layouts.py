@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from treevault_schemas.arrays import Shape
 from treevault_schemas.errors import InvalidInput, TreeMismatch
-from treevault_schemas.parts import Box, Layout
-from treevault_schemas.scalars import Json
-from treevault_schemas.shards import check_cover
+from treevault_schemas.manifest.parts import Box, Layout
+from treevault_schemas.tree.arrays import Shape
+from treevault_schemas.tree.scalars import Json
+from treevault_schemas.tree.shards import check_cover
 
 
 class Held(NamedTuple):

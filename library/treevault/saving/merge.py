@@ -4,13 +4,13 @@ import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
-from treevault_schemas.arrays import Array
-from treevault_schemas.content import Content, decode_content, dumps, encode_content
 from treevault_schemas.errors import TreeMismatch
-from treevault_schemas.nodes import LIST, Node, Tree
-from treevault_schemas.parts import Layout
-from treevault_schemas.paths import entry, select
-from treevault_schemas.scalars import Json, encode_scalar, show
+from treevault_schemas.manifest.content import Content, decode_content, dumps, encode_content
+from treevault_schemas.manifest.parts import Layout
+from treevault_schemas.tree.arrays import Array
+from treevault_schemas.tree.nodes import LIST, Node, Tree
+from treevault_schemas.tree.paths import entry, select
+from treevault_schemas.tree.scalars import Json, encode_scalar, show
 
 DISAGREE = "nothing was saved: the ranks disagree"
 _HINT = "; wrap state that is meant to differ in treevault.PerRank"

@@ -10,7 +10,7 @@ from treevault.ranks.group import ALONE, Group
 from treevault.saving.capture import Captured, capture_all, is_spread
 from treevault.transfer.files import GivenFiles, Listed, list_files, read_now
 from treevault_schemas.errors import InvalidInput
-from treevault_schemas.paths import leaves_with_paths
+from treevault_schemas.tree.paths import leaves_with_paths
 
 
 @dataclass

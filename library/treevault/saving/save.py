@@ -22,13 +22,13 @@ from treevault.transfer.parts import probes, store_parts
 from treevault.transfer.progress import progress
 from treevault.transfer.sources import Source
 from treevault.transfer.writer import Writer
-from treevault_schemas.arrays import Array, Form
-from treevault_schemas.checkpoints import Checkpoint, Commit
 from treevault_schemas.errors import TreeMismatch
-from treevault_schemas.parts import Layout, digest_of, encode_part
-from treevault_schemas.scalars import Json
+from treevault_schemas.json.dataclasses import decode, encode
+from treevault_schemas.manifest.parts import Layout, digest_of, encode_part
+from treevault_schemas.runs.checkpoints import Checkpoint, Commit
 from treevault_schemas.store import Store
-from treevault_schemas.values import decode, encode
+from treevault_schemas.tree.arrays import Array, Form
+from treevault_schemas.tree.scalars import Json
 
 _CHECKPOINT: AsJson[Checkpoint] = AsJson(encode, partial(decode, Checkpoint))
 

@@ -10,9 +10,9 @@ from treevault.objects.flatten import Live
 from treevault.saving.capture import Captured
 from treevault.transfer.sources import Source
 from treevault.transfer.threads import cores, settle, workers
-from treevault_schemas.arrays import Form
-from treevault_schemas.chunks import SMALL_LEAF
-from treevault_schemas.dtypes import NDArray
+from treevault_schemas.chunks.chunk import SMALL_LEAF
+from treevault_schemas.tree.arrays import Form
+from treevault_schemas.tree.dtypes import NDArray
 
 _Copies = list[tuple[NDArray, NDArray]]
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import Any
 
-from treevault_schemas.checkpoints import Checkpoint
+from treevault_schemas.runs.checkpoints import Checkpoint
 
 _unheard: dict["Pending", None] = {}
 """The saves that are under way, and those that failed without anyone asking."""

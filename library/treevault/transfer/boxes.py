@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias, cast
 
-from treevault_schemas.arrays import Shape
-from treevault_schemas.dtypes import NDArray
 from treevault_schemas.errors import InvalidInput
+from treevault_schemas.tree.arrays import Shape
+from treevault_schemas.tree.dtypes import NDArray
 
 Selection: TypeAlias = tuple[range, ...]
 """The indexes taken along each axis."""

@@ -14,7 +14,6 @@ from treevault.transfer.past import Past
 from treevault.transfer.reader import Reader
 from treevault.transfer.resend import resend
 from treevault.transfer.writer import Writer
-from treevault_schemas.checkpoints import Checkpoint, Commit
 from treevault_schemas.errors import (
     Conflict,
     Damaged,
@@ -24,7 +23,8 @@ from treevault_schemas.errors import (
     TreevaultError,
 )
 from treevault_schemas.limits import UNLIMITED
-from treevault_schemas.refs import Ref
+from treevault_schemas.runs.checkpoints import Checkpoint, Commit
+from treevault_schemas.runs.refs import Ref
 from treevault_schemas.store import Store, every_item
 
 _FAILURES_SHOWN = 50

@@ -10,14 +10,14 @@ from typing import TypeAlias
 from treevault.transfer.reader import Reader
 from treevault.transfer.sources import Source
 from treevault.transfer.writer import Writer
-from treevault_schemas.arrays import Array
-from treevault_schemas.checkpoints import Checkpoint, Commit
-from treevault_schemas.chunks import CHUNK_SIZE, Buffer
-from treevault_schemas.content import Content
+from treevault_schemas.chunks.chunk import CHUNK_SIZE, Buffer
 from treevault_schemas.errors import InvalidInput, NotFound
-from treevault_schemas.files import check_file_names, file_form
-from treevault_schemas.refs import Ref
+from treevault_schemas.manifest.content import Content
+from treevault_schemas.manifest.files import check_file_names, file_form
+from treevault_schemas.runs.checkpoints import Checkpoint, Commit
+from treevault_schemas.runs.refs import Ref
 from treevault_schemas.store import Store
+from treevault_schemas.tree.arrays import Array
 
 GivenFiles: TypeAlias = str | os.PathLike[str] | Mapping[str, Buffer | str | os.PathLike[str]]
 """A folder, or names with their bytes or the paths to read."""

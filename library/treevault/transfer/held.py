@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from treevault_schemas.assembly import Fetch, read_chunks
-from treevault_schemas.chunks import Chunk, scratch
+from treevault_schemas.chunks.chunk import Chunk, scratch
+from treevault_schemas.chunks.reading import Fetch, read_chunks
 
 
 class HeldChunks:

@@ -5,9 +5,9 @@ from dataclasses import asdict, replace
 from typing import cast
 
 from treevault.transfer.copy import Copy, by_step, is_up_to_date, ref_of
-from treevault_schemas.checkpoints import Checkpoint, Retention, Rules
 from treevault_schemas.errors import InvalidInput
-from treevault_schemas.refs import Ref
+from treevault_schemas.runs.checkpoints import Checkpoint, Retention, Rules
+from treevault_schemas.runs.refs import Ref
 from treevault_schemas.store import every_item
 
 _SINGLE_OVERWRITES = 2

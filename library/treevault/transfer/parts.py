@@ -6,11 +6,11 @@ from itertools import accumulate, chain
 
 from treevault.transfer.sources import Source
 from treevault.transfer.writer import Writer
-from treevault_schemas.arrays import Array, Sharded
-from treevault_schemas.chunks import CHUNK_SIZE, Buffer, Chunk
-from treevault_schemas.content import Content
-from treevault_schemas.dtypes import numpy_dtype
-from treevault_schemas.parts import Layout, Part, Parts, encode_part
+from treevault_schemas.chunks.chunk import CHUNK_SIZE, Buffer, Chunk
+from treevault_schemas.manifest.content import Content
+from treevault_schemas.manifest.parts import Layout, Part, Parts, encode_part
+from treevault_schemas.tree.arrays import Array, Sharded
+from treevault_schemas.tree.dtypes import numpy_dtype
 
 _PROBES = 8
 

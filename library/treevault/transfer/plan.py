@@ -19,10 +19,10 @@ from treevault.transfer.boxes import (
     whole,
 )
 from treevault.transfer.sources import as_raw, bytes_of
-from treevault_schemas.arrays import Array, Shape, Shard, Sharded
-from treevault_schemas.chunks import CHUNK_SIZE, Chunk
-from treevault_schemas.dtypes import DType, NDArray, numpy_dtype
-from treevault_schemas.parts import PartedShards
+from treevault_schemas.chunks.chunk import CHUNK_SIZE, Chunk
+from treevault_schemas.manifest.parts import PartedShards
+from treevault_schemas.tree.arrays import Array, Shape, Shard, Sharded
+from treevault_schemas.tree.dtypes import DType, NDArray, numpy_dtype
 
 
 class Sink(Protocol):

@@ -16,15 +16,15 @@ from treevault.transfer.held import HeldChunks
 from treevault.transfer.plan import Step, Target, steps
 from treevault.transfer.sources import bytes_of
 from treevault.transfer.threads import renewing, settle, workers
-from treevault_schemas.arrays import Array, Sharded
-from treevault_schemas.assembly import read_chunks
-from treevault_schemas.chunks import CHUNK_SIZE, SMALL_LEAF, Chunk, scratch
-from treevault_schemas.dtypes import NDArray, numpy_dtype
+from treevault_schemas.chunks.chunk import CHUNK_SIZE, SMALL_LEAF, Chunk, scratch
+from treevault_schemas.chunks.reading import read_chunks
 from treevault_schemas.errors import Damaged, TreevaultError
 from treevault_schemas.limits import MiB
-from treevault_schemas.paths import leaves_with_paths
-from treevault_schemas.refs import Ref
+from treevault_schemas.runs.refs import Ref
 from treevault_schemas.store import Manifest, Store
+from treevault_schemas.tree.arrays import Array, Sharded
+from treevault_schemas.tree.dtypes import NDArray, numpy_dtype
+from treevault_schemas.tree.paths import leaves_with_paths
 
 _BATCH_BYTES = 16 * MiB
 _BATCH_CHUNKS = 256

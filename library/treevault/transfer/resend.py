@@ -8,14 +8,14 @@ from treevault.transfer.parts import keep_parts
 from treevault.transfer.progress import progress
 from treevault.transfer.reader import Reader
 from treevault.transfer.writer import Writer
-from treevault_schemas.arrays import Array, Form, Sharded
-from treevault_schemas.checkpoints import Checkpoint, Commit
-from treevault_schemas.chunks import Chunk, scratch
-from treevault_schemas.content import Content
+from treevault_schemas.chunks.chunk import Chunk, scratch
+from treevault_schemas.chunks.slots import chunks_by_slot
 from treevault_schemas.limits import UNLIMITED, MiB
-from treevault_schemas.nodes import map_leaves
-from treevault_schemas.slots import chunks_by_slot
+from treevault_schemas.manifest.content import Content
+from treevault_schemas.runs.checkpoints import Checkpoint, Commit
 from treevault_schemas.store import Store
+from treevault_schemas.tree.arrays import Array, Form, Sharded
+from treevault_schemas.tree.nodes import map_leaves
 
 _BATCH_BYTES, _BATCH_CHUNKS = 32 * MiB, 4096
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from treevault.transfer.boxes import pieces, view
-from treevault_schemas.chunks import CHUNK_SIZE, Buffer
-from treevault_schemas.dtypes import NDArray
+from treevault_schemas.chunks.chunk import CHUNK_SIZE, Buffer
+from treevault_schemas.tree.dtypes import NDArray
 
 
 class Source(NamedTuple):

@@ -11,17 +11,17 @@ from typing import Self
 
 from treevault.transfer.sources import Source
 from treevault.transfer.threads import renewing, settle, workers
-from treevault_schemas.arrays import Array, Form, Shape, Shard, Sharded
-from treevault_schemas.checkpoints import Checkpoint, Commit
-from treevault_schemas.chunks import CHUNK_SIZE, SMALL_LEAF, Buffer, Chunk, Piece, chunk_hash
-from treevault_schemas.content import Content
-from treevault_schemas.dtypes import numpy_dtype
+from treevault_schemas.chunks.chunk import CHUNK_SIZE, SMALL_LEAF, Buffer, Chunk, Piece, chunk_hash
+from treevault_schemas.chunks.slots import Slots
 from treevault_schemas.errors import InvalidInput, TooLarge, TreevaultError
-from treevault_schemas.files import file_form
 from treevault_schemas.limits import DEFAULT_LIMITS, Limits, MiB
-from treevault_schemas.scalars import Json
-from treevault_schemas.slots import Slots
+from treevault_schemas.manifest.content import Content
+from treevault_schemas.manifest.files import file_form
+from treevault_schemas.runs.checkpoints import Checkpoint, Commit
 from treevault_schemas.store import Store, Upload
+from treevault_schemas.tree.arrays import Array, Form, Shape, Shard, Sharded
+from treevault_schemas.tree.dtypes import numpy_dtype
+from treevault_schemas.tree.scalars import Json
 
 _BATCH_PIECES = 16_384
 _MEMORY = 64 * MiB

@@ -11,7 +11,7 @@ from treevault.objects.registry import NodeFunctions
 from treevault.objects.values import decode_context
 from treevault.tree.keys import GetAttrKey
 from treevault_schemas.errors import InvalidInput, TreeMismatch
-from treevault_schemas.scalars import Json
+from treevault_schemas.tree.scalars import Json
 
 
 @cache

@@ -20,7 +20,7 @@ from treevault.objects.registry import NodeFunctions, Registration
 from treevault.objects.zero import Zero
 from treevault.tree import optree_private, torch_private
 from treevault.tree.fields import field_by_field
-from treevault_schemas.nodes import ZERO
+from treevault_schemas.tree.nodes import ZERO
 
 FIXED = frozenset({tuple, list, dict, OrderedDict, defaultdict, deque, NoneType, Zero})
 """The nodes that cannot be registered again."""

@@ -11,9 +11,9 @@ from treevault.objects.registry import NodeFunctions, Registration
 from treevault.objects.values import decode_context, encode_context, freeze
 from treevault.tree import namespaces
 from treevault.tree.fields import through_init, with_attributes
-from treevault_schemas.descriptions import check_type_name
 from treevault_schemas.errors import InvalidInput, Unsupported
-from treevault_schemas.scalars import Json
+from treevault_schemas.tree.scalars import Json
+from treevault_schemas.tree.types import check_type_name
 
 Context: TypeAlias = Any
 DumpableContext: TypeAlias = Json

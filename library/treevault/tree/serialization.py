@@ -19,13 +19,13 @@ from treevault.tree.flatten import checked
 from treevault.tree.keys import GetAttrKey, KeyEntry, MappingKey
 from treevault.tree.levels import MAPPINGS, keys_of
 from treevault.tree.treespec import TreeSpec, assemble, treespec_leaf
-from treevault_schemas.descriptions import BUILT_IN, Description
 from treevault_schemas.errors import InvalidInput, UnknownType
+from treevault_schemas.json.strict import parse_json
 from treevault_schemas.limits import UNLIMITED, Limits
-from treevault_schemas.nodes import Node, Tree, descendants
-from treevault_schemas.paths import entry
-from treevault_schemas.strict_json import parse_json
-from treevault_schemas.treespec import decode_treespec, encode_treespec
+from treevault_schemas.tree.nodes import Node, Tree, descendants
+from treevault_schemas.tree.paths import entry
+from treevault_schemas.tree.treespec import decode_treespec, encode_treespec
+from treevault_schemas.tree.types import BUILT_IN, Description
 
 _NONE = "treevault.None"
 """The type name of None, which is a node with `none_is_leaf=False` and never in torch."""

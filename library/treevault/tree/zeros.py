@@ -9,8 +9,8 @@ from treevault.objects.zero import Zero
 from treevault.tree.flatten import PyTree, tree_flatten
 from treevault.tree.keys import keystr
 from treevault.tree.paths import key_paths
-from treevault_schemas.arrays import Form
 from treevault_schemas.errors import InvalidInput, TreeMismatch
+from treevault_schemas.tree.arrays import Form
 
 _NUMBERS = (bool, int, float, complex)
 

@@ -19,7 +19,7 @@ from typing import IO, TypeVar
 import obstore
 from obstore import exceptions
 
-from treevault_schemas.chunks import Buffer
+from treevault_schemas.chunks.chunk import Buffer
 from treevault_schemas.errors import InvalidInput, RepositoryError, Unavailable
 from treevault_schemas.limits import MiB
 from treevault_storage.backends.bucket_errors import (

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from treevault_schemas.chunks import Buffer
+from treevault_schemas.chunks.chunk import Buffer
 
 
 class Stat(NamedTuple):

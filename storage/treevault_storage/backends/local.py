@@ -12,7 +12,7 @@ from pathlib import Path
 
 from blake3 import blake3
 
-from treevault_schemas.chunks import Buffer
+from treevault_schemas.chunks.chunk import Buffer
 from treevault_schemas.errors import Forbidden, RepositoryError, StorageFull
 from treevault_schemas.limits import MiB
 from treevault_storage.backends.interface import Stat

@@ -10,9 +10,9 @@ from zlib import crc32
 
 from sqlalchemy import BigInteger, bindparam, select
 
-from treevault_schemas.chunks import SMALL_LEAF, Chunk, decode_sized, encode_sized
-from treevault_schemas.content import dumps
+from treevault_schemas.chunks.chunk import SMALL_LEAF, Chunk, decode_sized, encode_sized
 from treevault_schemas.limits import KiB
+from treevault_schemas.manifest.content import dumps
 from treevault_storage.catalog.tables import hints as _table
 from treevault_storage.catalog.transactions import Transaction
 

@@ -15,10 +15,10 @@ from typing import IO
 
 from blake3 import blake3
 
-from treevault_schemas.chunks import CHUNK_SIZE, hash_of
-from treevault_schemas.content import dumps
+from treevault_schemas.chunks.chunk import CHUNK_SIZE, hash_of
 from treevault_schemas.errors import Forbidden, RepositoryError, StorageFull
-from treevault_schemas.scalars import Json
+from treevault_schemas.manifest.content import dumps
+from treevault_schemas.tree.scalars import Json
 from treevault_storage.backends import Backend
 from treevault_storage.layout import LOG, listing
 

@@ -16,7 +16,6 @@ from typing import IO, TypeVar
 from treevault_schemas.errors import StorageFull
 from treevault_schemas.limits import KiB
 from treevault_storage.backends import Backend
-from treevault_storage.catalog.records import Head, Records
 from treevault_storage.catalog.transactions import Catalog, Transaction
 from treevault_storage.catalog.unsound import UnsoundCatalog
 from treevault_storage.layout import LOG, listing
@@ -28,6 +27,7 @@ from treevault_storage.log.files import (
     spooled,
     write_snapshot,
 )
+from treevault_storage.log.records import Head, Records
 
 T = TypeVar("T")
 

@@ -2,17 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 
-from treevault_schemas.chunks import Chunk
+from treevault_schemas.chunks.chunk import Chunk
 from treevault_schemas.errors import InvalidInput, MissingChunks
-from treevault_schemas.ranges import Uses, covers, uses_of
 from treevault_storage.backends import Stat
 from treevault_storage.catalog import hints
-from treevault_storage.catalog.records import Records
 from treevault_storage.clock import now
 from treevault_storage.layout import is_blob, pack_key
 from treevault_storage.log.ledger import Ledger
+from treevault_storage.log.records import Records
 from treevault_storage.packs.files import Packs
 from treevault_storage.packs.index import Index
+from treevault_storage.packs.ranges import Uses, covers, uses_of
 from treevault_storage.packs.reuse import Reuse
 from treevault_storage.packs.soundness import DEAD
 from treevault_storage.packs.uses import Pack, Stored, add_manifest, get_pack, put_pack

@@ -6,9 +6,17 @@ from typing import Protocol
 
 import numpy as np
 
-from treevault_schemas import encodings
-from treevault_schemas.chunks import SMALL_LEAF, Buffer, Chunk, Piece, Span, chunk_hash, scratch
-from treevault_schemas.duplicates import Duplicates
+from treevault_schemas.chunks import encodings
+from treevault_schemas.chunks.chunk import (
+    SMALL_LEAF,
+    Buffer,
+    Chunk,
+    Piece,
+    Span,
+    chunk_hash,
+    scratch,
+)
+from treevault_schemas.chunks.duplicates import Duplicates
 from treevault_schemas.errors import InvalidInput, MissingChunks
 from treevault_schemas.limits import KiB
 from treevault_storage.packs.files import Packs

@@ -2,12 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 
-from treevault_schemas.assembly import UNREAD, read_chunks
-from treevault_schemas.chunks import CHUNK_SIZE, Buffer, Chunk, Span, check_pack, scratch
-from treevault_schemas.encodings import decompress, plain_size
+from treevault_schemas.chunks.chunk import CHUNK_SIZE, Buffer, Chunk, Span, check_pack, scratch
+from treevault_schemas.chunks.encodings import decompress, plain_size
+from treevault_schemas.chunks.reading import UNREAD, read_chunks
 from treevault_schemas.errors import Damaged
 from treevault_schemas.limits import KiB
-from treevault_schemas.ranges import Ranges, contains, pairs
 from treevault_storage.backends import Backend, Stat
 from treevault_storage.layout import (
     PACKS,
@@ -20,6 +19,7 @@ from treevault_storage.layout import (
     writer_of,
 )
 from treevault_storage.packs.index import FOOTER, MAGIC, Index, decode_index, encode_index
+from treevault_storage.packs.ranges import Ranges, contains, pairs
 from treevault_storage.packs.recent import Recent
 
 _TAIL = 16 * KiB

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 
 from treevault_schemas.errors import InvalidInput, TreevaultError
 from treevault_schemas.store import HOLD_SECONDS
-from treevault_storage.catalog.records import Records
 from treevault_storage.clock import SECOND, now
 from treevault_storage.log.ledger import Ledger
+from treevault_storage.log.records import Records
 
 _ID = re.compile(r"[0-9a-f]{32}")
 STRAYS = "gc/strays"

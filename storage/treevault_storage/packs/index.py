@@ -9,10 +9,10 @@ from functools import cached_property
 
 import zstandard
 
-from treevault_schemas.chunks import Chunk, encode_chunk, hash_of
-from treevault_schemas.content import dumps
-from treevault_schemas.ranges import Ranges, pairs
-from treevault_schemas.scalars import Json
+from treevault_schemas.chunks.chunk import Chunk, encode_chunk, hash_of
+from treevault_schemas.manifest.content import dumps
+from treevault_schemas.tree.scalars import Json
+from treevault_storage.packs.ranges import Ranges, pairs
 
 FOOTER = struct.Struct("<I16s4s")
 """After the index: its length, the start of its hash, and the magic."""

@@ -3,13 +3,13 @@
 import json
 from collections.abc import Callable
 
-from treevault_schemas.assembly import read_chunks
 from treevault_schemas.budget import ACCOUNT, reserve
-from treevault_schemas.chunks import Chunk, scratch
-from treevault_schemas.content import Content, decode_content
+from treevault_schemas.chunks.chunk import Chunk, scratch
+from treevault_schemas.chunks.reading import read_chunks
+from treevault_schemas.chunks.slots import chunks_by_slot
 from treevault_schemas.errors import Damaged, InvalidInput, TooLarge, Unavailable
 from treevault_schemas.limits import UNLIMITED
-from treevault_schemas.slots import chunks_by_slot
+from treevault_schemas.manifest.content import Content, decode_content
 from treevault_schemas.weights import parse_manifest
 from treevault_storage.packs.files import Packs
 from treevault_storage.packs.recent import Recent

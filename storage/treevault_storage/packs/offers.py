@@ -9,20 +9,20 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from treevault_schemas.chunks import Buffer, Chunk, chunk_hash
+from treevault_schemas.chunks.chunk import Buffer, Chunk, chunk_hash
+from treevault_schemas.chunks.slots import chunks_by_slot, shards_in
 from treevault_schemas.errors import Damaged
-from treevault_schemas.parts import packs_in
-from treevault_schemas.ranges import uses_of
-from treevault_schemas.scalars import Json
-from treevault_schemas.slots import chunks_by_slot, shards_in
+from treevault_schemas.manifest.parts import packs_in
+from treevault_schemas.tree.scalars import Json
 from treevault_storage.backends import Stat
 from treevault_storage.catalog import hints
-from treevault_storage.catalog.records import Records
 from treevault_storage.log.ledger import Ledger
+from treevault_storage.log.records import Records
 from treevault_storage.packs import holds, soundness
 from treevault_storage.packs.files import Packs
 from treevault_storage.packs.holds import Hold
 from treevault_storage.packs.manifests import Manifests
+from treevault_storage.packs.ranges import uses_of
 from treevault_storage.packs.uses import Pack, Stored, get_manifest, get_pack, has_manifest
 
 _COMMON_RECORDS = 100_000

@@ -5,19 +5,19 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 
-from treevault_schemas.chunks import Buffer, Chunk
-from treevault_schemas.encodings import WIDTHS, compress
+from treevault_schemas.chunks.chunk import Buffer, Chunk
+from treevault_schemas.chunks.encodings import WIDTHS, compress
 from treevault_schemas.errors import Forbidden, StorageFull
-from treevault_schemas.ranges import contains
 from treevault_schemas.store import HOLD_SECONDS
 from treevault_storage.catalog import hints
-from treevault_storage.catalog.records import Records
 from treevault_storage.clock import SECOND, now
 from treevault_storage.log.ledger import Ledger
+from treevault_storage.log.records import Records
 from treevault_storage.packs import holds, soundness
 from treevault_storage.packs.files import Packs
 from treevault_storage.packs.holds import Hold
 from treevault_storage.packs.manifests import Manifests
+from treevault_storage.packs.ranges import contains
 from treevault_storage.packs.uses import Pack, Stored, get_manifest, get_pack
 from treevault_storage.runs.state import RunState
 

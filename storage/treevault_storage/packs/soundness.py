@@ -3,16 +3,16 @@
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
-from treevault_schemas.chunks import SMALL_LEAF, Buffer, Chunk
+from treevault_schemas.chunks.chunk import SMALL_LEAF, Buffer, Chunk
 from treevault_schemas.errors import Forbidden, StorageFull
-from treevault_schemas.ranges import covers, uses_of
 from treevault_storage.backends import Stat
-from treevault_storage.catalog.records import Records
 from treevault_storage.clock import DAY, now
 from treevault_storage.layout import is_blob
 from treevault_storage.log.ledger import Ledger
+from treevault_storage.log.records import Records
 from treevault_storage.packs import holds
 from treevault_storage.packs.files import Packs
+from treevault_storage.packs.ranges import covers, uses_of
 from treevault_storage.packs.uses import Pack, get_pack, put_pack
 
 DEAD = "gc/file/"

@@ -6,13 +6,13 @@ A count that falls leaves a mark under `gc/`, so that gc never has to look at an
 from collections import Counter
 from dataclasses import dataclass, field
 
-from treevault_schemas.chunks import Chunk, decode_sized, encode_sized, hash_of
-from treevault_schemas.content import dumps
+from treevault_schemas.chunks.chunk import Chunk, decode_sized, encode_sized, hash_of
 from treevault_schemas.limits import KiB
-from treevault_schemas.ranges import Ranges, Uses, contains, length, pairs, union, uses_of
-from treevault_schemas.scalars import Json
-from treevault_storage.catalog.records import Records
+from treevault_schemas.manifest.content import dumps
+from treevault_schemas.tree.scalars import Json
 from treevault_storage.layout import is_blob
+from treevault_storage.log.records import Records
+from treevault_storage.packs.ranges import Ranges, Uses, contains, length, pairs, union, uses_of
 
 UNUSED, SPARSE = "gc/manifest/", "gc/pack/"
 REWRITING = "rewriting"

@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from treevault_schemas.chunks import Buffer, Chunk, chunk_hash
+from treevault_schemas.chunks.chunk import Buffer, Chunk, chunk_hash
 from treevault_schemas.errors import Unavailable
 from treevault_schemas.limits import MiB
 from treevault_storage.backends import Stat

@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from treevault_schemas.checkpoints import Checkpoint, Event
+from treevault_schemas.json.dataclasses import encode
 from treevault_schemas.limits import KiB
-from treevault_schemas.values import encode
+from treevault_schemas.runs.checkpoints import Checkpoint, Event
 from treevault_storage.caller import Caller
-from treevault_storage.catalog.records import Records
 from treevault_storage.clock import as_datetime, now
+from treevault_storage.log.records import Records
 from treevault_storage.runs.state import RunState
 
 MAX_EVENTS = 100_000

@@ -6,13 +6,13 @@ from bisect import insort
 from collections.abc import Iterable, Iterator
 from fnmatch import translate
 
-from treevault_schemas.checkpoints import Checkpoint, Search
-from treevault_schemas.content import dumps
 from treevault_schemas.errors import TooLarge
 from treevault_schemas.limits import MiB
-from treevault_schemas.scalars import decode_meta, encode_meta
+from treevault_schemas.manifest.content import dumps
+from treevault_schemas.runs.checkpoints import Checkpoint, Search
+from treevault_schemas.tree.scalars import decode_meta, encode_meta
 from treevault_schemas.weights import reserve_row
-from treevault_storage.catalog.records import Records
+from treevault_storage.log.records import Records
 from treevault_storage.runs.listing import every_run
 from treevault_storage.runs.state import Entry, RunState, score
 

@@ -3,11 +3,11 @@
 import json
 import re
 
-from treevault_schemas.checkpoints import Event, Page
-from treevault_schemas.content import dumps
-from treevault_schemas.values import decode
+from treevault_schemas.json.dataclasses import decode
+from treevault_schemas.manifest.content import dumps
+from treevault_schemas.runs.checkpoints import Event, Page
 from treevault_schemas.weights import reserve_row
-from treevault_storage.catalog.records import Records
+from treevault_storage.log.records import Records
 from treevault_storage.runs.listing import PAGE_BYTES
 from treevault_storage.runs.state import RunState
 from treevault_storage.runs.trash import deleted_runs

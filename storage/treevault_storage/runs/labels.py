@@ -4,11 +4,11 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from treevault_schemas.checkpoints import Checkpoint, check_labels
 from treevault_schemas.errors import Conflict, NotFound
-from treevault_schemas.refs import Ref
-from treevault_schemas.scalars import Json, decode_meta, encode_meta
+from treevault_schemas.runs.checkpoints import Checkpoint, check_labels
+from treevault_schemas.runs.refs import Ref
 from treevault_schemas.store import ANYWHERE
+from treevault_schemas.tree.scalars import Json, decode_meta, encode_meta
 from treevault_storage.runs.change import Change
 from treevault_storage.runs.resolve import resolve
 from treevault_storage.runs.state import Entry, RunState

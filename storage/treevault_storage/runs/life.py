@@ -3,12 +3,12 @@
 import uuid
 from collections.abc import Sequence
 
-from treevault_schemas.checkpoints import Checkpoint
 from treevault_schemas.errors import Conflict, NotFound
-from treevault_schemas.ranges import length
-from treevault_schemas.refs import Ref
-from treevault_schemas.scalars import Json
+from treevault_schemas.runs.checkpoints import Checkpoint
+from treevault_schemas.runs.refs import Ref
+from treevault_schemas.tree.scalars import Json
 from treevault_storage.clock import as_datetime
+from treevault_storage.packs.ranges import length
 from treevault_storage.packs.uses import count_manifest, get_manifest
 from treevault_storage.runs import trash
 from treevault_storage.runs.change import Change

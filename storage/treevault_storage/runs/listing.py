@@ -4,10 +4,10 @@ import json
 from collections import defaultdict
 from collections.abc import Iterator
 
-from treevault_schemas.checkpoints import Checkpoint, Page, Run
 from treevault_schemas.limits import MiB
+from treevault_schemas.runs.checkpoints import Checkpoint, Page, Run
 from treevault_schemas.weights import reserve_row
-from treevault_storage.catalog.records import Records
+from treevault_storage.log.records import Records
 from treevault_storage.runs.state import RunState
 
 PAGE_BYTES = 8 * MiB

@@ -4,9 +4,9 @@ Each lasts for at least a day. They are filed by day, so that old ones go withou
 """
 
 from treevault_schemas.errors import Conflict
-from treevault_schemas.scalars import Json
-from treevault_storage.catalog.records import Records
+from treevault_schemas.tree.scalars import Json
 from treevault_storage.clock import DAY, now
+from treevault_storage.log.records import Records
 
 _AT_ONCE = 10_000
 

@@ -3,7 +3,7 @@
 from collections import deque
 
 from treevault_schemas.errors import InvalidInput, NotFound, TreevaultError, did_you_mean
-from treevault_schemas.refs import BEST, LATEST, Ref
+from treevault_schemas.runs.refs import BEST, LATEST, Ref
 from treevault_storage.runs.state import Entry, RunState
 
 _HINTS = 2000

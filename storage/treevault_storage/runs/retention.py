@@ -4,10 +4,10 @@ from collections.abc import Iterable, Sequence
 from heapq import nlargest, nsmallest
 from typing import NamedTuple
 
-from treevault_schemas.checkpoints import Checkpoint, Retention, Rules
 from treevault_schemas.errors import InvalidInput, did_you_mean
-from treevault_schemas.scalars import decode_meta
-from treevault_schemas.values import encode
+from treevault_schemas.json.dataclasses import encode
+from treevault_schemas.runs.checkpoints import Checkpoint, Retention, Rules
+from treevault_schemas.tree.scalars import decode_meta
 from treevault_storage.runs import trash
 from treevault_storage.runs.change import Change
 from treevault_storage.runs.state import Entry, RunState, score

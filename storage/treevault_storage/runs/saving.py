@@ -3,12 +3,12 @@
 import uuid
 from dataclasses import dataclass, replace
 
-from treevault_schemas.checkpoints import Checkpoint, Commit
 from treevault_schemas.errors import Conflict, NotFound
-from treevault_schemas.ranges import Uses, covers, length
-from treevault_schemas.refs import MAX_STEP, parse_ref
-from treevault_schemas.scalars import Json, decode_meta
+from treevault_schemas.runs.checkpoints import Checkpoint, Commit
+from treevault_schemas.runs.refs import MAX_STEP, parse_ref
+from treevault_schemas.tree.scalars import Json, decode_meta
 from treevault_storage.clock import as_datetime
+from treevault_storage.packs.ranges import Uses, covers, length
 from treevault_storage.packs.uses import Stored, count_manifest, get_manifest
 from treevault_storage.runs import retention, trash
 from treevault_storage.runs.change import Change

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeAlias
 
-from treevault_schemas.checkpoints import Checkpoint, Mode, Retention, Run
-from treevault_schemas.ranges import length, union
-from treevault_schemas.scalars import Json, decode_meta, encode_meta
-from treevault_schemas.values import decode, encode
-from treevault_storage.catalog.records import Records
+from treevault_schemas.json.dataclasses import decode, encode
+from treevault_schemas.runs.checkpoints import Checkpoint, Mode, Retention, Run
+from treevault_schemas.tree.scalars import Json, decode_meta, encode_meta
 from treevault_storage.clock import now
+from treevault_storage.log.records import Records
+from treevault_storage.packs.ranges import length, union
 from treevault_storage.packs.uses import get_manifest
 
 Entry: TypeAlias = dict[str, Any]

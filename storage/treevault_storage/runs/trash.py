@@ -4,13 +4,13 @@ import json
 from collections.abc import Sequence
 from itertools import takewhile
 
-from treevault_schemas.checkpoints import Checkpoint, Deletion
 from treevault_schemas.errors import Conflict, NotFound
-from treevault_schemas.refs import LATEST, Ref
-from treevault_schemas.scalars import Json
+from treevault_schemas.runs.checkpoints import Checkpoint, Deletion
+from treevault_schemas.runs.refs import LATEST, Ref
+from treevault_schemas.tree.scalars import Json
 from treevault_schemas.weights import reserve_row
-from treevault_storage.catalog.records import Records
 from treevault_storage.clock import DAY, as_datetime, now
+from treevault_storage.log.records import Records
 from treevault_storage.packs.uses import count_manifest
 from treevault_storage.runs.change import Change
 from treevault_storage.runs.labels import move_tag

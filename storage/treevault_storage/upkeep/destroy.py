@@ -5,10 +5,10 @@ from contextlib import suppress
 
 from treevault_storage.backends.local import RESERVE, SCRATCH, Local
 from treevault_storage.catalog import hints
-from treevault_storage.catalog.records import Records
 from treevault_storage.catalog.transactions import Transaction
 from treevault_storage.layout import BLOBS, CATALOG, DAMAGED, LOG, MARKER, PACKS, REPACKED, listing
 from treevault_storage.log.ledger import Ledger
+from treevault_storage.log.records import Records
 
 _FOLDERS = (PACKS, REPACKED, BLOBS, DAMAGED, LOG)
 

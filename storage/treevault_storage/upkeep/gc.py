@@ -7,14 +7,14 @@ transaction on no commit can come to need it, and its name is never used again.
 from contextlib import suppress
 from functools import partial
 
-from treevault_schemas.checkpoints import Collected
 from treevault_schemas.errors import Damaged, StorageFull
+from treevault_schemas.runs.checkpoints import Collected
 from treevault_storage.caller import Caller
 from treevault_storage.catalog import hints
-from treevault_storage.catalog.records import Records
 from treevault_storage.clock import now
 from treevault_storage.layout import BLOBS, DAMAGED, PACKS, REPACKED, listing, pack_in, writer_of
 from treevault_storage.log.ledger import Ledger
+from treevault_storage.log.records import Records
 from treevault_storage.packs import holds, soundness
 from treevault_storage.packs.files import Packs
 from treevault_storage.packs.holds import STRAYS

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
 
-from treevault_schemas.checkpoints import Collected
 from treevault_schemas.errors import Forbidden, StorageFull, TreevaultError
-from treevault_storage.catalog.records import Head, Records
+from treevault_schemas.runs.checkpoints import Collected
 from treevault_storage.clock import now
 from treevault_storage.layout import MARKER
 from treevault_storage.log.ledger import Ledger
+from treevault_storage.log.records import Head, Records
 from treevault_storage.packs.files import Packs
 from treevault_storage.packs.holds import STRAYS
 from treevault_storage.upkeep import gc, sweeper

@@ -2,15 +2,15 @@
 
 from io import BytesIO
 
-from treevault_schemas.chunks import SMALL_LEAF, Chunk
-from treevault_schemas.scalars import Json
+from treevault_schemas.chunks.chunk import SMALL_LEAF, Chunk
+from treevault_schemas.tree.scalars import Json
 from treevault_storage.catalog import hints
-from treevault_storage.catalog.records import Head, Records
 from treevault_storage.catalog.transactions import Transaction
 from treevault_storage.clock import now
 from treevault_storage.layout import REPACKED, is_blob, listing, pack_in
 from treevault_storage.log.files import Replayed, sealed, write_snapshot
 from treevault_storage.log.ledger import logged_records
+from treevault_storage.log.records import Head, Records
 from treevault_storage.packs.files import Packs
 from treevault_storage.packs.holds import STRAYS
 from treevault_storage.packs.uses import REWRITING, SPARSE, UNUSED, Pack, Stored, is_sparse

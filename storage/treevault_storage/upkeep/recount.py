@@ -2,9 +2,9 @@
 
 from collections import Counter
 
-from treevault_schemas.ranges import covers, merged, pairs
-from treevault_schemas.scalars import Json
+from treevault_schemas.tree.scalars import Json
 from treevault_storage.layout import pack_key
+from treevault_storage.packs.ranges import covers, merged, pairs
 from treevault_storage.packs.uses import Pack, Stored
 
 

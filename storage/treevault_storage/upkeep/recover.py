@@ -11,12 +11,12 @@ from treevault_storage.backends import Backend, open_backend
 from treevault_storage.catalog import tables
 from treevault_storage.catalog.databases import Database
 from treevault_storage.catalog.databases.sqlite import InMemory, SQLite
-from treevault_storage.catalog.records import Head, Records
 from treevault_storage.catalog.transactions import Catalog, Transaction
 from treevault_storage.catalog.unsound import UnsoundCatalog
 from treevault_storage.layout import DAMAGED, FORMAT, LOG, MARKER, listing
 from treevault_storage.log.files import Replayed, entry_key, replay, sealed, write_snapshot
 from treevault_storage.log.ledger import logged_records
+from treevault_storage.log.records import Head, Records
 from treevault_storage.marker import (
     Marker,
     foreign_catalog,

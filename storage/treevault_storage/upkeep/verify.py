@@ -6,19 +6,19 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import chain
 
-from treevault_schemas.arrays import Array
-from treevault_schemas.checkpoints import Checkpoint, Damage, Verified
-from treevault_schemas.chunks import Chunk
+from treevault_schemas.chunks.chunk import Chunk
 from treevault_schemas.errors import Damaged, NotFound, TreevaultError
-from treevault_schemas.paths import leaves_with_paths
-from treevault_schemas.refs import Ref
-from treevault_schemas.scalars import Json
+from treevault_schemas.runs.checkpoints import Checkpoint, Damage, Verified
+from treevault_schemas.runs.refs import Ref
+from treevault_schemas.tree.arrays import Array
+from treevault_schemas.tree.paths import leaves_with_paths
+from treevault_schemas.tree.scalars import Json
 from treevault_storage.backends import Stat
-from treevault_storage.catalog.records import Records
 from treevault_storage.catalog.unsound import UnsoundCatalog
 from treevault_storage.layout import DAMAGED, listing
 from treevault_storage.log.files import entry_key, replay
 from treevault_storage.log.ledger import Ledger, logged_records
+from treevault_storage.log.records import Records
 from treevault_storage.opened import Opened
 from treevault_storage.packs import soundness
 from treevault_storage.packs.uses import Pack, Stored, get_pack

@@ -12,7 +12,7 @@ from treevault.client import Client, wire
 from treevault_app.server.healthcheck import is_healthy
 from treevault_app.server.serve import serve
 from treevault_app.server.settings import read_settings
-from treevault_schemas.chunks import Piece
+from treevault_schemas.chunks.chunk import Piece
 from treevault_schemas.errors import Forbidden, InvalidInput, Unauthorized, Unavailable
 
 WRITE, READ = "write-4f9c2e7b1a", "read-8d3b6a5c0e"

@@ -1,7 +1,7 @@
 import asyncio
 import threading
 
-from treevault_app.server.health import Health
+from treevault_app.server.monitoring.health import Health
 from treevault_schemas.errors import Unavailable
 
 

@@ -12,7 +12,7 @@ import safetensors.numpy
 import treevault
 from tests.app.server.probes import MiB, begin, begin_upload, eventually, noise, problem, reply_on
 from tests.servers import Server
-from treevault_app.server.capacity import Budget
+from treevault_app.server.limits.concurrency import Budget
 from treevault_schemas.errors import TooLarge, Unavailable
 
 JSON = {"content-type": "application/json"}

@@ -17,13 +17,13 @@ import treevault
 from tests.app.server.probes import LONG, MiB, begin, eventually, memory, noise, problem, reply_on
 from tests.servers import Server
 from treevault.client import wire
-from treevault_app.server.capacity import Budget
-from treevault_app.server.memory import Memory
+from treevault_app.server.limits.concurrency import Budget
+from treevault_app.server.limits.memory import Memory
 from treevault_schemas.budget import reserve, temporarily
-from treevault_schemas.chunks import Piece, chunk_hash
-from treevault_schemas.content import Content, dumps
+from treevault_schemas.chunks.chunk import Piece, chunk_hash
 from treevault_schemas.errors import TooLarge, Unavailable
-from treevault_schemas.nodes import LIST, Node
+from treevault_schemas.manifest.content import Content, dumps
+from treevault_schemas.tree.nodes import LIST, Node
 
 BUDGET = (1200 if LONG else 200) * MiB
 

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 import pytest
 
 from tests.app.server.probes import begin, reply_on
-from treevault_app.server.peers import owns_in_proc, owns_in_processes
+from treevault_app.server.auth.local_user import owns_in_proc, owns_in_processes
 
 STRANGER = 54321
 

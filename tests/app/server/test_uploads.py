@@ -7,7 +7,7 @@ import zstandard
 
 from tests.app.server.probes import MiB, noise, problem
 from treevault.client import wire
-from treevault_schemas.chunks import Patches, Piece, chunk_hash
+from treevault_schemas.chunks.chunk import Patches, Piece, chunk_hash
 
 FRAMES = {"content-type": wire.FRAMES}
 LEAF = {"type": None, "context": None, "children_spec": []}

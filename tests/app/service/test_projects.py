@@ -12,10 +12,10 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.app.server.probes import MiB, begin, eventually, noise, problem, reply_on
 from tests.app.service.conftest import ADMIN, READER, Administered
 from tests.servers import Server
-from treevault_app.server import pool
+from treevault_app.server.projects import pool
 from treevault_app.server.recent import FRESH_SECONDS
-from treevault_schemas.checkpoints import Commit
 from treevault_schemas.errors import ProjectNotFound, StorageFull, TreevaultError
+from treevault_schemas.runs.checkpoints import Commit
 from treevault_storage.repository import Repository
 
 

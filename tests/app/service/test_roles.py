@@ -10,13 +10,13 @@ from fastapi.routing import iter_route_contexts
 from tests.app.server.probes import MiB, bearer, noise, problem
 from tests.app.service.conftest import ADMIN, READER, base
 from treevault_app.server.app import create_app
-from treevault_app.server.roles import ROLES, declared_role
-from treevault_app.server.routing import api_router
+from treevault_app.server.auth.roles import ROLES, declared_role
+from treevault_app.server.http.routing import api_router
 from treevault_app.server.settings import read_settings
-from treevault_schemas.checkpoints import Commit
-from treevault_schemas.chunks import Chunk
+from treevault_schemas.chunks.chunk import Chunk
 from treevault_schemas.errors import Forbidden, InvalidInput
-from treevault_schemas.refs import Ref
+from treevault_schemas.runs.checkpoints import Commit
+from treevault_schemas.runs.refs import Ref
 
 EXPECTED = {
     "anyone": r"GET /(healthz|v1/version|assets/.*)|\w+ /sign-(in|out)",

@@ -11,7 +11,7 @@ from treevault_app import display
 from treevault_app.web import ticks
 from treevault_app.web.charts import chart
 from treevault_app.web.values import window
-from treevault_schemas.refs import Ref
+from treevault_schemas.runs.refs import Ref
 
 STEPS = st.integers(0, 2**63 - 1)
 

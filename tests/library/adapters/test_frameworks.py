@@ -18,9 +18,9 @@ from tests.corpus.compare import differences
 from treevault.adapters.jax.memory import downloads
 from treevault.objects.values import thaw
 from treevault.transfer.writer import Writer
-from treevault_schemas.checkpoints import Commit
-from treevault_schemas.content import Content
-from treevault_schemas.scalars import Value
+from treevault_schemas.manifest.content import Content
+from treevault_schemas.runs.checkpoints import Commit
+from treevault_schemas.tree.scalars import Value
 
 MAKERS = {
     "numpy": lambda: np.array([1.5, -2], ml_dtypes.bfloat16),

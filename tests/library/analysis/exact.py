@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 
 from treevault.transfer.sources import source_of
 from treevault.transfer.writer import Writer
-from treevault_schemas.arrays import Form, Sharded
-from treevault_schemas.checkpoints import Commit
-from treevault_schemas.content import Content
-from treevault_schemas.dtypes import NUMERIC, is_floating
-from treevault_schemas.nodes import DICT, Node
+from treevault_schemas.manifest.content import Content
+from treevault_schemas.runs.checkpoints import Commit
+from treevault_schemas.tree.arrays import Form, Sharded
+from treevault_schemas.tree.dtypes import NUMERIC, is_floating
+from treevault_schemas.tree.nodes import DICT, Node
 
 REAL = [name for name, dtype in NUMERIC.items() if dtype.kind != "c" and dtype.itemsize <= 8]
 FLOATS = [name for name in REAL if is_floating(name)]

@@ -18,9 +18,6 @@ from tests.servers import Server
 from treevault.client import Client
 from treevault.transfer.sources import source_of
 from treevault.transfer.writer import Writer
-from treevault_schemas.arrays import Form
-from treevault_schemas.checkpoints import Commit
-from treevault_schemas.content import Content
 from treevault_schemas.errors import (
     Damaged,
     InvalidInput,
@@ -28,7 +25,10 @@ from treevault_schemas.errors import (
     TreevaultError,
     Unavailable,
 )
-from treevault_schemas.refs import Ref
+from treevault_schemas.manifest.content import Content
+from treevault_schemas.runs.checkpoints import Commit
+from treevault_schemas.runs.refs import Ref
+from treevault_schemas.tree.arrays import Form
 
 
 @pytest.fixture(scope="module")

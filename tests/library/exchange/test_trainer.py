@@ -11,7 +11,7 @@ from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 
 from treevault.exchange.trainer import trainer_state
 from treevault_schemas.errors import Unsupported
-from treevault_schemas.refs import Ref
+from treevault_schemas.runs.refs import Ref
 
 TOKENS = torch.randint(0, 20, (16, 6), generator=torch.Generator().manual_seed(0))
 

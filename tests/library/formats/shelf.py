@@ -8,14 +8,14 @@ from treevault.formats import FORMATS
 from treevault.transfer.reader import Reader
 from treevault.transfer.sources import source_of
 from treevault.transfer.writer import Writer
-from treevault_schemas.arrays import Array, Form
-from treevault_schemas.checkpoints import Commit
-from treevault_schemas.content import Content, decode_content, encode_content
-from treevault_schemas.dtypes import dtype_name
 from treevault_schemas.limits import DEFAULT_LIMITS
-from treevault_schemas.nodes import DICT, Node, map_leaves
-from treevault_schemas.paths import select
-from treevault_schemas.refs import Ref
+from treevault_schemas.manifest.content import Content, decode_content, encode_content
+from treevault_schemas.runs.checkpoints import Commit
+from treevault_schemas.runs.refs import Ref
+from treevault_schemas.tree.arrays import Array, Form
+from treevault_schemas.tree.dtypes import dtype_name
+from treevault_schemas.tree.nodes import DICT, Node, map_leaves
+from treevault_schemas.tree.paths import select
 from treevault_storage.repository import Repository
 
 

@@ -9,10 +9,10 @@ import pytest
 
 from tests.library.formats.shelf import Given, mapping
 from tests.library.formats.trees import TYPES
-from treevault_schemas.arrays import Array
-from treevault_schemas.descriptions import Description
 from treevault_schemas.errors import InvalidInput, TooLarge, UnknownType
 from treevault_schemas.limits import Limits
+from treevault_schemas.tree.arrays import Array
+from treevault_schemas.tree.types import Description
 
 LEAF = {"type": None, "context": None, "children_spec": []}
 PAIR_SPEC = [1, {"type": "builtins.tuple", "context": "null", "children_spec": [LEAF, LEAF]}]

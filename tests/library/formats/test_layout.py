@@ -12,11 +12,11 @@ from treevault.formats.view import View
 from treevault.transfer.reader import Reader
 from treevault.transfer.sources import source_of
 from treevault.transfer.writer import Writer
-from treevault_schemas.arrays import Form, Sharded
-from treevault_schemas.chunks import CHUNK_SIZE
-from treevault_schemas.content import Content
+from treevault_schemas.chunks.chunk import CHUNK_SIZE
 from treevault_schemas.errors import Unsupported
-from treevault_schemas.nodes import zero_node
+from treevault_schemas.manifest.content import Content
+from treevault_schemas.tree.arrays import Form, Sharded
+from treevault_schemas.tree.nodes import zero_node
 
 RNG = np.random.default_rng(0)
 LARGE = RNG.random((7, 311, 1009), np.float32)

@@ -7,7 +7,7 @@ import pytest
 from tests.library.formats.shelf import mapping
 from tests.library.formats.trees import noise
 from treevault.formats import msgpack as ours
-from treevault_schemas.chunks import CHUNK_SIZE
+from treevault_schemas.chunks.chunk import CHUNK_SIZE
 from treevault_schemas.errors import InvalidInput, TooLarge
 from treevault_schemas.limits import Limits
 

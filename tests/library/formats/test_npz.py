@@ -15,7 +15,7 @@ from tests.library.formats.trees import noise
 from treevault.formats import npz
 from treevault_schemas.errors import InvalidInput, StorageFull, TooLarge
 from treevault_schemas.limits import Limits
-from treevault_schemas.nodes import DICT, Node
+from treevault_schemas.tree.nodes import DICT, Node
 
 
 def savez(save=np.savez, **arrays):

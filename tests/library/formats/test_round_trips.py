@@ -13,12 +13,12 @@ from treevault.formats.descriptions import used_types
 from treevault.transfer.reader import Reader
 from treevault.transfer.sources import source_of
 from treevault.transfer.writer import Writer
-from treevault_schemas.arrays import Form, Sharded
-from treevault_schemas.content import Content
 from treevault_schemas.errors import Damaged, InvalidInput, PathNotFound, TooLarge
 from treevault_schemas.limits import Limits
-from treevault_schemas.nodes import LIST, Node, zero_node
-from treevault_schemas.paths import select
+from treevault_schemas.manifest.content import Content
+from treevault_schemas.tree.arrays import Form, Sharded
+from treevault_schemas.tree.nodes import LIST, Node, zero_node
+from treevault_schemas.tree.paths import select
 
 FORMS = [(name, False) for name in FORMATS] + [("json", True), ("msgpack", True)]
 every_form = pytest.mark.parametrize(("format", "flat"), FORMS)

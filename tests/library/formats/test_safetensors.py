@@ -10,9 +10,9 @@ import safetensors.numpy
 
 from tests.library.formats.shelf import Given, mapping
 from tests.library.formats.trees import noise
-from treevault_schemas.arrays import Form
 from treevault_schemas.errors import InvalidInput, Unsupported
-from treevault_schemas.nodes import DICT, LIST, Node, zero_node
+from treevault_schemas.tree.arrays import Form
+from treevault_schemas.tree.nodes import DICT, LIST, Node, zero_node
 
 
 def split(body):

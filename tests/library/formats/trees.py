@@ -8,10 +8,9 @@ from hypothesis import strategies as st
 
 from tests.library.formats.shelf import Given, mapping
 from treevault.formats.descriptions import used_types
-from treevault_schemas.arrays import Form
-from treevault_schemas.descriptions import Description
-from treevault_schemas.dtypes import NUMERIC, RAW, dtype_name, numpy_dtype
-from treevault_schemas.nodes import (
+from treevault_schemas.tree.arrays import Form
+from treevault_schemas.tree.dtypes import NUMERIC, RAW, dtype_name, numpy_dtype
+from treevault_schemas.tree.nodes import (
     DEFAULT_DICT,
     DEQUE,
     DICT,
@@ -21,7 +20,8 @@ from treevault_schemas.nodes import (
     Node,
     zero_node,
 )
-from treevault_schemas.scalars import Member, Value, encode_scalar, show
+from treevault_schemas.tree.scalars import Member, Value, encode_scalar, show
+from treevault_schemas.tree.types import Description
 
 TYPES = {
     "demo.State": Description("dataclass", ("step", "params")),

@@ -14,7 +14,7 @@ from treevault.ranks import choice
 from treevault.ranks.board import Job
 from treevault.ranks.group import PLAIN
 from treevault.ranks.meeting import Ranks
-from treevault_schemas.refs import Ref
+from treevault_schemas.runs.refs import Ref
 
 
 @pytest.fixture

@@ -19,12 +19,12 @@ from treevault.ranks import choice
 from treevault.transfer.parts import store_parts
 from treevault.transfer.reader import Reader
 from treevault.transfer.writer import Writer
-from treevault_schemas.arrays import Array
-from treevault_schemas.checkpoints import Commit
-from treevault_schemas.content import Content, decode_content, dumps, encode_content
 from treevault_schemas.errors import MissingChunks
-from treevault_schemas.parts import encode_part
-from treevault_schemas.refs import Ref
+from treevault_schemas.manifest.content import Content, decode_content, dumps, encode_content
+from treevault_schemas.manifest.parts import encode_part
+from treevault_schemas.runs.checkpoints import Commit
+from treevault_schemas.runs.refs import Ref
+from treevault_schemas.tree.arrays import Array
 from treevault_storage.packs import soundness
 
 

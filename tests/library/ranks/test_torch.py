@@ -14,7 +14,7 @@ from tests.library.ranks.ranks import launch
 from tests.library.ranks.torch_ranks import WHOLE
 from tests.servers import Server
 from treevault.integrations.dcp import VaultReader, VaultWriter
-from treevault_schemas.paths import select
+from treevault_schemas.tree.paths import select
 
 FAILURES = {
     "values_differ": ["TreeMismatch", "['rng']", "['epoch']", "PerRank"],

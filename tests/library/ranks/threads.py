@@ -15,8 +15,8 @@ from treevault.saving.capture import capture_all
 from treevault.saving.prepare import Prepared
 from treevault.saving.save import save
 from treevault.transfer.sources import source_of
-from treevault_schemas.arrays import Sharded
-from treevault_schemas.checkpoints import Commit
+from treevault_schemas.runs.checkpoints import Commit
+from treevault_schemas.tree.arrays import Sharded
 from treevault_storage.repository import Repository
 
 

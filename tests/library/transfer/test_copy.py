@@ -10,9 +10,9 @@ import pytest
 
 import treevault
 from tests.damage import chunk_at, flip_a_bit, pack_file
-from treevault_schemas.chunks import CHUNK_SIZE
-from treevault_schemas.descriptions import Description
+from treevault_schemas.chunks.chunk import CHUNK_SIZE
 from treevault_schemas.errors import Conflict, Damaged, InvalidInput, NotFound
+from treevault_schemas.tree.types import Description
 
 
 @pytest.fixture

@@ -13,10 +13,10 @@ from treevault.transfer.boxes import parse_slice
 from treevault.transfer.reader import Reader
 from treevault.transfer.sources import source_of
 from treevault.transfer.writer import Writer
-from treevault_schemas.arrays import Form, Sharded
-from treevault_schemas.checkpoints import Commit
-from treevault_schemas.content import Content
-from treevault_schemas.refs import Ref
+from treevault_schemas.manifest.content import Content
+from treevault_schemas.runs.checkpoints import Commit
+from treevault_schemas.runs.refs import Ref
+from treevault_schemas.tree.arrays import Form, Sharded
 
 SHAPE = (7, 501, 703)
 NUMBERS = np.arange(np.prod(SHAPE), dtype=np.int32).reshape(SHAPE)

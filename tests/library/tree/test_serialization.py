@@ -13,7 +13,7 @@ from tests.library.tree.trees import Color, Labelled, Point, Record, enum_keys, 
 from treevault import tree as ours
 from treevault.objects.zero import Zero
 from treevault_schemas.errors import InvalidInput, UnknownType, Unsupported
-from treevault_schemas.treespec import encode_treespec
+from treevault_schemas.tree.treespec import encode_treespec
 
 LEAF = {"type": None, "context": None, "children_spec": []}
 

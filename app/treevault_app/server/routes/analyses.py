@@ -10,13 +10,13 @@ from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, Strict
 from treevault import analysis
 from treevault.analysis import LocalAnalyses
 from treevault.analysis.averaging import MAX_AVERAGED
-from treevault_app.server.replies import JsonReply, created
-from treevault_app.server.roles import needs
-from treevault_app.server.routing import KeyedUpload, RefInPath, Repo, RunInPath, api_router
+from treevault_app.server.auth.roles import needs
+from treevault_app.server.http.replies import JsonReply, created
+from treevault_app.server.http.routing import KeyedUpload, RefInPath, Repo, RunInPath, api_router
 from treevault_schemas import api
-from treevault_schemas.checkpoints import Commit, decode_metrics
-from treevault_schemas.refs import parse_ref
-from treevault_schemas.scalars import decode_meta
+from treevault_schemas.runs.checkpoints import Commit, decode_metrics
+from treevault_schemas.runs.refs import parse_ref
+from treevault_schemas.tree.scalars import decode_meta
 
 RefInQuery = Annotated[str, Query(description="`run@step`, `run@tag` or `run`.", examples=["gpt2"])]
 Subtree = Annotated[str, Query(description="Only this subtree.", examples=["['model']"])]

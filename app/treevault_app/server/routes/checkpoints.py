@@ -4,15 +4,15 @@ from typing import Annotated
 
 from fastapi import Query, Request, Response
 
-from treevault_app.server.replies import JsonReply, created, manifest_reply, page_reply
-from treevault_app.server.roles import needs
-from treevault_app.server.routing import After, Limit, RefInPath, Repo, RunInPath, api_router
+from treevault_app.server.auth.roles import needs
+from treevault_app.server.http.replies import JsonReply, created, manifest_reply, page_reply
+from treevault_app.server.http.routing import After, Limit, RefInPath, Repo, RunInPath, api_router
 from treevault_schemas import api
-from treevault_schemas.checkpoints import decode_metrics
-from treevault_schemas.refs import check_run
-from treevault_schemas.scalars import decode_meta
-from treevault_schemas.treespec import encode_treespec
-from treevault_schemas.values import encode
+from treevault_schemas.json.dataclasses import encode
+from treevault_schemas.runs.checkpoints import decode_metrics
+from treevault_schemas.runs.refs import check_run
+from treevault_schemas.tree.scalars import decode_meta
+from treevault_schemas.tree.treespec import encode_treespec
 from treevault_schemas.weights import reserve_for
 
 router = api_router("checkpoints")

@@ -6,9 +6,9 @@ from typing import Literal
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import FileResponse, HTMLResponse
 
-from treevault_app.server.admission import base_path
-from treevault_app.server.replies import JsonReply
-from treevault_app.server.roles import needs
+from treevault_app.server.auth.authorize import base_path
+from treevault_app.server.auth.roles import needs
+from treevault_app.server.http.replies import JsonReply
 
 router = APIRouter(include_in_schema=False)
 

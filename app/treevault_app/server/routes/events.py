@@ -9,18 +9,18 @@ from anyio import to_thread
 from fastapi import Header, Query, Request, Response
 from fastapi.responses import StreamingResponse
 
-from treevault_app.server.admission import check_again
-from treevault_app.server.listeners import STOPPING, next_news
-from treevault_app.server.replies import JsonReply
-from treevault_app.server.roles import needs
+from treevault_app.server.auth.authorize import check_again
+from treevault_app.server.auth.roles import needs
+from treevault_app.server.http.replies import JsonReply
+from treevault_app.server.http.routing import Repo, api_router
 from treevault_app.server.routes.history import OneRun
-from treevault_app.server.routing import Repo, api_router
+from treevault_app.server.routes.listeners import STOPPING, next_news
 from treevault_schemas import api
 from treevault_schemas.budget import resize
-from treevault_schemas.content import dumps
-from treevault_schemas.news import LONGEST_WAIT, News
-from treevault_schemas.refs import check_run
-from treevault_schemas.values import encode
+from treevault_schemas.json.dataclasses import encode
+from treevault_schemas.manifest.content import dumps
+from treevault_schemas.runs.events import LONGEST_WAIT, News
+from treevault_schemas.runs.refs import check_run
 from treevault_storage.repository import Repository
 
 router = api_router("runs")

@@ -10,20 +10,20 @@ from pydantic import BaseModel
 from treevault.formats.body import read_file
 from treevault.formats.layout import Layout, file_layout
 from treevault.transfer.writer import Writer
-from treevault_app.server import openapi
-from treevault_app.server.bodies import Body
-from treevault_app.server.negotiation import refuse_encoded
-from treevault_app.server.pinning import PinnedId, pinned_reader
-from treevault_app.server.ranges import attach
-from treevault_app.server.replies import JsonReply, created, download
-from treevault_app.server.roles import needs
-from treevault_app.server.routing import After, KeyedUpload, Limit, RefInPath, Repo, api_router
-from treevault_app.server.saving import save_body
+from treevault_app.server.auth.roles import needs
+from treevault_app.server.http import openapi
+from treevault_app.server.http.bodies import Body
+from treevault_app.server.http.downloads import attach
+from treevault_app.server.http.negotiation import refuse_encoded
+from treevault_app.server.http.pinning import PinnedId, pinned_reader
+from treevault_app.server.http.replies import JsonReply, created, download
+from treevault_app.server.http.routing import After, KeyedUpload, Limit, RefInPath, Repo, api_router
+from treevault_app.server.routes.saving import save_body
 from treevault_schemas import api
-from treevault_schemas.checkpoints import Commit
-from treevault_schemas.content import Content
 from treevault_schemas.errors import PathNotFound, did_you_mean
-from treevault_schemas.files import check_file_name
+from treevault_schemas.manifest.content import Content
+from treevault_schemas.manifest.files import check_file_name
+from treevault_schemas.runs.checkpoints import Commit
 
 router = api_router("files")
 

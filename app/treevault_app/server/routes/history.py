@@ -4,15 +4,15 @@ from typing import Annotated
 
 from fastapi import Query, Response
 
-from treevault_app.server.replies import JsonReply, page_reply
-from treevault_app.server.roles import needs
-from treevault_app.server.routing import After, Limit, Repo, api_router
+from treevault_app.server.auth.roles import needs
+from treevault_app.server.http.replies import JsonReply, page_reply
+from treevault_app.server.http.routing import After, Limit, Repo, api_router
 from treevault_schemas import api
-from treevault_schemas.checkpoints import Mode, Search
-from treevault_schemas.refs import parse_checkpoint_ref, parse_ref
-from treevault_schemas.scalars import decode_meta
-from treevault_schemas.strict_json import parse_json
-from treevault_schemas.values import encode
+from treevault_schemas.json.dataclasses import encode
+from treevault_schemas.json.strict import parse_json
+from treevault_schemas.runs.checkpoints import Mode, Search
+from treevault_schemas.runs.refs import parse_checkpoint_ref, parse_ref
+from treevault_schemas.tree.scalars import decode_meta
 
 router = api_router("runs")
 

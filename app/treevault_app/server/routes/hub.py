@@ -12,19 +12,25 @@ from urllib.parse import parse_qs, quote
 from fastapi import APIRouter, Request, Response
 
 from treevault.formats.layout import Layout
-from treevault_app.server.admission import base_path, caller_of
-from treevault_app.server.bodies import reserve_small_body
-from treevault_app.server.problems import Problem
-from treevault_app.server.ranges import attach, etag_of
-from treevault_app.server.replies import JsonReply, download
-from treevault_app.server.revisions import MAIN, Revision, find_run, hub_problem, open_revision
-from treevault_app.server.roles import needs
-from treevault_app.server.routing import Repo
+from treevault_app.server.auth.authorize import base_path, caller_of
+from treevault_app.server.auth.roles import needs
+from treevault_app.server.http.bodies import reserve_small_body
+from treevault_app.server.http.downloads import attach, etag_of
+from treevault_app.server.http.errors import Problem
+from treevault_app.server.http.replies import JsonReply, download
+from treevault_app.server.http.routing import Repo
+from treevault_app.server.routes.revisions import (
+    MAIN,
+    Revision,
+    find_run,
+    hub_problem,
+    open_revision,
+)
 from treevault_schemas.budget import temporarily
-from treevault_schemas.chunks import hash_of
+from treevault_schemas.chunks.chunk import hash_of
 from treevault_schemas.errors import Unsupported
-from treevault_schemas.scalars import Json
 from treevault_schemas.store import every_item
+from treevault_schemas.tree.scalars import Json
 
 OWNER = "treevault"
 """Some clients insist on `owner/name`, so each run is also the repository `treevault/<run>`."""

@@ -10,12 +10,12 @@ from fastapi.responses import PlainTextResponse
 from pydantic import BaseModel
 
 from treevault.client.session import API_VERSION
-from treevault_app.server import metrics
-from treevault_app.server.access import READER
-from treevault_app.server.admission import caller_of, project_of, service_of
-from treevault_app.server.replies import JsonReply
-from treevault_app.server.roles import needs
-from treevault_app.server.routing import Repo, api_router
+from treevault_app.server.auth.authenticate import READER
+from treevault_app.server.auth.authorize import caller_of, project_of, service_of
+from treevault_app.server.auth.roles import needs
+from treevault_app.server.http.replies import JsonReply
+from treevault_app.server.http.routing import Repo, api_router
+from treevault_app.server.monitoring import metrics
 from treevault_schemas import api
 from treevault_schemas.errors import TreevaultError, Unavailable
 

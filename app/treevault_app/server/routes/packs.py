@@ -6,16 +6,16 @@ from typing import Annotated
 from fastapi import Query, Request, Response
 
 from treevault.client import wire
-from treevault_app.server import openapi
-from treevault_app.server.admission import caller_of
-from treevault_app.server.capacity import SLOW_SECONDS
-from treevault_app.server.replies import Streamed, manifest_reply
-from treevault_app.server.roles import needs
-from treevault_app.server.routing import HoldInPath, Repo, api_router
+from treevault_app.server.auth.authorize import caller_of
+from treevault_app.server.auth.roles import needs
+from treevault_app.server.http import openapi
+from treevault_app.server.http.replies import Streamed, manifest_reply
+from treevault_app.server.http.routing import HoldInPath, Repo, api_router
+from treevault_app.server.limits.concurrency import SLOW_SECONDS
 from treevault_schemas import api
 from treevault_schemas.budget import reserve
-from treevault_schemas.chunks import CHUNK_SIZE, Buffer, Span, check_pack, hash_of, scratch
-from treevault_schemas.refs import parse_ref
+from treevault_schemas.chunks.chunk import CHUNK_SIZE, Buffer, Span, check_pack, hash_of, scratch
+from treevault_schemas.runs.refs import parse_ref
 
 router = api_router("client")
 

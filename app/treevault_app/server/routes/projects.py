@@ -5,10 +5,10 @@ from typing import Annotated
 from fastapi import Path, Query, Request, Response
 from pydantic import BaseModel, ConfigDict, Field
 
-from treevault_app.server.admission import base_path, caller_of, key_of, project_of, service_of
-from treevault_app.server.roles import needs
-from treevault_app.server.routing import api_router
-from treevault_app.server.service import Project
+from treevault_app.server.auth.authorize import base_path, caller_of, key_of, project_of, service_of
+from treevault_app.server.auth.roles import needs
+from treevault_app.server.http.routing import api_router
+from treevault_app.server.projects.service import Project
 from treevault_app.server.settings import Size
 
 router = api_router("service")

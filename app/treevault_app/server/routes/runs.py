@@ -4,14 +4,14 @@ from typing import Annotated, cast
 
 from fastapi import Path, Query, Response
 
-from treevault_app.server.replies import JsonReply, page_reply
-from treevault_app.server.roles import needs
-from treevault_app.server.routing import After, Limit, Repo, RunInPath, api_router
+from treevault_app.server.auth.roles import needs
+from treevault_app.server.http.replies import JsonReply, page_reply
+from treevault_app.server.http.routing import After, Limit, Repo, RunInPath, api_router
 from treevault_schemas import api
-from treevault_schemas.checkpoints import Rules
-from treevault_schemas.refs import check_run, check_tag, make_ref
+from treevault_schemas.json.dataclasses import encode
+from treevault_schemas.runs.checkpoints import Rules
+from treevault_schemas.runs.refs import check_run, check_tag, make_ref
 from treevault_schemas.store import ANYWHERE
-from treevault_schemas.values import encode
 
 router = api_router("runs")
 

@@ -7,10 +7,10 @@ from typing import Annotated
 from fastapi import Path, Query, Request, Response
 from pydantic import BaseModel, ConfigDict, Field
 
-from treevault_app.server.admission import caller_of, key_of, project_of, service_of
-from treevault_app.server.roles import needs
-from treevault_app.server.routing import api_router
-from treevault_app.server.tokens import LONGEST_LIFE, Token, TokenRole
+from treevault_app.server.auth.authorize import caller_of, key_of, project_of, service_of
+from treevault_app.server.auth.roles import needs
+from treevault_app.server.auth.tokens import LONGEST_LIFE, Token, TokenRole
+from treevault_app.server.http.routing import api_router
 from treevault_schemas.errors import Forbidden
 
 router = api_router("service")

@@ -13,23 +13,23 @@ from treevault.formats import LEAF_OUTPUTS
 from treevault.formats.leaf import leaf_form
 from treevault.formats.view import View
 from treevault.transfer.writer import Writer
-from treevault_app.server import openapi
-from treevault_app.server.bodies import Body
-from treevault_app.server.negotiation import FormatName, OutputName, body_format, reply_format
-from treevault_app.server.pinning import PinnedId, pinned_reader
-from treevault_app.server.ranges import attach
-from treevault_app.server.replies import created, download
-from treevault_app.server.roles import needs
-from treevault_app.server.routing import KeyedUpload, RefInPath, Repo, RunInPath, api_router
-from treevault_app.server.saving import save_body
+from treevault_app.server.auth.roles import needs
+from treevault_app.server.http import openapi
+from treevault_app.server.http.bodies import Body
+from treevault_app.server.http.downloads import attach
+from treevault_app.server.http.negotiation import FormatName, OutputName, body_format, reply_format
+from treevault_app.server.http.pinning import PinnedId, pinned_reader
+from treevault_app.server.http.replies import created, download
+from treevault_app.server.http.routing import KeyedUpload, RefInPath, Repo, RunInPath, api_router
+from treevault_app.server.routes.saving import save_body
 from treevault_schemas import api
-from treevault_schemas.checkpoints import Checkpoint, Commit
-from treevault_schemas.chunks import Buffer
-from treevault_schemas.content import Content
+from treevault_schemas.chunks.chunk import Buffer
 from treevault_schemas.errors import InvalidInput
+from treevault_schemas.json.strict import parse_json
 from treevault_schemas.limits import Limits
-from treevault_schemas.scalars import decode_meta
-from treevault_schemas.strict_json import parse_json
+from treevault_schemas.manifest.content import Content
+from treevault_schemas.runs.checkpoints import Checkpoint, Commit
+from treevault_schemas.tree.scalars import decode_meta
 
 router = api_router("checkpoints")
 

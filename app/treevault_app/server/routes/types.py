@@ -4,19 +4,19 @@ from typing import Annotated
 
 from fastapi import Path, Response
 
-from treevault_app.server.problems import Problem
-from treevault_app.server.replies import JsonReply
-from treevault_app.server.roles import needs
-from treevault_app.server.routing import After, Limit, Repo, api_router
+from treevault_app.server.auth.roles import needs
+from treevault_app.server.http.errors import Problem
+from treevault_app.server.http.replies import JsonReply
+from treevault_app.server.http.routing import After, Limit, Repo, api_router
 from treevault_schemas import api
-from treevault_schemas.descriptions import (
+from treevault_schemas.errors import Conflict, UnknownType
+from treevault_schemas.tree.types import (
     BUILT_IN,
     check_type_name,
     decode_description,
     describe,
     encode_description,
 )
-from treevault_schemas.errors import Conflict, UnknownType
 
 router = api_router("types")
 

@@ -6,22 +6,22 @@ from typing import Annotated, Any, TypeVar
 from fastapi import Query, Request, Response
 
 from treevault.client import wire
-from treevault_app.server import openapi
-from treevault_app.server.bodies import Body, media_type
-from treevault_app.server.capacity import SLOW_SECONDS, SMALL_BODY, Capacity
-from treevault_app.server.frames import BATCH_BYTES, Document, batches, decode_commit
-from treevault_app.server.problems import wrong_media_type
-from treevault_app.server.replies import compressible_reply, created
-from treevault_app.server.roles import needs
-from treevault_app.server.routing import HoldInPath, Repo, api_router
-from treevault_app.server.saving import bytes_to_commit
+from treevault_app.server.auth.roles import needs
+from treevault_app.server.http import openapi
+from treevault_app.server.http.bodies import Body, media_type
+from treevault_app.server.http.errors import wrong_media_type
+from treevault_app.server.http.frames import BATCH_BYTES, Document, batches, decode_commit
+from treevault_app.server.http.replies import compressible_reply, created
+from treevault_app.server.http.routing import HoldInPath, Repo, api_router
+from treevault_app.server.limits.concurrency import SLOW_SECONDS, SMALL_BODY, Capacity
+from treevault_app.server.routes.saving import bytes_to_commit
 from treevault_schemas import api
 from treevault_schemas.budget import reserve, resize, temporarily
-from treevault_schemas.checkpoints import Checkpoint
-from treevault_schemas.chunks import Chunk, Piece, encode_sized
-from treevault_schemas.content import dumps
+from treevault_schemas.chunks.chunk import Chunk, Piece, encode_sized
 from treevault_schemas.errors import TooLarge
 from treevault_schemas.limits import Limits, MiB
+from treevault_schemas.manifest.content import dumps
+from treevault_schemas.runs.checkpoints import Checkpoint
 
 router = api_router("client")
 

@@ -9,7 +9,7 @@ from treevault.adapters.jax import pytree, values
 from treevault.adapters.jax.arrays import JaxArrays
 from treevault.adapters.jax.group import current_group
 from treevault.objects.codecs import Adapter, Zeros
-from treevault_schemas.dtypes import numpy_dtype
+from treevault_schemas.tree.dtypes import numpy_dtype
 
 ADAPTER = Adapter(
     codecs=values.CODECS,

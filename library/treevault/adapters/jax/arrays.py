@@ -15,9 +15,9 @@ from treevault.objects.codecs import Destination, NodeCodec, Shards
 from treevault.objects.partition import PartitionSpec
 from treevault.transfer.boxes import Selection, shape_of
 from treevault.transfer.sources import Source
-from treevault_schemas.arrays import Form, Shape, Sharded
-from treevault_schemas.dtypes import NUMERIC, DType, NDArray, dtype_name
 from treevault_schemas.errors import Unsupported
+from treevault_schemas.tree.arrays import Form, Shape, Sharded
+from treevault_schemas.tree.dtypes import NUMERIC, DType, NDArray, dtype_name
 
 _ALIGNMENT = 64
 """JAX on the CPU takes over a buffer with this alignment instead of copying it."""

@@ -9,8 +9,8 @@ import jax
 import numpy as np
 
 from treevault.transfer.sources import Source, bytes_of, source_of
-from treevault_schemas.chunks import Buffer
-from treevault_schemas.dtypes import NDArray
+from treevault_schemas.chunks.chunk import Buffer
+from treevault_schemas.tree.dtypes import NDArray
 
 PIECE_BYTES = 32 << 20
 _BELOW_A_BYTE = ("int2", "uint2", "int4", "uint4", "float4")

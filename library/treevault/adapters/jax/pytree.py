@@ -9,7 +9,7 @@ from treevault.adapters.jax.private import NODE_TYPES
 from treevault.objects.codecs import NodeCodec, Parts
 from treevault.objects.records import attributes_of, keyed_parts
 from treevault.objects.registry import default_name
-from treevault_schemas.descriptions import Description
+from treevault_schemas.tree.types import Description
 
 
 def class_named(name: str) -> type | None:

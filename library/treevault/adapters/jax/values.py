@@ -12,9 +12,9 @@ from treevault.adapters.standard.values import partition_spec_codec
 from treevault.objects.codecs import Codec, NodeCodec, Parts
 from treevault.objects.partition import PartitionSpec
 from treevault.objects.zero import Zero
-from treevault_schemas.descriptions import Description
-from treevault_schemas.dtypes import NUMERIC
 from treevault_schemas.errors import Unsupported
+from treevault_schemas.tree.dtypes import NUMERIC
+from treevault_schemas.tree.types import Description
 
 SCALAR_TYPES: dict[str, type] = {
     f"jax.numpy.{name}": getattr(jnp, name) for name in NUMERIC if hasattr(jnp, name)

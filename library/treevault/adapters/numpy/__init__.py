@@ -5,7 +5,7 @@ import numpy as np
 from treevault.adapters.numpy import generators, values
 from treevault.adapters.numpy.arrays import NumpyArrays, region_of
 from treevault.objects.codecs import Adapter, Zeros
-from treevault_schemas.dtypes import numpy_dtype
+from treevault_schemas.tree.dtypes import numpy_dtype
 
 ADAPTER = Adapter(
     codecs=[*values.CODECS, *generators.CODECS],

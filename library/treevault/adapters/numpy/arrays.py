@@ -9,9 +9,9 @@ from treevault.adapters.layout import dense_order, inverse
 from treevault.adapters.numpy.values import SCALAR_TYPES, STRINGS
 from treevault.objects.codecs import Destination, NodeCodec, Region
 from treevault.transfer.sources import Source, is_big_endian, source_of
-from treevault_schemas.arrays import Form
-from treevault_schemas.dtypes import RAW, NDArray, dtype_name, numpy_dtype
 from treevault_schemas.errors import Unsupported
+from treevault_schemas.tree.arrays import Form
+from treevault_schemas.tree.dtypes import RAW, NDArray, dtype_name, numpy_dtype
 
 
 class NumpyArrays:

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from treevault.objects.codecs import Codec, NodeCodec, Parts, ValueCodec
-from treevault_schemas.descriptions import Description
-from treevault_schemas.dtypes import NUMERIC, dtype_name, numpy_dtype
 from treevault_schemas.errors import Unsupported
+from treevault_schemas.tree.dtypes import NUMERIC, dtype_name, numpy_dtype
+from treevault_schemas.tree.types import Description
 
 _OTHER_TYPES = (
     np.longlong,

@@ -13,11 +13,11 @@ from treevault.objects.codecs import NodeCodec, Parts, Thaw
 from treevault.objects.records import refuse_attributes
 from treevault.objects.values import CLASS, Freezer, freeze
 from treevault.objects.zero import Zero
-from treevault_schemas.arrays import Form, decode_form, encode_form
-from treevault_schemas.descriptions import BUILT_IN, Description
 from treevault_schemas.errors import InvalidInput, Unsupported
-from treevault_schemas.nodes import ZERO
-from treevault_schemas.scalars import FUNCTION, Json, Value, decode_scalar, encode_scalar
+from treevault_schemas.tree.arrays import Form, decode_form, encode_form
+from treevault_schemas.tree.nodes import ZERO
+from treevault_schemas.tree.scalars import FUNCTION, Json, Value, decode_scalar, encode_scalar
+from treevault_schemas.tree.types import BUILT_IN, Description
 
 
 def _codec(

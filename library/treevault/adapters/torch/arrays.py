@@ -13,10 +13,10 @@ from treevault.objects.codecs import Destination, NodeCodec, Region, Shards
 from treevault.objects.values import freeze, thaw
 from treevault.transfer.boxes import Selection
 from treevault.transfer.sources import Source
-from treevault_schemas.arrays import Form
 from treevault_schemas.errors import InvalidInput, Unsupported
-from treevault_schemas.scalars import decode_scalar, encode_scalar
-from treevault_schemas.strict_json import parse_json
+from treevault_schemas.json.strict import parse_json
+from treevault_schemas.tree.arrays import Form
+from treevault_schemas.tree.scalars import decode_scalar, encode_scalar
 
 
 class TorchArrays:

@@ -11,8 +11,8 @@ from treevault.adapters.torch import memory, private
 from treevault.objects.codecs import Shards
 from treevault.objects.partition import PartitionSpec
 from treevault.transfer.boxes import Selection, box, shape_of
-from treevault_schemas.arrays import Sharded
 from treevault_schemas.errors import Unsupported
+from treevault_schemas.tree.arrays import Sharded
 
 
 def is_dtensor_class(cls: type) -> bool:

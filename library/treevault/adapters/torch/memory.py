@@ -13,9 +13,9 @@ import torch
 
 from treevault.transfer.boxes import Slices, pieces
 from treevault.transfer.sources import Source, bytes_of, source_of
-from treevault_schemas.chunks import CHUNK_SIZE, Buffer
-from treevault_schemas.dtypes import NUMERIC, RAW, NDArray
+from treevault_schemas.chunks.chunk import CHUNK_SIZE, Buffer
 from treevault_schemas.errors import Unsupported
+from treevault_schemas.tree.dtypes import NUMERIC, RAW, NDArray
 
 DTYPES: dict[str, torch.dtype] = {
     name: getattr(torch, name)

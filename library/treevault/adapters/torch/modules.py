@@ -22,9 +22,9 @@ from treevault.adapters.torch.unread import UnreadTensors
 from treevault.objects.codecs import LoadRules, StateTemplate, UnpairedKeys
 from treevault.objects.markers import AsSaved, Deferred
 from treevault.objects.state_dicts import saved_attributes, saved_items
-from treevault_schemas.arrays import Array
 from treevault_schemas.limits import MiB
-from treevault_schemas.nodes import Node, Tree, zero_form
+from treevault_schemas.tree.arrays import Array
+from treevault_schemas.tree.nodes import Node, Tree, zero_form
 
 _DEFERRED_BYTES = 1 * MiB
 """Smaller tensors that are handed over are read ahead, together."""

@@ -17,10 +17,10 @@ from treevault.adapters.torch.subclasses import flattens_itself
 from treevault.objects.codecs import LoadRules, StateTemplate
 from treevault.objects.markers import AsSaved
 from treevault.objects.state_dicts import saved_items
-from treevault_schemas.arrays import Array, Form
 from treevault_schemas.errors import TreeMismatch
-from treevault_schemas.nodes import Node, Tree, form_of, leaves
-from treevault_schemas.scalars import show
+from treevault_schemas.tree.arrays import Array, Form
+from treevault_schemas.tree.nodes import Node, Tree, form_of, leaves
+from treevault_schemas.tree.scalars import show
 
 Faults = list[tuple[str, str]]
 

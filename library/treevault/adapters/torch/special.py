@@ -9,8 +9,8 @@ from treevault.adapters.layout import dense_order
 from treevault.adapters.torch.dtensor import is_dtensor_class
 from treevault.objects.codecs import NodeCodec, Parts
 from treevault.objects.records import refuse_attributes
-from treevault_schemas.descriptions import Description
 from treevault_schemas.errors import Unsupported
+from treevault_schemas.tree.types import Description
 
 _INDEXES = {
     torch.sparse_coo: ("_indices",),

@@ -7,7 +7,7 @@ import torch
 from treevault.adapters.torch.modules import module_template
 from treevault.adapters.torch.optimizers import optimizer_template, scheduler_template
 from treevault.objects.codecs import LoadRules, StateTemplate
-from treevault_schemas.nodes import Tree
+from treevault_schemas.tree.nodes import Tree
 
 
 def state_template(obj: Any, saved: Tree, rules: LoadRules) -> StateTemplate | None:

@@ -6,8 +6,8 @@ import torch
 
 from treevault.objects.codecs import NodeCodec, Parts
 from treevault.objects.registry import default_name
-from treevault_schemas.descriptions import Description
 from treevault_schemas.errors import Unsupported
+from treevault_schemas.tree.types import Description
 
 
 def flattens_itself(cls: Any) -> bool:

@@ -14,13 +14,13 @@ from treevault.saving.layouts import Held, lay_out
 from treevault.transfer.parts import probes, store_parts
 from treevault.transfer.sources import Source
 from treevault.transfer.writer import Writer
-from treevault_schemas.arrays import Array, Form, Sharded
-from treevault_schemas.chunks import Buffer
-from treevault_schemas.content import Content, decode_content, dumps, encode_content
-from treevault_schemas.descriptions import Description
-from treevault_schemas.nodes import DICT, LIST, Node, Tree
-from treevault_schemas.parts import Box, encode_part
-from treevault_schemas.scalars import Json
+from treevault_schemas.chunks.chunk import Buffer
+from treevault_schemas.manifest.content import Content, decode_content, dumps, encode_content
+from treevault_schemas.manifest.parts import Box, encode_part
+from treevault_schemas.tree.arrays import Array, Form, Sharded
+from treevault_schemas.tree.nodes import DICT, LIST, Node, Tree
+from treevault_schemas.tree.scalars import Json
+from treevault_schemas.tree.types import Description
 
 
 def probes_of(items: Sequence[WriteItem], planner: Any) -> Iterator[Buffer]:

@@ -29,13 +29,13 @@ from treevault.transfer.boxes import box
 from treevault.transfer.plan import Target
 from treevault.transfer.reader import Reader
 from treevault.vault import Vault
-from treevault_schemas.arrays import Array
-from treevault_schemas.content import Content
-from treevault_schemas.descriptions import Types, describe
 from treevault_schemas.errors import Conflict, InvalidInput, NotFound, Unsupported
-from treevault_schemas.nodes import LIST, Node, Tree
-from treevault_schemas.refs import Ref
+from treevault_schemas.manifest.content import Content
+from treevault_schemas.runs.refs import Ref
 from treevault_schemas.store import Manifest
+from treevault_schemas.tree.arrays import Array
+from treevault_schemas.tree.nodes import LIST, Node, Tree
+from treevault_schemas.tree.types import Types, describe
 
 _Path = tuple[str | int, ...]
 

@@ -20,11 +20,11 @@ from treevault.ranks.board import Job
 from treevault.saving.labels import Labels, commit_for
 from treevault.transfer.writer import Writer
 from treevault.vault import Vault
-from treevault_schemas.checkpoints import Checkpoint
-from treevault_schemas.chunks import Buffer
+from treevault_schemas.chunks.chunk import Buffer
 from treevault_schemas.errors import InvalidInput, Unavailable, Unsupported
-from treevault_schemas.scalars import Json
+from treevault_schemas.runs.checkpoints import Checkpoint
 from treevault_schemas.store import HOLD_SECONDS
+from treevault_schemas.tree.scalars import Json
 
 
 class VaultWriter(StorageWriter):

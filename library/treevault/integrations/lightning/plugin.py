@@ -12,8 +12,8 @@ from treevault.integrations.lightning import internals, pointers, top_k
 from treevault.integrations.lightning.internals import CheckpointIO, Module, TorchCheckpointIO
 from treevault.integrations.lightning.runs import Runs
 from treevault.vault import Location, Vault
-from treevault_schemas.checkpoints import Checkpoint
 from treevault_schemas.errors import Conflict, InvalidInput, NotFound
+from treevault_schemas.runs.checkpoints import Checkpoint
 
 log = logging.getLogger("treevault")
 

@@ -18,9 +18,9 @@ import torch
 from fsspec.core import url_to_fs  # type: ignore[import-untyped]
 
 from treevault.exchange.torch import read_torch
-from treevault_schemas.checkpoints import Checkpoint
-from treevault_schemas.chunks import hash_of
-from treevault_schemas.strict_json import parse_json
+from treevault_schemas.chunks.chunk import hash_of
+from treevault_schemas.json.strict import parse_json
+from treevault_schemas.runs.checkpoints import Checkpoint
 
 PATH_TAG = r".*~[0-9a-f]{10}"
 

@@ -13,8 +13,8 @@ from typing import Any
 from treevault.integrations.destination import Destination
 from treevault.integrations.lightning.pointers import PATH_TAG, read_pointer, tag_for, write_pointer
 from treevault.vault import Location, Vault
-from treevault_schemas.checkpoints import Checkpoint
 from treevault_schemas.errors import Conflict, NotFound, PathNotFound
+from treevault_schemas.runs.checkpoints import Checkpoint
 
 _OUTSIDE_FIT = "outside_fit"
 """The key in `meta` that marks a checkpoint of a side run which is no part of the training."""

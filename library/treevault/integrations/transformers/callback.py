@@ -12,7 +12,7 @@ from treevault.integrations.transformers.folders import Folder
 from treevault.integrations.transformers.run import TrainerRun
 from treevault.vault import Location, Vault
 from treevault_schemas.errors import Unsupported
-from treevault_schemas.refs import parse_ref
+from treevault_schemas.runs.refs import parse_ref
 
 log = logging.getLogger("treevault")
 

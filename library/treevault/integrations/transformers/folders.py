@@ -8,9 +8,9 @@ from typing import Any, Self, TypeAlias
 
 from treevault.exchange.trainer import NOTE, STATE, STEP_FOLDER, UNFINISHED_MARK
 from treevault.transfer.files import files_under
-from treevault_schemas.checkpoints import Checkpoint
 from treevault_schemas.errors import InvalidInput
-from treevault_schemas.strict_json import parse_json
+from treevault_schemas.json.strict import parse_json
+from treevault_schemas.runs.checkpoints import Checkpoint
 
 State: TypeAlias = dict[str, Any]
 """The contents of a `trainer_state.json`."""

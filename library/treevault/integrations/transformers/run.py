@@ -7,9 +7,9 @@ from treevault.exchange.trainer import BEST_MODEL, best_step, trainer_state
 from treevault.integrations.destination import Destination
 from treevault.integrations.transformers.folders import Folder, State, continues
 from treevault.vault import Location, Vault
-from treevault_schemas.checkpoints import Checkpoint
 from treevault_schemas.errors import InvalidInput
-from treevault_schemas.refs import Ref, parse_ref
+from treevault_schemas.runs.checkpoints import Checkpoint
+from treevault_schemas.runs.refs import Ref, parse_ref
 
 log = logging.getLogger("treevault")
 

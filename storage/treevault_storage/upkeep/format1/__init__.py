@@ -15,16 +15,16 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from treevault_schemas.errors import Forbidden
-from treevault_schemas.scalars import Json
+from treevault_schemas.tree.scalars import Json
 from treevault_storage.backends import Backend
 from treevault_storage.catalog import tables
 from treevault_storage.catalog.databases.sqlite import InMemory
-from treevault_storage.catalog.records import Records
 from treevault_storage.catalog.transactions import Catalog, Transaction
 from treevault_storage.catalog.unsound import UnsoundCatalog
 from treevault_storage.layout import FORMAT, LOG, listing
 from treevault_storage.log.files import Replayed, replay
 from treevault_storage.log.ledger import Ledger
+from treevault_storage.log.records import Records
 from treevault_storage.marker import (
     Marker,
     foreign_catalog,

@@ -4,7 +4,7 @@ import json
 
 from sqlalchemy import column, select, table
 
-from treevault_schemas.scalars import Json
+from treevault_schemas.tree.scalars import Json
 from treevault_storage.catalog.transactions import Transaction
 
 CATALOG_VERSION = "0001"

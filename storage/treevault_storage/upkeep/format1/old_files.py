@@ -12,19 +12,19 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from treevault_schemas.arrays import Form
-from treevault_schemas.checkpoints import Retention
-from treevault_schemas.chunks import CHUNK_SIZE, SMALL_LEAF, chunk_hash, hash_of
-from treevault_schemas.content import decode_content, manifest_text
-from treevault_schemas.encodings import COMPRESSED, compress
+from treevault_schemas.chunks.chunk import CHUNK_SIZE, SMALL_LEAF, chunk_hash, hash_of
+from treevault_schemas.chunks.encodings import COMPRESSED, compress
+from treevault_schemas.json.dataclasses import encode
 from treevault_schemas.limits import UNLIMITED
-from treevault_schemas.ranges import uses_of
-from treevault_schemas.scalars import Json
-from treevault_schemas.values import encode
+from treevault_schemas.manifest.content import decode_content, manifest_text
+from treevault_schemas.runs.checkpoints import Retention
+from treevault_schemas.tree.arrays import Form
+from treevault_schemas.tree.scalars import Json
 from treevault_storage.backends import Backend
 from treevault_storage.layout import DAMAGED, pack_key
 from treevault_storage.log.files import seal_of
 from treevault_storage.packs.files import Packs
+from treevault_storage.packs.ranges import uses_of
 from treevault_storage.packs.uses import Pack, Stored
 from treevault_storage.packs.writing import Encoded, PackWriter
 from treevault_storage.threads import ask_each

@@ -4,7 +4,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from treevault_schemas.chunks import Buffer
+from treevault_schemas.chunks.chunk import Buffer
 from treevault_schemas.errors import Forbidden
 from treevault_storage.backends import Backend, Stat
 from treevault_storage.layout import LOG

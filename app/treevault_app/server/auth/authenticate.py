@@ -1,0 +1,111 @@
+"""Who sent a request: the holder of a token, or on a server without one, its own account."""
+
+import getpass
+import os
+from base64 import b64decode
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+from dataclasses import replace
+from hashlib import sha256
+from hmac import compare_digest
+from typing import TypeVar
+
+from starlette.requests import Request
+
+from treevault_app.server.auth import cookies
+from treevault_app.server.auth.roles import Caller
+from treevault_app.server.auth.tokens import SECRET, use_token
+from treevault_app.server.monitoring.logs import log
+from treevault_app.server.projects.service import Service
+from treevault_app.server.settings import Settings
+from treevault_schemas.errors import Forbidden, ProjectNotFound, TreevaultError, Unauthorized
+
+T = TypeVar("T")
+
+ADMINISTRATOR = Caller("TREEVAULT_TOKEN", "service")
+READER = Caller("TREEVAULT_READ_TOKEN", "read")
+
+_WRONG = (
+    "the token is absent or wrong: set TREEVAULT_TOKEN, or send it as "
+    "'Authorization: Bearer <token>'"
+)
+
+
+class Access:
+    def __init__(self, settings: Settings, service: Service) -> None:
+        self._service = service
+        tokenless = settings.token is None and not settings.needs_token
+        self._owner = Caller(_account_name(), "service") if tokenless else None
+        configured = (settings.token, ADMINISTRATOR), (settings.read_token, READER)
+        self._configured = [(_digest(token), caller) for token, caller in configured if token]
+
+    async def identify(self, request: Request) -> Caller:
+        """Return the caller, or raise Unauthorized or Forbidden."""
+        scheme, token = _authorization(request)
+        # A proxy's own password box also makes a browser send Basic.
+        if scheme != "bearer" and (cookie := cookies.cookie_of(request)):
+            try:
+                behind = await self._look_up(cookies.token_behind, self._service.root, cookie)
+                return replace(await self.holder(behind), signed_in=True)
+            except Unauthorized:
+                if not (token or self._owner):
+                    raise
+        if self._owner is None or SECRET.fullmatch(token):
+            return await self.holder(token)
+        if not await request.state.peer.is_owner():
+            raise Forbidden(
+                "this server has no token, so only the account that runs it may use it; to let "
+                "others in, start it with TREEVAULT_TOKEN set, and give them that token"
+            )
+        return self._owner
+
+    async def holder(self, token: str) -> Caller:
+        """Return the caller whom the token stands for, or raise Unauthorized."""
+        # Digests, so that the time taken does not even tell a token's length.
+        given = _digest(token)
+        for digest, caller in self._configured:
+            if compare_digest(given, digest):
+                return caller
+        if named := SECRET.fullmatch(token):
+            return await self._look_up(self._named, named["project"], named["name"], token)
+        raise Unauthorized(_WRONG)
+
+    async def _look_up(self, read: Callable[..., T], *arguments: Hashable) -> T:
+        try:
+            return await self._service.recent.get(read, *arguments)
+        except Unauthorized:
+            raise
+        except TreevaultError as error:
+            # The caller may be anyone, so the addresses in the cause go only to the log.
+            log.error("a token could not be checked: %s", error)
+            raise type(error)("the token cannot be checked; the server's log says why") from None
+
+    def _named(self, project: str, name: str, secret: str) -> Caller:
+        # The refusal is the same for every cause, so that it tells no stranger what exists.
+        with suppress(ProjectNotFound), self._service.repository(project) as repository:
+            if token := use_token(repository, project, name, secret):
+                return Caller(token.name, token.role, token.project)
+        raise Unauthorized(_WRONG)
+
+
+def _authorization(request: Request) -> tuple[str, str]:
+    """Return the scheme and the token, which for HTTP Basic is the password."""
+    scheme, _, value = request.headers.get("authorization", "").partition(" ")
+    match scheme.lower():
+        case "bearer":
+            return "bearer", value.strip()
+        case "basic":
+            with suppress(ValueError):
+                return "basic", b64decode(value).partition(b":")[2].decode()
+    return "", ""
+
+
+def _digest(token: str) -> bytes:
+    return sha256(token.encode(errors="surrogatepass")).digest()
+
+
+def _account_name() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # A container may run under a number that has no name.
+        return str(os.geteuid())

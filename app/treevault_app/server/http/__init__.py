@@ -1,0 +1,4 @@
+"""What all routes share: URLs, request bodies, replies, downloads and errors.
+
+Every request passes through `middleware.py` first.
+"""

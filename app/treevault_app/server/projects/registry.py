@@ -1,0 +1,88 @@
+"""The root's list of projects. Each project is a repository in a folder below `projects/`."""
+
+from dataclasses import asdict, dataclass
+from datetime import UTC, datetime
+
+from treevault_app.server.http.urls import PROJECT_NAME
+from treevault_schemas.errors import Conflict, InvalidInput, ProjectNotFound
+from treevault_schemas.tree.scalars import Json
+from treevault_storage.repository import Repository
+from treevault_storage.settings import Settings
+
+_FOLDER = "project/"
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A line of the list. It stays when its project is removed, and counts the name's uses."""
+
+    name: str
+    generation: int
+    created: str
+    key: str | None = None
+    """The Idempotency-Key of the request that created it."""
+    removed: bool = False
+
+    @property
+    def folder(self) -> str:
+        """Give each use of a name its own folder, which no late write of the last can reach."""
+        return self.name if self.generation == 1 else f"{self.name}.{self.generation}"
+
+
+def list_entries(root: Repository) -> list[Entry]:
+    entries = (Entry(**record) for _, record in sorted(root.settings(_FOLDER).items()))
+    return [entry for entry in entries if not entry.removed]
+
+
+def find_entry(root: Repository, name: str, *, or_removed: bool = False) -> Entry:
+    entry = _decode(root.setting(_FOLDER + name)) if PROJECT_NAME.fullmatch(name) else None
+    if entry is None or (entry.removed and not or_removed):
+        raise ProjectNotFound(
+            f"there is no project {name!r:.80}; `treevault project ls` lists them"
+        )
+    return entry
+
+
+def next_entry(root: Repository, name: str, key: str | None) -> Entry:
+    """Return the entry that a new project would get, or the one that this `key` has made."""
+    if not PROJECT_NAME.fullmatch(name):
+        raise InvalidInput(
+            f"{name!r:.80} cannot be a project's name: that has up to 40 small letters, digits, "
+            "_ and -, starts with a letter or a digit, and is not 'resolve'"
+        )
+    return _after(_decode(root.setting(_FOLDER + name)), name, key)
+
+
+def add_entry(root: Repository, entry: Entry) -> None:
+    def add(settings: Settings) -> None:
+        earlier = _decode(settings.get(_FOLDER + entry.name))
+        due = _after(earlier, entry.name, entry.key)
+        if due.generation != entry.generation:
+            raise Conflict(f"the project {entry.name!r} was just removed; try again")
+        if due != earlier:
+            settings.put(_FOLDER + entry.name, asdict(entry))
+            settings.event("project_created", name=entry.name)
+
+    root.change_settings(add)
+
+
+def remove_entry(root: Repository, entry: Entry) -> None:
+    def remove(settings: Settings) -> None:
+        if not entry.removed and _decode(settings.get(_FOLDER + entry.name)) == entry:
+            settings.put(_FOLDER + entry.name, {**asdict(entry), "removed": True})
+            settings.event("project_removed", name=entry.name)
+
+    root.change_settings(remove)
+
+
+def _after(earlier: Entry | None, name: str, key: str | None) -> Entry:
+    if earlier is None or earlier.removed:
+        generation = earlier.generation + 1 if earlier else 1
+        return Entry(name, generation, datetime.now(UTC).isoformat(), key)
+    if key is None or earlier.key != key:
+        raise Conflict(f"the project {name!r} exists")
+    return earlier
+
+
+def _decode(record: Json) -> Entry | None:
+    return Entry(**record) if record else None

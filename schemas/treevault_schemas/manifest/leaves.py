@@ -1,0 +1,118 @@
+"""The rows of a manifest, turned into leaves. They may come from anyone."""
+
+from treevault_schemas.chunks.chunk import (
+    CHUNK_SIZE,
+    check_pack,
+    decode_chunk,
+)
+from treevault_schemas.errors import InvalidInput
+from treevault_schemas.manifest.files import file_form
+from treevault_schemas.manifest.layouts import LayoutReader
+from treevault_schemas.tree.arrays import (
+    Array,
+    Chunks,
+    Form,
+    Shard,
+    Sharded,
+    decode_form,
+    decode_shape,
+)
+from treevault_schemas.tree.nodes import Tree
+from treevault_schemas.tree.scalars import Json, decode_scalar, is_text
+from treevault_schemas.tree.shards import check_cover
+from treevault_schemas.tree.types import Types, check_scalar
+
+
+class Rows:
+    """Turns rows into leaves, one after the other."""
+
+    def __init__(self, data: Json, types: Types, partial: bool, layouts: LayoutReader) -> None:
+        self.layouts = layouts
+        self.rows, self.types, self.partial = data["leaves"], types, partial
+        self.forms = [(form, form.nbytes) for form in map(decode_form, data["forms"])]
+        self.packs = [pack if pack == "" else check_pack(pack) for pack in data["packs"]]
+        self.chunks, self.taken = data["chunks"], 0
+        self.read: list[Tree] = []
+
+    def file(self, size: Json) -> Array:
+        if not _is_index(size, 2**63):
+            raise InvalidInput("a file's size is a whole number")
+        return Array(file_form(size), self._take(size))
+
+    def next(self) -> Tree:
+        if len(self.read) == len(self.rows):
+            raise InvalidInput(f"the treespec has more leaves than the {len(self.rows)} given")
+        leaf = self._leaf(self.rows[len(self.read)])
+        self.read.append(leaf)
+        return leaf
+
+    def _leaf(self, row: Json) -> Tree:
+        if type(row) is list:
+            if not (0 < len(row) <= 2 and _is_index(row[0], len(self.forms))):
+                raise InvalidInput("an array's row starts with an index into forms")
+            form, nbytes = self.forms[row[0]]
+            return Array(form, self._sharded(form, row[1]) if row[1:] else self._take(nbytes))
+        if type(row) is dict and "$tie" in row:
+            if (
+                not _is_index(row["$tie"], len(self.read))
+                or type(self.read[row["$tie"]]) is not Array
+            ):
+                raise InvalidInput("a tie gives the number of an earlier leaf that is an array")
+            return self.read[row["$tie"]]
+        value = decode_scalar(row)
+        check_scalar(value, self.types)
+        return value
+
+    def _take(self, nbytes: int) -> Chunks:
+        first, count = self.taken, -(-nbytes // CHUNK_SIZE)
+        self.taken += count
+        if self.taken > len(self.chunks):
+            raise InvalidInput(f"its {nbytes} bytes need {count} chunks, and fewer are left")
+        if count == 1:
+            return (decode_chunk(self.chunks[first], nbytes, self._pack),)
+        sizes = (min(CHUNK_SIZE, nbytes - number * CHUNK_SIZE) for number in range(count))
+        rows = zip(self.chunks[first : self.taken], sizes, strict=True)
+        return tuple([decode_chunk(row, size, self._pack) for row, size in rows])
+
+    def _pack(self, index: Json) -> str:
+        if not _is_index(index, len(self.packs)):
+            raise InvalidInput("a chunk names its pack by an index into packs")
+        return self.packs[index]
+
+    def _sharded(self, form: Form, data: Json) -> Sharded:
+        data = data if type(data) is dict else {}
+        mesh, spec, rows = data.get("mesh"), data.get("spec"), data.get("shards", [])
+        if not all(
+            type(part) is list and all(type(i) is list for i in part) for part in (mesh, spec, rows)
+        ):
+            raise InvalidInput("a sharded leaf has a mesh, a spec and shards, each a list of lists")
+        if not all(
+            len(axis) == 2
+            and type(axis[0]) is str
+            and is_text(axis[0])
+            and _is_index(axis[1], 2**63)
+            for axis in mesh
+        ):
+            raise InvalidInput("each axis of a mesh is [name, size]")
+        names = {name for name, _ in mesh}
+        if len(spec) > len(form.shape) or not all(
+            type(n) is str and n in names for axis in spec for n in axis
+        ):
+            raise InvalidInput("a spec lists, for each axis of the array, names from the mesh")
+        axes = tuple((name, size) for name, size in mesh), tuple(map(tuple, spec))
+        if "layout" in data:
+            return Sharded(self.layouts.shards(form, data["layout"], data.get("number")), *axes)
+        if not all(len(row) == 2 for row in rows):
+            raise InvalidInput("a shard gives its start and its shape")
+        boxes = [(decode_shape(row[0]), decode_shape(row[1])) for row in rows]
+        if not self.partial:
+            check_cover(form.shape, boxes)
+        shards = [
+            Shard(start, shape, self._take(form._replace(shape=shape).nbytes))
+            for start, shape in boxes
+        ]
+        return Sharded(tuple(shards), *axes)
+
+
+def _is_index(value: Json, length: int) -> bool:
+    return type(value) is int and 0 <= value < length

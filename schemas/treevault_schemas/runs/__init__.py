@@ -1,0 +1,4 @@
+"""What a vault says about runs: refs, checkpoints, retention and events.
+
+Start with `checkpoints.py`.
+"""

@@ -1,0 +1,130 @@
+"""The calls of a `Store` that read or change runs. Each checks its arguments first."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from treevault_schemas.errors import InvalidInput
+from treevault_schemas.runs.checkpoints import (
+    Checkpoint,
+    Deletion,
+    Event,
+    Page,
+    Retention,
+    Rules,
+    Run,
+    Search,
+    check_labels,
+    check_limit,
+)
+from treevault_schemas.runs.refs import MAX_STEP, Ref, check_ref, check_run, check_step, check_tag
+from treevault_schemas.store import ANYWHERE
+from treevault_storage.log.records import Records
+from treevault_storage.runs import labels, life, listing, retention, trash
+from treevault_storage.runs.find import find
+from treevault_storage.runs.history import page_of_events
+from treevault_storage.runs.resolve import resolve
+from treevault_storage.runs.state import RunState
+
+T = TypeVar("T")
+
+
+class RunCalls(ABC):
+    def checkpoint(self, ref: Ref) -> Checkpoint:
+        name, at = check_ref(ref)
+        return self._of_run(name, lambda run: run.checkpoint(resolve(run, at)))
+
+    def runs(self, after: str | None = None, limit: int = 1000) -> Page[Run]:
+        start = check_run(after) if after else ""
+        return self._read(lambda r: listing.page_of_runs(r, start, check_limit(limit)))
+
+    def checkpoints(
+        self, run: str, after: str | None = None, limit: int = 1000
+    ) -> Page[Checkpoint]:
+        start, limit = _number(after, "checkpoints"), check_limit(limit)
+        return self._of_run(run, lambda state: listing.page_of_checkpoints(state, start, limit))
+
+    def find(self, search: Search) -> list[Checkpoint]:
+        return self._read(lambda records: find(records, search))
+
+    def events(
+        self, run: str | None = None, after: str | None = None, limit: int = 1000
+    ) -> Page[Event]:
+        name, start = _optional_run(run), _number(after, "events") or 0
+        return self._read(lambda r: page_of_events(r, name, start, check_limit(limit)))
+
+    def trash(self, run: str | None = None) -> list[Deletion]:
+        return self._read(lambda records: trash.deletions(records, _optional_run(run)))
+
+    def retention(self, run: str) -> Retention:
+        return self._of_run(run, lambda state: state.policy)
+
+    def tag(self, ref: Ref, tag: str, expect: int | None = ANYWHERE) -> Checkpoint:
+        if expect is not None and expect != ANYWHERE:
+            check_step(expect)
+        return self._change(labels.tag, check_ref(ref), check_tag(tag), expect)[0]
+
+    def untag(self, run: str, tag: str) -> None:
+        self._change(labels.untag, check_run(run), check_tag(tag), freeing=True)
+
+    def label(
+        self, ref: Ref, metrics: Mapping[str, float | None], meta: Mapping[str, Any]
+    ) -> Checkpoint:
+        check_labels(
+            {name: 0.0 if value is None else value for name, value in metrics.items()}, meta
+        )
+        return self._change(labels.label, check_ref(ref), metrics, meta)[0]
+
+    def fork(self, ref: Ref, run: str) -> Checkpoint:
+        return self._change(life.fork, check_ref(ref), check_run(run))[0]
+
+    def rename(self, run: str, name: str) -> None:
+        self._change(life.rename, check_run(run), check_run(name))
+
+    def delete(
+        self, refs: Sequence[Ref], force: bool = False, *, trash: bool = True, id: str | None = None
+    ) -> list[Checkpoint]:
+        """Delete these checkpoints. With an `id`, one that has been replaced is a NotFound."""
+        checked = list(map(check_ref, refs))
+        return self._change(life.delete, checked, force, trash, id, freeing=True)
+
+    def rollback(self, ref: Ref, force: bool = False) -> list[Checkpoint]:
+        return self._change(life.rollback, check_ref(ref), force, freeing=True)
+
+    def delete_run(self, run: str, force: bool = False) -> list[Checkpoint]:
+        return self._change(life.delete_run, check_run(run), force, freeing=True)
+
+    def undelete(self, ref: Ref, force: bool = False) -> list[Checkpoint]:
+        return self._change(trash.undelete, check_ref(ref), force)
+
+    def set_retention(self, run: str, rules: Rules, dry_run: bool = False) -> list[Checkpoint]:
+        if dry_run:
+            return self._of_run(run, lambda state: retention.preview(state, rules))
+        return self._change(retention.set_rules, check_run(run), rules, freeing=True)
+
+    def _of_run(self, name: str, function: Callable[[RunState], T]) -> T:
+        return self._read(lambda records: function(RunState.load(records, check_run(name))))
+
+    @abstractmethod
+    def _read(self, function: Callable[[Records], T]) -> T:
+        """Return what `function` finds in the current records."""
+
+    @abstractmethod
+    def _change(
+        self,
+        function: Callable[..., Checkpoint | list[Checkpoint] | None],
+        *arguments: object,
+        freeing: bool = False,
+    ) -> list[Checkpoint]:
+        """Commit `function(change, *arguments)`, once for each idempotency key."""
+
+
+def _optional_run(name: str | None) -> str | None:
+    return None if name is None else check_run(name)
+
+
+def _number(after: str | None, what: str) -> int | None:
+    if after and not (re.fullmatch("[0-9]{1,19}", after) and int(after) <= MAX_STEP):
+        raise InvalidInput(f"{after!r:.80} is not the `next` of a page of {what}")
+    return int(after) if after else None

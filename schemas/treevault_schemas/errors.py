@@ -151,6 +151,12 @@ class RepositoryError(TreevaultError):
     code, status, exit_code = "repository_error", 500, 9
 
 
+class Unreadable(RepositoryError):
+    """Stored bytes exist but cannot be read now: an archived object, or a disk's read error."""
+
+    code = "unreadable"
+
+
 def shorten(text: str, length: int = _PATH_SHOWN) -> str:
     """Leave out the middle of a text that is too long to quote.
 

@@ -16,7 +16,8 @@ def refusal(status, code):
 class Relay:
     """Passes requests on to the loopback port `onward`, unless `fault(method, path)` gives one.
 
-    A fault is (status, headers, body), "drop", "stall", or "cut": a reply that breaks off.
+    A fault is (status, headers, body), "drop", "stall", "cut" for a reply that breaks off, or
+    "lose" for a request that is carried out and not answered.
     """
 
     def __init__(self, onward):
@@ -44,7 +45,9 @@ class _Handler(BaseHTTPRequestHandler):
         fault = relay.fault(self.command, self.path)
         if fault == "stall":
             relay.closed.wait()
-        if fault in ("drop", "stall"):
+        if fault == "lose":
+            relay.pass_on(self.command, self.path, self.headers, body)
+        if fault in ("drop", "stall", "lose"):
             return
         if fault in (None, "cut"):
             status, headers, data = relay.pass_on(self.command, self.path, self.headers, body)

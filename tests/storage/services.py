@@ -14,17 +14,19 @@ import secrets
 import shutil
 import subprocess
 import tempfile
+import threading
 import time
 import uuid
 from contextlib import contextmanager, suppress
 from email.utils import formatdate
+from functools import partial
 from pathlib import Path
 
 import httpx
 import pytest
 
 from tests.servers import free_port
-from tests.storage.relay import Relay
+from tests.storage.relay import Relay, refusal
 
 MEMORY = (
     "/dev/shm"
@@ -238,8 +240,8 @@ class Azurite(_Service):
 class FakeGcs(_Service):
     """fake-gcs-server, an emulator of Google Cloud Storage.
 
-    It takes an XML upload only at a signed URL, and does not answer it with the ETag. A relay in
-    front of it mends those two things, and passes all else on as it is.
+    It takes an XML upload only at a signed URL, ignores the upload's condition, and does not answer
+    with the ETag. A relay in front of it mends those three things, and passes all else on as it is.
     """
 
     def __init__(self):
@@ -277,13 +279,19 @@ class FakeGcs(_Service):
 
 
 class _SignedUploads(Relay):
+    _uploading = threading.Lock()
+
     def pass_on(self, method, path, headers, body):
         if method != "PUT":
             return super().pass_on(method, path, headers, body)
-        reply = super().pass_on(method, f"{path}?X-Goog-Algorithm=none", headers, body)
-        if reply[0] != 200:
-            return reply
-        stored = super().pass_on("HEAD", path, {"Host": headers["Host"]}, b"")[1]
+        head = partial(super().pass_on, "HEAD", path, {"Host": headers["Host"]}, b"")
+        with self._uploading:
+            if headers.get("x-goog-if-generation-match") == "0" and head()[0] == 200:
+                return refusal(412, "PreconditionFailed")
+            reply = super().pass_on(method, f"{path}?X-Goog-Algorithm=none", headers, body)
+            if reply[0] != 200:
+                return reply
+            stored = head()[1]
         return 200, [header for header in stored if header[0].lower() == "etag"], b""
 
 

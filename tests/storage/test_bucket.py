@@ -1,13 +1,16 @@
 """Object stores when they are away, busy or refusing, and how their settings are found."""
 
 import os
+import random
 import re
 import time
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
+from botocore.retries import standard
 
 from tests.forks import NUMPY
 from tests.storage.relay import SECRET, Relay, refusal
@@ -18,6 +21,7 @@ from treevault_schemas.errors import (
     RepositoryError,
     StorageFull,
     Unavailable,
+    Unreadable,
 )
 from treevault_storage.backends import bucket
 from treevault_storage.backends.bucket import Bucket
@@ -67,18 +71,89 @@ def test_an_upload_that_fails_is_sent_again(store, fault, data):
 @pytest.mark.parametrize(("method", "fault"), [("PUT", "stall"), ("GET", "stall"), ("GET", "cut")])
 def test_a_request_that_stalls_or_breaks_off_is_made_again(store, monkeypatch, method, fault):
     monkeypatch.setattr(bucket, "_STALL_SECONDS", 1)
-    # Longer than obstore's own retries last, which is how a late 500 reaches us too.
     files, left = Bucket(store.location, 3.9), fail_once(store.relay, method, fault)
     written(files, "a/b", b"data")
     assert files.get("a/b") == b"data" and not left
 
 
-@pytest.mark.slow
-def test_a_store_may_be_busy_for_longer_than_obstore_retries(store):
-    files, until = Bucket(store.location, 4), time.monotonic() + 2.7
-    store.relay.fault = lambda *_: refusal(503, "SlowDown") if time.monotonic() < until else None
+@on_s3
+def test_each_code_that_botocore_retries_is_retried_and_leaves_random_alone(store):
+    files, before = Bucket(store.location, 30), random.getstate()
     files.put("a/b", b"data")
+    codes = standard.ThrottledRetryableChecker._THROTTLED_ERROR_CODES
+    for code in codes + standard.TransientRetryableChecker._TRANSIENT_ERROR_CODES:
+        left = fail_once(store.relay, "GET", refusal(400, code))
+        assert files.get("a/b") == b"data" and not left
+    assert random.getstate() == before
+
+
+def test_each_call_is_one_request(store):
+    files, seen = Bucket(store.location, 30), []
+    store.relay.fault = lambda method, path: seen.append(method)
+    assert files.add("a/b", b"data") and not files.add("a/b", b"other")
+    written(files, "a/small", b"data"), written(files, "a/large", LARGE)
+    assert files.get("a/b") == b"data" and files.stat("a/b") and files.listing("a", "a/b")
+    assert seen == ["PUT"] * 4 + ["GET", "HEAD", "GET"]
+
+
+def test_one_of_many_writers_adds_a_file(store):
+    files = Bucket(store.location, 30)
+    with ThreadPoolExecutor(8) as pool:
+        added = list(pool.map(lambda number: files.add("a/b", b"%d" % number), range(8)))
+    assert sum(added) == 1 and files.get("a/b") == b"%d" % added.index(True)
+
+
+def test_an_add_whose_reply_is_lost_does_not_claim_the_file(store):
+    files, left = Bucket(store.location, 30), fail_once(store.relay, "PUT", "lose")
+    assert not files.add("a/b", b"data") and not left
     assert files.get("a/b") == b"data"
+
+
+@on_s3
+def test_an_add_that_meets_a_race_is_tried_once_more(store):
+    files, race = Bucket(store.location, 600), refusal(409, "ConditionalRequestConflict")
+    fail_once(store.relay, "PUT", race)
+    assert files.add("a/b", b"data")
+    store.relay.fault = lambda *_: race
+    assert not files.add("a/c", b"data")
+
+
+def test_a_listing_starts_after_a_key_and_has_each_files_stat(store):
+    files, began = Bucket(store.location, 30), time.time()
+    stats = {key: written(files, key, key.encode()) for key in ("a/1", "a/2", "a/3/x", "b/4")}
+    assert list(files.listing("a")) == ["a/1", "a/2", "a/3/x"]
+    assert list(files.listing("a", "a/11")) == list(files.listing("a", "a/1")) == ["a/2", "a/3/x"]
+    assert files.listing("a", "a/3/x") == {}
+    for key, stat in files.listing("a").items():
+        assert stat[:2] == stats[key][:2] == files.stat(key)[:2]
+        for modified in (stat.modified, files.stat(key).modified):
+            assert began - 1 <= modified / 1e6 <= time.time() + 1
+
+
+@pytest.mark.parametrize(("status", "code"), [(403, "InvalidObjectState"), (409, "BlobArchived")])
+def test_an_archived_file_is_unreadable_at_once(store, status, code):
+    files, seen = Bucket(store.location, 600), []
+    store.relay.fault = lambda *request: seen.append(request) or refusal(status, code)
+    for call in (lambda: files.get("a/b"), lambda: files.read_into("a/b", 0, memoryview(b"."))):
+        message = raised(Unreadable, call)
+        assert f"{store.location}/a/b" in message and code in message
+    assert len(seen) == 2
+
+
+@on_s3
+@pytest.mark.parametrize(
+    "reply", [(301, "PermanentRedirect"), (400, "AuthorizationHeaderMalformed")]
+)
+@pytest.mark.parametrize("call", ["get", "stat", "listing"])
+def test_a_bucket_in_another_region_is_followed(store, monkeypatch, reply, call):
+    def in_ireland(method, path, headers, body, pass_on=store.relay.pass_on):
+        if "/eu-west-1/" in headers.get("Authorization", ""):
+            return pass_on(method, path, headers, body)
+        return reply[0], [("x-amz-bucket-region", "eu-west-1")], refusal(*reply)[2]
+
+    Bucket(store.location, 30).put("a/b", b"data")
+    monkeypatch.setattr(store.relay, "pass_on", in_ireland)
+    assert getattr(Bucket(store.location, 30), call)("a" if call == "listing" else "a/b")
 
 
 @pytest.mark.parametrize(

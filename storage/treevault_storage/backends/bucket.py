@@ -1,6 +1,8 @@
 """A repository's files under a prefix in an object store: s3://, gs:// or az://.
 
-Each of them makes an upload durable and visible, to listings too, before it answers.
+These stores make an upload durable and visible, to listings too, before they answer. Each file is
+sent in one request. Nothing is uploaded in parts, so a killed writer leaves no hidden parts that
+would cost money and need aborting.
 """
 
 import mmap
@@ -14,7 +16,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
-from typing import IO, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import obstore
 from obstore import exceptions
@@ -25,19 +27,27 @@ from treevault_schemas.limits import MiB
 from treevault_storage.backends.bucket_errors import (
     describe,
     is_absent_file,
+    is_race,
+    is_wrong_region,
     spool_errors,
     translate,
 )
-from treevault_storage.backends.clouds import CLOUDS, Connection
+from treevault_storage.backends.credentials import CLOUDS, Connection, amazon_region
 from treevault_storage.backends.interface import Stat
+
+if TYPE_CHECKING:
+    from obstore import ObjectMeta, PutMode
 
 T = TypeVar("T")
 
 _PART = 5 * MiB
-"""The most that one request reads or writes. S3 takes no smaller part of an upload."""
+"""The most that one ranged read asks for."""
 _STALL_SECONDS = 60.0
 """A request that takes longer than this, or than the timeout, is given up and sent again."""
+_LARGE_SLACK = 8
+"""An upload of more than `_PART` may take this many times as long."""
 
+_jitter = random.SystemRandom()  # Jobs seed and save the global generator, so it must not move.
 _first_process: int | None = None
 
 
@@ -59,6 +69,8 @@ class Bucket:
         self.location = url.rstrip("/")
         self._scheme, self._name, self._prefix = parts[1], parts[2], parts[3] or None
         self._timeout = timeout
+        self._region: dict[str, str] = {}
+        """Holds the option `region` once S3 has said that the bucket is in another one."""
         self._connections: dict[int, Connection] = {}
         self._connecting = threading.Lock()
 
@@ -67,10 +79,25 @@ class Bucket:
         return Path(tempfile.gettempdir())
 
     def create(self, key: str) -> "Spool":
-        return Spool(self, key)
+        return Spool(lambda data: self._upload(key, data, "overwrite"))
+
+    def add(self, key: str, data: Buffer) -> bool:
+        """Create the file if its name is free. Returns True only if this call surely created it.
+
+        After False the caller reads the file: it may be this call's own, whose reply was lost, or
+        still be absent, if S3 reported a race twice.
+        """
+        for _ in range(2):
+            try:
+                self._upload(key, data, "create")
+                return True
+            except exceptions.AlreadyExistsError as error:
+                if not is_race(error):
+                    break
+        return False
 
     def put(self, key: str, data: Buffer) -> None:
-        self._send(key, lambda: data, len(data))
+        self._upload(key, data, "overwrite")
 
     replace = put
 
@@ -83,28 +110,10 @@ class Bucket:
     def free_reserve(self) -> None:
         pass
 
-    def upload(self, key: str, file: IO[bytes], size: int) -> Stat:
-        """Store an open file of `size` bytes, with only a few parts of it in memory at a time."""
-
-        def rewound() -> IO[bytes]:
-            file.seek(0)
-            return file
-
-        if size > _PART and not self._takes_parts:
-            # The pages of a mapped file are the system's cache, which it can drop at any time.
-            # obstore may hold on to them for a moment, so the mapping is closed by its last user.
-            mapped = memoryview(mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ))
-            self._send(key, lambda: mapped, size)
-        else:
-            self._send(key, rewound, size)
-        if (stat := self.stat(key)) is None or stat.size != size:
-            raise RepositoryError(f"{self.location}: {key} is not there as it was just written")
-        return stat
-
     def get(self, key: str) -> bytes | None:
         with suppress(FileNotFoundError):
             return self._call(
-                lambda store: bytes(obstore.get(store, key).bytes()), may_be_absent=True
+                key, lambda store: bytes(obstore.get(store, key).bytes()), is_absent_file
             )
         return None
 
@@ -124,38 +133,45 @@ class Bucket:
 
     def stat(self, key: str) -> Stat | None:
         with suppress(FileNotFoundError):
-            meta = self._call(lambda store: obstore.head(store, key), may_be_absent=True)
-            return Stat(meta["size"], f"{meta['e_tag']} {meta['last_modified'].timestamp():.0f}")
+            return _stat(self._call(key, lambda store: obstore.head(store, key), is_absent_file))
         return None
 
+    def listing(self, folder: str, after: str = "") -> dict[str, Stat]:
+        """Give the keys under the folder, at any depth, that sort after the key `after`."""
+        found: dict[str, Stat] = {}
+
+        def read_pages(store: Connection) -> None:
+            # A retry goes on from the last key, so that a long listing ends on a flaky store.
+            start = max(found, default=after)
+            for page in obstore.list(store, folder, offset=start or None, chunk_size=1000):
+                # Some stores ignore the offset.
+                found.update((item["path"], _stat(item)) for item in page if item["path"] > start)
+
+        self._call(folder, read_pages)
+        return found
+
     def keys(self, folder: str) -> list[str]:
-        return self._call(
-            lambda store: [item["path"] for page in obstore.list(store, folder) for item in page]
-        )
+        return list(self.listing(folder))
 
     def remove(self, keys: Sequence[str]) -> None:
         if not keys:
             return
         try:
-            self._call(lambda store: obstore.delete(store, list(keys)), may_be_absent=True)
+            self._call(keys[0], lambda store: obstore.delete(store, list(keys)), is_absent_file)
         except FileNotFoundError:  # Google and Azure stop at a key that is absent.
             if len(keys) > 1:
                 self.remove(keys[: len(keys) // 2])
                 self.remove(keys[len(keys) // 2 :])
 
-    @property
-    def _takes_parts(self) -> bool:
-        """Google is sent whole files, since no emulator of it could test an upload in parts."""
-        return self._scheme != "gs"
-
-    def _send(self, key: str, source: Callable[[], Buffer | IO[bytes]], size: int) -> None:
-        in_parts = size > _PART and self._takes_parts
-        self._call(
-            lambda store: obstore.put(
-                store, key, source(), use_multipart=in_parts, chunk_size=_PART, max_concurrency=2
-            ),
-            slack=1 if in_parts or size <= _PART else 5,
+    def _upload(self, key: str, data: Buffer, mode: "PutMode") -> Stat:
+        """Store the file with one PUT. The reply has no time, so the result's `modified` is 0."""
+        reply = self._call(
+            key,
+            lambda store: obstore.put(store, key, data, mode=mode, use_multipart=False),
+            lambda error: mode == "create" and isinstance(error, exceptions.AlreadyExistsError),
+            slack=1 if len(data) <= _PART else _LARGE_SLACK,
         )
+        return Stat(len(data), _stamp(reply["e_tag"]))
 
     def _read(self, key: str, start: int, length: int) -> tuple[memoryview, int]:
         """Return up to `length` bytes from `start`, and the size of the whole file."""
@@ -173,28 +189,38 @@ class Bucket:
             size = reply.meta["size"]
             return memoryview(reply.bytes()), size
 
-        return self._call(read, may_be_absent=True)
+        return self._call(key, read, is_absent_file)
 
     def _call(
-        self, request: Callable[[Connection], T], *, may_be_absent: bool = False, slack: int = 1
+        self,
+        key: str,
+        request: Callable[[Connection], T],
+        is_answer: Callable[[Exception], bool] = lambda error: False,
+        slack: int = 1,
     ) -> T:
         """Make a request until it succeeds, fails for good, or has failed for `timeout` seconds.
 
-        obstore's own retries do not cover a 400 RequestTimeout, or a reply that breaks off.
+        An error for which `is_answer` is true is left for the caller to catch. obstore's own
+        retries are off, since they miss throttling with a 400 and a reply that breaks off.
         """
-        deadline, pause = None, 0.1
+        deadline, pause, redirected = None, 0.1, False
         while True:
             try:
                 return request(self._connect(slack))
             except (exceptions.BaseError, OSError) as error:
-                if may_be_absent and is_absent_file(error):
+                if is_answer(error):
                     raise
-                failure = translate(self.location, error)
+                failure = translate(self.location, key, error)
+                elsewhere = self._scheme == "s3" and not redirected and is_wrong_region(error)
+            if elsewhere and (region := amazon_region(self._name)):
+                with self._connecting:
+                    self._region, self._connections, redirected = {"region": region}, {}, True
+                continue
             deadline = deadline or time.monotonic() + self._timeout
             left = deadline - time.monotonic()
             if not isinstance(failure, Unavailable) or left <= 0:
                 raise failure  # Outside `except`, since obstore's own message may hold a secret.
-            time.sleep(min(left, random.uniform(pause / 2, pause)))
+            time.sleep(min(left, _jitter.uniform(0, pause)))
             pause = min(2 * pause, 5)
 
     def _connect(self, slack: int) -> Connection:
@@ -210,13 +236,10 @@ class Bucket:
         with self._connecting:
             if slack not in self._connections:
                 limit = timedelta(seconds=slack * min(self._timeout, _STALL_SECONDS))
-                retries = {
-                    "retry_timeout": timedelta(seconds=min(self._timeout / 4, 10)),
-                    "backoff": {"max_backoff": timedelta(seconds=2)},
-                }
+                options = {"prefix": self._prefix, "retry_config": {"max_retries": 0}}
                 try:
                     self._connections[slack] = CLOUDS[self._scheme](
-                        self._name, {"timeout": limit}, prefix=self._prefix, retry_config=retries
+                        self._name, {"timeout": limit}, **options, **self._region
                     )
                 except (exceptions.BaseError, OSError, ValueError) as error:
                     raise RepositoryError(describe(self.location, error)) from None
@@ -224,10 +247,10 @@ class Bucket:
 
 
 class Spool:
-    """A new file, gathered in a temporary one so that a failed upload can be sent again."""
+    """A new file, gathered in a temporary file so that a failed upload can be sent again."""
 
-    def __init__(self, bucket: Bucket, key: str) -> None:
-        self._bucket, self._key = bucket, key
+    def __init__(self, upload: Callable[[Buffer], Stat]) -> None:
+        self._upload = upload
         with spool_errors():
             self._file = tempfile.TemporaryFile()  # noqa: SIM115
 
@@ -239,10 +262,23 @@ class Spool:
         try:
             with spool_errors():
                 self._file.flush()
-            return self._bucket.upload(self._key, self._file, self._file.tell())
+                # Mapped pages are the system's cache, which it can drop at any time. obstore may
+                # hold on to them for a moment, so the mapping is closed by its last user.
+                size = self._file.tell()
+                data = size and mmap.mmap(self._file.fileno(), size, access=mmap.ACCESS_READ)
+            return self._upload(memoryview(data or b""))
         finally:
             self.abort()
 
     def abort(self) -> None:
         with suppress(OSError):
             self._file.close()
+
+
+def _stat(meta: "ObjectMeta") -> Stat:
+    modified = round(meta["last_modified"].timestamp() * 1e6)
+    return Stat(meta["size"], _stamp(meta["e_tag"]), modified)
+
+
+def _stamp(etag: str | None) -> str:
+    return (etag or "").strip('"')  # Azure quotes an ETag in a header, but not in a listing.

@@ -13,30 +13,53 @@ from treevault_schemas.errors import (
     StorageFull,
     TreevaultError,
     Unavailable,
+    Unreadable,
 )
 
 _NO_BUCKET = {"NoSuchBucket", "ContainerNotFound"}
 _REFUSED = {"AccessDenied", "ExpiredToken", "InvalidToken"}
-_PASSING = {"RequestTimeout", "NoSuchUpload", "InternalError", "SlowDown", "ServiceUnavailable"}
+_ARCHIVED = {"InvalidObjectState", "BlobArchived", "BlobBeingRehydrated"}
+_OTHER_REGION = {"AuthorizationHeaderMalformed", "IllegalLocationConstraintException"}
+_PASSING = re.compile(
+    "Throttl|LimitExceeded|ThroughputExceeded|TooManyRequests|SlowDown|RequestTimeout"
+    "|PriorRequestNotComplete|TransactionInProgress|InternalError|ServiceUnavailable"
+)
+"""Matches each code that botocore retries whatever the status is."""
 
 
 def is_absent_file(error: Exception) -> bool:
     return isinstance(error, FileNotFoundError) and _code(error) not in _NO_BUCKET
 
 
-def translate(location: str, error: Exception) -> TreevaultError:
-    """Go by obstore's class, and for its generic one by the reply's status and code."""
-    found = re.search(r"status(?: code)?:? (\d{3})", _text(error))
-    status, code = int(found[1]) if found else 0, _code(error)
+def is_race(error: Exception) -> bool:
+    """True if S3 turned a conditional write away because another was under way."""
+    return _code(error) == "ConditionalRequestConflict"
+
+
+def is_wrong_region(error: Exception) -> bool:
+    """True if S3 may mean that the bucket is in another region. A reply to a HEAD has no code."""
+    code = _code(error)
+    return _is_redirect(error) or code in _OTHER_REGION or (_status(error) == 400 and not code)
+
+
+def translate(location: str, key: str, error: Exception) -> TreevaultError:
+    """Go by obstore's class, and for its generic class by the reply's status and code."""
+    status, code = _status(error), _code(error)
+    if code in _ARCHIVED:
+        return Unreadable(
+            f"{location}/{key} is in an archive storage class ({code}); restore it to read it"
+        )
     message = describe(location, error)
     if status == 507 or "Quota" in code:
         return StorageFull(message)
+    if _PASSING.search(code):
+        return Unavailable(message)
     refused = exceptions.PermissionDeniedError | exceptions.UnauthenticatedError
     if isinstance(error, refused) or status in (401, 403) or code in _REFUSED:
         return Forbidden(message)
-    if code in _PASSING or status in (408, 409, 429) or (status >= 500 and status != 501):
+    if status in (408, 409, 429) or (status >= 500 and status != 501):
         return Unavailable(message)
-    unanswered = not (status or code or "redirect" in _text(error).lower())
+    unanswered = not (status or code or _is_redirect(error))
     if unanswered and isinstance(error, exceptions.GenericError):
         return Unavailable(message)
     return RepositoryError(message)
@@ -65,7 +88,16 @@ def _text(error: Exception) -> str:
     return " ".join(str(error).partition("Debug source")[0].split())
 
 
+def _is_redirect(error: Exception) -> bool:
+    return "received redirect" in _text(error).lower()
+
+
+def _status(error: Exception) -> int:
+    found = re.search(r"status(?: code)?:? (\d{3})", _text(error))
+    return int(found[1]) if found else 0
+
+
 def _code(error: Exception) -> str:
     """Find the store's own name for the failure, in a reply or in one row of a bulk delete's."""
-    found = re.search(r"(?:<Code>|\(code: )(\w+)", _text(error))
+    found = re.search(r"(?:<Code>|\(code: )([\w.]+)", _text(error))
     return found[1] if found else ""

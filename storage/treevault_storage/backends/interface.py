@@ -11,6 +11,8 @@ class Stat(NamedTuple):
     size: int
     stamp: str
     """Changes whenever the file system or the bucket can see that the file has changed."""
+    modified: int = 0
+    """The store's own time of the file, in microseconds since 1970. 0 if it is not known."""
 
 
 class NewFile(Protocol):

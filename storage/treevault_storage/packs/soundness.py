@@ -23,7 +23,7 @@ TRUSTED_FOR = DAY
 
 def is_trusted(packs: Packs, pack: Pack) -> bool:
     stat = packs.backend.stat(pack.file)
-    return stat == (pack.size, pack.stamp) and now() < pack.checked + TRUSTED_FOR
+    return (stat or ())[:2] == (pack.size, pack.stamp) and now() < pack.checked + TRUSTED_FOR
 
 
 def recheck(packs: Packs, id: str, pack: Pack) -> Stat | None:
@@ -40,7 +40,7 @@ def record_checks(ledger: Ledger, results: Mapping[str, tuple[Pack, Stat | None]
             if (pack := get_pack(records, id)) and pack.file == checked.file:
                 if stat:
                     records.head.stored += stat.size - pack.size
-                    pack.size, pack.stamp, pack.checked = *stat, now()
+                    pack.size, pack.stamp, pack.checked = *stat[:2], now()
                     put_pack(records, id, pack)
                 else:
                     suspect(records, [id])
@@ -74,7 +74,7 @@ def rewrite(
 
     Returns the bytes saved, or None if something else changed the pack first.
     """
-    unchanged = not mends and packs.backend.stat(pack.file) == (pack.size, pack.stamp)
+    unchanged = not mends and (packs.backend.stat(pack.file) or ())[:2] == (pack.size, pack.stamp)
 
     def switch(records: Records) -> int | None:
         current = get_pack(records, id)

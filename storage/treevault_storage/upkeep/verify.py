@@ -94,7 +94,7 @@ class _Check:
         def is_sound(id: str, pack: Pack | None) -> bool:
             if pack is None:
                 return False
-            unchanged = self._packs.backend.stat(pack.file) == (pack.size, pack.stamp)
+            unchanged = (self._packs.backend.stat(pack.file) or ())[:2] == (pack.size, pack.stamp)
             if unchanged and pack.checked and not self._full:
                 return True
             self._results[id] = pack, (stat := soundness.recheck(self._packs, id, pack))

@@ -24,11 +24,13 @@ Connection = S3Store | GCSStore | AzureStore
 _ASK_AGAIN = timedelta(minutes=10)
 
 
-def _amazon(bucket: str, client: "ClientConfig", **options: Any) -> Connection:
+def _amazon(
+    bucket: str, client: "ClientConfig", region: str | None = None, **options: Any
+) -> Connection:
     """Ask botocore for the endpoint, region and credentials, since obstore reads no profiles."""
     try:
         session = Session()
-        region = os.environ.get("AWS_REGION") or session.get_config_variable("region")
+        region = region or os.environ.get("AWS_REGION") or session.get_config_variable("region")
         config: S3Config = {"region": region} if region else {}
         variables = frozenset(item for item in os.environ.items() if item[0].startswith("AWS_"))
         if endpoint := _amazon_endpoint(region, variables, repr(session.full_config)):
@@ -43,6 +45,20 @@ def _amazon(bucket: str, client: "ClientConfig", **options: Any) -> Connection:
     if provider := options.get("credential_provider"):
         provider()  # From inside obstore, a failure would look like an outage.
     return S3Store(bucket, config=config, client_options=client, **options)
+
+
+def amazon_region(bucket: str) -> str | None:
+    """Ask S3 where the bucket is. Its reply says so in a header, even when it is a refusal."""
+    config = Config(signature_version=UNSIGNED, read_timeout=10, retries={"max_attempts": 0})
+    region, endpoint = os.environ.get("AWS_REGION"), os.environ.get("AWS_ENDPOINT")
+    try:
+        client = Session().create_client("s3", region, endpoint_url=endpoint, config=config)
+        reply = client.head_bucket(Bucket=bucket)
+    except ClientError as error:
+        reply = error.response
+    except BotoCoreError:
+        return None
+    return reply["ResponseMetadata"]["HTTPHeaders"].get("x-amz-bucket-region") or None
 
 
 @lru_cache(1)

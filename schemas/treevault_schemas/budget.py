@@ -1,72 +1,55 @@
-"""How code that is about to build something large asks for the memory first.
+"""How a parser asks a server for memory, when the size of its input shows only as it is read.
 
-A server gives each request an Account. Anywhere else there is none, and these calls do nothing.
+A server estimates most of a request's memory as the request enters, and gives it an Account.
+Outside a server there is no Account, and `reserve` does nothing.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Protocol
 
-from treevault_schemas.limits import KiB, MiB
+from treevault_schemas.limits import MiB
 
 LARGE = 96 * MiB
-"""Work that needs this much would hold the GIL for long, if it were done in single calls to C."""
+"""A request that needs this much would hold the GIL for long in a single call to C."""
+LEAF_SPEC_TEXT = '{"type":null,"context":null,"children_spec":[]}'
 
 
 class Account(Protocol):
     reserved: int
 
-    def reserve(self, nbytes: int, wait: bool = True) -> None:
+    def reserve(self, nbytes: int) -> None:
         """Wait until the bytes are free. Raises Unavailable, or TooLarge if they never can be."""
-
-    def release(self, nbytes: int) -> None: ...
 
 
 ACCOUNT: ContextVar[Account | None] = ContextVar("account", default=None)
 
 
-def reserve(nbytes: int, wait: bool = True) -> None:
-    """Reserve memory until the request ends, or until the enclosing `temporarily` block does."""
+def reserve(nbytes: int) -> None:
+    """Reserve memory for the current request."""
     if account := ACCOUNT.get():
-        account.reserve(nbytes, wait)
-
-
-def resize(nbytes: int) -> None:
-    """Have just this much reserved in all, once the data of the steps before is gone."""
-    if account := ACCOUNT.get():
-        if nbytes > account.reserved:
-            account.reserve(nbytes - account.reserved)
-        else:
-            account.release(account.reserved - nbytes)
-
-
-class Meter:
-    """Reserves in a few growing steps for something that is built bit by bit."""
-
-    def __init__(self) -> None:
-        self.used = self._reserved = 0
-
-    def add(self, nbytes: int) -> None:
-        self.used += nbytes
-        if self.used > self._reserved:
-            step = self.used - self._reserved + min(self.used // 4 + 16 * KiB, 32 * MiB)
-            reserve(step)
-            self._reserved += step
-
-
-@contextmanager
-def temporarily() -> Iterator[None]:
-    """Release what is reserved within the block at its end, by when it must have been freed."""
-    account = ACCOUNT.get()
-    before = account.reserved if account else 0
-    try:
-        yield
-    finally:
-        if account:
-            account.release(account.reserved - before)
+        account.reserve(nbytes)
 
 
 def is_large_request() -> bool:
     account = ACCOUNT.get()
     return account is not None and account.reserved >= LARGE
+
+
+def weigh_json(text: str, *, shared_leaves: bool = False) -> int:
+    """Estimate the bytes of the parsed data, and of a tree made from it. The text is not included.
+
+    `shared_leaves` says that the parser keeps one copy of a treespec's leaf.
+    """
+    leaves = text.count(LEAF_SPEC_TEXT) if shared_leaves else 0
+    length = len(text) - len(LEAF_SPEC_TEXT) * leaves
+    objects, lists = text.count("{") - leaves, text.count("[") - leaves
+    commas, keys = text.count(",") - 2 * leaves, text.count(":") - 3 * leaves
+    strings = max(0, text.count('"') // 2 - 3 * leaves - keys)
+    # The parser keeps one copy of equal keys, and these are the ones that come in numbers.
+    for form in ('"children_spec"', '"$array"'):
+        keys -= 3 * (text.count(form) - leaves * (form in LEAF_SPEC_TEXT))
+    # Python keeps one copy of each number of one digit.
+    numbers = min(max(0, commas - strings - objects), max(0, length - 2 * commas))
+    width = 1 if text.isascii() and "\\u" not in text else 4
+    containers = 190 * objects + 170 * lists + 20 * commas
+    return width * length + containers + 250 * max(0, keys) + 56 * strings + 32 * numbers

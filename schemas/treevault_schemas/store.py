@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
+from treevault_schemas.budget import ACCOUNT, reserve, weigh_json
 from treevault_schemas.chunks.chunk import Buffer, Chunk, Piece, Span
 from treevault_schemas.manifest.content import Content
 from treevault_schemas.runs.checkpoints import (
@@ -218,6 +219,8 @@ def every_item(page_after: Callable[[str | None], Page[T]]) -> list[T]:
     page = page_after(None)
     items = list(page.items)
     while page.next is not None:
+        if ACCOUNT.get():  # A server has reserved for one page, and the list keeps them all.
+            reserve(2000 * len(page.items) + weigh_json(repr(page.items)))
         page = page_after(page.next)
         items += page.items
     return items

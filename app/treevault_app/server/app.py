@@ -93,7 +93,7 @@ async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
     switch_threads_often()
     settings: Settings = app.state.settings
     app.state.capacity = Capacity(settings)
-    sharing = app.state.memory.sharing
+    sharing = app.state.memory.manifest_cache
     with closing(Service(settings.data, settings.catalog, sharing)) as app.state.service:
         app.state.access = Access(settings, app.state.service)
         app.state.health = Health(app.state.service.root.ping, settings.queue_seconds)

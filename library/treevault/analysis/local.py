@@ -13,19 +13,14 @@ from treevault.analysis.results import Change, Diff, Layer, LeafStats, Nonfinite
 from treevault.analysis.statistics import leaf_stats
 from treevault.transfer.reader import Reader
 from treevault.transfer.writer import Writer
-from treevault_schemas.budget import reserve
 from treevault_schemas.errors import TooLarge
-from treevault_schemas.limits import MiB
 from treevault_schemas.runs.checkpoints import Checkpoint, Commit
 from treevault_schemas.runs.refs import Ref
 from treevault_schemas.store import Store
 from treevault_schemas.tree.paths import locate, select
-from treevault_schemas.weights import reserve_for
 
 _MAX_AVERAGED_LEAVES = 5_000_000
 """The limit counts the leaves of all the checkpoints, whose trees are in memory together."""
-_BUFFERS = 64 * MiB
-"""A batch of values and its working copies take this much memory."""
 
 
 @dataclass(frozen=True)
@@ -49,8 +44,6 @@ class LocalAnalyses:
         """Describe the values of each leaf and Zero, in the whole tree or below `path`."""
         with Reader(self.store, ref) as reader:
             place, tree = locate(reader.content.tree, path)
-            reserve(_BUFFERS)
-            reserve_for(tree, place, node=300, leaf=1200, array=2000, paths=4)
             return leaf_stats(reader, values_with_paths(tree, place))
 
     def first_nonfinite(self, run: str, strict: bool = False) -> Nonfinite | None:
@@ -59,7 +52,6 @@ class LocalAnalyses:
         Unless `strict`, masks and placeholders such as `best_loss=inf` that the run's first
         checkpoint already has do not count.
         """
-        reserve(_BUFFERS)
         return search(self.store, run, strict)
 
     def average(
@@ -79,10 +71,6 @@ class LocalAnalyses:
                     raise TooLarge(
                         f"these checkpoints have over {_MAX_AVERAGED_LEAVES} leaves together"
                     )
-            reserve(2 * _BUFFERS)
-            for reader in readers:
-                reserve_for(reader.content.tree, node=100, leaf=100, array=100)
-            reserve_for(readers[-1].content.tree, node=1200, leaf=600, array=2000, text=4, paths=1)
             writer = exits.enter_context(
                 Writer(self.store, upload, run=commit.run, compress=compress)
             )
@@ -91,10 +79,8 @@ class LocalAnalyses:
 
     @contextmanager
     def _pair(self, a: Ref, b: Ref, path: str) -> Iterator[tuple[Reader, Reader]]:
-        """Open two checkpoints, with the memory that comparing them below `path` takes."""
+        """Open two checkpoints that both have `path`."""
         with Reader(self.store, a) as before, Reader(self.store, b) as after:
-            reserve(_BUFFERS)
             for reader in before, after:
-                tree = select(reader.content.tree, path)
-                reserve_for(tree, node=1100, leaf=900, array=600, text=2, paths=2)
+                select(reader.content.tree, path)
             yield before, after

@@ -15,7 +15,6 @@ from treevault.analysis.results import Nonfinite
 from treevault.analysis.statistics import leaf_stats, scalar_figures, survey
 from treevault.transfer.progress import progress
 from treevault.transfer.reader import Reader
-from treevault_schemas.budget import reserve, temporarily
 from treevault_schemas.chunks.chunk import hash_of
 from treevault_schemas.errors import NotFound
 from treevault_schemas.runs.checkpoints import Checkpoint
@@ -23,7 +22,6 @@ from treevault_schemas.runs.refs import Ref
 from treevault_schemas.store import Store, every_item
 from treevault_schemas.tree.arrays import Array
 from treevault_schemas.tree.nodes import Tree, form_of
-from treevault_schemas.weights import reserve_for
 
 _REMEMBERED = 250_000
 
@@ -47,12 +45,7 @@ def search(store: Store, run: str, strict: bool) -> Nonfinite | None:
     with progress(f"Searching {run}", sum(each.nbytes for each in checkpoints)) as advance:
         for number, checkpoint in enumerate(checkpoints):
             # Retention may have removed it since it was listed.
-            with (
-                temporarily(),
-                suppress(NotFound),
-                Reader(store, Ref(run, checkpoint.step)) as reader,
-            ):
-                reserve_for(reader.content.tree, leaf=400, array=800, paths=2)
+            with suppress(NotFound), Reader(store, Ref(run, checkpoint.step)) as reader:
                 found = _nonfinite_leaves(reader, seen)
                 if previous is None and not strict:
                     excused = _excused(store, found, checkpoints[number + 1 :])
@@ -65,7 +58,6 @@ def search(store: Store, run: str, strict: bool) -> Nonfinite | None:
                     if not math.isfinite(value) and checkpoint.step >= placeholders.get(name, 0)
                 }
                 if new or metrics:
-                    reserve(sum(3000 + 4 * len(path) for path, _ in new))
                     leaves = tuple(leaf_stats(reader, new))
                     return Nonfinite(checkpoint.ref, checkpoint.step, previous, leaves, metrics)
                 excused = {path: count.inf for path, _, count in found}
@@ -121,7 +113,6 @@ def _excused(
     if found and later:
         with suppress(NotFound):
             tree = store.manifest(Ref(later[0].run, later[0].step)).content.tree
-            reserve_for(tree, leaf=250, paths=1)
             following = dict(values_with_paths(tree))
 
     def on_purpose(path: str, leaf: Tree, count: _Count) -> bool:

@@ -3,14 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from treevault_schemas.budget import reserve
 from treevault_schemas.errors import PathNotFound
 from treevault_schemas.tree.arrays import Array
-from treevault_schemas.tree.nodes import Node, Tree, descendants
+from treevault_schemas.tree.nodes import Node, Tree
 from treevault_schemas.tree.paths import entry, walk
-
-_ROW_BYTES = 350
-"""A row takes this much memory, with its numbers and its place among the arrays seen."""
 
 
 @dataclass(slots=True)
@@ -48,7 +44,6 @@ def outline(tree: Tree, path: str = "") -> list[Row]:
     >>> [(row.path, row.leaves) for row in outline(Node("builtins.list", [1, 2]))]
     [('', 2), ('[0]', 1), ('[1]', 1)]
     """
-    reserve(_ROW_BYTES * sum(1 for _ in descendants(tree)))
     rows: list[Row] = []
     _add(rows, {}, [tree], path, 0)
     return rows

@@ -10,14 +10,14 @@ from typing import IO
 
 from treevault.transfer.sources import Source
 from treevault.transfer.writer import Writer
-from treevault_schemas.budget import Meter, reserve
+from treevault_schemas.budget import reserve
 from treevault_schemas.chunks.chunk import CHUNK_SIZE, SMALL_LEAF, Buffer
 from treevault_schemas.errors import InvalidInput, StorageFull
 from treevault_schemas.manifest.files import file_form
 from treevault_schemas.tree.arrays import Array
 
-ARRAY_BYTES, _CHUNK_BYTES = 700, 450
-"""A writer's records of an array, and of each further chunk, take this much memory."""
+ARRAY_BYTES = 700
+"""A writer's records of an array take this much memory."""
 
 
 def take(body: IO[bytes], size: int) -> bytes:
@@ -32,16 +32,14 @@ def take(body: IO[bytes], size: int) -> bytes:
 def pieces(body: IO[bytes], size: int) -> Iterator[bytes]:
     """Read the next `size` bytes, a chunk at a time."""
     for start in range(0, size, CHUNK_SIZE):
-        if start:
-            reserve(_CHUNK_BYTES)
         yield take(body, min(CHUNK_SIZE, size - start))
 
 
 def join_text(buffers: Iterable[Buffer]) -> bytearray:
     """Join the bytes of a text, and reserve the memory to decode them as they arrive."""
-    data, meter = bytearray(), Meter()
+    data = bytearray()
     for buffer in buffers:
-        meter.add(2 * len(buffer))
+        reserve(3 * len(buffer))
         data += buffer
     if not data.isascii():  # One wide character widens the whole string.
         reserve(5 * len(data))

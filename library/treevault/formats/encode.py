@@ -15,7 +15,6 @@ from treevault_schemas.tree.nodes import DICT, LIST, ZERO, Node, Tree, descendan
 from treevault_schemas.tree.scalars import Json, Scalar, encode_scalar, is_text
 from treevault_schemas.tree.treespec import encode_treespec
 from treevault_schemas.tree.types import Types, describe, encode_types
-from treevault_schemas.weights import reserve_for
 
 Pack = Callable[[Json, Callable[[Array], Json]], bytes]
 """A Pack serializes data, calling the function for what is to stand in the place of each Array."""
@@ -53,13 +52,6 @@ def encode_document(
     return {"$types": described} | (document if is_object else {"$tree": document})
 
 
-def reserve_document(view: View, flat: bool, copies: int) -> None:
-    """Reserve for the document, and for so many `copies` of its text as serializing it makes."""
-    reserve_for(
-        view.tree, node=800 if flat else 400, leaf=200 if flat else 60, array=450, text=copies
-    )
-
-
 def serialize(
     view: View, document: Json, pack: Pack, speller: Callable[[Form], Spell]
 ) -> Iterator[Buffer]:
@@ -73,7 +65,6 @@ def serialize(
         return gap
 
     texts = pack(document, leave_gap).split(pack(gap, leave_gap))
-    view.reserve_buffers(arrays)
 
     def buffers() -> Iterator[Buffer]:
         for text, array, content in zip(texts[:-1], arrays, view.contents(arrays), strict=True):

@@ -7,19 +7,18 @@ The structure is JSON: `{"tree": <the document, with {"$entry": name} for each a
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache
-from sys import getsizeof
 from typing import NamedTuple
 
 from treevault.formats.body import ARRAY_BYTES
 from treevault.formats.decode import decode_document
-from treevault.formats.encode import encode_document, reserve_document
+from treevault.formats.encode import encode_document
 from treevault.formats.json import pack
 from treevault.formats.parsed import check_plain, parse_within, read_form, too_many
 from treevault.formats.ties import PATH_LIMIT
 from treevault.formats.view import View
 from treevault.transfer.sources import Source
 from treevault.transfer.writer import Writer
-from treevault_schemas.budget import Meter, reserve
+from treevault_schemas.budget import reserve
 from treevault_schemas.errors import InvalidInput, TooLarge
 from treevault_schemas.limits import DEFAULT_LIMITS
 from treevault_schemas.manifest.content import Content
@@ -31,8 +30,6 @@ from treevault_schemas.tree.types import Types
 
 MAX_INDEX_BYTES = 100_000_000
 """The most that is parsed in memory of a flat file, and stock safetensors' limit on a header."""
-_ENTRY_BYTES = 1000
-"""What an entry takes in memory beside its name, with its row in the file's header."""
 
 
 class Entry(NamedTuple):
@@ -51,10 +48,8 @@ def list_entries(
     keys are served first, and a later name gets `~2`, `~3`, ….
     """
     found: list[tuple[int, Entry]] = []
-    meter = Meter()
     letters = size = 0
     for rank, item in _walk(view, view.tree, None, view.path, 0):
-        meter.add(_ENTRY_BYTES + 5 * getsizeof(item.name) + getsizeof(item.path))
         found.append((rank, item))
         letters, size = letters + len(item.name), size + item.array.form.nbytes
         check_index(letters, "the list of names")
@@ -108,8 +103,6 @@ def is_bare(tree: Tree, entries: list[Entry], read_as: Callable[[Form], Form]) -
 
 
 def encode_structure(view: View, entries: list[Entry]) -> bytes:
-    reserve_document(view, False, 12)  # It is JSON within JSON.
-    reserve(sum(12 * len(item.name.encode()) for item in entries))
     first: dict[Array, str] = {}
     listed: dict[str, Json] = {}
     flags_of = cache(encode_form)

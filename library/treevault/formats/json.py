@@ -9,7 +9,7 @@ from pathlib import Path
 
 from treevault.formats.body import join_text
 from treevault.formats.decode import decode_document
-from treevault.formats.encode import Spell, encode_document, reserve_document, serialize
+from treevault.formats.encode import Spell, encode_document, serialize
 from treevault.formats.numbers import is_small, to_numbers
 from treevault.formats.parsed import parse_within
 from treevault.formats.view import View
@@ -35,7 +35,6 @@ def read(body: io.BufferedReader, writer: Writer, known_types: Types, scratch: P
 
 
 def write(view: View, flat: bool = False) -> Iterator[Buffer]:
-    reserve_document(view, flat, 7)  # One wide character widens a whole string.
     return serialize(view, encode_document(view.tree, view.types, flat), pack, _speller)
 
 

@@ -29,7 +29,6 @@ class Layout:
 
     def stream(self, start: int = 0, stop: int | None = None) -> Iterator[Buffer]:
         """Give the verified bytes from `start` up to `stop`, reading only their chunks."""
-        self._view.reserve_buffers(self._arrays)
         return gather(self._between(start, self.size if stop is None else min(stop, self.size)))
 
     def _between(self, start: int, stop: int) -> Iterator[Buffer]:

@@ -8,7 +8,7 @@ from pathlib import Path
 import msgpack
 
 from treevault.formats.decode import decode_document
-from treevault.formats.encode import Spell, encode_document, reserve_document, serialize
+from treevault.formats.encode import Spell, encode_document, serialize
 from treevault.formats.unpack import unpack
 from treevault.formats.view import View
 from treevault.transfer.writer import Writer
@@ -31,7 +31,6 @@ def read(body: io.BufferedReader, writer: Writer, known_types: Types, scratch: P
 
 
 def write(view: View, flat: bool = False) -> Iterator[Buffer]:
-    reserve_document(view, flat, 4)
     return serialize(view, encode_document(view.tree, view.types, flat, _scalar), _pack, _speller)
 
 

@@ -89,7 +89,6 @@ def write(view: View) -> Iterator[Buffer]:
         structure = encode_structure(view, entries)
         check_index(len(structure) + 128, "the structure")
         members = chain(members, [(STRUCTURE, Form("uint8", (len(structure),)), [structure])])
-    view.reserve_buffers(item.array for item in entries)
     return _zip(members)
 
 

@@ -1,16 +1,14 @@
 """What a parser hands over: plain Python data, of a bounded amount, with its faults in place."""
 
 import math
-import sys
 
 from treevault.formats.body import ARRAY_BYTES
-from treevault_schemas.budget import reserve, temporarily
+from treevault_schemas.budget import reserve, weigh_json
 from treevault_schemas.errors import InvalidInput, TooLarge
 from treevault_schemas.json.strict import Fault, parse_with_faults
 from treevault_schemas.limits import Limits, MiB
 from treevault_schemas.tree.arrays import Form, decode_form
 from treevault_schemas.tree.scalars import Json, is_text
-from treevault_schemas.weights import weigh_json
 
 MAX_NESTING = 198
 """How deep a context or a scalar may nest within its node or leaf."""
@@ -98,9 +96,7 @@ def parse_within(text: str, limits: Limits, *, tree: bool = False) -> Json:
 
     `tree` says that the text is a document, whose plain values are nodes.
     """
-    with temporarily():
-        reserve(2 * sys.getsizeof(text))
-        commas, containers, empty = _count(text)
+    commas, containers, empty = _count(text)
     plain = tree and '"$' not in text and '"\\u0024' not in text
     if plain and 1 + commas + max(0, containers - empty) > limits.nodes:
         raise too_many(limits)

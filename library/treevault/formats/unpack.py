@@ -10,7 +10,6 @@ from contextlib import suppress
 from enum import Enum
 
 from treevault.formats.body import (
-    ARRAY_BYTES,
     bytes_leaf,
     check_end,
     pieces,
@@ -20,7 +19,7 @@ from treevault.formats.body import (
 from treevault.formats.decode import NODE_KEYS, decode_array
 from treevault.formats.parsed import MAX_NESTING, check_plain, most_values, too_deep, too_many
 from treevault.transfer.writer import Writer
-from treevault_schemas.budget import Meter
+from treevault_schemas.budget import reserve
 from treevault_schemas.chunks.chunk import SMALL_LEAF
 from treevault_schemas.errors import InvalidInput, TooLarge
 from treevault_schemas.tree.arrays import Form
@@ -75,7 +74,6 @@ class _Parser:
         self.body, self.writer, self.limits = body, writer, writer.limits
         self.values_left = most_values(self.limits)
         self.arrays_left = self.nodes_left = self.limits.nodes
-        self.meter = Meter()
         self.unsure = 0
         """How many of the keys above this value are among `_UNSURE_KEYS`."""
         self.bytes_left = self.limits.manifest_bytes
@@ -125,14 +123,14 @@ class _Parser:
             raise TooLarge(
                 f"the data outside arrays passes the limit of {self.limits.manifest_bytes} bytes"
             )
-        self.meter.add(60 + size * (1 if size < SMALL_LEAF else 2))
+        reserve(60 + size * (1 if size < SMALL_LEAF else 2))
         return take(self.body, size)
 
     def _string(self, size: int) -> str:
         try:
             data = self._held(size)
             if not data.isascii():
-                self.meter.add(30 + 4 * size)
+                reserve(30 + 4 * size)
             return data.decode()
         except UnicodeDecodeError:
             raise InvalidInput("a string is not UTF-8; bytes go in a bin") from None
@@ -164,7 +162,7 @@ class _Parser:
             self._count(size)
             if size > self.limits.nodes + 64:  # It may be a shape.
                 raise too_many(self.limits)
-        self.meter.add(_LIST_BYTES + _ITEM_BYTES * size)
+        reserve(_LIST_BYTES + _ITEM_BYTES * size)
         items: list[Json] = []
         try:
             for _ in range(size):
@@ -177,9 +175,9 @@ class _Parser:
         return items
 
     def _map(self, size: int, place: _Place, depth_left: int) -> Json:
-        before, metered = (self.values_left, self.bytes_left), self.meter.used
+        before = self.values_left, self.bytes_left
         self._open(size + 1, depth_left)
-        self.meter.add(_MAP_BYTES + _PAIR_BYTES * size)
+        reserve(_MAP_BYTES + _PAIR_BYTES * size)
         data: dict[Json, Json] = {}
         for _ in range(size):
             key = self.value(_PLAIN, depth_left - 1)
@@ -209,12 +207,10 @@ class _Parser:
                 raise too_many(self.limits)
             if type(leaf) is bytes:
                 self.bytes_left -= len(leaf)
-            self.meter.used = metered
-            self.meter.add(len(leaf) + 60 if type(leaf) is bytes else ARRAY_BYTES)
+                reserve(len(leaf))
             return leaf
         if place is _PLAIN and data == LEAF_SPEC and list(data) == list(LEAF_SPEC):
             self.values_left, self.bytes_left = before
-            self.meter.used = metered
             return LEAF_SPEC
         return data
 

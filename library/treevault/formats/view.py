@@ -7,7 +7,6 @@ import numpy as np
 from treevault.transfer.boxes import Selection, boxes_between, parse_slice, shape_of, whole
 from treevault.transfer.plan import Target
 from treevault.transfer.reader import Reader
-from treevault_schemas.budget import reserve
 from treevault_schemas.chunks.chunk import CHUNK_SIZE, SMALL_LEAF, Buffer
 from treevault_schemas.errors import InvalidInput, TooLarge
 from treevault_schemas.limits import GiB, MiB
@@ -63,16 +62,6 @@ class View:
             if not small:
                 yield self._stream(array)
         yield from self._read_small(batch, size)
-
-    def reserve_buffers(self, arrays: Iterable[Array]) -> None:
-        """Reserve the memory in which these arrays pass, one after the other."""
-        size, most = 0, 6 * CHUNK_SIZE
-        for array in arrays:
-            stored, _ = self._slices.get(array, (array, None))
-            size += stored.form.nbytes
-            if type(stored.data) is Sharded and stored.form.nbytes > 2 * CHUNK_SIZE:
-                most = 20 * CHUNK_SIZE
-        reserve(min(4 * size, most))
 
     def between(self, array: Array, start: int, stop: int) -> Iterator[Buffer]:
         """Read the bytes of an array from `start` up to `stop`, which may split its items."""

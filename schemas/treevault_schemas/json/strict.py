@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import NoReturn
 
-from treevault_schemas.budget import is_large_request
+from treevault_schemas.budget import LEAF_SPEC_TEXT, is_large_request, reserve, weigh_json
 from treevault_schemas.errors import InvalidInput
 from treevault_schemas.tree.scalars import Json
 
@@ -58,6 +58,13 @@ def parse_with_faults(text: str) -> Json:
     [Fault(cause='1e999 overflows float64'), Fault(cause="the key 'a' occurs twice")]
     """
     return _parse(text, Fault, nan=True)
+
+
+def parse_manifest(data: bytes | bytearray | memoryview, what: str) -> Json:
+    """Parse JSON that holds a treespec, once there is memory for the data and for its tree."""
+    text = decode_text(data)
+    reserve(weigh_json(text, shared_leaves=True))
+    return parse_json(text, what, shared=json.loads(LEAF_SPEC_TEXT))
 
 
 def decode_text(data: bytes | bytearray | memoryview) -> str:

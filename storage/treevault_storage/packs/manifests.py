@@ -8,9 +8,9 @@ from treevault_schemas.chunks.chunk import Chunk, scratch
 from treevault_schemas.chunks.reading import read_chunks
 from treevault_schemas.chunks.slots import chunks_by_slot
 from treevault_schemas.errors import Damaged, InvalidInput, TooLarge, Unavailable
+from treevault_schemas.json.strict import parse_manifest
 from treevault_schemas.limits import UNLIMITED
 from treevault_schemas.manifest.content import Content, decode_content
-from treevault_schemas.weights import parse_manifest
 from treevault_storage.packs.files import Packs
 from treevault_storage.packs.recent import Recent
 from treevault_storage.packs.uses import Stored

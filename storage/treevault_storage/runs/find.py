@@ -6,19 +6,20 @@ from bisect import insort
 from collections.abc import Iterable, Iterator
 from fnmatch import translate
 
+from treevault_schemas.budget import weigh_json
 from treevault_schemas.errors import TooLarge
 from treevault_schemas.limits import MiB
 from treevault_schemas.manifest.content import dumps
 from treevault_schemas.runs.checkpoints import Checkpoint, Search
 from treevault_schemas.tree.scalars import decode_meta, encode_meta
-from treevault_schemas.weights import reserve_row
 from treevault_storage.log.records import Records
 from treevault_storage.runs.listing import every_run
 from treevault_storage.runs.state import Entry, RunState, score
 
 _FEW_RUNS = 100
 """Beyond this many, one scan of all checkpoints is quicker than a scan for each run."""
-_MOST_BYTES = 128 * MiB
+_MOST_BYTES = 600 * MiB
+"""The most memory that the results may take."""
 
 _Rank = tuple[float, int]
 
@@ -48,7 +49,7 @@ def find(records: Records, search: Search) -> list[Checkpoint]:
 
 class _Best:
     def __init__(self, search: Search) -> None:
-        self._search, self._size, self._most = search, 0, 0
+        self._search, self._size = search, 0
         self._found: list[tuple[_Rank, RunState, Entry, int]] = []
         # Parsing is the cost, and a text that lacks a wanted string cannot match.
         self._signs = [
@@ -64,16 +65,14 @@ class _Best:
             rank = _rank(entry, search)
             if rank is None or self.is_closed_to(rank) or not _has(entry, search):
                 continue
-            self._size += len(text)
+            size = 2000 + (weigh_json(text.decode()) if len(text) > 1000 else 0)
+            self._size += size
             if search.limit is None:
-                self._found.append((rank, run, entry, len(text)))
+                self._found.append((rank, run, entry, size))
             else:
-                insort(self._found, (rank, run, entry, len(text)), key=lambda item: item[0])
+                insort(self._found, (rank, run, entry, size), key=lambda item: item[0])
                 if len(self._found) > search.limit:
                     self._size -= self._found.pop()[3]
-            if self._size > self._most:  # A row that only takes another's place needs no more.
-                reserve_row(text)
-                self._most = self._size
             if self._size > _MOST_BYTES:
                 raise TooLarge("too many checkpoints match; narrow the search, or give it a limit")
 

@@ -6,7 +6,6 @@ import re
 from treevault_schemas.json.dataclasses import decode
 from treevault_schemas.manifest.content import dumps
 from treevault_schemas.runs.checkpoints import Event, Page
-from treevault_schemas.weights import reserve_row
 from treevault_storage.log.records import Records
 from treevault_storage.runs.listing import PAGE_BYTES
 from treevault_storage.runs.state import RunState
@@ -30,7 +29,6 @@ def page_of_events(records: Records, name: str | None, after: int, limit: int) -
             if name in (None, event["run"], former) or event["run_id"] in ids:
                 if len(events) == limit or size > PAGE_BYTES:
                     return Page(events, str(events[-1].id))
-                reserve_row(text)
                 events.append(decode(Event, event))
                 size += len(text)
     return Page(events, None)

@@ -6,18 +6,16 @@ from collections.abc import Iterator
 
 from treevault_schemas.limits import MiB
 from treevault_schemas.runs.checkpoints import Checkpoint, Page, Run
-from treevault_schemas.weights import reserve_row
 from treevault_storage.log.records import Records
 from treevault_storage.runs.state import RunState
 
-PAGE_BYTES = 8 * MiB
+PAGE_BYTES = MiB
 """A page ends early once its items have this much JSON."""
 
 
 def every_run(records: Records, prefix: str = "", after: str = "") -> Iterator[RunState]:
     """Give the runs that have a checkpoint and whose names start with `prefix`."""
     for rest, text in records.scan_text(f"run/{prefix}", after):
-        reserve_row(text)
         if (state := json.loads(text))["count"]:
             yield RunState(records, prefix + rest, **state)
 
@@ -43,7 +41,6 @@ def page_of_checkpoints(run: RunState, after: int | None, limit: int) -> Page[Ch
     for _, text in run.records.scan_text(f"step/{run.id}/", start, limit + 1):
         if len(items) == limit or size > PAGE_BYTES:
             return Page(items, str(items[-1].step))
-        reserve_row(text)
         entry = json.loads(text)
         items.append(run.checkpoint(entry, tags[entry["step"]]))
         size += len(text)

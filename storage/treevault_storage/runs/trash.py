@@ -8,7 +8,6 @@ from treevault_schemas.errors import Conflict, NotFound
 from treevault_schemas.runs.checkpoints import Checkpoint, Deletion
 from treevault_schemas.runs.refs import LATEST, Ref
 from treevault_schemas.tree.scalars import Json
-from treevault_schemas.weights import reserve_row
 from treevault_storage.clock import DAY, as_datetime, now
 from treevault_storage.log.records import Records
 from treevault_storage.packs.uses import count_manifest
@@ -111,7 +110,6 @@ def deletions(records: Records, name: str | None) -> list[Deletion]:
         texts = (records.get_text(_key(id)) or b"" for id in RunState.load(records, name).deletions)
     listed = []
     for text in texts:
-        reserve_row(text)
         if not _is_expired(deletion := json.loads(text)):
             run = RunState.load(records, deletion["run"])
             deleted, expires = (as_datetime(deletion["time"] + later) for later in (0, KEPT_FOR))

@@ -19,7 +19,7 @@ from tests.servers import Server
 from treevault.client import wire
 from treevault_app.server.limits.concurrency import Budget
 from treevault_app.server.limits.memory import Memory
-from treevault_schemas.budget import reserve, temporarily
+from treevault_schemas.budget import reserve
 from treevault_schemas.chunks.chunk import Piece, chunk_hash
 from treevault_schemas.errors import TooLarge, Unavailable
 from treevault_schemas.manifest.content import Content, dumps
@@ -115,18 +115,14 @@ def test_a_reply_counts_until_its_reader_has_taken_it(tmp_path):
         eventually(lambda: httpx.get(server.url + target).is_success)
 
 
-def test_a_list_counts_against_the_budget(tmp_path):
-    meta = {"rows": [{}] * 900}
+def test_a_list_with_large_labels_comes_in_short_pages(tmp_path):
+    meta = {"rows": "x" * 400_000}
     with treevault.open(tmp_path / "data") as vault:
-        for step in range(60):
+        for step in range(6):
             vault.save("r", step, meta=meta)
-    with (
-        Server(tmp_path / "data", tree_memory="8MiB") as server,
-        httpx.Client(base_url=server.url, timeout=60, trust_env=False) as http,
-    ):
-        for target in "/v1/find", "/v1/history", "/v1/runs/r/checkpoints":
-            problem(http.get(target), 413, "too_large")
-            assert len(http.get(f"{target}?limit=5").json()["items"]) == 5
+    with Server(tmp_path / "data") as server:
+        page = httpx.get(f"{server.url}/v1/runs/r/checkpoints", timeout=60).json()
+    assert 0 < len(page["items"]) < 6 and page["next"]
 
 
 def test_slow_transfers_hold_up_no_load_and_no_save(tmp_path):
@@ -213,14 +209,13 @@ def test_small_requests_pass_while_a_large_one_waits():
     budget, done = Memory(400 * MiB, 3600), threading.Event()
 
     def hold():
-        with temporarily():
-            reserve(370 * MiB)
-            done.wait()
+        reserve(370 * MiB)
+        done.wait()
 
     with ThreadPoolExecutor(2) as pool:
         pool.submit(as_request, budget, hold)
         eventually(lambda: budget.used)
-        large = pool.submit(as_request, budget, lambda: reserve(25 * MiB))
+        large = pool.submit(as_request, budget, lambda: reserve(28 * MiB))
         try:
             as_request(budget, lambda: reserve(20 * MiB))
             assert not large.done()

@@ -8,6 +8,7 @@ from fastapi import Request
 from treevault_app.server.auth.authenticate import Access
 from treevault_app.server.auth.roles import Caller, declared_role
 from treevault_app.server.http.middleware import Exchange
+from treevault_app.server.limits import estimates
 from treevault_app.server.projects.service import Service
 from treevault_schemas.errors import Forbidden, InvalidInput
 from treevault_storage.repository import Repository
@@ -16,11 +17,13 @@ _LONGEST_KEY = 255
 
 
 async def admit(request: Request) -> None:
-    """Refuse a caller who lacks the route's role. The app runs this before every route."""
+    """Refuse a caller who lacks the route's role, and reserve memory. Runs before every route."""
     exchange = _exchange(request)
     if exchange.check_again is None:
         await check_again(request)
         exchange.check_again = partial(check_again, request)
+        state = request.app.state
+        await state.capacity.reserve(estimates.on_entry(request, state.memory.total))
 
 
 async def check_again(request: Request) -> None:

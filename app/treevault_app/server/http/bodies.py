@@ -8,7 +8,7 @@ from starlette.requests import ClientDisconnect, Request
 
 from treevault_app.server.http.middleware import Exchange
 from treevault_schemas.errors import InvalidInput
-from treevault_schemas.limits import KiB, MiB
+from treevault_schemas.limits import KiB
 
 _READ_AHEAD = 64 * KiB
 
@@ -66,12 +66,6 @@ class _Blocking(io.RawIOBase):
         # A large read is filled in one trip to the loop; reading ahead waits for nothing more.
         wanted = len(view) if len(view) > _READ_AHEAD else min(1, len(view))
         return asyncio.run_coroutine_threadsafe(self._body.fill(view, wanted), self._loop).result()
-
-
-async def reserve_small_body(request: Request) -> None:
-    """Reserve memory for a body that is about to be received whole, within the default limit."""
-    size = request.state.exchange.size
-    await request.app.state.capacity.reserve(2 * min(2 * MiB, 2 * MiB if size is None else size))
 
 
 def media_type(request: Request) -> str:

@@ -15,11 +15,11 @@ from treevault_schemas.budget import reserve
 from treevault_schemas.chunks.chunk import CHUNK_SIZE, Piece, scratch
 from treevault_schemas.errors import InvalidInput, TooLarge
 from treevault_schemas.json.dataclasses import decode
+from treevault_schemas.json.strict import parse_manifest
 from treevault_schemas.limits import Limits
 from treevault_schemas.manifest.content import Content, decode_content
 from treevault_schemas.runs.checkpoints import Commit, decode_metrics
 from treevault_schemas.tree.scalars import Json, decode_meta
-from treevault_schemas.weights import parse_manifest
 
 BATCH_BYTES = CHUNK_SIZE
 """What one request holds in memory before it is stored."""

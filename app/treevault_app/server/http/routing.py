@@ -8,7 +8,7 @@ from fastapi.routing import APIRoute
 
 from treevault_app.server.auth.authorize import admit, repository_of
 from treevault_app.server.auth.roles import declared_role
-from treevault_app.server.http.bodies import media_type, reserve_small_body
+from treevault_app.server.http.bodies import media_type
 from treevault_app.server.http.errors import PROBLEM_JSON, problem_of, wrong_media_type
 from treevault_app.server.http.replies import JsonReply
 from treevault_app.server.limits.concurrency import Capacity
@@ -18,7 +18,6 @@ from treevault_schemas.json.strict import decode_text, parse_json
 from treevault_schemas.limits import KiB
 from treevault_schemas.runs.refs import Ref, make_ref
 from treevault_schemas.tree.scalars import Json
-from treevault_schemas.weights import weigh_json
 from treevault_storage.repository import Repository
 
 RunInPath = Annotated[str, Path(description="The run's name.", examples=["gpt2"])]
@@ -103,7 +102,6 @@ class _StrictRoute(APIRoute):
                 return await handle(request)
             if media_type(request) != "application/json":
                 raise wrong_media_type(media_type(request), ["application/json"])
-            await reserve_small_body(request)
             return await handle(_StrictRequest(request.scope, request.receive))
 
         return handle_strictly
@@ -115,9 +113,7 @@ class _StrictRequest(Request):
             text = decode_text(await self.body())
             capacity: Capacity = self.app.state.capacity
             if len(text) <= _PARSED_AT_ONCE:
-                await capacity.reserve(len(text) + 2 * weigh_json(text))
                 return parse_json(text, "the body")
-            await capacity.reserve(len(text) + 2 * await capacity.parse(weigh_json, text))
             return await capacity.parse(parse_json, text, "the body")
         except TreevaultError as error:
             raise problem_of(error) from None

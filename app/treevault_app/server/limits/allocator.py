@@ -29,12 +29,6 @@ def collect_less_often() -> None:
     gc.set_threshold(10_000)
 
 
-def return_free_memory() -> None:
-    """Hand glibc's free pages back, since Python takes those for a tree's objects elsewhere."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
-
-
 def switch_threads_often() -> None:
     """Pass the GIL on sooner, since a small request waits for it dozens of times."""
     sys.setswitchinterval(0.001)

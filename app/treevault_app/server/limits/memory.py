@@ -1,81 +1,103 @@
-"""The one budget for a worker's trees and for the buffers of their bytes.
+"""The one budget for a worker's trees, lists and buffers.
 
-A request reserves an estimate before it builds anything large, and waits if that does not fit.
-Decoded manifests count too. They are shared by their readers, and kept while there is room.
+A request reserves an estimate as it enters, and again when it opens or receives a tree, whose size
+only then shows. A request that does not fit waits. Decoded manifests count too: their readers
+share them, and they are kept while there is room.
 """
 
+import ctypes
 import gc
+import platform
 import threading
 import time
 import uuid
 import weakref
-from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
+from cachetools import LRUCache
+from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from treevault_app.server.limits.allocator import return_free_memory
-from treevault_schemas.budget import ACCOUNT, LARGE, temporarily
+from treevault_app.server.limits import estimates
+from treevault_schemas.budget import ACCOUNT, LARGE
 from treevault_schemas.errors import TooLarge, Unavailable
 from treevault_schemas.limits import KiB, MiB
 from treevault_schemas.manifest.content import Content
-from treevault_schemas.weights import weigh_content
-from treevault_storage.packs.manifests import Share
 
-_SMALL = 24 * MiB
-"""Only requests that need no more may use the budget's last 16th, so they seldom have to wait."""
-_KEPT_MANIFESTS = 64
+Estimate = Callable[[Content, estimates.Weight], int]
+"""Gives the bytes that a request needs to work on a manifest."""
 _SOCKET_BYTES = 64 * KiB
-"""A reply of this size is taken by the kernel at once, however slow its reader is."""
+"""The kernel takes a reply of this size at once, however slow its reader is."""
+_STEP = 64 * KiB
+"""A parser reserves for every value, so an account takes the budget's lock only once a step."""
 
 
 class Account:
-    """What one request holds. It is made on the event loop's thread, which must never wait."""
+    """The memory that one request holds."""
 
-    def __init__(self, memory: "Memory") -> None:
-        self._memory, self._loop_thread = memory, threading.get_ident()
-        self.reserved = self.peak = 0
+    def __init__(self, memory: "Memory", estimate: Estimate) -> None:
+        self._memory, self._estimate = memory, estimate
+        self._loop_thread = threading.get_ident()
+        self.reserved = self.peak = self._spare = self._for_reading = 0
         self.closed = False
         self.manifest: Content | None = None
-        """The last one that it was given, since a request may keep a tree and drop its Content."""
+        """The last manifest that the request opened. It may keep the tree and drop the Content."""
 
-    def reserve(self, nbytes: int, wait: bool = True) -> None:
-        if self.closed:  # A task that the request started has outlived it.
-            return
-        self._memory.take(self, nbytes, wait and threading.get_ident() != self._loop_thread)
-        if self.peak < LARGE <= self.reserved:
-            return_free_memory()
-        self.peak = max(self.peak, self.reserved)
+    def reserve(self, nbytes: int) -> None:
+        if self._spare < nbytes and not self.closed:  # A task can outlive its request.
+            step = max(nbytes - self._spare, _STEP)
+            # The event loop must never wait. `Capacity.reserve` tries again in a thread.
+            self._memory.take(self, step, wait=threading.get_ident() != self._loop_thread)
+            self._spare += step
+            if self.peak < LARGE <= self.reserved:
+                _return_free_pages()
+            self.peak = max(self.peak, self.reserved)
+        self._spare -= nbytes
 
-    def release(self, nbytes: int) -> None:
-        self.reserved -= nbytes
-        self._memory.give_back(nbytes)
+    def resize(self, nbytes: int) -> None:
+        """Hold `nbytes` in all, now that the data of the earlier steps is gone."""
+        self._spare = 0
+        if nbytes > self.reserved:
+            self.reserve(nbytes - self.reserved)
+        else:
+            self._memory.give_back(self.reserved - nbytes)
+            self.reserved = nbytes
+
+    def reserve_to_read(self, content: Content, weight: estimates.Weight) -> None:
+        """Reserve for the largest manifest that the request has opened so far."""
+        needed = max(self._for_reading, self._estimate(content, weight))
+        self.reserve(needed - self._for_reading)
+        self._for_reading = needed
 
 
 class Memory:
     def __init__(self, total: int, patience: float) -> None:
-        self._total, self._patience, self.used = total, patience, 0
+        self.total, self._patience, self.used = total, patience, 0
         self._changed = threading.Condition()  # Its lock is reentrant, as finalizers need.
         self._holders: set[Account] = set()
         self._stuck: set[Account] = set()
         """The accounts that have found too little since memory last came back."""
         self._decoding: set[str] = set()
         self._alive = weakref.WeakValueDictionary[str, Content]()
-        self._kept = OrderedDict[str, Content]()
-        self._weights: dict[int, int] = {}
+        self._weights: dict[int, estimates.Weight] = {}
+        room = total // 8
+        self._kept: LRUCache[str, Content] = LRUCache(
+            room, lambda content: min(max(self._held_by(content), room // 64), room)
+        )
 
     def take(self, account: Account, nbytes: int, wait: bool) -> None:
         with self._changed:
-            needed = account.reserved + self._weight_of(account.manifest) + nbytes
-            limit = self._total - (self._total // 16 if needed > _SMALL else 0)
+            needed = account.reserved + self._held_by(account.manifest) + nbytes
+            # The last 16th is only for small requests, so that they pass while a large one runs.
+            limit = self.total - (self.total // 16 if needed > self.total // 15 else 0)
             if needed > limit:
                 raise self._too_large(needed)
             deadline = time.monotonic() + self._patience
             while self.used + nbytes > limit:
                 if self._kept:
-                    self._kept.popitem(last=False)
+                    self._kept.popitem()
                 elif not wait or time.monotonic() > deadline:
                     raise _busy()
                 elif self._can_wait(account):
@@ -96,9 +118,9 @@ class Memory:
             self._changed.notify_all()
 
     @contextmanager
-    def account(self) -> Iterator[Account]:
-        """Open an account for the block, and for the threads that take over its context."""
-        token = ACCOUNT.set(account := Account(self))
+    def account(self, estimate: Estimate = lambda content, weight: 0) -> Iterator[Account]:
+        """Open an account for the block, and for the threads that inherit its context."""
+        token = ACCOUNT.set(account := Account(self, estimate))
         try:
             yield account
         finally:
@@ -109,63 +131,62 @@ class Memory:
                 if account in self._holders:
                     self._holders.remove(account)
                     account.manifest = None
-                    account.release(account.reserved)
+                    account.resize(0)
 
-    def sharing(self) -> Share:
-        """Make the `share` of one opened repository. A manifest reads its parts through that."""
-        own = uuid.uuid4().hex
+    def manifest_cache(self) -> Callable[[str, Callable[[], Content]], Content]:
+        """Make the function through which one opened repository decodes its manifests."""
+        own = uuid.uuid4().hex  # A manifest reads its parts through the repository that decoded it.
         return lambda hashes, decode: self.manifest(own + hashes, decode)
 
     def manifest(self, key: str, decode: Callable[[], Content]) -> Content:
-        """Give the one decoded copy of a manifest, which counts for as long as anyone has it."""
+        """Return the one decoded copy of a manifest, and reserve what the request needs for it."""
         if not isinstance(account := ACCOUNT.get(), Account) or account.closed:
-            # A worker thread asks. Its account is made here, so it does not wait either.
-            with self.account():
+            with self.account():  # A background thread asks, outside any request.
                 return self.manifest(key, decode)
+        account.manifest = None
+        content = self._decode_once(key, decode, account)
         with self._changed:
-            account.manifest = None
+            self._holders.add(account)
+            account.manifest = self._kept[key] = content
+        account.reserve_to_read(content, self._weights[id(content)])
+        return content
+
+    def _decode_once(self, key: str, decode: Callable[[], Content], account: Account) -> Content:
+        with self._changed:
             self._changed.wait_for(lambda: key not in self._decoding)
             if (content := self._alive.get(key)) is not None:
-                return self._lend(key, content, account)
+                return content
             self._decoding.add(key)
+        before = account.reserved
         try:
-            with temporarily():
-                weight = weigh_content(content := decode()).held
-                with self._changed:
-                    self.used += weight
-                    self._alive[key], self._weights[id(content)] = content, weight
-                    weakref.finalize(content, self._forget, id(content)).atexit = False
-                    return self._lend(key, content, account)
+            weight = estimates.weigh_content(content := decode())
+            with self._changed:
+                # The manifest counts for as long as any request or cache refers to it.
+                self.used += weight.held
+                self._alive[key], self._weights[id(content)] = content, weight
+                weakref.finalize(content, self._forget, id(content)).atexit = False
+            return content
         finally:
             with self._changed:
+                account.resize(before)
                 self._decoding.remove(key)
                 self._changed.notify_all()
 
     def _can_wait(self, account: Account) -> bool:
-        """Say whether another holder can still give memory back. If all wait, one gives up."""
+        """True if another holder can still give memory back. If all of them wait, one gives up."""
         others = self._holders - {account}
         return bool(others - self._stuck if account in self._holders else others)
 
-    def _lend(self, key: str, content: Content, account: Account) -> Content:
-        self._holders.add(account)
-        account.manifest = self._kept[key] = content
-        self._kept.move_to_end(key)
-        while len(self._kept) > _KEPT_MANIFESTS or (
-            len(self._kept) > 1 and sum(map(self._weight_of, self._kept.values())) > self._total / 8
-        ):
-            self._kept.popitem(last=False)
-        return content
-
-    def _weight_of(self, content: Content | None) -> int:
-        return self._weights.get(id(content), 0)
+    def _held_by(self, content: Content | None) -> int:
+        return 0 if content is None else self._weights[id(content)].held
 
     def _forget(self, identity: int) -> None:
-        self.give_back(self._weights.pop(identity))
+        self.give_back(self._weights.pop(identity).held)
 
     def _too_large(self, needed: int) -> TooLarge:
         return TooLarge(
             f"this request needs at least {needed // MiB} MiB, too much of the server's "
-            f"{self._total // MiB} MiB; ask for a part of the tree or a shorter list, keep "
+            f"{self.total // MiB} MiB; ask for a part of the tree or a shorter list, keep "
             "numbers in arrays of bytes, or raise TREEVAULT_TREE_MEMORY"
         )
 
@@ -179,16 +200,18 @@ class Accounting:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        with self._memory.account() as account:
+        with self._memory.account(partial(estimates.to_read, Request(scope))) as account:
+            scope["state"]["account"] = account
             await self._app(scope, receive, partial(_send_counted, account, send))
             _collect_cycles(account)
+            del scope["state"]["account"]  # The account refers to the scope.
 
 
 async def _send_counted(account: Account, send: Send, message: Message) -> None:
     """Keep the end of a reply in the account until its reader has taken it."""
     if (size := len(message.get("body", b""))) > _SOCKET_BYTES and not message.get("more_body"):
         _collect_cycles(account)
-        account.release(max(0, account.reserved - size))
+        account.resize(min(account.reserved, size))
         # uvicorn waits for its buffer to drain before each write, and not after the last.
         await send({**message, "more_body": True})
         message = {"type": "http.response.body"}
@@ -200,6 +223,12 @@ def _collect_cycles(account: Account) -> None:
     if account.peak >= LARGE:
         gc.collect()
         account.peak = 0
+
+
+def _return_free_pages() -> None:
+    """Return glibc's free pages to the system. Python maps other pages for a tree's objects."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _busy() -> Unavailable:

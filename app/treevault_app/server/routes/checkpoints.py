@@ -13,7 +13,6 @@ from treevault_schemas.runs.checkpoints import decode_metrics
 from treevault_schemas.runs.refs import check_run
 from treevault_schemas.tree.scalars import decode_meta
 from treevault_schemas.tree.treespec import encode_treespec
-from treevault_schemas.weights import reserve_for
 
 router = api_router("checkpoints")
 
@@ -43,7 +42,6 @@ def get_info(repository: Repo, ref: RefInPath) -> Response:
 def get_treespec(repository: Repo, ref: RefInPath) -> Response:
     """Get a checkpoint's structure, in protocol 1 of `torch.utils._pytree`."""
     content = repository.manifest(ref).content
-    reserve_for(content.tree, node=700, leaf=120, text=4)
     return JsonReply(encode_treespec(content.tree, content.types))
 
 

@@ -16,7 +16,6 @@ from treevault_app.server.http.routing import Repo, api_router
 from treevault_app.server.routes.history import OneRun
 from treevault_app.server.routes.listeners import STOPPING, next_news
 from treevault_schemas import api
-from treevault_schemas.budget import resize
 from treevault_schemas.json.dataclasses import encode
 from treevault_schemas.manifest.content import dumps
 from treevault_schemas.runs.events import LONGEST_WAIT, News
@@ -85,5 +84,4 @@ async def _messages(
         left = max(0.0, deadline - time.monotonic())
         if STOPPING.is_set() or not (left or lines):
             return
-        resize(0)  # These events are sent, and a stream may last for ever.
         news = await next_news(repository, run, news.position, min(left, _KEEP_ALIVE_SECONDS))

@@ -14,7 +14,6 @@ from fastapi import APIRouter, Request, Response
 from treevault.formats.layout import Layout
 from treevault_app.server.auth.authorize import base_path, caller_of
 from treevault_app.server.auth.roles import needs
-from treevault_app.server.http.bodies import reserve_small_body
 from treevault_app.server.http.downloads import attach, etag_of
 from treevault_app.server.http.errors import Problem
 from treevault_app.server.http.replies import JsonReply, download
@@ -26,7 +25,6 @@ from treevault_app.server.routes.revisions import (
     hub_problem,
     open_revision,
 )
-from treevault_schemas.budget import temporarily
 from treevault_schemas.chunks.chunk import hash_of
 from treevault_schemas.errors import Unsupported
 from treevault_schemas.store import every_item
@@ -107,7 +105,6 @@ async def paths_info(request: Request, store: Repo, run: str, revision: str) -> 
         paths = dict.fromkeys(parse_qs(form.decode(errors="replace")).get("paths", []))
         return JsonReply([entries[path] for path in paths if path in entries])
 
-    await reserve_small_body(request)
     reply: Response = await request.app.state.capacity.small(look_up, await request.body())
     return reply
 
@@ -120,7 +117,7 @@ def list_refs(store: Repo, run: str) -> Response:
     def refs(kind: str, names: list[str]) -> Iterator[Json]:
         for name in names:
             try:
-                with temporarily(), open_revision(store, run, name) as found:
+                with open_revision(store, run, name) as found:
                     yield {"name": name, "ref": f"refs/{kind}/{name}", "targetCommit": found.commit}
             except Problem as problem:
                 if problem.status_code not in (404, Unsupported.status):

@@ -13,13 +13,11 @@ from treevault.exchange.folder import folder_of
 from treevault.formats.layout import Layout
 from treevault.transfer.reader import Reader
 from treevault_app.server.http.errors import Problem
-from treevault_schemas.budget import reserve
 from treevault_schemas.chunks.chunk import hash_of
 from treevault_schemas.errors import InvalidInput, NotFound, TreevaultError
 from treevault_schemas.runs.checkpoints import Checkpoint
 from treevault_schemas.runs.refs import LATEST, Ref, check_run, make_ref
 from treevault_schemas.store import Store
-from treevault_schemas.weights import reserve_for
 
 MAIN = "main"
 _COMMIT = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
@@ -45,8 +43,6 @@ def open_revision(store: Store, run: str, revision: str) -> Iterator[Revision]:
         try:
             at = str(int(revision[:16], 16)) if pinned else LATEST if revision == MAIN else revision
             reader = exits.enter_context(Reader(store, make_ref(run, at)))
-            reserve_for(reader.content.tree, leaf=40, array=300, text=1)
-            reserve(3000 * len(reader.content.files))
             files = folder_of(reader)
             listing = "".join(f"{name}\0{file.digest}" for name, file in files.items())
             commit = f"{reader.checkpoint.step:016x}{hash_of(listing.encode())[:24]}"

@@ -9,12 +9,12 @@ from starlette.requests import Request
 from treevault.transfer.writer import Writer
 from treevault_app.server.http.bodies import Body
 from treevault_app.server.limits.concurrency import SMALL_BODY, Capacity
-from treevault_schemas.budget import reserve, resize
+from treevault_app.server.limits.estimates import to_commit, weigh_content
+from treevault_schemas.budget import reserve
 from treevault_schemas.limits import MiB
 from treevault_schemas.manifest.content import Content
 from treevault_schemas.runs.checkpoints import Checkpoint, Commit
 from treevault_schemas.runs.refs import Ref
-from treevault_schemas.weights import commit_bytes, weigh_content
 from treevault_storage.repository import Repository
 
 _WRITER_MEMORY = 32 * MiB
@@ -44,7 +44,7 @@ async def save_body(
             ) as writer,
         ):
             content = read(stream, writer)
-            resize(buffers + bytes_to_commit(repository, commit, content))
+            request.state.account.resize(buffers + bytes_to_commit(repository, commit, content))
             return writer.commit(commit, content)
 
     if body.at_most <= SMALL_BODY and body.size is not None and not inflates:
@@ -59,8 +59,10 @@ async def save_body(
 def bytes_to_commit(repository: Repository, commit: Commit, content: Content) -> int:
     """Estimate the memory of a content, and of writing the manifest that it goes into."""
     weight = weigh_content(content)
-    nbytes = weight.held + commit_bytes(weight)
+    nbytes = weight.held + to_commit(weight)
+    if content.parts:
+        nbytes += content.parts.working_bytes
     if commit.attach:
         old = repository.manifest(Ref(commit.run, commit.step or 0)).content
-        nbytes += commit_bytes(weigh_content(old))
+        nbytes += to_commit(weigh_content(old))
     return nbytes

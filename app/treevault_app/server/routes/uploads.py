@@ -1,7 +1,6 @@
 """The client's save: ask which chunks are stored, send the others, commit."""
 
-from collections.abc import Callable
-from typing import Annotated, Any, TypeVar
+from typing import Annotated
 
 from fastapi import Query, Request, Response
 
@@ -16,7 +15,6 @@ from treevault_app.server.http.routing import HoldInPath, Repo, api_router
 from treevault_app.server.limits.concurrency import SLOW_SECONDS, SMALL_BODY, Capacity
 from treevault_app.server.routes.saving import bytes_to_commit
 from treevault_schemas import api
-from treevault_schemas.budget import reserve, resize, temporarily
 from treevault_schemas.chunks.chunk import Chunk, Piece, encode_sized
 from treevault_schemas.errors import TooLarge
 from treevault_schemas.limits import Limits, MiB
@@ -32,7 +30,6 @@ PartInQuery = Annotated[
     int | None, Query(ge=0, description="The rank of a client that saves with others.")
 ]
 _LIST_BYTES = 4 * MiB
-T = TypeVar("T")
 
 
 @router.post(
@@ -83,13 +80,13 @@ async def put_chunks(
     chunks: list[Chunk] = []
     size = await document.measure() + min(body.at_most, BATCH_BYTES)
     async with capacity.chunks_in.take(size, SLOW_SECONDS):
-        await capacity.reserve(size)
+        await capacity.reserve(2 * size)  # Compressing or patching a batch copies it.
         await document.receive(capacity)
         announced = await work(lambda: wire.decode_pieces(document.decode().get("pieces")))
         try:
             async for batch in batches(body, announced):
-                chunks += await work(_storing, opened.put, batch)
-            await work(_storing, opened.flush)
+                chunks += await work(opened.put, batch)
+            await work(opened.flush)
         finally:
             opened.close()
     return compressible_reply(request, dumps({"chunks": list(map(encode_sized, chunks))}))
@@ -115,7 +112,9 @@ async def commit_upload(request: Request, repository: Repo, upload: HoldInPath) 
     def commit(inline: list[Piece]) -> Checkpoint:
         labels, content = decode_commit(decoded, limits)
         decoded.clear()
-        resize(3 * inline_bytes + bytes_to_commit(repository, labels, content))
+        request.state.account.resize(
+            3 * inline_bytes + bytes_to_commit(repository, labels, content)
+        )
         return repository.upload(upload, labels.run).commit(labels, content, inline)
 
     await document.receive(capacity)
@@ -126,13 +125,6 @@ async def commit_upload(request: Request, repository: Repo, upload: HoldInPath) 
     await capacity.reserve(inline_bytes)
     inline = [piece async for batch in batches(body, announced) for piece in batch]
     return created(request, await work(commit, inline))
-
-
-def _storing(step: Callable[..., T], *args: Any) -> T:
-    """Run a step that may compress, patch or send a batch, and needs copies of it meanwhile."""
-    with temporarily():
-        reserve(4 * BATCH_BYTES)
-        return step(*args)
 
 
 def _frames(request: Request) -> Body:

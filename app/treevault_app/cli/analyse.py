@@ -144,7 +144,9 @@ def _print_changes(changes: Sequence["Change"]) -> None:
 def _print_layers(layers: Sequence["Layer"]) -> None:
     rows: list[list[str | Styled]] = [
         [layer.name or ".", f"{layer.changed} of {layer.arrays}", display.percent(layer.relative)]
-        for layer in sorted(layers, key=lambda layer: display.largest_first(layer.relative))
+        for layer in sorted(
+            layers, key=lambda at: (at.optimizer, display.largest_first(at.relative))
+        )
     ]
     print_table(["layer", ">arrays changed", ">relative"], rows)
 

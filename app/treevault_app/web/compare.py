@@ -45,6 +45,7 @@ class CompareView(BaseModel):
 
 class LayerChart(NamedTuple):
     part: str
+    optimizer: bool
     layers: Sequence[Layer]
     """The layers are in the order of the tree."""
     ranked: Sequence[Layer]
@@ -105,17 +106,21 @@ def layers_fragment(
 
 
 def layer_charts(layers: Sequence[Layer]) -> list[LayerChart]:
-    """Give a model and its optimizer a chart each, since their changes differ in scale."""
-    parts = grouped(layers, lambda layer: layer.part)
-    if len(parts) > _CHARTS or len(parts) == len(layers):
-        parts = {"": list(layers)}
+    """Give each model a chart, and then each optimizer, since their changes differ in scale."""
     charts = []
-    for part, members in parts.items():
-        moved = [layer for layer in members if layer.changed]
-        moved.sort(key=lambda layer: largest_first(layer.relative))
-        full = next((layer.relative for layer in moved if math.isfinite(layer.relative)), 0)
-        charts.append(LayerChart(part, members, moved, full or 1))
-    return [chart for chart in charts if chart.ranked]
+    for optimizer in (False, True):
+        chosen = [layer for layer in layers if layer.optimizer == optimizer]
+        parts = grouped(chosen, lambda layer: layer.part)
+        moved = {part: each for part, each in parts.items() if any(x.changed for x in each)}
+        # Many or tiny parts are the top-level modules of one model, which belong on one chart.
+        if len(moved) > _CHARTS or (len(parts) > 1 and 1 in map(len, moved.values())):
+            moved = {"": chosen}
+        for part, members in moved.items():
+            ranked = [layer for layer in members if layer.changed]
+            ranked.sort(key=lambda layer: largest_first(layer.relative))
+            full = next((layer.relative for layer in ranked if math.isfinite(layer.relative)), 0)
+            charts.append(LayerChart(part, optimizer, members, ranked, full or 1))
+    return charts
 
 
 def _typed(store: Store, text: str) -> Checkpoint:

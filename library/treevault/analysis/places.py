@@ -1,6 +1,7 @@
-"""The places of a tree, what is at each, and the same place in several trees."""
+"""Describing the item at a path, and lining up the same path in several trees."""
 
 from collections.abc import Container, Iterator, Sequence
+from itertools import product
 from typing import Final
 
 from treevault_schemas.tree.arrays import Array
@@ -9,18 +10,19 @@ from treevault_schemas.tree.paths import entry, walk
 from treevault_schemas.tree.scalars import Member, Value, show
 
 ABSENT: Final = object()
-"""This stands for a path that a tree lacks, since None would be a leaf."""
+"""Stands for a path that a tree lacks. None cannot, because None is a valid leaf."""
 
 _SHOWN = 120
+_SUBTREE_DEPTH, _SUBTREES_AT_A_DEPTH = 4, 16
 
 
 def is_container(item: Tree) -> bool:
-    """A Zero is a node, but to the analyses it is the array that it stands for."""
+    """Whether the item has children. A Zero is stored as a node, but counts as an array."""
     return type(item) is Node and item.type != ZERO
 
 
 def values_with_paths(tree: Tree, path: str = "") -> list[tuple[str, Tree]]:
-    """List the leaves and the Zeros."""
+    """List the leaves and the Zeros, each with its path."""
     return [(place, item) for place, item in walk(tree, path) if not is_container(item)]
 
 
@@ -32,7 +34,7 @@ def type_of(item: Tree) -> str:
 
 
 def label(item: Tree) -> str:
-    """Say in a few words what is at a place.
+    """Describe a node or a leaf in a few words.
 
     >>> from treevault_schemas.tree.arrays import Form
     >>> label(Array(Form("float32", (0, 3)), ())), label(0.1), label(Node("builtins.list", []))
@@ -67,3 +69,32 @@ def align(
             yield from align(items, path + text, whole)
         else:
             yield path + text, items
+
+
+def matching_subtrees(a: Tree, b: Tree) -> tuple[str, str]:
+    """Find a path in each tree such that the two subtrees share the most arrays, by path and shape.
+
+    This lines a base model up with its fine-tune. The shallowest pair wins a tie, so trees that
+    share nothing give their roots.
+
+    >>> from treevault_schemas.tree.arrays import Form
+    >>> base = Node("builtins.dict", [Array(Form("float32", (2,)), ())], ["w"])
+    >>> matching_subtrees(base, Node("builtins.dict", [7, base], ["step", "model"]))
+    ('', "['model']")
+    """
+    first, second = _arrays_of_upper_subtrees(a), _arrays_of_upper_subtrees(b)
+    return max(product(first, second), key=lambda pair: len(first[pair[0]] & second[pair[1]]))
+
+
+def _arrays_of_upper_subtrees(tree: Tree) -> dict[str, set[tuple[str, tuple[int, ...]]]]:
+    found, level = {}, [("", tree)]
+    for _ in range(_SUBTREE_DEPTH):
+        for path, node in level:
+            found[path] = {(at, form.shape) for at, item in walk(node) if (form := form_of(item))}
+        level = [
+            (path + entry(node, index), child)
+            for path, node in level
+            for index, child in enumerate(node.children if is_container(node) else ())
+            if is_container(child)
+        ][:_SUBTREES_AT_A_DEPTH]
+    return found

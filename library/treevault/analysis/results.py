@@ -80,12 +80,14 @@ class Layer:
     name: str
     """The name is the words of the path, with dots between them: `model.transformer.h.5`."""
     part: str
-    """The layer is in the top-level container at this path, such as `['model']`."""
+    """The path of the model or optimizer that the layer is in, such as `['state']['model']`."""
     arrays: int
     changed: int
     """This many of its arrays differ."""
     relative: Number
     """This is `‖after - before‖ / ‖before‖` over all its arrays, changed or not."""
+    optimizer: bool = False
+    """True for an optimizer's state, and False for weights."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -49,11 +49,19 @@ def test_a_long_diff_is_paged(http, served):
     assert [text.count("0 → 1") for text in (first, second)] == [100, 30]
 
 
-def test_each_part_has_its_own_scale_and_nan_comes_first():
-    moves = [("m", 0.1), ("m", 0.4), ("m", 0), ("opt", 9), ("opt", np.nan), ("still", 0)]
-    layers = [Layer(str(n), part, 1, bool(by), by) for n, (part, by) in enumerate(moves)]
-    lengths = {
-        chart.part: [(layer.name, chart.length(layer)) for layer in chart.ranked]
+def test_each_part_has_its_own_scale_and_optimizers_come_last():
+    moves = [("opt", 9), ("opt", np.nan), ("m", 0.1), ("m", 0.4), ("m", 0), ("still", 0)]
+    layers = [
+        Layer(str(n), part, 1, bool(by), by, part == "opt") for n, (part, by) in enumerate(moves)
+    ]
+    lengths = [
+        (chart.part, [(layer.name, chart.length(layer)) for layer in chart.ranked])
         for chart in layer_charts(layers)
-    }
-    assert lengths == {"m": [("1", 100), ("0", 25)], "opt": [("4", 100), ("3", 100)]}
+    ]
+    assert lengths == [("m", [("3", 100), ("2", 25)]), ("opt", [("1", 100), ("0", 100)])]
+
+
+def test_the_five_parts_of_a_gan_get_a_chart_each():
+    parts = ["opt_g", "g", "d", "opt_d", "g_ema"]
+    layers = [Layer(f"{p}.{n}", p, 1, 1, 0.5, "opt" in p) for p in parts for n in range(2)]
+    assert [chart.part for chart in layer_charts(layers)] == ["g", "d", "g_ema", "opt_g", "opt_d"]

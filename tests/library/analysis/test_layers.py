@@ -45,6 +45,67 @@ def test_ties_count_once_and_nans_show(local):
     assert (a.name, a.relative, n.name, n.part) == ("a", 1, "n", "") and math.isnan(n.relative)
 
 
+def parts_of(vault, tree):
+    vault.save("parts", tree, step=0)
+    layers = vault.diff("parts@0", "parts@0", layers=True).layers
+    return {layer.part: layer.optimizer for layer in layers}
+
+
+NET = {name: {"w": np.ones(2), "b": np.ones(2)} for name in ("fc", "mu")}
+ADAM = {"state": {0: {"exp_avg": np.ones(2), "step": np.array(1.0)}}, "param_groups": [{"lr": 1}]}
+
+
+@pytest.mark.parametrize(
+    ("tree", "parts"),
+    [
+        (
+            {"state": {"model": NET, "optimizer": ADAM}, "step": 1},
+            {"['state']['model']": False, "['state']['optimizer']": True},
+        ),
+        (
+            {"G": NET, "D": NET, "G_ema": NET, "adam": ADAM, "optD": NET},
+            {
+                "['G']": False,
+                "['D']": False,
+                "['G_ema']": False,
+                "['adam']": True,
+                "['optD']": True,
+            },
+        ),
+        ({"params": NET, "m": NET, "v": NET}, {"['params']": False, "['m']": True, "['v']": True}),
+        ({"optics": NET, "opt_model": NET}, {"['optics']": False, "['opt_model']": False}),
+    ],
+)
+def test_weights_and_optimizer_state_are_told_apart_at_any_depth(local, tree, parts):
+    assert parts_of(local, tree) == parts
+
+
+def test_the_layers_of_an_nnx_job_and_of_a_train_state(local):
+    import jax
+    import optax
+    from flax import nnx
+    from flax.training.train_state import TrainState
+
+    class Net(nnx.Module):
+        def __init__(self, rngs):
+            self.up, self.down = (nnx.Linear(8, 8, rngs=rngs) for _ in range(2))
+
+    model = Net(nnx.Rngs(0))
+    job = {"model": model, "opt": nnx.Optimizer(model, optax.adam(1e-2), wrt=nnx.Param)}
+    local.save("nnx", job, step=0)
+    # A bias that leaves zero has moved infinitely far by itself, but hardly moves its layer.
+    model.up.bias[...] += 1e-3
+    model.down.kernel[...] *= 1.5
+    local.save("nnx", job, step=1)
+    layers = local.diff("nnx@0", "nnx@1", layers=True).layers
+    weights = {layer.name: layer.relative for layer in layers if not layer.optimizer}
+    assert weights == pytest.approx({"model.up": 0, "model.down": 0.5}, abs=0.01)
+
+    state = TrainState.create(apply_fn=None, params=NET, tx=optax.adam(1e-2))
+    found = parts_of(local, (state, jax.random.key(0)))
+    assert found == {"[0].params": False, "[0].opt_state": True}
+
+
 def blocks(prefix, count, *inside):
     return [f"{prefix}{n}.{name}" for n in range(count) for name in inside]
 

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from rich.filesize import decimal
 
-from treevault_schemas.runs.checkpoints import Event, Retention
+from treevault_schemas.runs.events import Event
+from treevault_schemas.runs.retention import Retention
 from treevault_schemas.tree.scalars import show
 
 if TYPE_CHECKING:

@@ -8,8 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, Strict
 
 from treevault_schemas import store
 from treevault_schemas.chunks.chunk import CHUNK_SIZE, MAX_OFFSET
-from treevault_schemas.runs import checkpoints
-from treevault_schemas.runs import events as news
+from treevault_schemas.runs import checkpoints, events, listing, reports, trash
 from treevault_schemas.tree.types import Kind
 
 Count = Annotated[StrictInt, Field(ge=1)]
@@ -23,7 +22,7 @@ _ChunkRow = Annotated[
 
 
 def _reply(cls: Any, **nested: Any) -> Any:
-    """The model of what `values.encode` makes of a dataclass."""
+    """Build the model of a dataclass's JSON, as `json.dataclasses.encode` writes it."""
     hints = get_type_hints(cls)
     types = {
         name: get_type_hints(getattr(cls, name).fget)["return"]
@@ -41,12 +40,12 @@ def _page(name: str, item: Any) -> Any:
 
 
 Checkpoint = _reply(checkpoints.Checkpoint)
-Run = _reply(checkpoints.Run)
-Event = _reply(checkpoints.Event, checkpoint=Checkpoint | None)
-News = _reply(news.News, events=list[Event])  # type: ignore[valid-type]
-Deletion = _reply(checkpoints.Deletion, checkpoints=list[Checkpoint])  # type: ignore[valid-type]
-Verified = _reply(checkpoints.Verified)
-Collected = _reply(checkpoints.Collected)
+Run = _reply(listing.Run)
+Event = _reply(events.Event, checkpoint=Checkpoint | None)
+News = _reply(events.News, events=list[Event])  # type: ignore[valid-type]
+Deletion = _reply(trash.Deletion, checkpoints=list[Checkpoint])  # type: ignore[valid-type]
+Verified = _reply(reports.Verified)
+Collected = _reply(reports.Collected)
 Summary = _reply(store.Summary)
 Checkpoints, Runs = _page("Checkpoints", Checkpoint), _page("Runs", Run)
 Events, Deletions = _page("Events", Event), _page("Deletions", Deletion)

@@ -12,17 +12,21 @@ BY_CODE: dict[str, type["TreevaultError"]] = {}
 
 
 class TreevaultError(Exception):
-    """The root of all that treevault raises. `path` is the first place in the tree at fault."""
+    """The base class of every error that treevault raises.
+
+    `path` is the first place in the tree at fault. `option` names the argument that would lift a
+    refusal, such as "force"; the message then gives its advice after the last semicolon.
+    """
 
     code: ClassVar[str] = "error"
     status: ClassVar[int] = 500
     exit_code: ClassVar[int] = 1
 
-    def __init__(self, message: str, *, path: str | None = None) -> None:
+    def __init__(self, message: str, *, path: str | None = None, option: str | None = None) -> None:
         if len(message) > _LINE_SHOWN:
             message = "\n".join(shorten(line, _LINE_SHOWN) for line in message.split("\n"))
         super().__init__(message)
-        self.path = path
+        self.path, self.option = path, option
 
     def __init_subclass__(cls) -> None:
         BY_CODE.setdefault(cls.code, cls)

@@ -7,21 +7,13 @@ from typing import Any, Protocol, TypeVar
 from treevault_schemas.budget import ACCOUNT, reserve, weigh_json
 from treevault_schemas.chunks.chunk import Buffer, Chunk, Piece, Span
 from treevault_schemas.manifest.content import Content
-from treevault_schemas.runs.checkpoints import (
-    Checkpoint,
-    Collected,
-    Commit,
-    Deletion,
-    Event,
-    Page,
-    Retention,
-    Rules,
-    Run,
-    Search,
-    Verified,
-)
-from treevault_schemas.runs.events import News
+from treevault_schemas.runs.checkpoints import Checkpoint, Commit
+from treevault_schemas.runs.events import Event, News
+from treevault_schemas.runs.listing import Page, Run, Search
 from treevault_schemas.runs.refs import Ref
+from treevault_schemas.runs.reports import Collected, Verified
+from treevault_schemas.runs.retention import Retention, Rules
+from treevault_schemas.runs.trash import Deletion
 from treevault_schemas.tree.scalars import Json
 from treevault_schemas.tree.types import Description
 

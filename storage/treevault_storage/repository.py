@@ -11,13 +11,10 @@ from typing import Any, Self, TypeVar
 from treevault_schemas.chunks.chunk import Span, check_pack, hash_of
 from treevault_schemas.errors import Damaged, Forbidden, StorageFull, Unavailable
 from treevault_schemas.json.dataclasses import decode, encode
-from treevault_schemas.runs.checkpoints import (
-    Checkpoint,
-    Collected,
-    Verified,
-)
+from treevault_schemas.runs.checkpoints import Checkpoint
 from treevault_schemas.runs.events import News
 from treevault_schemas.runs.refs import Ref, check_ref, check_run
+from treevault_schemas.runs.reports import Collected, Verified
 from treevault_schemas.store import Manifest, Summary
 from treevault_schemas.tree.scalars import Json
 from treevault_schemas.tree.types import Description, decode_types, encode_description

@@ -12,7 +12,7 @@ import pytest
 from tests.storage.places import LONG, Place, contents, delete, large, load, save
 from tests.storage.services import MEMORY
 from treevault_schemas.errors import Forbidden, RepositoryError
-from treevault_schemas.runs.checkpoints import Search
+from treevault_schemas.runs.listing import Search
 from treevault_schemas.runs.refs import Ref
 from treevault_storage.upkeep.recover import recover
 

@@ -23,7 +23,7 @@ import treevault
 from tests.storage.faults import Disk, operations, write_image
 from treevault_schemas.chunks.chunk import hash_of
 from treevault_schemas.errors import Damaged, Forbidden, RepositoryError
-from treevault_schemas.runs.checkpoints import Retention
+from treevault_schemas.runs.retention import Retention
 from treevault_schemas.tree.types import Description
 from treevault_storage.backends import open_backend
 from treevault_storage.upkeep import format1

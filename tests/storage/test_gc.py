@@ -23,8 +23,8 @@ from tests.storage.places import (
     steps,
 )
 from treevault_schemas.errors import Forbidden, MissingChunks, NotFound, StorageFull, Unavailable
-from treevault_schemas.runs.checkpoints import Collected
 from treevault_schemas.runs.refs import Ref
+from treevault_schemas.runs.reports import Collected
 from treevault_schemas.store import HOLD_SECONDS
 from treevault_storage.packs.admission import Admission
 from treevault_storage.packs.files import Packs

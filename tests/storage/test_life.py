@@ -22,7 +22,7 @@ from tests.storage.places import (
 from treevault import Conflict, Forbidden, InvalidInput, NotFound, StorageFull
 from treevault_schemas.manifest.content import Content
 from treevault_schemas.manifest.files import file_form
-from treevault_schemas.runs.checkpoints import Search
+from treevault_schemas.runs.listing import Search
 from treevault_schemas.runs.refs import Ref
 from treevault_schemas.tree.arrays import Array
 from treevault_storage.runs import change, trash

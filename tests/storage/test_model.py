@@ -15,8 +15,9 @@ from tests.storage.places import LONG, Place, contents, hashes_of, large, new_id
 from tests.storage.services import MEMORY
 from treevault_schemas.errors import Conflict, InvalidInput, NotFound
 from treevault_schemas.json.dataclasses import encode
-from treevault_schemas.runs.checkpoints import Retention, Search
+from treevault_schemas.runs.listing import Search
 from treevault_schemas.runs.refs import Ref
+from treevault_schemas.runs.retention import Retention
 from treevault_storage.upkeep.recover import recover
 
 RUNS, STEPS, TAGS = st.sampled_from("aab"), st.integers(0, 4), st.sampled_from("xy")

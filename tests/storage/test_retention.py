@@ -5,8 +5,8 @@ import pytest
 from tests.storage.places import save, steps
 from treevault_schemas.errors import InvalidInput, NotFound
 from treevault_schemas.json.dataclasses import encode
-from treevault_schemas.runs.checkpoints import Retention
 from treevault_schemas.runs.refs import Ref
+from treevault_schemas.runs.retention import Retention
 
 LOSSES = [5.0, 1.0, math.nan, 2.0, None, 9.0, 3.0, 4.0]
 

@@ -4,8 +4,8 @@ import pytest
 
 from tests.storage.places import chunk_of, delete, large, load, manifest_chunk, new_id, save
 from treevault_schemas.errors import Damaged
-from treevault_schemas.runs.checkpoints import Verified
 from treevault_schemas.runs.refs import Ref
+from treevault_schemas.runs.reports import Verified
 from treevault_storage.layout import LOG, listing, pack_key
 from treevault_storage.log.files import replay
 from treevault_storage.packs.soundness import TRUSTED_FOR

@@ -13,7 +13,8 @@ from treevault_schemas.json.dataclasses import encode
 
 if TYPE_CHECKING:
     from treevault.analysis.outline import Row
-    from treevault_schemas.runs.checkpoints import Checkpoint, Run
+    from treevault_schemas.runs.checkpoints import Checkpoint
+    from treevault_schemas.runs.listing import Run
 
 _METRIC_COLUMNS = 6
 

@@ -17,7 +17,7 @@ from treevault_app.cli.options import (
 )
 from treevault_app.cli.output import print_json, say
 from treevault_schemas.json.dataclasses import encode
-from treevault_schemas.runs.checkpoints import Retention, Rules
+from treevault_schemas.runs.retention import Retention, Rules
 
 NewRun = Annotated[str, typer.Argument(metavar="NAME", help="A name that no run has.")]
 

@@ -15,7 +15,8 @@ from treevault_app.cli.options import (
 from treevault_app.cli.organise import Mode
 from treevault_app.cli.output import Styled, print_json, print_table, say
 from treevault_schemas.json.dataclasses import encode
-from treevault_schemas.runs.checkpoints import Event, Retention
+from treevault_schemas.runs.events import Event
+from treevault_schemas.runs.retention import Retention
 
 Limit = Annotated[int | None, typer.Option(min=1, metavar="N", help="Show at most this many.")]
 

@@ -9,7 +9,7 @@ from treevault_app.server.http.routing import Repo
 from treevault_app.web.errors import PageRoute
 from treevault_app.web.render import render
 from treevault_app.web.tables import Count
-from treevault_schemas.runs.checkpoints import Event
+from treevault_schemas.runs.events import Event
 from treevault_schemas.store import Store
 
 _ROWS = 50

@@ -5,7 +5,8 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
-from treevault_schemas.runs.checkpoints import Checkpoint, Retention
+from treevault_schemas.runs.checkpoints import Checkpoint
+from treevault_schemas.runs.retention import Retention
 
 Extreme = Literal["lowest", "highest"]
 Values = list[tuple[int, float]]

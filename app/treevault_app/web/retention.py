@@ -16,8 +16,8 @@ from treevault_app.web.links import redirect
 from treevault_app.web.render import render
 from treevault_app.web.tables import Count, Paged
 from treevault_schemas.errors import InvalidInput
-from treevault_schemas.runs.checkpoints import Retention, Rules
 from treevault_schemas.runs.refs import Ref
+from treevault_schemas.runs.retention import Retention, Rules
 
 _ROWS = 20
 

@@ -20,7 +20,7 @@ from treevault_app.web.render import render
 from treevault_app.web.snippets import first_save_snippets
 from treevault_app.web.tables import Paged, TableView, matching
 from treevault_app.web.trash import Undoable
-from treevault_schemas.runs.checkpoints import Run
+from treevault_schemas.runs.listing import Run
 from treevault_schemas.runs.refs import check_run
 from treevault_schemas.store import every_item
 

@@ -15,8 +15,8 @@ from treevault_app.web.links import redirect
 from treevault_app.web.render import render
 from treevault_app.web.tables import Count, Paged
 from treevault_schemas.errors import Conflict
-from treevault_schemas.runs.checkpoints import Deletion
 from treevault_schemas.runs.refs import LATEST, Ref
+from treevault_schemas.runs.trash import Deletion
 from treevault_schemas.store import Store
 
 _ROWS = 20

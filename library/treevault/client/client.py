@@ -16,20 +16,13 @@ from treevault_schemas.chunks.chunk import Span
 from treevault_schemas.json.dataclasses import decode, encode
 from treevault_schemas.limits import UNLIMITED
 from treevault_schemas.manifest.content import decode_content, dumps
-from treevault_schemas.runs.checkpoints import (
-    Checkpoint,
-    Collected,
-    Deletion,
-    Event,
-    Page,
-    Retention,
-    Rules,
-    Run,
-    Search,
-    Verified,
-)
-from treevault_schemas.runs.events import News
+from treevault_schemas.runs.checkpoints import Checkpoint
+from treevault_schemas.runs.events import Event, News
+from treevault_schemas.runs.listing import Page, Run, Search
 from treevault_schemas.runs.refs import Ref, check_ref, check_run, check_tag
+from treevault_schemas.runs.reports import Collected, Verified
+from treevault_schemas.runs.retention import Retention, Rules
+from treevault_schemas.runs.trash import Deletion
 from treevault_schemas.store import ANYWHERE, Manifest, Summary, every_item
 from treevault_schemas.tree.scalars import Json, encode_meta
 from treevault_schemas.tree.types import Description, decode_types, encode_description

@@ -12,7 +12,8 @@ from typing import Any
 
 from treevault.vault import Location, Vault, open
 from treevault_schemas.errors import Conflict, Forbidden, InvalidInput, NotFound
-from treevault_schemas.runs.checkpoints import Checkpoint, Mode
+from treevault_schemas.runs.checkpoints import Checkpoint
+from treevault_schemas.runs.labels import Mode
 from treevault_schemas.runs.refs import Ref, check_run, parse_ref
 
 _BEFORE_ALL_STEPS = -1

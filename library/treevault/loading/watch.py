@@ -11,8 +11,8 @@ from operator import attrgetter, index
 from typing import TypeAlias
 
 from treevault_schemas.errors import InvalidInput, NotFound
-from treevault_schemas.runs.checkpoints import Checkpoint, Event
-from treevault_schemas.runs.events import LONGEST_WAIT, News
+from treevault_schemas.runs.checkpoints import Checkpoint
+from treevault_schemas.runs.events import LONGEST_WAIT, Event, News
 from treevault_schemas.runs.refs import BEST, LATEST, Ref, parse_ref
 from treevault_schemas.store import Store, every_item
 

@@ -6,8 +6,9 @@ from typing import cast
 
 from treevault.transfer.copy import Copy, by_step, is_up_to_date, ref_of
 from treevault_schemas.errors import InvalidInput
-from treevault_schemas.runs.checkpoints import Checkpoint, Retention, Rules
+from treevault_schemas.runs.checkpoints import Checkpoint
 from treevault_schemas.runs.refs import Ref
+from treevault_schemas.runs.retention import Retention, Rules
 from treevault_schemas.store import every_item
 
 _SINGLE_OVERWRITES = 2

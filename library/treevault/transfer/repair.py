@@ -7,8 +7,10 @@ from dataclasses import replace
 from treevault.transfer.reader import Reader
 from treevault.transfer.resend import resend
 from treevault_schemas.errors import Conflict, Damaged, NotFound
-from treevault_schemas.runs.checkpoints import Checkpoint, Commit, Search, Verified
+from treevault_schemas.runs.checkpoints import Checkpoint, Commit
+from treevault_schemas.runs.listing import Search
 from treevault_schemas.runs.refs import Ref, parse_ref
+from treevault_schemas.runs.reports import Verified
 from treevault_schemas.store import Store
 
 

@@ -6,11 +6,8 @@ from typing import TYPE_CHECKING, Self
 
 from treevault.analysis import LocalAnalyses
 from treevault.saving.background import Background
-from treevault_schemas.runs.refs import (
-    Ref,
-    check_run,
-    parse_ref,
-)
+from treevault_schemas.runs.checkpoints import Checkpoint, as_ref
+from treevault_schemas.runs.refs import Ref, check_run
 from treevault_schemas.store import Store
 
 if TYPE_CHECKING:
@@ -54,10 +51,10 @@ class Handle:
         self._background.wait(run if run is None else check_run(run))
         return run
 
-    def _ref(self, ref: str) -> Ref:
-        parsed = parse_ref(ref)
+    def _ref(self, ref: str | Checkpoint) -> Ref:
+        parsed = as_ref(ref)
         self._run(parsed.run)
         return parsed
 
-    def _refs(self, refs: Iterable[str]) -> list[Ref]:
-        return [self._ref(ref) for ref in ([refs] if isinstance(refs, str) else refs)]
+    def _refs(self, refs: str | Checkpoint | Iterable[str | Checkpoint]) -> list[Ref]:
+        return [self._ref(ref) for ref in ([refs] if isinstance(refs, str | Checkpoint) else refs)]

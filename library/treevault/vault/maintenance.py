@@ -6,11 +6,8 @@ from typing import TYPE_CHECKING
 from treevault.transfer.copy import Copy
 from treevault.transfer.mirror import Mirror
 from treevault.transfer.repair import repair
-from treevault_schemas.runs.checkpoints import (
-    Checkpoint,
-    Collected,
-    Verified,
-)
+from treevault_schemas.runs.checkpoints import Checkpoint
+from treevault_schemas.runs.reports import Collected, Verified
 
 if TYPE_CHECKING:
     pass

@@ -6,22 +6,17 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 from treevault.saving.labels import commit_for, label_changes
 from treevault.transfer.cycle_collector import collector_paused
-from treevault_schemas.runs.checkpoints import (
-    Checkpoint,
-    Deletion,
-    Event,
-    Mode,
-    Retention,
-    Rules,
-    Run,
-    Search,
-    check_rules,
-)
+from treevault_schemas.runs.checkpoints import Checkpoint
+from treevault_schemas.runs.events import Event
+from treevault_schemas.runs.labels import Mode
+from treevault_schemas.runs.listing import Run, Search
 from treevault_schemas.runs.refs import (
     check_run,
     check_tag,
     parse_checkpoint_ref,
 )
+from treevault_schemas.runs.retention import Retention, Rules, check_rules
+from treevault_schemas.runs.trash import Deletion
 from treevault_schemas.store import ANYWHERE, every_item
 
 if TYPE_CHECKING:

@@ -1,8 +1,11 @@
-"""The part of a repository's history that a watcher has not heard yet."""
+"""The entries of a repository's history, and the news that a watcher waits for."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any
 
-from treevault_schemas.runs.checkpoints import Event
+from treevault_schemas.runs.checkpoints import Checkpoint
 
 POLL_SECONDS = 0.025
 """How often a repository is asked for news while someone waits. Any process may have written."""
@@ -11,7 +14,28 @@ LONGEST_WAIT = 25.0
 
 
 @dataclass(frozen=True, slots=True)
+class Event:
+    """One change, as the history keeps it."""
+
+    id: int
+    kind: str
+    """`saved`, `labelled`, `tagged`, `deleted`, `restored`, `renamed`, `policy_changed`, or a
+    change to a project or a token."""
+    run: str | None
+    """The run's name at that time."""
+    step: int | None
+    time: datetime
+    actor: str | None = None
+    """The name of the token that made the change."""
+    details: Mapping[str, Any] = field(default_factory=dict)
+    checkpoint: Checkpoint | None = None
+    """The checkpoint that was saved, tagged or restored, as it then was. Large meta is left out."""
+
+
+@dataclass(frozen=True, slots=True)
 class News:
+    """The events that a watcher has not heard yet."""
+
     events: tuple[Event, ...]
     position: int
     """The id of the last event that was looked at, of any run: the next call's `after`."""

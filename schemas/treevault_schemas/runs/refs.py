@@ -7,20 +7,37 @@ from treevault_schemas.errors import InvalidInput
 
 MAX_STEP = 2**63 - 1
 LATEST, BEST = "latest", "best"
+SAVE_DIGITS = 16
+"""This many digits of a checkpoint's id name its save. The rest change with its content."""
 _NUMBER = re.compile(r"[+-]?[0-9]+")
+_ID = re.compile(r"[0-9a-f]{16,32}")
 
 
 class Ref(NamedTuple):
     run: str
     at: int | str = LATEST
-    """A step, a tag, `latest`, `best`, or the best by any metric: `min:loss`, `max:accuracy`."""
+    """A step, a tag, `latest`, `best`, or the best by any metric: `min:loss`, `max:accuracy`.
+
+    A pinned ref adds `@<id>`, and means the checkpoint there only if its id starts with that.
+    """
+
+    def unpinned(self) -> tuple["Ref", str]:
+        """Split off the id, which is "" unless the ref is pinned.
+
+        >>> parse_ref("gpt2@100@0123456789abcdef").unpinned()
+        (Ref(run='gpt2', at=100), '0123456789abcdef')
+        """
+        if isinstance(self.at, int) or "@" not in self.at:
+            return self, ""
+        at, _, id = self.at.partition("@")
+        return make_ref(self.run, at), id
 
     def __str__(self) -> str:
         return self.run if self.at == LATEST else f"{self.run}@{self.at}"
 
 
 def parse_ref(text: str) -> Ref:
-    """Read `run`, `run@100` or `run@tag`.
+    """Read `run`, `run@100`, `run@tag` or the pinned `run@100@<id>`.
 
     >>> parse_ref("gpt2@100"), parse_ref("gpt2")
     (Ref(run='gpt2', at=100), Ref(run='gpt2', at='latest'))
@@ -42,8 +59,11 @@ def parse_checkpoint_ref(text: str) -> Ref:
 
 
 def make_ref(run: str, at: str) -> Ref:
-    """The ref with these two halves, checked."""
+    """Check a run's name and what follows its `@`, and join them into a ref."""
     check_run(run)
+    place, _, id = at.partition("@")
+    if _ID.fullmatch(id):
+        return Ref(run, f"{make_ref(run, place).at}@{id}")
     if _NUMBER.fullmatch(_check_name(at, "step or tag")):
         return Ref(run, check_step(int(at)))
     return Ref(run, at)

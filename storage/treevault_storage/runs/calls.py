@@ -6,19 +6,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from treevault_schemas.errors import InvalidInput
-from treevault_schemas.runs.checkpoints import (
-    Checkpoint,
-    Deletion,
-    Event,
-    Page,
-    Retention,
-    Rules,
-    Run,
-    Search,
-    check_labels,
-    check_limit,
-)
+from treevault_schemas.runs.checkpoints import Checkpoint
+from treevault_schemas.runs.events import Event
+from treevault_schemas.runs.labels import check_labels
+from treevault_schemas.runs.listing import Page, Run, Search, check_limit
 from treevault_schemas.runs.refs import MAX_STEP, Ref, check_ref, check_run, check_step, check_tag
+from treevault_schemas.runs.retention import Retention, Rules
+from treevault_schemas.runs.trash import Deletion
 from treevault_schemas.store import ANYWHERE
 from treevault_storage.log.records import Records
 from treevault_storage.runs import labels, life, listing, retention, trash

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from treevault_schemas.json.dataclasses import encode
 from treevault_schemas.limits import KiB
-from treevault_schemas.runs.checkpoints import Checkpoint, Event
+from treevault_schemas.runs.checkpoints import Checkpoint
+from treevault_schemas.runs.events import Event
 from treevault_storage.caller import Caller
 from treevault_storage.clock import as_datetime, now
 from treevault_storage.log.records import Records

@@ -10,7 +10,8 @@ from treevault_schemas.budget import weigh_json
 from treevault_schemas.errors import TooLarge
 from treevault_schemas.limits import MiB
 from treevault_schemas.manifest.content import dumps
-from treevault_schemas.runs.checkpoints import Checkpoint, Search
+from treevault_schemas.runs.checkpoints import Checkpoint
+from treevault_schemas.runs.listing import Search
 from treevault_schemas.tree.scalars import decode_meta, encode_meta
 from treevault_storage.log.records import Records
 from treevault_storage.runs.listing import every_run

@@ -5,7 +5,8 @@ import re
 
 from treevault_schemas.json.dataclasses import decode
 from treevault_schemas.manifest.content import dumps
-from treevault_schemas.runs.checkpoints import Event, Page
+from treevault_schemas.runs.events import Event
+from treevault_schemas.runs.listing import Page
 from treevault_storage.log.records import Records
 from treevault_storage.runs.listing import PAGE_BYTES
 from treevault_storage.runs.state import RunState

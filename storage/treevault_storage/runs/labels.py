@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from treevault_schemas.errors import Conflict, NotFound
-from treevault_schemas.runs.checkpoints import Checkpoint, check_labels
+from treevault_schemas.runs.checkpoints import Checkpoint
+from treevault_schemas.runs.labels import check_labels
 from treevault_schemas.runs.refs import Ref
 from treevault_schemas.store import ANYWHERE
 from treevault_schemas.tree.scalars import Json, decode_meta, encode_meta

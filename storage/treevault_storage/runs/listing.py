@@ -5,7 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from treevault_schemas.limits import MiB
-from treevault_schemas.runs.checkpoints import Checkpoint, Page, Run
+from treevault_schemas.runs.checkpoints import Checkpoint
+from treevault_schemas.runs.listing import Page, Run
 from treevault_storage.log.records import Records
 from treevault_storage.runs.state import RunState
 

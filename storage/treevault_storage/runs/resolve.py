@@ -11,10 +11,13 @@ _HINTS = 2000
 
 
 def resolve(run: RunState, at: int | str) -> Entry:
-    step = _step(run, at)
+    ref, id = Ref(run.name, at).unpinned()
+    step = _step(run, ref.at)
     entry = None if step is None else run.get(step)
     if entry is None:
-        raise _why_not(run, at)
+        raise _why_not(run, ref.at)
+    if not entry["id"].startswith(id):
+        raise NotFound(f"{ref} is another checkpoint by now; the one with the id {id} is gone")
     return entry
 
 

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from treevault_schemas.errors import InvalidInput, did_you_mean
 from treevault_schemas.json.dataclasses import encode
-from treevault_schemas.runs.checkpoints import Checkpoint, Retention, Rules
+from treevault_schemas.runs.checkpoints import Checkpoint
+from treevault_schemas.runs.retention import Retention, Rules
 from treevault_schemas.tree.scalars import decode_meta
 from treevault_storage.runs import trash
 from treevault_storage.runs.change import Change

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from treevault_schemas.errors import Conflict, NotFound
 from treevault_schemas.runs.checkpoints import Checkpoint, Commit
-from treevault_schemas.runs.refs import MAX_STEP, parse_ref
+from treevault_schemas.runs.refs import MAX_STEP, SAVE_DIGITS, parse_ref
 from treevault_schemas.tree.scalars import Json, decode_meta
 from treevault_storage.clock import as_datetime
 from treevault_storage.packs.ranges import Uses, covers, length
@@ -71,7 +71,8 @@ def attach(
     if added and run.tags_at(old["step"]):  # A new file can change what a loader makes of it.
         change.caller.check_may_remove(f"adding files to the tagged {run.name}@{old['step']}")
     if added:
-        entry |= {"id": uuid.uuid4().hex, "source": None}  # It is no mere copy any more.
+        # With more files, the checkpoint is no mere copy any more.
+        entry |= {"id": id[:SAVE_DIGITS] + uuid.uuid4().hex[SAVE_DIGITS:], "source": None}
     count_manifest(change.records, entry["manifest"], 1)
     if replaces:
         _check_may_replace(change, run, old, commit)

@@ -7,7 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any, Self, TypeAlias
 
 from treevault_schemas.json.dataclasses import decode, encode
-from treevault_schemas.runs.checkpoints import Checkpoint, Mode, Retention, Run
+from treevault_schemas.runs.checkpoints import Checkpoint
+from treevault_schemas.runs.labels import Mode
+from treevault_schemas.runs.listing import Run
+from treevault_schemas.runs.retention import Retention
 from treevault_schemas.tree.scalars import Json, decode_meta, encode_meta
 from treevault_storage.clock import now
 from treevault_storage.log.records import Records

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from itertools import takewhile
 
 from treevault_schemas.errors import Conflict, NotFound
-from treevault_schemas.runs.checkpoints import Checkpoint, Deletion
+from treevault_schemas.runs.checkpoints import Checkpoint
 from treevault_schemas.runs.refs import LATEST, Ref
+from treevault_schemas.runs.trash import Deletion
 from treevault_schemas.tree.scalars import Json
 from treevault_storage.clock import DAY, as_datetime, now
 from treevault_storage.log.records import Records

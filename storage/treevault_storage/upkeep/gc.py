@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import partial
 
 from treevault_schemas.errors import Damaged, StorageFull
-from treevault_schemas.runs.checkpoints import Collected
+from treevault_schemas.runs.reports import Collected
 from treevault_storage.caller import Caller
 from treevault_storage.catalog import hints
 from treevault_storage.clock import now

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import TypeVar
 
 from treevault_schemas.errors import Forbidden, StorageFull, TreevaultError
-from treevault_schemas.runs.checkpoints import Collected
+from treevault_schemas.runs.reports import Collected
 from treevault_storage.clock import now
 from treevault_storage.layout import MARKER
 from treevault_storage.log.ledger import Ledger

@@ -8,8 +8,9 @@ from itertools import chain
 
 from treevault_schemas.chunks.chunk import Chunk
 from treevault_schemas.errors import Damaged, NotFound, TreevaultError
-from treevault_schemas.runs.checkpoints import Checkpoint, Damage, Verified
+from treevault_schemas.runs.checkpoints import Checkpoint
 from treevault_schemas.runs.refs import Ref
+from treevault_schemas.runs.reports import Damage, Verified
 from treevault_schemas.tree.arrays import Array
 from treevault_schemas.tree.paths import leaves_with_paths
 from treevault_schemas.tree.scalars import Json

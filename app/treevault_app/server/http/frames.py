@@ -18,7 +18,8 @@ from treevault_schemas.json.dataclasses import decode
 from treevault_schemas.json.strict import parse_manifest
 from treevault_schemas.limits import Limits
 from treevault_schemas.manifest.content import Content, decode_content
-from treevault_schemas.runs.checkpoints import Commit, decode_metrics
+from treevault_schemas.runs.checkpoints import Commit
+from treevault_schemas.runs.labels import decode_metrics
 from treevault_schemas.tree.scalars import Json, decode_meta
 
 BATCH_BYTES = CHUNK_SIZE

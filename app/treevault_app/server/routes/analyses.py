@@ -14,7 +14,8 @@ from treevault_app.server.auth.roles import needs
 from treevault_app.server.http.replies import JsonReply, created
 from treevault_app.server.http.routing import KeyedUpload, RefInPath, Repo, RunInPath, api_router
 from treevault_schemas import api
-from treevault_schemas.runs.checkpoints import Commit, decode_metrics
+from treevault_schemas.runs.checkpoints import Commit
+from treevault_schemas.runs.labels import decode_metrics
 from treevault_schemas.runs.refs import parse_ref
 from treevault_schemas.tree.scalars import decode_meta
 

@@ -9,7 +9,7 @@ from treevault_app.server.http.replies import JsonReply, created, manifest_reply
 from treevault_app.server.http.routing import After, Limit, RefInPath, Repo, RunInPath, api_router
 from treevault_schemas import api
 from treevault_schemas.json.dataclasses import encode
-from treevault_schemas.runs.checkpoints import decode_metrics
+from treevault_schemas.runs.labels import decode_metrics
 from treevault_schemas.runs.refs import check_run
 from treevault_schemas.tree.scalars import decode_meta
 from treevault_schemas.tree.treespec import encode_treespec

@@ -10,7 +10,8 @@ from treevault_app.server.http.routing import After, Limit, Repo, api_router
 from treevault_schemas import api
 from treevault_schemas.json.dataclasses import encode
 from treevault_schemas.json.strict import parse_json
-from treevault_schemas.runs.checkpoints import Mode, Search
+from treevault_schemas.runs.labels import Mode
+from treevault_schemas.runs.listing import Search
 from treevault_schemas.runs.refs import parse_checkpoint_ref, parse_ref
 from treevault_schemas.tree.scalars import decode_meta
 

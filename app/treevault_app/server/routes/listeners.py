@@ -11,8 +11,7 @@ from dataclasses import dataclass, field
 
 from anyio import CapacityLimiter, to_thread
 
-from treevault_schemas.runs.checkpoints import Event
-from treevault_schemas.runs.events import POLL_SECONDS, News
+from treevault_schemas.runs.events import POLL_SECONDS, Event, News
 from treevault_storage.repository import Repository
 
 STOPPING = threading.Event()

@@ -9,8 +9,8 @@ from treevault_app.server.http.replies import JsonReply, page_reply
 from treevault_app.server.http.routing import After, Limit, Repo, RunInPath, api_router
 from treevault_schemas import api
 from treevault_schemas.json.dataclasses import encode
-from treevault_schemas.runs.checkpoints import Rules
 from treevault_schemas.runs.refs import check_run, check_tag, make_ref
+from treevault_schemas.runs.retention import Rules
 from treevault_schemas.store import ANYWHERE
 
 router = api_router("runs")

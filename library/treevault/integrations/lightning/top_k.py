@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from treevault.integrations.lightning.pointers import is_missing
-from treevault_schemas.runs.checkpoints import Mode
+from treevault_schemas.runs.labels import Mode
 
 
 class Score(NamedTuple):

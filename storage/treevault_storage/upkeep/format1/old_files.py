@@ -17,7 +17,7 @@ from treevault_schemas.chunks.encodings import COMPRESSED, compress
 from treevault_schemas.json.dataclasses import encode
 from treevault_schemas.limits import UNLIMITED
 from treevault_schemas.manifest.content import decode_content, manifest_text
-from treevault_schemas.runs.checkpoints import Retention
+from treevault_schemas.runs.retention import Retention
 from treevault_schemas.tree.arrays import Form
 from treevault_schemas.tree.scalars import Json
 from treevault_storage.backends import Backend

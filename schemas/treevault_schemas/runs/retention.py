@@ -1,0 +1,99 @@
+"""A run's retention policy, and which end of a metric is the best."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, fields, replace
+from typing import Any, TypedDict
+
+from treevault_schemas.errors import InvalidInput, did_you_mean
+from treevault_schemas.runs.labels import Mode, check_metric_name, check_mode
+from treevault_schemas.runs.refs import MAX_STEP
+
+_BETTER: dict[Mode, re.Pattern[str]] = {
+    "min": re.compile(
+        r".*(loss|error|perplexity)(es|s|\d*)|err|ppl|nll|r?mse|mae|[wc]er|fid|bp[bc]"
+    ),
+    "max": re.compile(r".*(accuracy|rewards?)|acc\d*|f1|auc|auroc|bleu|rouge.*|recall|m?iou"),
+}
+_NEUTRAL = re.compile(
+    r"scale[rd]?|scaling|std|stddev|var|variance|weight|coeff?|factor|lambda|alpha|beta|count|num"
+    r"|len|length|time|runtime|seconds?|threshold|grad|range|spread"
+)
+"""With one of these words, a name is about a loss or a reward without being one."""
+
+
+@dataclass(frozen=True, slots=True)
+class Retention:
+    """A checkpoint stays if any rule keeps it. With no rule set, all stay."""
+
+    keep_last: int | None = None
+    keep_every: int | None = None
+    keep_best: int | None = None
+    metric: str | None = None
+    mode: Mode = "min"
+
+    def __post_init__(self) -> None:
+        for name in ("keep_last", "keep_every", "keep_best"):
+            count = getattr(self, name)
+            if count is not None and (type(count) is not int or not 1 <= count <= MAX_STEP):
+                raise InvalidInput(f"{name} is a whole number from 1 up")
+        if self.metric is not None:
+            check_metric_name(self.metric)
+        elif self.keep_best is not None:
+            raise InvalidInput("keep_best needs a metric to rank by, such as metric='loss'")
+        check_mode(self.mode)
+
+    @property
+    def has_rules(self) -> bool:
+        return bool(self.keep_last or self.keep_every or self.keep_best)
+
+    def changed(self, rules: "Rules") -> "Retention":
+        """The policy with these rules in place of its own.
+
+        >>> Retention(keep_last=3, keep_every=10).changed({"keep_last": None}).keep_every
+        10
+        """
+        known = [rule.name for rule in fields(self)]
+        for name in rules.keys() - known:
+            raise InvalidInput(f"a policy has no {name!r:.80}{did_you_mean(name, known)}")
+        given: dict[str, Any] = {**rules}
+        if given.get("mode", "") is None:
+            given["mode"] = "min"
+        return replace(self, **given)
+
+
+class Rules(TypedDict, total=False):
+    """A change to a run's retention. A rule that is not given stays, and None drops one."""
+
+    keep_last: int | None
+    keep_every: int | None
+    keep_best: int | None
+    metric: str | None
+    mode: Mode | None
+
+
+def check_rules(rules: Rules) -> Rules:
+    """Check each rule by itself. Whether they fit together depends on the run's policy."""
+    Retention().changed(
+        {**rules, "metric": "any" if rules.get("metric") is None else rules["metric"]}
+    )
+    return rules
+
+
+def best_mode(metric: str, policies: Iterable[Retention] = ()) -> Mode | None:
+    """Say whether a metric's lowest or highest value is the best, or None if that is not known.
+
+    Policies that rank by the metric decide. Without any, the metric's name does.
+
+    >>> best_mode("val_loss"), best_mode("eval/acc"), best_mode("valLoss")
+    ('min', 'max', 'min')
+    >>> [best_mode(name) for name in ("lr", "loss_scale", "reward_std", "reward_loss")]
+    [None, None, None, None]
+    >>> best_mode("score", [Retention(metric="score", mode="max")])
+    'max'
+    """
+    modes = {policy.mode for policy in policies if policy.metric == metric}
+    words = re.findall("[a-z0-9]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", metric).lower())
+    if not modes and not any(map(_NEUTRAL.fullmatch, words)):
+        modes = {mode for mode, names in _BETTER.items() if any(map(names.fullmatch, words))}
+    return modes.pop() if len(modes) == 1 else None

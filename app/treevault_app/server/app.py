@@ -1,5 +1,9 @@
-"""The app of one worker: its repositories, its routes and the gate before them."""
+"""The app of one worker: its repositories, routes and middleware."""
 
+import ctypes
+import gc
+import platform
+import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
 from importlib.metadata import version
@@ -10,15 +14,10 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from treevault_app import web
-from treevault_app.server.auth.authenticate import Access
+from treevault_app.server.auth.authenticate import Authenticator
 from treevault_app.server.auth.authorize import admit
 from treevault_app.server.http import openapi
-from treevault_app.server.http.middleware import Gate
-from treevault_app.server.limits.allocator import (
-    collect_less_often,
-    share_one_arena,
-    switch_threads_often,
-)
+from treevault_app.server.http.middleware import Exchanges
 from treevault_app.server.limits.concurrency import Capacity
 from treevault_app.server.limits.memory import Accounting, Memory
 from treevault_app.server.monitoring.health import Health
@@ -41,6 +40,9 @@ from treevault_app.server.routes import (
     uploads,
 )
 from treevault_app.server.settings import Settings, read_settings
+from treevault_schemas.limits import MiB
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 # Routes are tried in order, and the client's are the busiest.
 ROUTERS = (
@@ -78,7 +80,7 @@ def create_app(settings: Settings | None = None) -> FastAPI:
         exception_handlers={HTTPException: _pass_on, RequestValidationError: _pass_on},
     )
     app.state.settings = settings or read_settings()
-    app.add_middleware(Gate, settings=app.state.settings, error_page=web.error_page)
+    app.add_middleware(Exchanges, settings=app.state.settings, error_page=web.error_page)
     app.state.memory = Memory(int(app.state.settings.tree_memory), app.state.settings.queue_seconds)
     app.add_middleware(Accounting, memory=app.state.memory)
     for router in ROUTERS:
@@ -88,18 +90,30 @@ def create_app(settings: Settings | None = None) -> FastAPI:
 
 @asynccontextmanager
 async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
-    share_one_arena()
-    collect_less_often()
-    switch_threads_often()
+    _tune_process()
     settings: Settings = app.state.settings
     app.state.capacity = Capacity(settings)
     sharing = app.state.memory.manifest_cache
     with closing(Service(settings.data, settings.catalog, sharing)) as app.state.service:
-        app.state.access = Access(settings, app.state.service)
+        app.state.authenticator = Authenticator(settings, app.state.service)
         app.state.health = Health(app.state.service.root.ping, settings.queue_seconds)
         yield
 
 
+def _tune_process() -> None:
+    if platform.libc_ver()[0] == "glibc":
+        # Chunks pass through dozens of threads, and each would keep its own spare megabytes. One
+        # shared arena keeps enough for a transfer's buffers, so they are not faulted in each time.
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_ARENA_MAX, 1)
+        libc.mallopt(_M_MMAP_THRESHOLD, 8 * MiB)
+        libc.mallopt(_M_TRIM_THRESHOLD, 64 * MiB)
+    # Requests make few cycles, and the objects of start-up never become garbage.
+    gc.freeze()
+    gc.set_threshold(10_000)
+    sys.setswitchinterval(0.001)  # A small request waits for the GIL dozens of times.
+
+
 async def _pass_on(request: Request, error: Exception) -> NoReturn:
-    """Keep FastAPI from writing an error reply, since the gate writes them all."""
+    """Keep FastAPI from writing an error reply, since `Exchanges` writes them all."""
     raise error

@@ -12,7 +12,7 @@ from typing import Any
 
 import uvicorn
 
-from treevault_app.server.http.connections import WatchedConnection
+from treevault_app.server.connections import WatchedConnection
 from treevault_app.server.monitoring.logs import log_config
 from treevault_app.server.settings import Settings, read_settings
 from treevault_schemas.errors import InvalidInput

@@ -19,7 +19,7 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
-from treevault_app.server.http.urls import PREFIX
+from treevault_app.server.urls import PREFIX
 from treevault_schemas.errors import InvalidInput
 from treevault_schemas.limits import DEFAULT_LIMITS, Limits, MiB
 

@@ -1,6 +1,7 @@
 """Two checkpoints compared."""
 
 import math
+import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -8,6 +9,7 @@ from functools import partial
 from operator import attrgetter
 from typing import Annotated, Literal, NamedTuple
 
+from cachetools import LRUCache, cached
 from fastapi import APIRouter, Header, Query, Request, Response
 from pydantic import BaseModel, Field
 
@@ -19,7 +21,6 @@ from treevault_app.server.auth.roles import needs
 from treevault_app.server.http.routing import Repo
 from treevault_app.web.errors import PageRoute
 from treevault_app.web.pinning import unchanged
-from treevault_app.web.recent import Recent
 from treevault_app.web.render import long_job, render
 from treevault_app.web.tables import Paged, matching
 from treevault_schemas.errors import InvalidInput, NotFound
@@ -29,7 +30,12 @@ from treevault_schemas.store import Store
 
 _ROWS, _CHARTS = 100, 4
 
-_diffs: Recent[Diff] = Recent(200_000, lambda diff: 1 + len(diff.changes))
+_KEPT_CHANGES = 200_000
+_diffs: LRUCache[tuple[str, str], Diff] = LRUCache(
+    _KEPT_CHANGES, lambda diff: min(1 + len(diff.changes), _KEPT_CHANGES)
+)
+"""The diffs of open pages by the ids of their checkpoints, for those pages' further requests."""
+_diffs_lock = threading.Lock()
 
 router = APIRouter(route_class=PageRoute)
 
@@ -74,8 +80,10 @@ def compare_page(
         old, new = _typed(store, view.a), _typed(store, view.b)
     except (InvalidInput, NotFound) as error:
         return form(error.status, fault=str(error))
-    find = _diffs.reuse if treevault_refine else _diffs.renew
-    diff = find((old.id, new.id), partial(_diff, store, old, new))
+    if not treevault_refine:  # Stored bytes can be damaged at any time, so a new page reads anew.
+        with _diffs_lock:
+            _diffs.pop((old.id, new.id), None)
+    diff = _diff(store, old, new)
     changes = list(matching(diff.changes, view.q, attrgetter("path")))
     if view.layer:
         changes = [change for change in changes if is_in_layer(change.path, view.layer)]
@@ -99,7 +107,7 @@ def layers_fragment(
 ) -> Response:
     """The charts follow their page, since they also read the arrays that did not change."""
     old, new = unchanged(_typed(store, a), a_id), unchanged(_typed(store, b), b_id)
-    diff = _diffs.reuse((old.id, new.id), partial(_diff, store, old, new))
+    diff = _diff(store, old, new)
     with _refs(store, old, new) as refs:
         charts = layer_charts(LocalAnalyses(store).layers(*refs, diff.changes))
     return render(request, "layers.html", old=old, new=new, charts=charts)
@@ -131,6 +139,7 @@ def _typed(store: Store, text: str) -> Checkpoint:
     return store.checkpoint(parse_ref(text.strip()))
 
 
+@cached(_diffs, key=lambda store, old, new: (old.id, new.id), lock=_diffs_lock)
 def _diff(store: Store, old: Checkpoint, new: Checkpoint) -> Diff:
     with _refs(store, old, new) as refs:
         return LocalAnalyses(store).diff(*refs)

@@ -5,7 +5,7 @@ import asyncio
 import uvicorn
 from uvicorn.server import ServerState
 
-from treevault_app.server.http.connections import WatchedConnection
+from treevault_app.server.connections import WatchedConnection
 
 
 def test_uvicorn_still_has_the_methods_that_are_overridden():

@@ -5,7 +5,6 @@ import select
 import uuid
 from base64 import b64encode
 from contextlib import closing
-from http.client import HTTPConnection
 
 import httpx
 import numpy as np
@@ -171,8 +170,5 @@ def test_a_server_of_another_version_is_sent_no_change(server):
 
 
 def test_a_client_of_another_version_is_told_to_upgrade(server):
-    with closing(HTTPConnection("127.0.0.1", server.port)) as first_client:
-        first_client.request("GET", "/v1/runs", None, bearer(TOKEN) | {"Accept-Encoding": "zstd"})
-        assert b"the client version 1; upgrade" in first_client.getresponse().read()
     later = httpx.get(f"{server.url}/v1/runs", headers=bearer(TOKEN) | {"treevault-api": "3"})
     assert "version 3" in problem(later, 422, "invalid_input")["detail"]

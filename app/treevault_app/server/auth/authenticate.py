@@ -1,6 +1,7 @@
 """Who sent a request: the holder of a token, or on a server without one, its own account."""
 
 import getpass
+import logging
 import os
 from base64 import b64decode
 from collections.abc import Callable, Hashable
@@ -14,13 +15,13 @@ from starlette.requests import Request
 
 from treevault_app.server.auth import cookies
 from treevault_app.server.auth.roles import Caller
-from treevault_app.server.auth.tokens import SECRET, use_token
-from treevault_app.server.monitoring.logs import log
 from treevault_app.server.projects.service import Service
+from treevault_app.server.projects.tokens import SECRET, use_token
 from treevault_app.server.settings import Settings
 from treevault_schemas.errors import Forbidden, ProjectNotFound, TreevaultError, Unauthorized
 
 T = TypeVar("T")
+log = logging.getLogger(__name__)
 
 ADMINISTRATOR = Caller("TREEVAULT_TOKEN", "service")
 READER = Caller("TREEVAULT_READ_TOKEN", "read")
@@ -31,7 +32,7 @@ _WRONG = (
 )
 
 
-class Access:
+class Authenticator:
     def __init__(self, settings: Settings, service: Service) -> None:
         self._service = service
         tokenless = settings.token is None and not settings.needs_token
@@ -72,7 +73,7 @@ class Access:
 
     async def _look_up(self, read: Callable[..., T], *arguments: Hashable) -> T:
         try:
-            return await self._service.recent.get(read, *arguments)
+            return await self._service.cached(read, *arguments)
         except Unauthorized:
             raise
         except TreevaultError as error:

@@ -1,19 +1,32 @@
-"""What a route knows of its request: the caller, the vault, and the path that links start with."""
+"""Checking a caller's role, and giving a route its caller, its repository and its base path."""
 
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
 from functools import partial
 
 from anyio import to_thread
 from fastapi import Request
 
-from treevault_app.server.auth.authenticate import Access
-from treevault_app.server.auth.roles import Caller, declared_role
-from treevault_app.server.http.middleware import Exchange
+from treevault_app.server.auth.authenticate import Authenticator
+from treevault_app.server.auth.roles import ANONYMOUS, Caller, declared_role
 from treevault_app.server.limits import estimates
 from treevault_app.server.projects.service import Service
+from treevault_app.server.urls import Place
 from treevault_schemas.errors import Forbidden, InvalidInput
 from treevault_storage.repository import Repository
 
 _LONGEST_KEY = 255
+
+
+class RequestState:
+    """What the server has learnt about one request. It is at `request.state.exchange`."""
+
+    def __init__(self) -> None:
+        self.caller, self.place = ANONYMOUS, Place()
+        self.check_again: Callable[[], Awaitable[None]] | None = None
+        """Set once the caller is admitted. It raises if the caller has lost access since."""
+        self.at_end = ExitStack()
+        """Closed after the reply's last byte."""
 
 
 async def admit(request: Request) -> None:
@@ -27,12 +40,12 @@ async def admit(request: Request) -> None:
 
 
 async def check_again(request: Request) -> None:
-    """Raise if the caller may not use the route now. The gate calls this while bytes flow."""
+    """Raise if the caller may not use the route now. The middleware calls this while bytes flow."""
     role = declared_role(request.scope["route"].endpoint)
     if role == "anyone":
         return
-    access: Access = request.app.state.access
-    caller = _exchange(request).caller = await access.identify(request)
+    authenticator: Authenticator = request.app.state.authenticator
+    caller = _exchange(request).caller = await authenticator.identify(request)
     if caller.role != "service" and caller.project != project_of(request):
         home = f"the project {caller.project!r}" if caller.project else "the root vault"
         raise Forbidden(
@@ -43,9 +56,9 @@ async def check_again(request: Request) -> None:
         has = "is read-only" if caller.role == "read" else f"has the role {caller.role!r}"
         needed = "the server's TREEVAULT_TOKEN" if role == "service" else f"the role {role!r}"
         raise Forbidden(f"the token {caller.name!r} {has}, and this needs {needed}")
-    if project := project_of(request):  # It may not exist, or no longer.
+    if project := project_of(request):  # Raises if there is no such project.
         service = service_of(request)
-        await service.recent.get(service.folder_and_quota, project)
+        await service.cached(service.folder_and_quota, project)
 
 
 async def repository_of(request: Request) -> Repository:
@@ -53,9 +66,9 @@ async def repository_of(request: Request) -> Repository:
     caller, service = caller_of(request), service_of(request)
     if not caller.may("read"):
         raise Forbidden("a route that anyone may use has no repository")
-    repository, quota = service.root, None
+    repository, quota = service.root_for(sees_projects=caller.may("service")), None
     if project := project_of(request):
-        folder, quota = await service.recent.get(service.folder_and_quota, project)
+        folder, quota = await service.cached(service.folder_and_quota, project)
         pool = service.pool
         repository = pool.take_if_open(folder) or await to_thread.run_sync(pool.take, folder)
         _exchange(request).at_end.callback(pool.give_back, folder)
@@ -70,7 +83,7 @@ def service_of(request: Request) -> Service:
 
 
 def caller_of(request: Request) -> Caller:
-    """Return the admitted caller. On a route that `anyone` may use, it is the stranger."""
+    """Return the admitted caller. Public routes get an anonymous caller."""
     return _exchange(request).caller
 
 
@@ -96,6 +109,6 @@ def base_path(request: Request, project: str | None = None) -> str:
     return (place if project is None else place._replace(project=project)).base_path
 
 
-def _exchange(request: Request) -> Exchange:
-    exchange: Exchange = request.state.exchange
+def _exchange(request: Request) -> RequestState:
+    exchange: RequestState = request.state.exchange
     return exchange

@@ -30,7 +30,7 @@ class Caller:
         return ROLES.index(self.role) >= ROLES.index(role)
 
 
-STRANGER = Caller("", "anyone")
+ANONYMOUS = Caller("", "anyone")
 
 
 def needs(role: Role) -> Callable[[Endpoint], Endpoint]:

@@ -4,15 +4,15 @@ from anyio import to_thread
 from fastapi import Request, Response
 
 from treevault_app.server.auth import cookies
-from treevault_app.server.auth.authenticate import Access
+from treevault_app.server.auth.authenticate import Authenticator
 from treevault_app.server.auth.authorize import base_path, service_of
 from treevault_app.server.auth.roles import Caller
 
 
 async def sign_in(request: Request, reply: Response, token: str) -> Caller:
     """Set a new session's cookie on `reply`. Raises Unauthorized if the token is wrong."""
-    access: Access = request.app.state.access
-    caller = await access.holder(token := token.strip())
+    authenticator: Authenticator = request.app.state.authenticator
+    caller = await authenticator.holder(token := token.strip())
     await _end_session(request)
     root, holder = service_of(request).root, f"{caller.project}/{caller.name}"
     reply.set_cookie(
@@ -38,4 +38,4 @@ async def _end_session(request: Request) -> None:
     if cookie := cookies.cookie_of(request):
         service = service_of(request)
         await to_thread.run_sync(cookies.end_session, service.root, cookie)
-        service.recent.forget()
+        service.forget()

@@ -1,17 +1,41 @@
-"""Downloads as RFC 9110 has them: a length, an ETag, conditions and a range."""
+"""Downloads that can be resumed: RFC 9110's ETags, conditions and ranges, and a pinned id."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Annotated
 from urllib.parse import quote
 
+from fastapi import Query
 from starlette.requests import Request
 from starlette.responses import Response
 
 from treevault.formats.layout import Layout
+from treevault.transfer.reader import Reader
 from treevault_app.server.http.errors import Problem
 from treevault_schemas.chunks.chunk import Buffer
+from treevault_schemas.errors import Conflict
+from treevault_schemas.runs.refs import Ref
+from treevault_schemas.store import Store
 
+PinnedId = Annotated[
+    str | None, Query(description="Only if the checkpoint has this id; any other is a 409.")
+]
 _ONE_RANGE = re.compile(r"bytes=([0-9]{0,30})-([0-9]{0,30})", re.IGNORECASE)
+
+
+@contextmanager
+def pinned_reader(store: Store, ref: Ref, id: str | None, reply: Response) -> Iterator[Reader]:
+    """Open the checkpoint if it has this id, and name it in the reply's headers."""
+    with Reader(store, ref) as reader:
+        found = reader.checkpoint
+        if id not in (None, found.id):
+            raise Conflict(
+                f"{ref} is no longer the checkpoint with the id {id!r:.80}; "
+                "start the download again from its first byte"
+            )
+        reply.headers.update({"treevault-step": str(found.step), "treevault-id": found.id})
+        yield reader
 
 
 def etag_of(layout: Layout) -> str:

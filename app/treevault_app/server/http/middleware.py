@@ -5,8 +5,8 @@ import logging
 import re
 import secrets
 import time
-from collections.abc import Awaitable, Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable
+from contextlib import suppress
 
 from starlette.datastructures import Headers
 from starlette.requests import Request
@@ -15,13 +15,13 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from treevault.client.session import API_VERSION
 from treevault.client.wire import API_HEADER
+from treevault_app.server.auth.authorize import RequestState
 from treevault_app.server.auth.cross_site import check_site
-from treevault_app.server.auth.roles import STRANGER
 from treevault_app.server.http.errors import INTERNAL, Problem, problem_of
-from treevault_app.server.http.urls import Place, locate
 from treevault_app.server.monitoring import metrics
 from treevault_app.server.monitoring.logs import log
 from treevault_app.server.settings import Settings
+from treevault_app.server.urls import locate
 from treevault_schemas.errors import InvalidInput, TooLarge, TreevaultError, Unavailable
 from treevault_schemas.limits import KiB, MiB
 
@@ -42,22 +42,17 @@ _REPLY_HEADERS = [
 ]
 
 
-class Exchange:
-    """One request and its reply. Routes find it at `request.state.exchange`."""
+class Exchange(RequestState):
+    """One request and its reply. It counts bytes, and ends a body that is too long or slow."""
 
     def __init__(self, headers: Headers, receive: Receive, send: Send, stall: float) -> None:
+        super().__init__()
         given = headers.get("x-request-id", "")
         self.id = given if _REQUEST_ID.fullmatch(given) else secrets.token_hex(8)
         self.size = (
             None if "transfer-encoding" in headers else int(headers.get("content-length", 0))
         )
         """The bytes of the request's body, or None if it is chunked."""
-        self.caller = STRANGER
-        self.check_again: Callable[[], Awaitable[None]] | None = None
-        """Set once the caller is admitted. It raises if the caller no longer would be."""
-        self.place = Place()
-        self.at_end = ExitStack()
-        """Closed after the reply's last byte."""
         self.status = self.received = self.sent = 0
         self._limit, self._advice = 2 * MiB, ""
         self._receive, self._send = receive, send
@@ -122,7 +117,9 @@ ErrorPage = Callable[[Request, int, str, str], Response]
 """Makes the page that a browser gets for a status, a code and a detail."""
 
 
-class Gate:
+class Exchanges:
+    """The middleware that wraps each request in an Exchange, and replies to every error."""
+
     def __init__(self, app: ASGIApp, settings: Settings, error_page: ErrorPage) -> None:
         self._app, self._settings, self._error_page = app, settings, error_page
 
@@ -161,9 +158,7 @@ def _wants_page(method: str, headers: Headers) -> bool:
 
 def _check_version(headers: Headers) -> None:
     """Refuse a Python client of another version, which would misread what it is sent."""
-    # The client of version 1 did not state it. It alone asked for just zstd, and named no agent.
-    first = headers.get("accept-encoding") == "zstd" and not headers.get("user-agent")
-    version = headers.get(API_HEADER, "1" if first else API_VERSION)
+    version = headers.get(API_HEADER, API_VERSION)
     if version != API_VERSION:
         raise InvalidInput(
             f"this server speaks version {API_VERSION} of treevault's protocol, and the client "

@@ -5,7 +5,7 @@ import logging
 from datetime import UTC, datetime
 from typing import Any
 
-from treevault_app.server.auth.tokens import without_secrets
+from treevault_app.server.projects.tokens import without_secrets
 
 log = logging.getLogger("treevault.server")
 
@@ -32,5 +32,5 @@ def log_config(level: str) -> dict[str, Any]:
         "formatters": {"json": {"()": JsonLines}},
         "handlers": {"stderr": {"class": "logging.StreamHandler", "formatter": "json"}},
         "root": {"handlers": ["stderr"], "level": "WARNING"},
-        "loggers": {"treevault": ours, "uvicorn.error": ours},
+        "loggers": {"treevault": ours, "treevault_app": ours, "uvicorn.error": ours},
     }

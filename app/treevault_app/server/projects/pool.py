@@ -1,13 +1,15 @@
 """The projects' repositories that are open. One thread closes those that have fallen idle."""
 
+import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from treevault_app.server.monitoring.logs import log
 from treevault_storage.repository import Repository
+
+log = logging.getLogger(__name__)
 
 IDLE_SECONDS = 30
 MOST_IDLE = 32

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 
-from treevault_app.server.http.urls import PROJECT_NAME
+from treevault_app.server.urls import PROJECT_NAME
 from treevault_schemas.errors import Conflict, InvalidInput, ProjectNotFound
 from treevault_schemas.tree.scalars import Json
 from treevault_storage.repository import Repository

@@ -1,26 +1,38 @@
 """The root's repository and its projects', with their quotas and tokens."""
 
+import copy
+import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from functools import partial
+from typing import Any, TypeVar
 
-from treevault_app.server.auth import tokens
-from treevault_app.server.auth.tokens import Token, TokenRole
-from treevault_app.server.monitoring.logs import log
+from anyio import to_thread
+from cachetools import TTLCache
+
 from treevault_app.server.projects import registry as projects
+from treevault_app.server.projects import tokens
 from treevault_app.server.projects.pool import Pool
 from treevault_app.server.projects.registry import Entry
-from treevault_app.server.recent import FRESH_SECONDS, Recent
+from treevault_app.server.projects.tokens import Token, TokenRole
 from treevault_schemas.errors import Conflict, InvalidInput, RepositoryError
+from treevault_schemas.manifest.content import Content
+from treevault_schemas.runs.events import Event, News
+from treevault_schemas.runs.listing import Page
 from treevault_storage.glance import Glance, glance
-from treevault_storage.packs.manifests import Share
 from treevault_storage.repository import Repository
 from treevault_storage.settings import Settings
 
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+FRESH_SECONDS = 1.0
+"""A change to a project, token or session holds on every worker and replica within this time."""
 _QUOTA = "quota"
+ManifestCache = Callable[[str, Callable[[], Content]], Content]
 
 
 @dataclass(frozen=True)
@@ -36,19 +48,61 @@ class Project:
     created: datetime | None
 
 
-class Service:
-    """Its methods block. A project's repository is open only while it is in use."""
+class _Root(Repository):
+    """The root's repository. Its history names projects only to callers who may list them."""
 
-    def __init__(self, data: str, catalog: str | None, sharing: Callable[[], Share]) -> None:
+    sees_projects = True
+
+    def events(self, *arguments: Any, **options: Any) -> Page[Event]:
+        page = super().events(*arguments, **options)
+        return replace(page, items=list(filter(self._shows, page.items)))
+
+    def news(self, run: str | None, after: int, wait: float = 0) -> News:
+        news = super().news(run, after, wait)
+        return replace(news, events=tuple(filter(self._shows, news.events)))
+
+    def __repr__(self) -> str:
+        # Listeners share a poll if their repositories have the same repr.
+        return f"{super().__repr__()}{'' if self.sees_projects else ' without projects'}"
+
+    def _shows(self, event: Event) -> bool:
+        return self.sees_projects or not event.kind.startswith("project_")
+
+
+class Service:
+    """A server's repositories. A project's is open only while in use. The methods block."""
+
+    def __init__(
+        self, data: str, catalog: str | None, sharing: Callable[[], ManifestCache]
+    ) -> None:
         self._data, self._catalog = data.rstrip("/"), catalog
-        self.root = Repository(data, catalog)
+        self.root = _Root(data, catalog)
         self.root.manifests.share, self._sharing = sharing(), sharing
-        self.recent = Recent()
+        self.forget()
         self.pool = Pool(partial(self._open, create=False))
 
     def close(self) -> None:
         self.pool.close()
         self.root.close()
+
+    async def cached(self, read: Callable[..., T], *arguments: Hashable) -> T:
+        """Return `read(*arguments)`, from a thread or from the last second. No error is kept."""
+        answers, key = self._answers, (read, *arguments)
+        try:
+            answer: T = answers[key]
+        except KeyError:
+            answer = answers[key] = await to_thread.run_sync(read, *arguments)
+        return answer
+
+    def forget(self) -> None:
+        """Drop the answers of `cached`, after a change."""
+        # A new cache, so that a read that began before the change puts its answer in the old one.
+        self._answers: TTLCache[Hashable, Any] = TTLCache(10_000, FRESH_SECONDS)
+
+    def root_for(self, sees_projects: bool) -> Repository:
+        view = copy.copy(self.root)
+        view.sees_projects = sees_projects
+        return view
 
     def repository(self, project: str) -> AbstractContextManager[Repository]:
         if not project:
@@ -92,7 +146,7 @@ class Service:
 
         with self.pool.borrowed(projects.find_entry(self.root, name).folder) as repository:
             repository.acting(actor=actor).change_settings(change)
-        self.recent.forget()
+        self.forget()
         return self.project(name)
 
     def remove_project(self, actor: str, name: str, force: bool = False) -> None:
@@ -106,7 +160,7 @@ class Service:
                         "pass force to erase them too"
                     )
         projects.remove_entry(self.root.acting(actor=actor), entry)
-        self.recent.forget()
+        self.forget()
         time.sleep(FRESH_SECONDS)  # By then no replica lets a new request in.
         self._open(entry.folder, create=True).destroy()
 
@@ -138,7 +192,7 @@ class Service:
     def revoke_token(self, actor: str, project: str, name: str) -> None:
         with self.repository(project) as repository:
             tokens.revoke_token(repository.acting(actor=actor), name)
-        self.recent.forget()
+        self.forget()
 
     def _open(self, folder: str, create: bool) -> Repository:
         opened = Repository(self._location(folder), self._catalog, create=create, namespace=folder)

@@ -13,9 +13,8 @@ from treevault.transfer.writer import Writer
 from treevault_app.server.auth.roles import needs
 from treevault_app.server.http import openapi
 from treevault_app.server.http.bodies import Body
-from treevault_app.server.http.downloads import attach
+from treevault_app.server.http.downloads import PinnedId, attach, pinned_reader
 from treevault_app.server.http.negotiation import refuse_encoded
-from treevault_app.server.http.pinning import PinnedId, pinned_reader
 from treevault_app.server.http.replies import JsonReply, created, download
 from treevault_app.server.http.routing import After, KeyedUpload, Limit, RefInPath, Repo, api_router
 from treevault_app.server.routes.saving import save_body

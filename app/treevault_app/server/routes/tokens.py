@@ -9,8 +9,8 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from treevault_app.server.auth.authorize import caller_of, key_of, project_of, service_of
 from treevault_app.server.auth.roles import needs
-from treevault_app.server.auth.tokens import LONGEST_LIFE, Token, TokenRole
 from treevault_app.server.http.routing import api_router
+from treevault_app.server.projects.tokens import LONGEST_LIFE, Token, TokenRole
 from treevault_schemas.errors import Forbidden
 
 router = api_router("service")

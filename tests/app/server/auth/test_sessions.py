@@ -7,7 +7,7 @@ import pytest
 
 from tests.app.server.probes import problem
 from treevault_app.server.auth import cookies
-from treevault_app.server.recent import FRESH_SECONDS
+from treevault_app.server.projects.service import FRESH_SECONDS
 from treevault_schemas.errors import Unauthorized
 from treevault_storage.repository import Repository
 

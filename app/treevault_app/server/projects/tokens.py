@@ -9,7 +9,7 @@ from hashlib import sha256
 from hmac import compare_digest
 from typing import Literal, get_args
 
-from treevault_app.server.http.urls import PROJECT_NAME
+from treevault_app.server.urls import PROJECT_NAME
 from treevault_schemas.errors import (
     Conflict,
     InvalidInput,

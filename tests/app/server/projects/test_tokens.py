@@ -9,9 +9,9 @@ import pytest
 import safetensors.numpy
 
 from tests.app.server.probes import MiB, bearer, begin, eventually, noise, problem, reply_on
-from tests.app.service.conftest import ADMIN
+from tests.app.server.services import ADMIN
 from tests.servers import Server
-from treevault_app.server.recent import FRESH_SECONDS
+from treevault_app.server.projects.service import FRESH_SECONDS
 
 
 def listed(service, project):

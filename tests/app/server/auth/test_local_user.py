@@ -11,12 +11,12 @@ import pytest
 from tests.app.server.probes import begin, reply_on
 from treevault_app.server.auth.local_user import owns_in_proc, owns_in_processes
 
-STRANGER = 54321
+ANONYMOUS = 54321
 
 
 def curl_as_a_stranger(*arguments):
     command = ["curl", "-q", "--silent", "--noproxy", "*", "-w", "\n%{http_code}", *arguments]
-    done = subprocess.run(command, user=STRANGER, cwd="/", capture_output=True, text=True)
+    done = subprocess.run(command, user=ANONYMOUS, cwd="/", capture_output=True, text=True)
     body, _, status = done.stdout.rpartition("\n")
     return int(status), body
 
@@ -45,7 +45,7 @@ def test_only_an_open_socket_of_this_account_counts(owns, monkeypatch):
         ends = client.getsockname(), listener.getsockname()
         assert owns(*ends)
         with monkeypatch.context() as patched:
-            patched.setattr(os, "geteuid", lambda: STRANGER)
+            patched.setattr(os, "geteuid", lambda: ANONYMOUS)
             assert not owns(*ends)
         client.close()
         assert not owns(*ends)

@@ -1,14 +1,12 @@
 """Two replicas of one service, on the embedded default and on S3 with PostgreSQL."""
 
 import uuid
-from contextlib import ExitStack
 
 import httpx
 import pytest
 
 import treevault
 from tests.app.server.probes import bearer
-from tests.servers import Server
 
 ADMIN, READER = "admin-4f9c2e7b1a", "reader-8d3b6a5c0e"
 BACKENDS = ["embedded", pytest.param("cluster", marks=pytest.mark.slow)]
@@ -52,28 +50,3 @@ class Administered:
 
 def base(project):
     return project and f"/p/{project}"
-
-
-@pytest.fixture(scope="session", params=BACKENDS)
-def replicas(request, tmp_path_factory):
-    settings = new_place(request, tmp_path_factory.mktemp("service"))
-    with ExitStack() as running:
-        pair = [Administered(running.enter_context(Server(**settings))) for _ in range(2)]
-        yield pair
-        for replica in pair:
-            replica.http.close()
-
-
-@pytest.fixture
-def service(replicas):
-    return replicas[0]
-
-
-@pytest.fixture
-def other(replicas):
-    return replicas[1]
-
-
-@pytest.fixture(params=BACKENDS)
-def place(request, tmp_path):
-    return new_place(request, tmp_path)

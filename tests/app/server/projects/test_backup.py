@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tests.app.server.probes import MiB, noise, problem
-from tests.app.service.conftest import ADMIN, Administered
+from tests.app.server.services import ADMIN, Administered
 from tests.servers import Server
 from treevault_app.cli import main
 

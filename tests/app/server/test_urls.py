@@ -9,7 +9,7 @@ import pytest
 
 from tests.app.server.probes import bearer, problem
 from tests.app.server.relays import traefik
-from tests.app.service.conftest import ADMIN, Administered
+from tests.app.server.services import ADMIN, Administered
 from tests.servers import Server
 
 

@@ -8,7 +8,7 @@ import pytest
 from fastapi.routing import iter_route_contexts
 
 from tests.app.server.probes import MiB, bearer, noise, problem
-from tests.app.service.conftest import ADMIN, READER, base
+from tests.app.server.services import ADMIN, READER, base
 from treevault_app.server.app import create_app
 from treevault_app.server.auth.roles import ROLES, declared_role
 from treevault_app.server.http.routing import api_router

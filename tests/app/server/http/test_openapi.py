@@ -14,7 +14,7 @@ from tests.servers import Server
 from treevault_app.server.settings import Settings
 from treevault_schemas.errors import BY_CODE
 
-DOCS = Path(__file__).parents[3] / "docs"
+DOCS = Path(__file__).parents[4] / "docs"
 
 
 def test_the_reference_lists_exactly_the_routes_and_their_parameters(http):

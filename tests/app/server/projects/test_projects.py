@@ -10,10 +10,10 @@ import safetensors.numpy
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.app.server.probes import MiB, begin, eventually, noise, problem, reply_on
-from tests.app.service.conftest import ADMIN, READER, Administered
+from tests.app.server.services import ADMIN, READER, Administered
 from tests.servers import Server
 from treevault_app.server.projects import pool
-from treevault_app.server.recent import FRESH_SECONDS
+from treevault_app.server.projects.service import FRESH_SECONDS
 from treevault_schemas.errors import ProjectNotFound, StorageFull, TreevaultError
 from treevault_schemas.runs.checkpoints import Commit
 from treevault_storage.repository import Repository
@@ -201,3 +201,14 @@ def test_a_project_is_closed_when_it_is_idle_and_never_while_it_is_used(tmp_path
             assert busy.runs().items == []
         with projects.borrowed("idle") as again:
             assert again.runs().items == []
+
+
+def test_only_the_administrator_finds_a_projects_name_in_the_roots_history(service):
+    with service.open("") as root:
+        start, reader = root.store.summary().last_event, service.token("", "admin")
+        project = service.project()
+        root.save(f"after-{start}", 1)
+    for path in "/v1/history", "/history", f"/v1/events?after={start}&timeout=0":
+        assert project in service.get("", ADMIN, path).text
+        shown = service.get("", reader, path).text
+        assert project not in shown and f"after-{start}" in shown

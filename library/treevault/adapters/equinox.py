@@ -1,4 +1,4 @@
-"""equinox: its modules are dataclasses, whose modes and static fields are no state."""
+"""equinox: its modules are dataclasses, whose modes are no state."""
 
 import dataclasses
 from typing import Any
@@ -11,8 +11,7 @@ from treevault.objects.codecs import Adapter, NodeCodec
 
 
 def _settings(module: Any) -> list[str]:
-    static = [field.name for field in dataclasses.fields(module) if field.metadata.get("static")]
-    return [*static, "inference", *["p"] * isinstance(module, equinox.nn.Dropout)]
+    return ["inference", "p"] if isinstance(module, equinox.nn.Dropout) else ["inference"]
 
 
 def _refine(codec: NodeCodec) -> NodeCodec:

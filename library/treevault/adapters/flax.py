@@ -11,7 +11,6 @@ from flax.ids import FlaxId
 from flax.nnx import filterlib
 from flax.typing import HashableMapping
 
-from treevault.adapters.jax import pytree
 from treevault.adapters.stable_names import stable_names
 from treevault.objects.codecs import Adapter, NodeCodec, Parts
 from treevault_schemas.tree.types import Description
@@ -20,8 +19,6 @@ from treevault_schemas.tree.types import Description
 def _refine(codec: NodeCodec) -> NodeCodec:
     """Load as `nnx.update` does: variables and arrays change, in the objects that hold them, and
     sharing, modes, metadata and other static attributes stay the template's."""
-    if issubclass(codec.cls, nnx.GraphDef):
-        return replace(codec, settings=lambda graph: codec.description.fields)
     if not issubclass(codec.cls, (nnx.Variable, nnx.Pytree)):
         return codec
 
@@ -31,15 +28,7 @@ def _refine(codec: NodeCodec) -> NodeCodec:
         else:
             vars(held).update(vars(codec.build(parts)))
 
-    # The codec of a dataclass has the static attributes as children, and JAX's as its context.
-    is_dataclass = codec.description.kind == "dataclass"
-    return replace(
-        codec,
-        assign=assign,
-        context_from="template",
-        settings=pytree.static_fields if is_dataclass else None,
-        keeps_identity=True,
-    )
+    return replace(codec, assign=assign, keeps_identity=True)
 
 
 def _assign_state(state: Any, parts: Parts) -> None:

@@ -1,14 +1,16 @@
-"""State that Orbax or flax's msgpack stored, respelled as its own template has it.
+"""JAX state that was stored in one spelling, respelled as the template has it.
 
-Those tools keep no classes. A struct comes as a dict without its static fields, an empty node as
-None, the key 0 as '0', and a variable with or without a level 'value'. Nothing marks such a
-checkpoint, so no rule here drops a saved value, or keeps one of the template's that is state.
+An nnx model has three spellings: the module, its `nnx.state`, and the pure dict of that state.
+Orbax and flax's msgpack add more, since they keep no classes. They store a struct as a dict without
+its static fields, an empty node as None, the key 0 as '0', and a variable with or without a level
+'value'. No rule here drops a saved value, or keeps a value of the template's that is state.
 """
 
 from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
+from treevault.adapters import stored_nnx
 from treevault.loading.leaves import KEPT
 from treevault.objects.codecs import NodeCodec
 from treevault.objects.flatten import Splitter
@@ -23,7 +25,12 @@ _BOX_KEYS = ("value", "raw_value")
 
 def unboxed(saved: Tree) -> Tree:
     """Return the value of a saved variable, for a template that has a bare array in its place."""
-    return saved.children[0] if _is_box(saved) else saved
+    return saved.children[0] if _is_box(saved) else unwrapped(saved)
+
+
+def unwrapped(saved: Tree) -> Tree:
+    """Return the value of a variable that was saved with its class, and other trees unchanged."""
+    return saved.children[0] if stored_nnx.is_variable(saved) else saved
 
 
 class Respeller:
@@ -32,6 +39,10 @@ class Respeller:
 
     def respell(self, saved: Tree, template: Any, codec: NodeCodec, wanted: Node) -> Tree:
         """Return one saved level with the keys of `wanted`, and KEPT for what is never stored."""
+        if codec.description.kind == "mapping" and stored_nnx.is_module(saved):
+            saved = saved if stored_nnx.is_module(wanted) else stored_nnx.as_state(saved, template)
+        elif stored_nnx.is_variable(saved) and "value" not in (wanted.keys or ()):
+            saved = unwrapped(saved)
         if type(saved) is Node and saved.type == wanted.type:
             return _with_keys_of(saved, wanted) if saved.type == DICT else saved
         if saved is None and wanted.type not in BUILT_IN and self._holds_nothing(template):

@@ -7,7 +7,7 @@ from functools import partial
 from operator import is_
 from typing import Any
 
-from treevault.loading.foreign import Respeller, unboxed
+from treevault.loading.foreign import Respeller, unboxed, unwrapped
 from treevault.loading.leaves import ABSENT, KEPT, LeafMatcher, summary
 from treevault.loading.levels import (
     check_one_value,
@@ -18,13 +18,14 @@ from treevault.loading.levels import (
 )
 from treevault.loading.markers import MARKERS, match_marker
 from treevault.loading.rebuild import Plan, Rebuilder, constant
+from treevault.loading.statics import context_differences, static_differences
 from treevault.loading.unpaired import Unpaired
 from treevault.objects.codecs import NodeCodec, Parts
-from treevault.objects.flatten import Splitter
+from treevault.objects.flatten import Splitter, flatten_static
 from treevault.objects.markers import AsSaved
 from treevault.objects.stand_ins import without_functions
 from treevault.objects.state_dicts import is_state_dict
-from treevault.objects.values import is_function
+from treevault.objects.values import is_function, stand_in
 from treevault.objects.zero import Zero
 from treevault_schemas.errors import InvalidInput, TooLarge, TreeMismatch
 from treevault_schemas.limits import DEFAULT_LIMITS
@@ -104,6 +105,7 @@ class Matcher:
             if codec is None or (framework.is_abstract(template) and not _is_node(saved)):
                 return self.leaves.array(saved, template, framework, path)
         if codec is None:
+            saved = unwrapped(saved)
             self.unpaired.note_leaf(saved is not ABSENT)
             if type(saved) is Value and self._supplies(saved, template):
                 return constant(template)
@@ -114,9 +116,9 @@ class Matcher:
         return self._container(saved, template, codec, path, depth)
 
     def _supplies(self, saved: Value, template: Any) -> bool:
-        """Whether the template is the function, or the set of functions, that was left out here."""
+        """Whether the template is the function or static value that was left out here."""
         if saved.type == FUNCTION:
-            return is_function(template)
+            return is_function(template) or stand_in(template) == saved
         if FUNCTION not in type_names(saved) or template is None:
             return False
         wanted = self.splitter.freeze(template, functions=True)
@@ -167,6 +169,8 @@ class Matcher:
             return partial(self._build, template, codec, parts, plans, path, keys=keys)
         with self._checking_weights(template, path):
             plans = self._children(saved, template, codec, wanted, path, depth)
+        if codec.static_fields and saved.type == wanted.type:
+            self.unpaired.statics += context_differences(saved, wanted, path)
         context = parts.context
         if self._has_same_keys(saved, wanted):
             context = loaded_context(saved, wanted, codec, parts, self.rebuilder)
@@ -187,12 +191,17 @@ class Matcher:
         self, saved: Node, template: Any, codec: NodeCodec, wanted: Node, path: str, depth: int
     ) -> list[Plan]:
         places = {key: index for index, key in enumerate(self._keys(saved))}
-        settings = {repr(key) for key in codec.settings(template)} if codec.settings else ()
+        listers = filter(None, (codec.settings, codec.static_fields))
+        settings = {repr(key) for lister in listers for key in lister(template)}
         plans = []
         for index, (key, child) in enumerate(zip(self._keys(wanted), wanted.children, strict=True)):
             below = path + entry(wanted, index)
             stored = saved.children[places.pop(key)] if key in places else ABSENT
             if key in settings and not any(map(form_of, descendants(stored))):
+                if saved.type == wanted.type and stored is not ABSENT:
+                    self.unpaired.statics += static_differences(
+                        stored, flatten_static(child), below
+                    )
                 stored = KEPT
             with self.unpaired.only_in_template(below) if stored is ABSENT else nullcontext():
                 plans.append(self.match(stored, child, below, depth + 1))

@@ -49,6 +49,8 @@ class Unpaired:
         self._tally = _Tally()
         self._unsaved: Arrays = []
         self._shared = 0
+        self.statics: list[str] = []
+        """The static values in which the template differs from the checkpoint, for the log."""
 
     def note_leaf(self, is_saved: bool) -> None:
         self._tally.paired += is_saved
@@ -128,11 +130,16 @@ class Unpaired:
         """Say in one line what the options let the load skip."""
         verb = "zeroed" if self._options.missing == "zeros" else "kept"
         clauses = []
-        for in_template, what in (
-            (True, f"{verb} what only the template has"),
-            (False, "left out what only the checkpoint has"),
+        places = self._tally.places
+        for what, paths in (
+            (f"{verb} what only the template has", [p.path for p in places if p.in_template]),
+            (
+                "left out what only the checkpoint has",
+                [p.path for p in places if not p.in_template],
+            ),
+            ("kept the template's static values", self.statics),
         ):
-            if paths := [p.path for p in self._tally.places if p.in_template == in_template]:
+            if paths:
                 more = f" and {len(paths) - 3} more" * (len(paths) > 3)
                 clauses.append(f"{what}: {', '.join(paths[:3])}{more}")
         if clauses:

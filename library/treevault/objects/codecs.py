@@ -58,7 +58,8 @@ class NodeCodec:
     keeps_identity: bool = False
     """Whether an instance that a template holds in two places is one in the result too."""
     static_fields: Callable[[Any], Collection[Any]] | None = None
-    """Set for a node of JAX's. Lists the keys of the children that JAX's own tools never store."""
+    """Set for a node of JAX's. Lists the keys of the children that JAX takes for static. Those
+    children and the context stay the template's in a load, and need not be storable."""
     stores_only_arrays: bool = False
     """Whether those tools store None for each leaf below it that is no array."""
 
@@ -203,6 +204,8 @@ class Adapter:
     """Adds what the library knows of a class to the codec that was found for it."""
     region_of: Callable[[Any], Region | None] = lambda array: None
     """Locates one of the framework's writable arrays."""
+    tracked: Callable[[Any], Any] = lambda obj: None
+    """Makes the `Tracked` marker for an object that has no `state_dict`."""
     state_of: Callable[[Any], Any] = lambda obj: None
     """Reads a tracked object whose `state_dict()` does not give all of its state."""
     live_arrays_of: Callable[[Any], Any] = lambda obj: None

@@ -1,6 +1,6 @@
 """A Python tree as class-free nodes around its live arrays, or a refusal that names every fault."""
 
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,7 +9,7 @@ from treevault.objects.lookup import framework_for
 from treevault.objects.markers import PerRank, Tracked
 from treevault.objects.opaque import Opaque
 from treevault.objects.state_dicts import is_state_dict
-from treevault.objects.values import NATIVE, Freezer, encode_context
+from treevault.objects.values import NATIVE, Freezer, StaticFreezer, encode_context, stand_in
 from treevault_schemas.chunks.chunk import SMALL_LEAF
 from treevault_schemas.errors import InvalidInput, TooLarge, Unsupported
 from treevault_schemas.limits import DEFAULT_LIMITS, UNLIMITED, Limits
@@ -55,8 +55,9 @@ class Splitter(Freezer):
     def __init__(self) -> None:
         super().__init__()
         self._frameworks: dict[type, Framework | None] = {}
-        self._contexts = Freezer()  # A type that only a context names is not described.
-        self._contexts.classes = self.classes
+        # Contexts have freezers of their own: a type that only a context names is not described.
+        self._contexts, self._static_contexts = Freezer(), StaticFreezer()
+        self._contexts.classes = self._static_contexts.classes = self.classes
 
     def framework_for(self, cls: type) -> Framework | None:
         if cls not in self._frameworks:
@@ -96,7 +97,8 @@ class Splitter(Freezer):
             return codec.dump_context(parts.context)
         if codec.name in BUILT_IN or codec.description.kind != "custom":
             return parts.context
-        return encode_context(parts.context, self._contexts)
+        freezer = self._static_contexts if codec.static_fields else self._contexts
+        return encode_context(parts.context, freezer)
 
 
 class _Flattener(Splitter):
@@ -111,9 +113,12 @@ class _Flattener(Splitter):
         self._forms: dict[Form, Form] = {}  # Many arrays have the same, and one copy will do.
         self._per_rank = False
 
-    def visit(self, value: Any, known: bool = False) -> Tree:
-        """Flatten one value. `known` says that it lies within a node of a known class, where a
-        function may be left for a template to supply."""
+    def visit(self, value: Any, known: bool = False, static: bool = False) -> Tree:
+        """Flatten one value.
+
+        Within a node of a known class (`known`), a function is left for a template to supply.
+        Within a static field (`static`), so is any value that cannot be stored.
+        """
         cls = type(value)
         if cls in NATIVE:
             if cls is bytes and len(value) >= SMALL_LEAF:
@@ -140,9 +145,12 @@ class _Flattener(Splitter):
         except TooLarge as error:
             raise TooLarge.at(path_below(self._parents), str(error)) from None
         except InvalidInput as error:
+            if static:
+                return stand_in(value)
             self.flat.faults.append((path_below(self._parents), str(error)))
             return None
-        return self._descend(value, node, known or node.type not in BUILT_IN)
+        fields = codec.static_fields(value) if codec and codec.static_fields else ()
+        return self._descend(value, node, known or node.type not in BUILT_IN, static, fields)
 
     def _node(self, value: Any, codec: NodeCodec | None) -> Node | None:
         if is_state_dict(value) and (absent := self.abstract_keys(value)):
@@ -162,7 +170,9 @@ class _Flattener(Splitter):
             return replace(value.stored)
         return None
 
-    def _descend(self, value: Any, node: Node, known: bool) -> Node:
+    def _descend(
+        self, value: Any, node: Node, known: bool, static: bool, static_fields: Collection[Any]
+    ) -> Node:
         children, node.children = node.children, []
         outer = self._per_rank
         if type(value) is PerRank:
@@ -171,7 +181,10 @@ class _Flattener(Splitter):
         self._open.add(id(value))
         self._parents.append(node)
         for child in children:
-            node.children.append(self.visit(child, known))
+            is_static = static or bool(
+                static_fields and node.keys and node.keys[len(node.children)] in static_fields
+            )
+            node.children.append(self.visit(child, known, is_static))
         self._parents.pop()
         self._open.remove(id(value))
         self._per_rank = outer
@@ -209,6 +222,11 @@ def flatten(tree: Any, limits: Limits = DEFAULT_LIMITS) -> Flat:
     flattener = _Flattener(limits)
     flattener.flat.tree = flattener.visit(tree)
     return flattener.flat
+
+
+def flatten_static(value: Any) -> Tree:
+    """Give the tree that a save would store for the value of a static field."""
+    return value if type(value) in NATIVE else _Flattener(UNLIMITED).visit(value, True, True)
 
 
 def classes_in(template: Any) -> dict[str, type]:

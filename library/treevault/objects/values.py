@@ -108,7 +108,7 @@ class Freezer:
             return Value(codec.name, frozen)
         if functions and is_function(value):
             self.functions.append(value)
-            return Value(FUNCTION, str(getattr(value, "__qualname__", cls.__qualname__)))
+            return stand_in(value)
         raise Unsupported(_why_not(value))
 
     def _is_known_class(self, cls: type) -> bool:
@@ -128,6 +128,26 @@ class Freezer:
             raise Unsupported(
                 f"two different classes have the name {name}; register one with another name="
             )
+
+
+class StaticFreezer(Freezer):
+    """Freezes the static data of JAX's nodes. A stand-in replaces whatever cannot be stored."""
+
+    def freeze(self, value: Any, functions: bool = False, depth: int = 0) -> Scalar:
+        try:
+            return super().freeze(value, functions, depth)
+        except TooLarge:
+            if depth:  # Going on at each level of a cycle would take exponential time.
+                raise
+            return stand_in(value)
+        except Unsupported:
+            return stand_in(value)
+
+
+def stand_in(value: Any) -> Value:
+    """Make the record of a function or a static value that is left for a template to supply."""
+    name = getattr(value, "__qualname__", None) if callable(value) else None
+    return Value(FUNCTION, name if isinstance(name, str) else type(value).__qualname__)
 
 
 def freeze(value: Any, types: dict[str, Description] | None = None) -> Scalar:
@@ -151,7 +171,8 @@ def thaw(
         if functions is not None:
             return next(functions)
         raise UnknownType(
-            f"the function {scalar!r} was not saved; pass like= or into= to supply it"
+            f"the function or static value {scalar.data} was not saved; "
+            "pass like= or into= to supply it"
         )
     data = scalar.name if isinstance(scalar, Member) else thaw(scalar.data, find, functions)
     if type(data) is range:  # A few stored bytes could otherwise fill all memory.

@@ -38,7 +38,7 @@ class Deep(nnx.Module):
 
 def varied(tree, offset):
     """Give each array values of its own."""
-    numbers = iter(range(offset, offset + 100))
+    numbers = iter(range(offset, offset + 400))
 
     def fill(leaf):
         if not isinstance(leaf, jax.Array):

@@ -1,6 +1,6 @@
 """JAX's arrays, on one device or sharded over many."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -9,7 +9,7 @@ from jax.extend.core.primitives import convert_element_type_p
 from jax.sharding import NamedSharding
 
 from treevault.adapters.jax.memory import source
-from treevault.adapters.jax.values import KEY, is_key, sharding_of
+from treevault.adapters.jax.values import KEY, is_abstract, is_key, refuse_abstract, sharding_of
 from treevault.adapters.layout import layout_of
 from treevault.objects.codecs import Destination, NodeCodec, Shards
 from treevault.objects.partition import PartitionSpec
@@ -66,7 +66,7 @@ class JaxArrays:
 
     def spans_processes(self, value: Any) -> bool:
         sharding = sharding_of(value) if isinstance(value, jax.ShapeDtypeStruct) else value
-        return sharding is not None and not sharding.is_fully_addressable
+        return not (sharding is None or is_abstract(sharding) or sharding.is_fully_addressable)
 
     def placement(self, like: Any) -> Hashable:
         sharding: Hashable = sharding_of(like)
@@ -86,6 +86,7 @@ class JaxArrays:
                 "framework='numpy', or pass like= with cast=True"
             )
         sharding = _sharding_for(like, device)
+        refuse_abstract(sharding)
         if _is_unreduced(sharding):
             raise Unsupported("an unreduced array cannot be loaded into; reshard it first")
         if isinstance(sharding, NamedSharding):
@@ -100,18 +101,16 @@ class JaxArrays:
         if sharding is None:
             host = _aligned(form.shape, dtype)
             staged = 0 if jax.default_backend() == "cpu" else host.nbytes
-            return Destination(
-                ((host, None),), lambda: _weakened(jax.device_put(host), form), staged
-            )
+            return Destination(((host, None),), lambda: _placed(form, jax.device_put, host), staged)
         indexes = sharding.addressable_devices_indices_map(form.shape).values()
         selections = dict.fromkeys(_selection(index, form.shape) for index in indexes)
         hosts = {selection: _aligned(shape_of(selection), dtype) for selection in selections}
 
+        def shard(index: Any) -> NDArray:
+            return hosts[_selection(index, form.shape)]
+
         def finish() -> Any:
-            array = jax.make_array_from_callback(
-                form.shape, sharding, lambda index: hosts[_selection(index, form.shape)], dtype
-            )
-            return _weakened(array, form)
+            return _placed(form, jax.make_array_from_callback, form.shape, sharding, shard, dtype)
 
         return Destination(
             [(host, part) for part, host in hosts.items()],
@@ -157,9 +156,16 @@ def _aligned(shape: Shape, dtype: DType) -> NDArray:
     return block[-block.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
 
 
-def _weakened(array: Any, form: Form) -> Any:
-    if form.weak_type:
-        array = convert_element_type_p.bind(
-            array, new_dtype=array.dtype, weak_type=True, sharding=None
-        )
+def _placed(form: Form, transfer: Callable[..., Any], *arguments: Any) -> Any:
+    """Move host memory to the devices with `transfer`, and give the array the form's weak type."""
+    with jax.transfer_guard("allow"):  # A load is an explicit transfer.
+        array = transfer(*arguments)
+        if form.weak_type:
+            sharding = array.sharding
+            with jax.set_mesh(None):  # The array need not be on the program's mesh.
+                array = convert_element_type_p.bind(
+                    array, new_dtype=array.dtype, weak_type=True, sharding=None
+                )
+            if array.sharding.memory_kind != sharding.memory_kind:
+                array = jax.device_put(array, sharding)
     return array.block_until_ready()

@@ -20,7 +20,10 @@ _cut = jax.jit(jax.lax.dynamic_slice, static_argnums=2)
 
 
 def source(array: Any) -> Source:
-    return source_of(np.asarray(array)) if is_addressable(array) else Source(downloads(array))
+    if not is_addressable(array):
+        return Source(downloads(array))
+    with jax.transfer_guard("allow"):
+        return source_of(np.asarray(array))
 
 
 def is_addressable(array: Any) -> bool:

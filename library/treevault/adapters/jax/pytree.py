@@ -1,5 +1,6 @@
 """Types that a program has registered with `jax.tree_util`."""
 
+import copy
 from dataclasses import fields, replace
 from typing import Any
 
@@ -29,7 +30,15 @@ def codec_for(cls: type, name: str) -> NodeCodec | None:
     def build(parts: Parts) -> Any:
         return NODE_TYPES[cls].from_iter(parts.context, parts.children)
 
-    return NodeCodec(cls, name, Description("custom"), split, build, static_fields=lambda _: ())
+    return NodeCodec(
+        cls,
+        name,
+        Description("custom"),
+        split,
+        build,
+        context_from="template",
+        static_fields=lambda _: (),
+    )
 
 
 def refine(codec: NodeCodec) -> NodeCodec:
@@ -41,9 +50,21 @@ def refine(codec: NodeCodec) -> NodeCodec:
 def static_fields(obj: Any) -> set[str]:
     """List the attributes of a dataclass that JAX does not take for its children."""
     entries = [entry for entry, _ in jax.tree_util.flatten_one_level_with_keys(obj)[0]]
-    if any(isinstance(entry, jax.tree_util.FlattenedIndexKey) for entry in entries):
-        return set()  # It does not say which they are.
-    children = {jax.tree_util.keystr((entry,), simple=True) for entry in entries}
+    named = {jax.tree_util.keystr((entry,), simple=True) for entry in entries}
     held = {*attributes_of(obj), *(field.name for field in fields(obj))}
-    # Names that are no attributes would make every attribute look static.
-    return held - children if children <= held else set()
+    if named <= held:
+        return held - named
+    return {name for name in held if _is_static(obj, name)}
+
+
+def _is_static(obj: Any, name: str) -> bool:
+    """For a class whose children are not named after its attributes: put a probe in the attribute
+    of a copy, and see whether the probe comes out as a leaf."""
+    probe = object()
+    try:
+        twin = copy.copy(obj)
+        object.__setattr__(twin, name, probe)
+        children = NODE_TYPES[type(obj)].to_iter(twin)[0]
+        return not any(leaf is probe for leaf in jax.tree.leaves(list(children)))
+    except Exception:  # The class looks into the attribute, so the attribute may hold children.
+        return False

@@ -26,14 +26,30 @@ def is_key(value: Any) -> bool:
 
 
 def sharding_of(like: Any) -> Any:
-    """Return where a template wants its array, or None if anywhere will do."""
-    sharding = getattr(like, "sharding", None) if getattr(like, "committed", True) else None
-    if isinstance(sharding, jax.sharding.NamedSharding) and not isinstance(
-        sharding.mesh, jax.sharding.Mesh
-    ):
-        mesh = jax.sharding.get_mesh()  # `eval_shape` gives shardings over an abstract mesh.
-        return None if mesh.empty else sharding.update(mesh=mesh)
-    return sharding
+    """Return where a template wants its array, or None if anywhere will do.
+
+    `eval_shape` gives shardings over an abstract mesh, which names no devices. Such a sharding
+    moves to the current mesh if that has the same axes, and otherwise stays abstract.
+    """
+    sharding: Any = getattr(like, "sharding", None) if getattr(like, "committed", True) else None
+    if not is_abstract(sharding):
+        return sharding
+    mesh = jax.sharding.get_mesh()
+    if not mesh.empty and (sharding.mesh.empty or mesh.shape == sharding.mesh.shape):
+        return sharding.update(mesh=mesh)
+    return sharding if sharding.mesh.size > 1 else None
+
+
+def is_abstract(sharding: Any) -> bool:
+    return isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh)
+
+
+def refuse_abstract(sharding: Any) -> None:
+    if is_abstract(sharding):
+        raise Unsupported(
+            f"the template is sharded over an abstract mesh {dict(sharding.mesh.shape)}, which "
+            "names no devices; load inside `with jax.set_mesh(mesh):`, for a mesh with those axes"
+        )
 
 
 def _split_key(key: Any) -> Parts:
@@ -44,6 +60,8 @@ def _split_key(key: Any) -> Parts:
         return jax.random.key_data(traced)
 
     abstract = isinstance(key, jax.ShapeDtypeStruct)
+    if abstract:
+        refuse_abstract(sharding_of(key))
     children = {"data": jax.eval_shape(data, key) if abstract else data(key)}
     if not isinstance(names[0], str):
         raise Unsupported("a PRNG key of a custom implementation cannot be saved")
@@ -54,11 +72,12 @@ def _place_key(template: Any, loaded: Any, in_place: bool) -> Any:
     sharding = sharding_of(template)
     if sharding is None:
         return loaded
-    return (
-        jax.jit(lambda key: key, out_shardings=sharding)(loaded)
-        if len(sharding.device_set) > 1
-        else jax.device_put(loaded, sharding)
-    )
+    with jax.transfer_guard("allow"):
+        if len(sharding.device_set) == 1:
+            return jax.device_put(loaded, sharding)
+        # `device_put` could not reach the devices of other processes.
+        with jax.set_mesh(None):
+            return jax.jit(lambda key: key, out_shardings=sharding)(loaded)
 
 
 KEY = NodeCodec(

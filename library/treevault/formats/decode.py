@@ -191,7 +191,7 @@ class _Decoder:
         name = data["$type"]
         if type(name) is not str:
             raise InvalidInput("$type is a type name, such as 'builtins.tuple'")
-        kind, fields = describe(name, self.types)
+        kind, fields, _ = describe(name, self.types)
         if unknown := [key for key in data if key not in NODE_KEYS]:
             raise InvalidInput(f"a node has no {unknown[0]!r:.80}; it has {', '.join(NODE_KEYS)}")
         if sum(key in data for key in _HOLDERS) != 1 and name != ZERO:

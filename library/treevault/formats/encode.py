@@ -94,7 +94,7 @@ def _node(node: Node, children: list[Json], types: Types) -> Json:
     elif not node.named:
         data["items"] = _pairs(keys, children)
     else:
-        kind, fields = describe(node.type, types)
+        kind, fields, _ = describe(node.type, types)
         count = len(fields) if kind == "dataclass" else len(keys)
         data["fields"] = _attributes(keys[:count], children[:count])
         if count < len(keys):

@@ -50,7 +50,7 @@ class Respeller:
         kind = describe(saved.type, self._types).kind if type(saved) is Node else None
         static = codec.static_fields(template) if codec.static_fields else ()
         is_variable = codec.static_fields and _items(wanted).keys() - static == {"value"}
-        if is_variable and (_is_box(saved) or _is_one_value(saved, kind)):
+        if is_variable and (_is_box(saved) or _is_bare_value(saved, kind, _items(wanted)["value"])):
             saved, kind = Node(DICT, [unboxed(saved)], ["value"]), "mapping"
         is_namedtuple = codec.description.kind == "namedtuple"
         if kind == "sequence" and is_namedtuple and len(saved.children) == len(wanted.children):
@@ -120,10 +120,13 @@ def _is_box(saved: Tree) -> bool:
     return is_single and saved.keys[0] in _BOX_KEYS
 
 
-def _is_one_value(saved: Tree, kind: str | None) -> bool:
-    """Whether it is an array, a number or a PRNG key, and no variable or container of those."""
+def _is_bare_value(saved: Tree, kind: str | None, held: Any) -> bool:
+    """Whether the saved tree is the value of a variable that now holds `held`, with no variable
+    around it: an array, a number, a PRNG key, or a container where `held` is one."""
     if kind is None:
         return saved is not None
+    if saved.type in BUILT_IN and type(held) in (dict, list, tuple):
+        return True
     return kind == "custom" and "value" not in (saved.keys or ())
 
 

@@ -30,7 +30,7 @@ def record_codec(cls: type, name: str) -> Codec | None:
 
 def check_fields(codec: NodeCodec, saved: Description) -> None:
     """Refuse a class that has changed since it was saved. Fields go by name, so may move."""
-    kind, fields = codec.description
+    kind, fields, _ = codec.description
     records = ("dataclass", "namedtuple")
     if kind != saved.kind and not (kind in records and saved.kind in records):
         raise TreeMismatch(

@@ -171,7 +171,7 @@ def thaw(
         if functions is not None:
             return next(functions)
         raise UnknownType(
-            f"the function or static value {scalar.data} was not saved; "
+            f"{scalar!r} stands for a function or a static value that was not saved; "
             "pass like= or into= to supply it"
         )
     data = scalar.name if isinstance(scalar, Member) else thaw(scalar.data, find, functions)

@@ -36,6 +36,8 @@ class Description(NamedTuple):
     kind: Kind
     fields: tuple[str, ...] = ()
     """Of a namedtuple or a dataclass."""
+    static: tuple[str, ...] = ()
+    """The fields that JAX takes for static. Its own tools, such as Orbax, do not store them."""
 
 
 Types: TypeAlias = Mapping[str, Description]
@@ -88,16 +90,19 @@ def check_type_name(name: Json) -> str:
 
 
 def encode_description(description: Description) -> dict[str, Json]:
-    return {"kind": description.kind, "fields": list(description.fields)}
+    static = {"static": list(description.static)} if description.static else {}
+    return {"kind": description.kind, "fields": list(description.fields), **static}
 
 
 def decode_description(data: Json) -> Description:
     """
     >>> decode_description({"kind": "dataclass", "fields": ["step"]})
-    Description(kind='dataclass', fields=('step',))
+    Description(kind='dataclass', fields=('step',), static=())
     """
     if not (
-        isinstance(data, dict) and data.get("kind") in KINDS and set(data) <= {"kind", "fields"}
+        isinstance(data, dict)
+        and data.get("kind") in KINDS
+        and set(data) <= {"kind", "fields", "static"}
     ):
         raise InvalidInput(
             f"a type description has a kind ({', '.join(KINDS)}) and may have fields"
@@ -111,7 +116,10 @@ def decode_description(data: Json) -> Description:
         raise InvalidInput("a type's fields must differ from each other")
     if fields and data["kind"] not in ("namedtuple", "dataclass"):
         raise InvalidInput("only a namedtuple or a dataclass has fields")
-    return Description(data["kind"], tuple(fields))
+    static = data.get("static", [])
+    if not (isinstance(static, list) and set(map(str, static)) <= set(fields)):
+        raise InvalidInput("a type's static fields are a list of some of its fields")
+    return Description(data["kind"], tuple(fields), tuple(map(str, static)))
 
 
 def encode_types(types: Types) -> dict[str, Json]:
@@ -158,7 +166,7 @@ def check_keys(keys: Sequence[Scalar]) -> None:
 
 def check_node(node: Node, types: Types) -> None:
     """Refuse a node that does not fit its type. Its children are not looked into."""
-    kind, fields = describe(node.type, types)
+    kind, fields, _ = describe(node.type, types)
     keys = node.keys
     if keys is not None:
         if len(keys) != len(node.children):

@@ -103,12 +103,18 @@ def test_a_static_value_that_cannot_be_stored_is_left_for_the_template(local, no
         local.save("run", node(jnp.ones(2), setting))
         loaded = local.load("run", like=node(jnp.zeros(2), setting))
         assert loaded.data.tolist() == [1, 1] and loaded.setting is setting
-        with pytest.raises(treevault.UnknownType, match=r"static value \w+ was not saved"):
+        with pytest.raises(treevault.UnknownType, match="static value that was not saved"):
             local.load("run")
     local.save("run", node(jnp.ones(2), Cyclic()))
     assert local.load("run", like=node(jnp.zeros(2), Cyclic())).data.tolist() == [1, 1]
     with pytest.raises(treevault.Unsupported, match=r"\.data"):
         local.save("run", node(Config(), 1))
+
+
+@pytest.mark.parametrize("node", [Struct, Registered, ByPosition, Equinox])
+def test_a_checkpoint_says_which_fields_are_static(local, node):
+    [description] = local.inspect(local.save("run", node(1, 2)).ref).content.types.values()
+    assert description.static == ("setting",)
 
 
 def test_a_static_field_that_holds_arrays_is_loaded(local):

@@ -1,6 +1,7 @@
 """Types that a program has registered with `jax.tree_util`."""
 
 import copy
+from contextlib import suppress
 from dataclasses import fields, replace
 from typing import Any
 
@@ -42,9 +43,14 @@ def codec_for(cls: type, name: str) -> NodeCodec | None:
 
 
 def refine(codec: NodeCodec) -> NodeCodec:
-    if codec.description.kind == "dataclass" and codec.cls in NODE_TYPES:
-        return replace(codec, static_fields=static_fields)
-    return codec
+    if codec.description.kind != "dataclass" or codec.cls not in NODE_TYPES:
+        return codec
+    names, static = codec.description.fields, set[str]()
+    # The description is of the class, so ask a blank instance. Not every class can flatten one.
+    with suppress(Exception):
+        static = static_fields(codec.build(Parts.of(dict.fromkeys(names))))
+    description = codec.description._replace(static=tuple(n for n in names if n in static))
+    return replace(codec, description=description, static_fields=static_fields)
 
 
 def static_fields(obj: Any) -> set[str]:

@@ -39,6 +39,9 @@ def diff(
     b: Annotated[str, typer.Argument(metavar="B", help="The ref to compare to.")],
     *,
     path: Subtree = "",
+    path_b: Annotated[
+        str | None, typer.Option(metavar="PATH", help="The subtree of B, if it is not --path.")
+    ] = None,
     layers: Annotated[
         bool, typer.Option("--layers", help="Show how far each layer moved, largest first.")
     ] = False,
@@ -50,12 +53,14 @@ def diff(
     from treevault.analysis import to_json
 
     with open_vault(vault, catalog) as opened, waiting(_ON_SERVER, is_url(vault)):
-        found = opened.diff(a, b, path=path, layers=layers)
+        found = opened.diff(a, b, path=path, path_b=path_b, layers=layers)
     if json:
         return print_json(to_json(found))
     if found.changes:
         _print_layers(found.layers) if layers else _print_changes(found.changes)
-    kinds = Counter(change.kind for change in found.changes)
+    for file in found.files:
+        say(f"The file {file.path} was {file.kind}")
+    kinds = Counter(change.kind for change in (*found.changes, *found.files))
     counts = [f"{count:,} {kind}" for kind, count in kinds.items()] or ["no differences"]
     say(f"{found.a} → {found.b}: {', '.join(counts)}, {found.unchanged:,} unchanged")
 
@@ -82,23 +87,31 @@ def nonfinite(
     strict: Annotated[
         bool, typer.Option("--strict", help="Count masks and placeholders like best_loss=inf too.")
     ] = False,
+    after: Annotated[
+        int | None, typer.Option(metavar="STEP", help="Search only the steps above this.")
+    ] = None,
+    path: Subtree = "",
     vault: Location,
     catalog: Catalog = None,
     json: AsJson = False,
 ) -> None:
-    """Find the first step of a run with a NaN or an Inf in its tree or its metrics."""
+    """Find a run's first leaves and first metrics with a NaN or an Inf."""
     from treevault.analysis import to_json
 
     with open_vault(vault, catalog) as opened, waiting(_ON_SERVER, is_url(vault)):
-        found = opened.first_nonfinite(run, strict=strict)
+        found = opened.first_nonfinite(run, strict=strict, after=after, path=path)
     if json:
         return print_json(to_json(found))
     if found is None:
-        return say(f"No NaN or Inf appears in the checkpoints of {run} or their metrics")
+        since = "" if after is None else f" after step {after}"
+        return say(f"No NaN or Inf appears in the checkpoints of {run} or their metrics{since}")
     say(display.onset(found), "red")
-    for name, value in found.metrics.items():
-        say(f"The metric {name} is {display.number(value)}")
-    if found.leaves:
+    if found.first_metric:
+        later = f" at step {found.first_metric.step}" * (found.first_metric.step > found.step)
+        for name, value in found.metrics.items():
+            say(f"The metric {name} is {display.number(value)}{later}")
+    if found.first_leaf:
+        say(f"The first leaves with a NaN or an Inf are in {found.first_leaf.ref}:")
         _print_stats(found.leaves)
 
 
@@ -106,6 +119,13 @@ def average(
     refs: Annotated[list[str], typer.Argument(metavar="REF...", help="What to average.")],
     *,
     to: Annotated[str, typer.Option(metavar="RUN", help="The run to save the mean in.")],
+    path: Subtree = "",
+    weight: Annotated[
+        list[float] | None, typer.Option(metavar="NUMBER", help="Give it once for each REF.")
+    ] = None,
+    exclude_file: Annotated[
+        list[str] | None, typer.Option(metavar="PATTERN", help="Leave these files out.")
+    ] = None,
     step: Step = None,
     tag: Tags = None,
     metric: Metrics = None,
@@ -117,12 +137,21 @@ def average(
 ) -> None:
     """Save the mean of several checkpoints as a new one.
 
-    Floating-point arrays are averaged. Everything else comes from the last REF.
+    Floating-point arrays are averaged. Counters and plain values come from the last REF.
     """
     metrics = parse_metrics(metric)
     with open_vault(vault, catalog) as opened, waiting(_ON_SERVER, is_url(vault)):
         saved = opened.average(
-            refs, to, step=step, tags=tag or (), metrics=metrics, overwrite=overwrite, force=force
+            refs,
+            to,
+            path=path,
+            weights=weight or None,
+            exclude_files=exclude_file or (),
+            step=step,
+            tags=tag or (),
+            metrics=metrics,
+            overwrite=overwrite,
+            force=force,
         )
     report_saved(saved, json)
 

@@ -1,6 +1,7 @@
 """What differs between two trees. Hashes settle what they can; only the rest is read."""
 
 import json
+from collections.abc import Iterator, Mapping
 
 from treevault.analysis.batches import grouped, is_numeric
 from treevault.analysis.distances import Distance, array_distances, scalar_distance
@@ -11,18 +12,22 @@ from treevault.transfer.progress import progress
 from treevault.transfer.reader import Reader
 from treevault_schemas.tree.arrays import Array, Form
 from treevault_schemas.tree.nodes import Tree, form_of
-from treevault_schemas.tree.paths import locate
+from treevault_schemas.tree.paths import locate, select
 from treevault_schemas.tree.scalars import encode_scalar
 
 _Pair = tuple[Tree, Tree, Form, Form]
 
 
-def compare(a: Reader, b: Reader, path: str, by_layer: bool) -> Diff:
-    (_, first), (path, second) = locate(a.content.tree, path), locate(b.content.tree, path)
+def compare(a: Reader, b: Reader, path_a: str, path_b: str, by_layer: bool) -> Diff:
+    """Compare a subtree of `a` with one of `b`. The changes have the paths of `b`."""
+    first, (path, second) = select(a.content.tree, path_a), locate(b.content.tree, path_b)
     found: list[tuple[str, ChangeKind, Tree, Tree]] = []
     pairs: dict[tuple[int, int], _Pair] = {}
     unchanged = 0
     for place, (before, after) in align([first, second], path):
+        if type(before) is type(after) is Array and _are_twins(before, after):
+            unchanged += 1
+            continue
         old, new = form_of(before), form_of(after)
         kind = _array_kind(before, after, old, new) if old and new else _kind(before, after)
         if kind is None:
@@ -43,7 +48,23 @@ def compare(a: Reader, b: Reader, path: str, by_layer: bool) -> Diff:
             shape = new.shape if new else None
             changes.append(Change(place, kind, old_text, new_text, *distance, shape))
     moved = measure_layers(a, first, second, path, changes) if by_layer else ()
-    return Diff(a.checkpoint.ref, b.checkpoint.ref, tuple(changes), unchanged, moved)
+    files = () if path_a or path_b else tuple(_changed_files(a.content.files, b.content.files))
+    return Diff(a.checkpoint.ref, b.checkpoint.ref, tuple(changes), unchanged, moved, files)
+
+
+def _are_twins(a: Array, b: Array) -> bool:
+    """The quick test for the usual unchanged array, which is stored in the very same chunks."""
+    return type(a.data) is tuple and a.data == b.data and a.form == b.form
+
+
+def _changed_files(a: Mapping[str, Array], b: Mapping[str, Array]) -> Iterator[Change]:
+    for name in sorted({*a, *b}):
+        if name not in a:
+            yield Change(name, "added", None, label(b[name]))
+        elif name not in b:
+            yield Change(name, "removed", label(a[name]), None)
+        elif not a[name].same_bytes(b[name]):
+            yield Change(name, "changed", label(a[name]), label(b[name]))
 
 
 def _array_kind(before: Tree, after: Tree, old: Form, new: Form) -> ChangeKind | None:
@@ -59,7 +80,7 @@ def _array_kind(before: Tree, after: Tree, old: Form, new: Form) -> ChangeKind |
 
 
 def _kind(before: Tree, after: Tree) -> ChangeKind | None:
-    """A container that comes or goes is told through its children, if it has any."""
+    """An added or removed container is reported through its children, unless it is empty."""
     if before is ABSENT:
         return None if _has_children(after) else "added"
     if after is ABSENT:

@@ -1,10 +1,11 @@
 """The four analyses, worked out in this process from a store's bytes."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 
-from treevault.analysis.averaging import averaged, check_count, with_sources
+from treevault.analysis.averaging.mean import check_weights
+from treevault.analysis.averaging.trees import averaged, with_sources
 from treevault.analysis.differences import compare
 from treevault.analysis.layers import measure_layers
 from treevault.analysis.nonfinite import search
@@ -25,43 +26,46 @@ _MAX_AVERAGED_LEAVES = 5_000_000
 
 @dataclass(frozen=True)
 class LocalAnalyses:
+    """The methods are documented on `Vault`, which calls them."""
+
     store: Store
 
-    def diff(self, a: Ref, b: Ref, path: str = "", layers: bool = False) -> Diff:
-        """Find what differs from `a` to `b`, in the whole tree or below `path`.
+    def diff(
+        self, a: Ref, b: Ref, path: str = "", layers: bool = False, path_b: str | None = None
+    ) -> Diff:
+        with Reader(self.store, a) as before, Reader(self.store, b) as after:
+            return compare(before, after, path, path if path_b is None else path_b, layers)
 
-        With `layers`, also say how far each layer moved, which reads its unchanged arrays too.
-        """
-        with self._pair(a, b, path) as (before, after):
-            return compare(before, after, path, layers)
-
-    def layers(self, a: Ref, b: Ref, changes: Sequence[Change]) -> tuple[Layer, ...]:
-        """Say how far each layer moved, given the changes of the whole tree from `a` to `b`."""
-        with self._pair(a, b, "") as (before, after):
-            return measure_layers(before, before.content.tree, after.content.tree, "", changes)
+    def layers(
+        self, a: Ref, b: Ref, changes: Sequence[Change], path: str = "", path_b: str | None = None
+    ) -> tuple[Layer, ...]:
+        """Say how far each layer moved, given the changes that `diff` found for these paths."""
+        with Reader(self.store, a) as before, Reader(self.store, b) as after:
+            place, second = locate(after.content.tree, path if path_b is None else path_b)
+            return measure_layers(before, select(before.content.tree, path), second, place, changes)
 
     def stats(self, ref: Ref, path: str = "") -> list[LeafStats]:
-        """Describe the values of each leaf and Zero, in the whole tree or below `path`."""
         with Reader(self.store, ref) as reader:
             place, tree = locate(reader.content.tree, path)
             return leaf_stats(reader, values_with_paths(tree, place))
 
-    def first_nonfinite(self, run: str, strict: bool = False) -> Nonfinite | None:
-        """Find the lowest step that holds a NaN or an Inf, in its tree or its metrics.
-
-        Unless `strict`, masks and placeholders such as `best_loss=inf` that the run's first
-        checkpoint already has do not count.
-        """
-        return search(self.store, run, strict)
+    def first_nonfinite(
+        self, run: str, strict: bool = False, after: int | None = None, path: str = ""
+    ) -> Nonfinite | None:
+        return search(self.store, run, strict, after, path)
 
     def average(
-        self, refs: Sequence[Ref], commit: Commit, compress: bool = False, upload: str | None = None
+        self,
+        refs: Sequence[Ref],
+        commit: Commit,
+        compress: bool = False,
+        path: str = "",
+        weights: Sequence[float] | None = None,
+        exclude_files: Sequence[str] = (),
+        upload: str | None = None,
     ) -> Checkpoint:
-        """Save the mean of the floating-point arrays of `refs`. All else comes from the last one.
-
-        A call that is repeated with one `upload` id makes one checkpoint.
-        """
-        check_count(len(refs))
+        """Calls that are repeated with one `upload` id make one checkpoint."""
+        weights = check_weights(len(refs), weights)
         with ExitStack() as exits:
             readers, leaves = [], 0
             for ref in refs:
@@ -74,13 +78,5 @@ class LocalAnalyses:
             writer = exits.enter_context(
                 Writer(self.store, upload, run=commit.run, compress=compress)
             )
-            commit = with_sources(commit, [reader.checkpoint for reader in readers])
-            return writer.commit(commit, averaged(readers, writer))
-
-    @contextmanager
-    def _pair(self, a: Ref, b: Ref, path: str) -> Iterator[tuple[Reader, Reader]]:
-        """Open two checkpoints that both have `path`."""
-        with Reader(self.store, a) as before, Reader(self.store, b) as after:
-            for reader in before, after:
-                select(reader.content.tree, path)
-            yield before, after
+            content = averaged(readers, writer, path, weights, exclude_files)
+            return writer.commit(with_sources(commit, readers, path), content)

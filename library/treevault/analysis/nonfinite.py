@@ -1,27 +1,34 @@
-"""The first checkpoint of a run with a NaN or an Inf in its tree or its metrics.
+"""The first leaves and the first metrics of a run that hold a NaN or an Inf.
 
-Every checkpoint up to that one is looked at: a job that rolls back or skips a batch loses its NaNs
-again, so a bisection could miss them.
+Checkpoints are searched one by one. A job that rolls back or skips a batch loses its NaNs again, so
+a bisection could miss them.
 """
 
 import math
+from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from treevault.analysis.batches import grouped, is_inexact
+import numpy as np
+
+from treevault.analysis.batches import batch_size, batches, grouped, is_inexact, read
 from treevault.analysis.places import values_with_paths
-from treevault.analysis.results import Nonfinite
+from treevault.analysis.results import LeafStats, Nonfinite, Onset
 from treevault.analysis.statistics import leaf_stats, scalar_figures, survey
 from treevault.transfer.progress import progress
 from treevault.transfer.reader import Reader
 from treevault_schemas.chunks.chunk import hash_of
-from treevault_schemas.errors import NotFound
+from treevault_schemas.errors import NotFound, Unsupported
 from treevault_schemas.runs.checkpoints import Checkpoint
 from treevault_schemas.runs.refs import Ref
 from treevault_schemas.store import Store, every_item
-from treevault_schemas.tree.arrays import Array
+from treevault_schemas.tree.arrays import Array, Form
+from treevault_schemas.tree.dtypes import NDArray, dtype_name
 from treevault_schemas.tree.nodes import Tree, form_of
+from treevault_schemas.tree.paths import locate
+from treevault_schemas.tree.scalars import Value
 
 _REMEMBERED = 250_000
 
@@ -36,42 +43,76 @@ class _Count(NamedTuple):
 _Seen = dict[str, _Count]
 
 
-def search(store: Store, run: str, strict: bool) -> Nonfinite | None:
+def search(store: Store, run: str, strict: bool, after: int | None, path: str) -> Nonfinite | None:
     checkpoints = every_item(partial(store.checkpoints, run))
-    seen: _Seen = {}
-    excused: dict[str, int] = {}
-    previous = None
+    start = 0 if after is None else sum(each.step <= after for each in checkpoints)
+    first_leaf, leaves = _first_leaves(store, checkpoints, start, strict, path)
+    first_metric, metrics = _first_metrics(checkpoints, start, strict)
+    if first_leaf is None:
+        # A run that is mistyped, or was renamed meanwhile, is an error and not a run without NaNs.
+        store.checkpoint(Ref(run))
+    first = min(filter(None, [first_leaf, first_metric]), key=lambda at: at.step, default=None)
+    if first is None:
+        return None
+    return Nonfinite(
+        first.ref, first.step, first.previous_step, leaves, metrics, first_leaf, first_metric
+    )
+
+
+def _onset(checkpoints: list[Checkpoint], number: int) -> Onset:
+    previous = checkpoints[number - 1].step if number else None
+    return Onset(checkpoints[number].ref, checkpoints[number].step, previous)
+
+
+def _first_metrics(
+    checkpoints: list[Checkpoint], start: int, strict: bool
+) -> tuple[Onset | None, dict[str, float]]:
     placeholders = {} if strict else _placeholders(checkpoints)
-    with progress(f"Searching {run}", sum(each.nbytes for each in checkpoints)) as advance:
-        for number, checkpoint in enumerate(checkpoints):
-            # Retention may have removed it since it was listed.
-            with suppress(NotFound), Reader(store, Ref(run, checkpoint.step)) as reader:
-                found = _nonfinite_leaves(reader, seen)
-                if previous is None and not strict:
+    for number, checkpoint in enumerate(checkpoints[start:], start):
+        if metrics := {
+            name: value
+            for name, value in checkpoint.metrics.items()
+            if not math.isfinite(value) and checkpoint.step >= placeholders.get(name, 0)
+        }:
+            return _onset(checkpoints, number), metrics
+    return None, {}
+
+
+def _first_leaves(
+    store: Store, checkpoints: list[Checkpoint], start: int, strict: bool, path: str
+) -> tuple[Onset | None, tuple[LeafStats, ...]]:
+    seen: _Seen = {}
+    excused: dict[str, int] | None = {} if strict else None
+    # The first checkpoint shows which infinities are on purpose, and the one before `start` shows
+    # which of those are left.
+    numbers = [
+        n for n in range(len(checkpoints)) if n >= start or (n in (0, start - 1) and not strict)
+    ]
+    with progress("Searching for NaNs", sum(checkpoints[n].nbytes for n in numbers)) as advance:
+        for number in numbers:
+            ref = Ref(checkpoints[number].run, checkpoints[number].step)
+            # Retention may have removed the checkpoint since it was listed.
+            with suppress(NotFound), Reader(store, ref) as reader:
+                found = _nonfinite_leaves(reader, path, seen)
+                if excused is None:
                     excused = _excused(store, found, checkpoints[number + 1 :])
                 new = [
-                    (path, leaf) for path, leaf, n in found if n.nan or n.inf > excused.get(path, 0)
+                    (at, leaf, n) for at, leaf, n in found if n.nan or n.inf > excused.get(at, 0)
                 ]
-                metrics = {
-                    name: value
-                    for name, value in checkpoint.metrics.items()
-                    if not math.isfinite(value) and checkpoint.step >= placeholders.get(name, 0)
-                }
-                if new or metrics:
-                    leaves = tuple(leaf_stats(reader, new))
-                    return Nonfinite(checkpoint.ref, checkpoint.step, previous, leaves, metrics)
-                excused = {path: count.inf for path, _, count in found}
-                previous = checkpoint.step
-            advance(checkpoint.nbytes)
-    # A run that is mistyped, or was renamed meanwhile, is an error and not a run without NaNs.
-    store.checkpoint(Ref(run))
-    return None
+                if new and number >= start:
+                    stats = zip(leaf_stats(reader, [each[:2] for each in new]), new, strict=True)
+                    leaves = (replace(one, nan=n.nan, inf=n.inf) for one, (_, _, n) in stats)
+                    return _onset(checkpoints, number), tuple(leaves)
+                excused = {at: min(count.inf, excused.get(at, 0)) for at, _, count in found}
+            advance(checkpoints[number].nbytes)
+    return None, ()
 
 
 def _placeholders(checkpoints: list[Checkpoint]) -> dict[str, int]:
     """Find the metrics that start as an infinity, and the step at which each turns finite.
 
-    One that never does is no placeholder: retention may have removed the steps before it diverged.
+    A metric that never turns finite is no placeholder, since retention may have removed the steps
+    before it diverged.
     """
     first = checkpoints[0].metrics if checkpoints else {}
     ends = {}
@@ -81,27 +122,67 @@ def _placeholders(checkpoints: list[Checkpoint]) -> dict[str, int]:
     return ends
 
 
-def _nonfinite_leaves(reader: Reader, seen: _Seen) -> list[tuple[str, Tree, _Count]]:
-    """Only arrays with hashes that are not in `seen` are read, and are then added to it."""
-    keys = {array: _key(array) for array in reader.content.arrays if is_inexact(array.form)}
+def _nonfinite_leaves(reader: Reader, path: str, seen: _Seen) -> list[tuple[str, Tree, _Count]]:
+    """Count each leaf's NaNs and Infs. An array is read only if `seen` lacks its hash."""
+    place, tree = locate(reader.content.tree, path)
+    places = values_with_paths(tree, place)
+    stored = [(at, leaf) for at, leaf in places if type(leaf) is Array]
+    if opaque := [(at, str(leaf.form)) for at, leaf in stored if leaf.form.dtype.startswith("V")]:
+        raise Unsupported.at_each(
+            f"{reader.checkpoint.ref} holds raw bytes, as NumPy writes bfloat16 to an npz, which "
+            "could hide a NaN. Save them in their real dtype, or search another path=. They are",
+            opaque,
+        )
+    keys = {a: _key(a) for _, a in stored if is_inexact(a.form) or a.form.dtype.startswith("{")}
     if len(seen) > _REMEMBERED:
         for key in seen.keys() - keys.values():
             del seen[key]
     unseen = {key: array for array, key in keys.items() if key not in seen}
-    for arrays in grouped(list(unseen.values()), lambda array: array.form.dtype).values():
-        found = survey(reader, arrays, lambda _: None)
-        masks = (found.inf == found.negative_inf) & (found.low == 0) & (found.high == 0)
-        counts = map(_Count, found.nan.tolist(), found.inf.tolist(), masks.tolist())
+    for dtype, arrays in grouped(list(unseen.values()), lambda array: array.form.dtype).items():
+        counts = (_count_records if dtype.startswith("{") else _count_numbers)(reader, arrays)
         seen.update(zip([keys[array] for array in arrays], counts, strict=True))
     leaves = []
-    for path, leaf in values_with_paths(reader.content.tree):
+    for path, leaf in places:
         if type(leaf) is not Array:
-            count = _Count(*scalar_figures(leaf)[:2])
+            count = _count_scalar(leaf)
         else:
             count = seen[keys[leaf]] if leaf in keys else _Count()
         if count.nan or count.inf:
             leaves.append((path, leaf, count))
     return leaves
+
+
+def _count_numbers(reader: Reader, arrays: list[Array]) -> Iterator[_Count]:
+    found = survey(reader, arrays, lambda _: None)
+    masks = (found.inf == found.negative_inf) & (found.low == 0) & (found.high == 0)
+    return map(_Count, found.nan.tolist(), found.inf.tolist(), masks.tolist())
+
+
+def _count_records(reader: Reader, arrays: list[Array]) -> Iterator[_Count]:
+    def fields(values: NDArray) -> Iterator[NDArray]:
+        for name in values.dtype.names or ():
+            yield from fields(values[name])
+        if is_inexact(Form(dtype_name(values.dtype), ())):
+            yield values
+
+    for array in arrays:
+        nan = inf = 0
+        for batch in batches([array], batch_size(array.form.dtype)):
+            for field in fields(read(reader, [array], batch, array.form.dtype)):
+                nan, inf = nan + int(np.isnan(field).sum()), inf + int(np.isinf(field).sum())
+        yield _Count(nan, inf)
+
+
+def _count_scalar(value: Tree) -> _Count:
+    """Count in a number, or in the numbers of a value such as a set or a Decimal."""
+    if type(value) is Value and value.type == "decimal.Decimal":
+        return _Count(str(value.data).count("NaN"), str(value.data).count("Inf"))
+    if type(value) is Value:
+        return _count_scalar(value.data)
+    if type(value) is tuple:
+        counts = list(map(_count_scalar, value))
+        return _Count(sum(count.nan for count in counts), sum(count.inf for count in counts))
+    return _Count(*scalar_figures(value)[:2])
 
 
 def _excused(

@@ -13,7 +13,7 @@ from treevault_schemas.tree.scalars import (
 
 
 class _AsJson:
-    """This tells pydantic, and so OpenAPI, how `to_json` writes a number."""
+    """Tells pydantic, and so OpenAPI, how `to_json` writes a number."""
 
     def __get_pydantic_json_schema__(self, *_: object) -> Json:
         forms = [
@@ -38,7 +38,7 @@ class LeafStats:
 
     path: str
     dtype: str
-    """A scalar has the name of its type here."""
+    """For a scalar, the name of its type."""
     shape: tuple[int, ...]
     nan: int = 0
     inf: int = 0
@@ -47,7 +47,7 @@ class LeafStats:
     mean: Number | None = None
     std: Number | None = None
     histogram: tuple[int, ...] = ()
-    """The bins have one width and go from `min` to `max`. If those are equal there is one bin."""
+    """Counts in equal bins from `min` to `max`, or in one bin if `min` equals `max`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,20 +57,20 @@ class Change:
     path: str
     kind: ChangeKind
     before: str | None
-    """Each side is described for people: `float32[2, 3]`, `0.001` or `builtins.list`."""
+    """The value in words, such as `float32[2, 3]`, `0.001` or `builtins.list`."""
     after: str | None
     elements: int | None = None
-    """This many elements of an array differ."""
+    """The number of elements that differ."""
     max_abs: Number | None = None
-    """This is the largest `|after - before|`."""
+    """The largest `|after - before|`."""
     relative: Number | None = None
-    """This is `distance / norm`."""
+    """`distance` divided by `norm`."""
     distance: Number | None = None
-    """This is the Euclidean norm of `after - before`."""
+    """The Euclidean norm of `after - before`."""
     norm: Number | None = None
-    """This is the Euclidean norm of `before`."""
+    """The Euclidean norm of `before`."""
     shape: tuple[int, ...] | None = None
-    """The array has this shape afterwards."""
+    """The shape of the array in the second checkpoint."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,22 +98,44 @@ class Diff:
     b: str
     changes: tuple[Change, ...]
     unchanged: int
-    """This many leaves are the same in both."""
+    """The number of leaves that are the same in both."""
     layers: tuple[Layer, ...] = ()
-    """The layers are here only if they were asked for."""
+    """Empty unless the call asked for layers."""
+    files: tuple[Change, ...] = ()
+    """The files that differ, each with its name as `path`. A diff of subtrees lists none."""
+
+    @property
+    def same(self) -> bool:
+        """True if no leaf and no file differs."""
+        return not (self.changes or self.files)
 
 
 @dataclass(frozen=True, slots=True)
-class Nonfinite:
-    """The first checkpoint of a run with a NaN or an Inf, and the leaves and metrics with them."""
+class Onset:
+    """The checkpoint in which a NaN or an Inf is first seen."""
 
     ref: str
     step: int
     previous_step: int | None
-    """The checkpoint before it has this step, and holds none. None means that the run has kept no
-    earlier checkpoint, so the fault may have begun before `step`."""
+    """The step of the checkpoint before it, or None if the run has kept no earlier one."""
+
+
+@dataclass(frozen=True, slots=True)
+class Nonfinite:
+    """A run's first leaves and first metrics with a NaN or an Inf, which may be at two steps.
+
+    `ref`, `step` and `previous_step` are those of the earlier onset.
+    """
+
+    ref: str
+    step: int
+    previous_step: int | None
     leaves: tuple[LeafStats, ...]
+    """The leaves at fault in the checkpoint `first_leaf`."""
     metrics: dict[str, Number]
+    """The metrics at fault in the checkpoint `first_metric`."""
+    first_leaf: Onset | None
+    first_metric: Onset | None
 
 
 def to_json(result: Any) -> Json:
@@ -139,14 +161,16 @@ def decode_stats(data: Json) -> list[LeafStats]:
 def decode_diff(data: Json) -> Diff:
     changes = tuple(Change(**_decoded(item)) for item in data["changes"])
     layers = tuple(Layer(**_decoded(item)) for item in data["layers"])
-    return Diff(data["a"], data["b"], changes, data["unchanged"], layers)
+    files = tuple(Change(**_decoded(item)) for item in data["files"])
+    return Diff(data["a"], data["b"], changes, data["unchanged"], layers, files)
 
 
 def decode_nonfinite(data: Json) -> Nonfinite | None:
     if data is None:
         return None
     leaves, metrics = tuple(decode_stats(data["leaves"])), decode_meta(data["metrics"])
-    return Nonfinite(data["ref"], data["step"], data["previous_step"], leaves, metrics)
+    onsets = (data[name] and Onset(**data[name]) for name in ("first_leaf", "first_metric"))
+    return Nonfinite(data["ref"], data["step"], data["previous_step"], leaves, metrics, *onsets)
 
 
 def _decoded(data: Json) -> dict[str, Any]:

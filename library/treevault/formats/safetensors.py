@@ -1,8 +1,9 @@
 """safetensors, streamed both ways: a length, a JSON header, and then each tensor's bytes."""
 
 import io
+from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from treevault.formats.body import check_end, join_text, pieces, take
 from treevault.formats.entries import (
@@ -23,7 +24,7 @@ from treevault.transfer.reader import Reader
 from treevault.transfer.sources import Source
 from treevault.transfer.writer import Writer
 from treevault_schemas.errors import InvalidInput, TooLarge, Unsupported
-from treevault_schemas.limits import Limits
+from treevault_schemas.limits import DEFAULT_LIMITS, Limits
 from treevault_schemas.manifest.content import Content
 from treevault_schemas.tree.arrays import Form, decode_shape
 from treevault_schemas.tree.dtypes import numpy_dtype
@@ -53,7 +54,7 @@ _DTYPES = {
 _CODES = {name: code for code, name in _DTYPES.items()}
 
 
-class _Tensor(NamedTuple):
+class Tensor(NamedTuple):
     start: int
     end: int
     name: str
@@ -94,6 +95,20 @@ def read_apart(
             f"{STRUCTURE!r} describes; remove one of the two"
         )
     return content, {}
+
+
+def list_tensors(head: Callable[[int], IO[bytes]], size: int) -> list[Tensor]:
+    """List the tensors in a file of `size` bytes, with offsets from the start of the file.
+
+    `head(n)` opens the file's first n bytes.
+    """
+    start = 8 + min(int.from_bytes(head(8).read(), "little"), MAX_INDEX_BYTES)
+    header = _header(head(start), DEFAULT_LIMITS)
+    header.pop(METADATA, None)
+    tensors = _tensors(header, "numpy", DEFAULT_LIMITS)
+    if not tensors or start + tensors[-1].end != size:
+        raise InvalidInput("its safetensors header does not cover the file")
+    return [each._replace(start=start + each.start, end=start + each.end) for each in tensors]
 
 
 def write(view: View) -> Layout:
@@ -177,7 +192,7 @@ def _is_bare(tree: Tree, entries: list[Entry], metadata: dict[str, str]) -> bool
     return is_bare(tree, entries, lambda form: Form(form.dtype, form.shape, framework))
 
 
-def _header(body: io.BufferedReader, limits: Limits) -> dict[str, Json]:
+def _header(body: IO[bytes], limits: Limits) -> dict[str, Json]:
     try:
         size = int.from_bytes(take(body, 8), "little")
         if size > MAX_INDEX_BYTES:
@@ -203,7 +218,7 @@ def _checked_metadata(data: Json) -> dict[str, str]:
     return data
 
 
-def _tensors(header: dict[str, Json], framework: str, limits: Limits) -> list[_Tensor]:
+def _tensors(header: dict[str, Json], framework: str, limits: Limits) -> list[Tensor]:
     """List the tensors in the order of their bytes, which they must cover exactly once."""
     tensors = []
     for name, data in header.items():
@@ -224,7 +239,7 @@ def _tensors(header: dict[str, Json], framework: str, limits: Limits) -> list[_T
     return tensors
 
 
-def _tensor(name: str, data: Json, framework: str) -> _Tensor:
+def _tensor(name: str, data: Json, framework: str) -> Tensor:
     if not (type(data) is dict and data.keys() == {"dtype", "shape", "data_offsets"}):
         check_plain(data, strict=True)
         raise InvalidInput("a tensor has a dtype, a shape and data_offsets")
@@ -241,4 +256,4 @@ def _tensor(name: str, data: Json, framework: str) -> _Tensor:
     start, end = offsets
     if end - start != form.nbytes:
         raise InvalidInput(f"{form} needs {form.nbytes} bytes, not those from {start} to {end}")
-    return _Tensor(start, end, name, form)
+    return Tensor(start, end, name, form)

@@ -2,8 +2,9 @@
 
 import logging
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TypeAlias
 
@@ -60,6 +61,18 @@ def files_under(folder: Path, hidden: bool = True) -> dict[str, Path]:
     if left_out:
         _log.warning("left out the hidden files of %s: %.500s", folder, ", ".join(left_out))
     return files
+
+
+def without(names: Collection[str], patterns: Sequence[str]) -> list[str]:
+    """Drop the names that match a shell pattern. A pattern that matches none is an error.
+
+    >>> without(["config.json", "onnx/model.onnx"], ["onnx/*"])
+    ['config.json']
+    """
+    for pattern in patterns:
+        if not any(fnmatchcase(name, pattern) for name in names):
+            raise InvalidInput(f"exclude_files has {pattern!r:.200}, which matches no file")
+    return [name for name in names if not any(fnmatchcase(name, p) for p in patterns)]
 
 
 def read_now(files: Listed) -> Listed:

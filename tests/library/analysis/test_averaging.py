@@ -1,3 +1,4 @@
+import json
 import math
 import sys
 from fractions import Fraction
@@ -5,6 +6,7 @@ from fractions import Fraction
 import ml_dtypes
 import numpy as np
 import pytest
+import safetensors.numpy
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -38,7 +40,7 @@ def test_the_mean_is_the_exact_one_rounded(local, tiny_batches, dtype, data):
 def test_floats_are_averaged_and_the_rest_comes_from_the_last(vault):
     def state(n):
         tied = np.full((2, 3), n, np.float32, order="F")
-        rest = {"lr": n / 10, "np_lr": np.float64(n), "seen": np.arange(n), "log": [0.5] * n}
+        rest = {"lr": n / 10, "np_lr": np.float64(n), "seen": np.array(n), "log": [0.5] * n}
         return {"a": tied, "b": tied, "z": np.array([n * 1j]), "moment": Zero(2, "f4"), **rest}
 
     refs = [vault.save("r", state(n)).ref for n in (1, 2, 6)]
@@ -48,7 +50,7 @@ def test_floats_are_averaged_and_the_rest_comes_from_the_last(vault):
     mean = vault.load("soup")
     assert mean["a"] is mean["b"] and mean["a"].flags.f_contiguous and (mean["a"] == 3).all()
     assert (mean["z"], mean["moment"]) == ([3j], Zero(2, "f4"))
-    assert (mean["lr"], mean["np_lr"], len(mean["seen"]), mean["log"]) == (0.6, 6, 6, [0.5] * 6)
+    assert (mean["lr"], mean["np_lr"], mean["seen"], mean["log"]) == (0.6, 6, 6, [0.5] * 6)
     with pytest.raises(Conflict):
         vault.average(refs[:2], "soup", step=7)
     with pytest.raises(InvalidInput, match="not 0"):
@@ -113,7 +115,7 @@ def test_torch_tensors_that_are_more_than_one_float_array(local):
     import torch
 
     def state(n):
-        scales, points = torch.tensor([n / 10.0]), torch.tensor([0])
+        scales, points = torch.tensor([0.5]), torch.tensor([0])
         return {
             "sparse": torch.tensor([0.0, n]).to_sparse(),
             "quantized": torch.quantize_per_channel(torch.ones(1), scales, points, 0, torch.qint8),
@@ -134,10 +136,133 @@ def test_torch_tensors_that_are_more_than_one_float_array(local):
 def test_an_average_has_its_sources_as_parents_and_the_last_ones_files(vault):
     for step in range(2):
         meta = {"weights_file": "model.safetensors", "seed": step}
-        files = {"config.json": b"%d" % step}
+        files = {"README.md": b"%d" % step}
         vault.save("r", np.full(2, 1.0 * step), tags=["last"], meta=meta, files=files)
     mean = vault.average(["r@0", "r@0", "r@last"], "soup", meta={"note": "x"})
     assert mean.parents == vault.checkpoints("soup")[0].parents == ("r@0", "r@1")
     assert mean.meta == {"weights_file": "model.safetensors", "note": "x"}
-    assert dict(vault.files("soup")) == {"config.json": b"1"}
+    assert dict(vault.files("soup")) == {"README.md": b"1"}
     assert vault.average(["r@0"], "other", parent="soup").parents == ("soup@0", "r@0")
+
+
+def test_weights_and_a_path(vault):
+    for value, codes in [(1, 1), (math.nan, 2), (5, 3)]:
+        model = [np.full(2, value, dtype) for dtype in ("f2", "f4", "f8")]
+        vault.save("r", {"model": model, "order": np.full(4, codes)})
+    refs = vault.checkpoints("r")
+    with pytest.raises(TreeMismatch, match=r"(?s)path=.*\['order'\].*int64 cannot"):
+        vault.average(refs, "soup")
+    vault.average(refs, "soup", path="['model']", weights=np.array([30, 0, 10]))
+    assert np.array_equal(vault.load("soup"), np.full((3, 2), 2))
+    for weights in ([1, 1], [0, 0, 0], [1, -1, 1], [1, math.nan, 1], "123", 3):
+        with pytest.raises(InvalidInput, match="one finite number for each"):
+            vault.average(refs, "soup", weights=weights)
+
+
+def test_counters_and_generators_come_from_the_last(local):
+    import jax
+    import torch
+
+    from treevault.attrs import track, track_rng
+
+    def save(seed):
+        torch.manual_seed(seed), np.random.seed(seed)
+        model = torch.nn.BatchNorm1d(2)
+        optimizer = torch.optim.Adam(model.parameters())
+        for _ in range(seed):
+            model(torch.randn(4, 2)).sum().backward()
+            optimizer.step()
+        keys = jax.random.PRNGKey(seed), jax.random.split(jax.random.key(seed), 3)
+        others = [torch.Generator().manual_seed(seed), np.random.RandomState(seed), keys]
+        tree = {"model": track(model), "opt": track(optimizer), "r": track_rng(), "x": others}
+        return local.save("r", tree | {"count": np.full(8, seed)}).ref
+
+    mean = local.average([save(1), save(4)], "mean")
+    moved = [change.path for change in local.diff("r@1", mean).changes]
+    assert moved and all(
+        any(w in path for w in ("weight", "bias", "running", "exp")) for path in moved
+    )
+    assert [state["step"] for state in local.load(mean.ref, path="['opt']")["state"].values()] == [
+        4,
+        4,
+    ]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", ["int8", "float8", "void", "mask", "quantized", "absent"])
+def test_an_array_that_differs_and_has_no_mean_is_refused_by_its_path(local, kind):
+    def state(n):
+        if kind == "quantized":
+            import torch
+
+            return {"fc.w": torch.quantize_per_tensor(torch.full((2,), 1.0 * n), n, 0, torch.qint8)}
+        arrays = {
+            "int8": np.full(4, n, "i1"),
+            "float8": np.full(4, n, ml_dtypes.float8_e4m3fn),
+            "void": np.full(4, n, ml_dtypes.bfloat16).view("V2"),
+            "mask": np.arange(4) > n,
+            "absent": np.arange(4) if n == 1 else None,
+        }
+        return {"fc.w": arrays[kind], "fc.w_scale": np.full(1, n, "f4")}
+
+    with pytest.raises(TreeMismatch, match="in 1 place") as raised:
+        mean_of(local, state(1), state(2))
+    assert raised.value.path == "['fc.w']"
+    mean_of(local, state(1), state(1))
+
+
+def test_equal_integers_may_be_sharded_differently(local):
+    array = np.arange(35).reshape(7, 5)
+    refs = [save_sharded(local, "s", array, 0, 3), save_sharded(local, "s", array, 1, 6)]
+    assert np.array_equal(local.load(local.average(refs, "mean").ref)["w"], array)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_safetensors_among_the_files_are_averaged_like_a_tree(local, monkeypatch, seed):
+    monkeypatch.setattr("treevault.analysis.averaging.files._PIECE", 24)
+    random = np.random.default_rng(seed)
+    forms = [
+        (random.choice(["f2", "f4", "f8", "i4"]), random.integers(9, size=2)) for _ in range(7)
+    ]
+    for side in range(3):
+        tree = {"num_batches_tracked": np.array(side)} | {
+            f"w{n}": (random.normal(size=shape) if dtype != "i4" else np.ones(shape)).astype(dtype)
+            for n, (dtype, shape) in enumerate(forms)
+        }
+        data = safetensors.numpy.save(tree, {"note": "x" * 9 * side})
+        local.save("r", tree, files={"2_Dense/model.fp16.safetensors": data})
+    local.average(local.checkpoints("r"), "mean", weights=[1, 2, 4])
+    got = safetensors.numpy.load(local.files("mean")["2_Dense/model.fp16.safetensors"])
+    np.testing.assert_equal(got, local.load("mean"))
+
+
+def tensors(**arrays):
+    return safetensors.numpy.save({name: np.array(values) for name, values in arrays.items()})
+
+
+@pytest.mark.parametrize(
+    ("name", "one", "other", "cause"),
+    [
+        ("adapter_config.json", {"lora_alpha": 2}, {"lora_alpha": 8}, "lora_alpha"),
+        ("config.json", {"id2label": {0: "a", 1: "b"}}, {"id2label": {0: "b", 1: "a"}}, "id2label"),
+        ("config.json", {"text": {"_name_or_path": "a"}}, {"text": {"use_cache": True}}, None),
+        ("a.json", {"target_modules": ["q", "v"]}, {"target_modules": ["v", "q"]}, None),
+        ("trainer_state.json", {"global_step": 1}, {"global_step": 2}, None),
+        ("vocab.txt", b"a", b"b", "cannot be averaged"),
+        ("onnx/model.onnx", b"a", None, "r@1 lacks"),
+        ("q.safetensors", tensors(w=[1, 2]), tensors(w=[1, 3]), "'w'.*int64"),
+        ("q.safetensors", tensors(w=[1.0]), tensors(v=[1.0]), "'v' is missing"),
+        ("q.safetensors", tensors(w=[1.0]), tensors(w=[2.0])[:-1], "does not cover"),
+    ],
+    ids=lambda value: value if type(value) is str else "",
+)
+def test_files_may_differ_only_in_bookkeeping(local, name, one, other, cause):
+    for data in (one, other):
+        data = json.dumps(data).encode() if type(data) is dict else data
+        local.save("r", np.ones(2), files={name: data} if data else {})
+    if cause is None:
+        assert local.diff("r@1", local.average(["r@0", "r@1"], "mean")).same
+        return
+    with pytest.raises(TreeMismatch, match=f"(?s)exclude_files.*{name}.*{cause}"):
+        local.average(["r@0", "r@1"], "mean")
+    assert not local.files(local.average(["r@0", "r@1"], "mean", exclude_files=name).ref)

@@ -161,3 +161,21 @@ def test_only_values_count_not_how_they_were_sharded(local, tiny_batches):
     array[6, 1] += 8
     [change] = local.diff(columns, save_sharded(local, "s", array, 0, 4)).changes
     assert (change.elements, change.max_abs, change.distance) == (1, 8, 8)
+
+
+def test_files_that_differ_are_reported(vault):
+    vault.save("r", {"w": 1}, files={"same": b"", "edited": b"a", "gone": b"a"})
+    vault.save("r", {"w": 1}, files={"same": b"", "edited": b"b", "new": b"a"})
+    diff = vault.diff("r@0", "r@1")
+    kinds = {file.path: file.kind for file in diff.files}
+    assert kinds == {"edited": "changed", "gone": "removed", "new": "added"}
+    assert not diff.same and vault.diff("r@0", "r@1", path="['w']").same
+
+
+def test_each_side_may_have_its_own_path(vault):
+    vault.save("base", {"w": np.ones(2)})
+    vault.save("tuned", {"model": {"w": np.full(2, 3.0)}, "step": 1})
+    [change] = vault.diff("base", "tuned", path_b="['model']").changes
+    assert (change.path, change.max_abs) == ("['model']['w']", 2)
+    [layer] = vault.diff("tuned", "base", path="['model']", path_b="", layers=True).layers
+    assert layer.relative == pytest.approx(2 / 3)

@@ -1,11 +1,12 @@
 import math
+from decimal import Decimal
 
 import ml_dtypes
 import numpy as np
 import pytest
 
 import treevault
-from treevault.analysis import nonfinite
+from treevault.analysis import Onset, nonfinite
 
 INF, NAN = math.inf, math.nan
 
@@ -104,3 +105,32 @@ def test_a_run_that_is_renamed_during_the_search_gets_no_all_clear(local, monkey
     monkeypatch.setattr(local.store, "checkpoints", list_and_rename)
     with pytest.raises(treevault.NotFound):
         local.first_nonfinite("r")
+
+
+def test_a_bad_metric_hides_no_later_leaf_and_the_search_can_go_on(vault):
+    steps = [(1, 1, 1), (INF, 1, 1), (1, 1, 1), (1, INF, 1), (1, NAN, NAN), (1, 1, 1)]
+    for norm, loss, w in steps:
+        tree = {"w": np.array([w, 0.0]), "best": INF}
+        vault.save("r", tree, metrics={"grad_norm": norm, "loss": loss})
+    found = vault.first_nonfinite("r")
+    assert (found.step, found.first_metric.step, found.metrics) == (1, 1, {"grad_norm": INF})
+    assert (found.first_leaf, found.leaves[0].path) == (Onset("r@4", 4, 3), "['w']")
+    found = vault.first_nonfinite("r", after=1)
+    assert (found.step, found.metrics, found.first_leaf.step) == (3, {"loss": INF}, 4)
+    assert vault.first_nonfinite("r", after=0).step == 1
+    assert vault.first_nonfinite("r", after=4) is None
+    assert vault.first_nonfinite("r", path="['best']").first_leaf is None
+
+
+def test_an_infinity_from_before_the_start_of_the_search_still_counts(local):
+    trees = [[np.array([1, value])] for value in (1.0, INF, INF)]
+    assert first(local, *trees, after=1) == (2, ["[0]"])
+
+
+def test_no_leaf_is_passed_over(local):
+    records = np.array([(1, ([0, NAN],))], [("n", "i4"), ("inner", [("x", "f4", 2)])])
+    assert first(local, [records, Decimal("NaN"), {1.0, NAN}]) == (0, ["[0]", "[1]", "[2]"])
+    raw = {"w": np.array([NAN], ml_dtypes.bfloat16).view("V2"), "v": np.ones(1)}
+    with pytest.raises(treevault.Unsupported, match=r"\['w'\]"):
+        first(local, raw)
+    assert first(local, raw, path="['v']") is None

@@ -5,11 +5,11 @@ from functools import partial
 from typing import Annotated, Any
 
 from fastapi import Query, Request, Response
-from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, StrictStr
+from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictFloat, StrictInt, StrictStr
 
 from treevault import analysis
 from treevault.analysis import LocalAnalyses
-from treevault.analysis.averaging import MAX_AVERAGED
+from treevault.analysis.averaging.mean import MAX_AVERAGED
 from treevault_app.server.auth.roles import needs
 from treevault_app.server.http.replies import JsonReply, created
 from treevault_app.server.http.routing import KeyedUpload, RefInPath, Repo, RunInPath, api_router
@@ -32,6 +32,9 @@ class Average(BaseModel):
         extra="forbid", json_schema_extra={"examples": [{"refs": ["gpt2@100", "gpt2@200"]}]}
     )
     refs: list[StrictStr] = Field(min_length=1, max_length=MAX_AVERAGED)
+    weights: list[StrictFloat] | None = Field(None, description="One for each ref.")
+    path: StrictStr = Field("", description="Average this subtree, which becomes the whole tree.")
+    exclude_files: list[StrictStr] = Field([], max_length=100, description="Shell patterns.")
     step: StrictInt | None = Field(None, description="Left out, the run's highest plus one.")
     metrics: dict[str, Any] = {}
     meta: dict[str, Any] = {}
@@ -50,11 +53,12 @@ async def diff(
     a: RefInQuery,
     b: RefInQuery,
     path: Subtree = "",
+    path_b: Annotated[str | None, Query(description="The subtree of `b`, if not `path`.")] = None,
     layers: Annotated[bool, Query(description="Also say how far each layer moved.")] = False,
 ) -> Response:
     """Say what differs from one checkpoint to another. Leaves with equal hashes are not read."""
     refs = parse_ref(a), parse_ref(b)
-    return await _answer(request, LocalAnalyses(repository).diff, *refs, path, layers)
+    return await _answer(request, LocalAnalyses(repository).diff, *refs, path, layers, path_b)
 
 
 @router.get("/v1/runs/{run}/checkpoints/{at}/stats", response_model=list[analysis.LeafStats])
@@ -71,9 +75,12 @@ async def first_nonfinite(
     repository: Repo,
     run: RunInPath,
     strict: Annotated[bool, Query(description="Count masks and placeholders too.")] = False,
+    after: Annotated[int | None, Query(description="Search only the steps above this.")] = None,
+    path: Subtree = "",
 ) -> Response:
-    """Find the run's first checkpoint with a NaN or an Inf in its tree or metrics, or null."""
-    return await _answer(request, LocalAnalyses(repository).first_nonfinite, run, strict)
+    """Find the run's first leaves and first metrics with a NaN or an Inf, or null."""
+    search = LocalAnalyses(repository).first_nonfinite
+    return await _answer(request, search, run, strict, after, path)
 
 
 @router.post("/v1/runs/{run}/average", status_code=201, response_model=api.Checkpoint)
@@ -81,11 +88,12 @@ async def first_nonfinite(
 async def average(
     request: Request, repository: Repo, run: RunInPath, body: Average, upload: KeyedUpload
 ) -> Response:
-    """Save the mean of some checkpoints' floating-point arrays. All else comes from the last."""
+    """Save the mean of some checkpoints' weights. Counters and plain values come from the last."""
     labels = decode_metrics(body.metrics), decode_meta(body.meta), tuple(body.tags)
     commit = Commit(run, body.step, *labels, body.overwrite, body.force, tuple(body.parents))
     refs = [parse_ref(ref) for ref in body.refs]
-    work = partial(LocalAnalyses(repository).average, refs, commit, body.compress, upload)
+    options = body.compress, body.path, body.weights, body.exclude_files
+    work = partial(LocalAnalyses(repository).average, refs, commit, *options, upload)
     return created(request, await request.app.state.capacity.long(work))
 
 

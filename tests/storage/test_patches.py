@@ -6,22 +6,23 @@ from hypothesis import strategies as st
 
 import treevault
 from tests.storage.places import chunk_of, delete, load, save, steps
-from treevault_schemas.chunks.chunk import MAX_PATCHES
+from treevault_schemas.chunks.chunk import MAX_PATCHES, SMALL_LEAF, Span
 from treevault_schemas.chunks.encodings import apply_patches, make_patch
 from treevault_schemas.chunks.reading import read_chunks
 from treevault_schemas.errors import Damaged
+from treevault_schemas.runs.refs import parse_ref
 from treevault_storage.upkeep.recover import recover
 
 SIZE = 400_000
 
 
-def drifting(count, share=0.01, seed=0):
+def drifting(count, share=0.01, seed=0, size=SIZE):
     """Bytes in which a few items, at random places, move a little at each step."""
     dice = np.random.default_rng(seed)
-    values = dice.integers(0, 256, SIZE, np.uint8)
+    values = dice.integers(0, 256, size, np.uint8)
     for _ in range(count):
         yield {"w": values.tobytes()}
-        values[dice.integers(0, SIZE, int(SIZE * share))] += 1
+        values[dice.integers(0, size, int(size * share))] += 1
 
 
 @given(st.sampled_from([1, 2, 4, 8]), st.integers(0, 2**32), st.sampled_from([0, 0.001, 0.1, 1]))
@@ -64,10 +65,30 @@ def test_a_damaged_patch_never_raises(data, dense):
     assert not apply_patches([patch[: data.draw(st.integers(0, 12))]], memoryview(bytearray(base)))
 
 
+def test_each_save_stores_a_share_of_the_chunks_whole_with_their_shortcuts(directory):
+    repository, wholes = directory.open(), []
+    runs = [drifting(18, seed=seed, size=SMALL_LEAF) for seed in range(28)]
+    before = {}
+    for step in zip(*runs, strict=True):
+        tree = {str(number): leaf["w"] for number, leaf in enumerate(step)}
+        save(repository, "r", tree)
+        chunks = repository.manifest(parse_ref("r")).content.listed()
+        wholes.append(sum(chunk.base is None for chunk in chunks))
+        for name, chunk in zip(before, chunks, strict=False):
+            if chunk.base is None:
+                patch, into = bytearray(chunk.shortcut.stored), memoryview(bytearray(before[name]))
+                repository.fetch([(Span(*chunk.shortcut[2:5]), memoryview(patch))])
+                assert apply_patches([patch], into) and into == tree[name]
+        assert load(repository, "r") == tree
+        before = tree
+    assert wholes[:3] == [28, 0, 0] and sum(wholes[3:17]) == 28 and max(wholes[3:]) <= 7
+    assert wholes[17] == wholes[3] and repository.verify().ok
+
+
 def test_a_run_is_patches_between_whole_copies(place, repository):
-    trees = list(drifting(MAX_PATCHES + 3))
+    trees = list(drifting(MAX_PATCHES + 2))
     sizes = [save(repository, "r", tree).new_bytes for tree in trees]
-    assert [n for n, size in enumerate(sizes) if size > SIZE / 50] == [0, MAX_PATCHES + 1]
+    assert sum(size > SIZE / 50 for size in sizes) == 2
     place.lose_catalog(), recover(place.location, place.catalog)
     repository = place.open()
     assert [load(repository, f"r@{step}") for step in range(len(trees))] == trees

@@ -15,8 +15,8 @@ CHUNK_SIZE = 4 * MiB
 """An array is cut at every multiple of this. No chunk is larger."""
 SMALL_LEAF = 64 * KiB
 """Chunks below this size have a 128-bit hash, travel many at a time, and are never patched."""
-MAX_PATCHES = 12
-"""The patches between a chunk and a whole copy. More would save space and slow the load."""
+MAX_PATCHES = 15
+"""The most patches between a chunk and a whole copy."""
 MAX_OFFSET = 2**40
 
 Buffer: TypeAlias = bytes | bytearray | memoryview
@@ -33,7 +33,8 @@ class Chunk(NamedTuple):
     pack: str
     offset: int
     stored: int
-    """The length of the range. If that is below `size`, it is compressed or a patch."""
+    """The length of the range. If that is below `size`, the range is compressed or a patch. If it
+    is above, the chunk's bytes are followed by a shortcut."""
     base: "Chunk | None" = None
     """The chunk that the range is a patch on."""
 
@@ -43,6 +44,15 @@ class Chunk(NamedTuple):
         while link:
             yield link
             link = link.base
+
+    @property
+    def shortcut(self) -> "Chunk | None":
+        """The range after a whole copy that holds its patch from the run's previous checkpoint.
+
+        Only followers read a shortcut, since they hold that checkpoint.
+        """
+        extra = self.stored - self.size
+        return self._replace(offset=self.offset + self.size, stored=extra) if extra > 0 else None
 
 
 class Span(NamedTuple):
@@ -136,7 +146,7 @@ def decode_chunk(row: Json, size: int, pack_of: Callable[[Json], str] = check_pa
     if not (
         type(offset) is type(stored) is int
         and 0 <= offset < MAX_OFFSET
-        and 0 < stored <= size - (base is not None)
+        and 0 < stored < (size if base else 2 * size)
     ):
         raise InvalidInput(f"a chunk of {size} bytes cannot lie in the range that is given for it")
     return Chunk(check_hash(row[0], size), size, pack_of(row[1]), offset, stored, base)

@@ -18,6 +18,8 @@ from treevault_schemas.tree.dtypes import NDArray
 COMPRESSED, SPARSE, DENSE = b"TVZ1", b"TVP1", b"TVD1"
 WIDTHS = (1, 2, 4, 8)
 SAMPLE_BYTES = 4 * KiB
+_CHAIN = 13
+"""The patches between two whole copies. More would save space and slow the load."""
 _MAX_PLANES = 16
 _ITEMS_AT_ONCE = 300_000
 _LENGTH = struct.Struct("<I")
@@ -63,11 +65,20 @@ def plain_size(stored: Buffer) -> int:
 
 
 def room_for_patch(base: Chunk, dense: bool = False) -> int:
-    """The bytes that one more patch on `base` may have, before a whole copy is the better buy."""
-    patches = [link.stored for link in base.links() if link.base]
-    if len(patches) == MAX_PATCHES:
-        return 0
-    return max(0, min(base.size - 1, (2 * base.size if dense else base.size // 3) - sum(patches)))
+    """The most bytes that a patch on `base` may have."""
+    return base.size - 1 if dense else base.size // 3
+
+
+def extends_chain(base: Chunk, patch_size: int, dense: bool = False) -> bool:
+    """True if a patch of this size is to be stored on `base`, and False if a whole copy is due."""
+    *patches, whole = base.links()
+    limit = _CHAIN
+    if whole.stored == whole.size:
+        # A chunk's first chain has a length of its own. From then on each save stores an equal
+        # share of the chunks whole, and no checkpoint has all its chains at their longest.
+        limit = MAX_PATCHES - int(whole.hash[:8], 16) % (_CHAIN + 1)
+    total = patch_size + sum(link.stored for link in patches)
+    return len(patches) < limit and total <= (2 * base.size if dense else base.size // 3)
 
 
 def sample_start(size: int) -> int:

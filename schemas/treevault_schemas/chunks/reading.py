@@ -31,7 +31,7 @@ def read_chunks(
         links = _lacking(chunk, held) if held or chunk.base else (chunk,)
         if not links:
             continue
-        if links[0].stored == chunk.size >= SMALL_LEAF:
+        if links[0].stored >= chunk.size >= SMALL_LEAF:
             direct.append((Span(links[0].pack, links[0].offset, chunk.size), into))
             links = links[1:]
         gathered += links
@@ -44,8 +44,8 @@ def read_chunks(
         stored = [
             buffer[at : at + link.stored] for link, (buffer, at) in zip(links, place, strict=False)
         ]
-        if stored and links[0].stored == chunk.size:
-            into[:] = stored[0]
+        if stored and links[0].stored >= chunk.size:
+            into[:] = stored[0][: chunk.size]
             links, stored = links[1:], stored[1:]
         if stored:
             _decode(links[0].base is None, stored, into)

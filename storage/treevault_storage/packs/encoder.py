@@ -80,42 +80,56 @@ class Encoder:
     def _encode(self, hash: str, piece: Piece) -> Encoded:
         if piece.patches:
             return self._given_patch(piece, *piece.patches)
-        data, size = piece.data, len(piece.data)
-        patch = self._patch(hash, piece) if size >= SMALL_LEAF else None
-        if patch and len(patch.data) < size // 4:
-            return patch
-        if piece.compress and size >= _WORTH_COMPRESSING:
-            data = encodings.compress(data, piece.width)
-        return patch if patch and len(patch.data) < len(data) else Encoded(hash, size, data)
+        size = len(piece.data)
+        base = self._known.previous(piece.slot, size) if size >= SMALL_LEAF else None
+        patch = base and self._patch(base, piece)
+        if not (base and patch and encodings.extends_chain(base, len(patch), piece.compress)):
+            return Encoded(hash, size, _whole(piece, patch))
+        if piece.compress and len(patch) >= size // 4 and len(data := _whole(piece)) <= len(patch):
+            return Encoded(hash, size, data)
+        return Encoded(hash, size, patch, base)
 
-    def _patch(self, hash: str, piece: Piece) -> Encoded | None:
-        size, array = len(piece.data), piece.slot.rpartition(".")[0]
-        base = self._known.previous(piece.slot, size)
-        room = encodings.room_for_patch(base, piece.compress) if base else 0
-        if not (base and room) or self._changed[array] >= _SAMPLES:
+    def _patch(self, base: Chunk, piece: Piece) -> bytes | None:
+        array = piece.slot.rpartition(".")[0]
+        if self._changed[array] >= _SAMPLES:
             return None
         before = self._packs.read(base) if piece.compress or self._is_near(base, piece) else None
         patch = before and encodings.make_patch(before, piece.data, piece.width, piece.compress)
         self._changed[array] += -1 if patch else 1
-        return Encoded(hash, size, patch, base) if patch and len(patch) <= room else None
+        room = encodings.room_for_patch(base, piece.compress)
+        return bytes(patch) if patch and len(patch) <= room else None
 
     def _is_near(self, base: Chunk, piece: Piece) -> bool:
-        """Whether a sample of the last whole copy is much like the piece's."""
-        *_, whole = base.links()
-        if whole.stored < whole.size:
-            return True  # A compressed copy has no sample to read.
+        """True if a patch on `base` promises to be small."""
+        if base.stored != base.size:
+            return True  # The last save made a patch too, or there is no plain sample to read.
         ours = encodings.sample_of(piece.data)
-        span = Span(whole.pack, whole.offset + encodings.sample_start(whole.size), len(ours))
+        span = Span(base.pack, base.offset + encodings.sample_start(base.size), len(ours))
         self._packs.fetch([(span, theirs := scratch(len(ours)))])
         return encodings.mostly_equal(ours, theirs, piece.width)
 
     def _given_patch(self, piece: Piece, base_hash: str, hash: str, size: int) -> Encoded:
+        """Store a client's patch, or the whole copy that it leads to if that is due."""
+        gone = MissingChunks(f"the base of the patch for {hash} is gone; send the whole chunk")
         base = self._known.previous(piece.slot, size)
         if base is None or base.hash != base_hash or self._known.unsound([base]):
-            raise MissingChunks(f"the base of the patch for {hash} is gone; send the whole chunk")
+            raise gone
         if len(piece.data) > encodings.room_for_patch(base):
             raise InvalidInput(f"the patch for {hash} is too large; send the whole chunk")
-        return Encoded(hash, base.size, piece.data, base, proven=False)
+        if encodings.extends_chain(base, len(piece.data)):
+            return Encoded(hash, size, piece.data, base, proven=False)
+        if (data := self._packs.read(base)) is None:
+            raise gone
+        if not encodings.apply_patches([piece.data], data) or chunk_hash(data) != hash:
+            raise _mismatch(hash)
+        return Encoded(hash, size, _whole(piece._replace(data=data), piece.data))
+
+
+def _whole(piece: Piece, shortcut: Buffer | None = None) -> Buffer:
+    """The bytes to store for a whole copy: compressed if asked for, or else with its shortcut."""
+    if piece.compress and len(piece.data) >= _WORTH_COMPRESSING:
+        return encodings.compress(piece.data, piece.width)
+    return b"".join([piece.data, shortcut]) if shortcut else piece.data
 
 
 def _hash(piece: Piece) -> str:

@@ -179,7 +179,7 @@ class Reuse:
 
 def _as_stored(chunk: Chunk, data: Buffer) -> Buffer | None:
     """Give the bytes that the chunk's range should have, if they follow from the chunk's own."""
-    if chunk.stored == chunk.size:
+    if chunk.stored >= chunk.size:
         return data
     tries = () if chunk.base else (compress(data, width) for width in WIDTHS)
     return next((stored for stored in tries if len(stored) == chunk.stored), None)

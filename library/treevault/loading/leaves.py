@@ -8,6 +8,7 @@ import numpy as np
 from treevault.loading.rebuild import Plan, Rebuilder, constant
 from treevault.loading.slots import Values
 from treevault.objects.codecs import Framework
+from treevault.objects.flatten import Splitter
 from treevault.objects.lookup import codec_for
 from treevault.objects.opaque import Opaque
 from treevault.objects.values import NATIVE, is_function
@@ -91,6 +92,19 @@ class LeafMatcher:
         order = place.order if place.shape == form.shape else None
         form = Form(form.dtype, form.shape, place.framework, order, device=place.device)
         return self._slots.new(self._values(saved, form), form, like)
+
+    def in_place_of(self, saved: Array, current: Any, splitter: Splitter) -> Plan | None:
+        """Plan an array as it was saved, but on the devices of the array that it will replace.
+
+        Returns None if `current` is no such array."""
+        framework = splitter.framework_for(type(current))
+        if framework is None or framework.special(current) or framework.is_abstract(current):
+            return None
+        place = framework.form(current, attributes=False)
+        if place.framework != saved.form.framework:
+            return None
+        like = current if place.shape == saved.form.shape else None
+        return self._slots.new(saved, saved.form._replace(device=place.device), like)
 
     def scalar(self, saved: Tree, template: Any, path: str) -> Plan:
         if saved is ABSENT:

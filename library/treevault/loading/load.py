@@ -9,6 +9,7 @@ from treevault.loading.match import Matcher
 from treevault.loading.options import Options
 from treevault.loading.rebuild import Plan, Rebuilder
 from treevault.loading.rename import renamed
+from treevault.objects.companions import together
 from treevault.transfer.cycle_collector import collector_paused
 from treevault.transfer.progress import progress
 from treevault.transfer.reader import Reader
@@ -50,7 +51,7 @@ def load_from(reader: Reader, path: str, template: Any, in_place: bool, options:
     if template is None:
         return _run(reader, rebuilder, rebuilder.rebuild(saved, path))
     matcher = Matcher(rebuilder, in_place, partial(_fill_now, reader))
-    with matcher.unpaired.something_must_match(path, "the template"):
+    with together(template, saved), matcher.unpaired.something_must_match(path, "the template"):
         plan = matcher.match(saved, template, path)
 
     def check() -> None:

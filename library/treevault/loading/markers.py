@@ -7,13 +7,15 @@ from typing import Any, Protocol
 from treevault.loading.leaves import ABSENT, LeafMatcher, summary
 from treevault.loading.rebuild import Plan, Rebuilder, constant
 from treevault.loading.unpaired import Arrays, Unpaired
-from treevault.objects.codecs import LoadRules, UnpairedKeys
+from treevault.objects.codecs import LoadRules, NodeCodec, UnpairedKeys
 from treevault.objects.flatten import Splitter
 from treevault.objects.job import rank_and_size
 from treevault.objects.markers import AsSaved, Deferred, PerRank, Tracked
 from treevault.objects.stand_ins import needs_functions
 from treevault_schemas.errors import TreeMismatch, TreevaultError
-from treevault_schemas.tree.nodes import LIST, Node, Tree, descendants, form_of
+from treevault_schemas.tree.arrays import Array
+from treevault_schemas.tree.nodes import LIST, Node, Tree, descendants, form_of, map_leaves
+from treevault_schemas.tree.types import BUILT_IN
 
 MARKERS = (Tracked, PerRank, AsSaved, Deferred)
 
@@ -32,7 +34,7 @@ class Walk(Protocol):
 
     def match(self, saved: Tree, template: Any, path: str, depth: int) -> Plan: ...
 
-    def with_functions(self, saved: Tree, current: Any, path: str, depth: int) -> Plan: ...
+    def alongside(self, saved: Tree, current: Any, path: str, depth: int) -> Plan: ...
 
 
 def match_marker(walk: Walk, saved: Tree, marker: Any, path: str, depth: int) -> Plan:
@@ -48,7 +50,13 @@ def match_marker(walk: Walk, saved: Tree, marker: Any, path: str, depth: int) ->
 
 def _tracked(walk: Walk, saved: Tree, tracked: Tracked, path: str, depth: int) -> Plan:
     if saved is ABSENT:
-        for below, shape in _named_arrays(walk, tracked) or [("", None)]:
+        arrays = _named_arrays(walk, tracked)
+        if arrays and walk.rebuilder.options.missing == "zeros":
+            raise TreeMismatch(
+                'only in the template, and missing="zeros" cannot zero a tracked object that was '
+                'not saved at all; pass missing="keep" to leave it as it is'
+            )
+        for below, shape in arrays or [("", None)]:
             walk.unpaired.note_array(path + below, shape, is_saved=False)
         return constant(tracked)
     walk.tracked_paths.add(path)
@@ -61,8 +69,11 @@ def _tracked(walk: Walk, saved: Tree, tracked: Tracked, path: str, depth: int) -
         plan = walk.match(saved, state.template, path, depth)
     walk.unpaired.note_leaf(is_saved=True)
 
+    def filled() -> Any:
+        return state.arrange(plan())
+
     def load() -> Tracked:
-        values = plan()
+        values = filled()
         try:
             late = state.load(values)
         except TreevaultError:
@@ -78,12 +89,12 @@ def _tracked(walk: Walk, saved: Tree, tracked: Tracked, path: str, depth: int) -
                 walk.unpaired.none_loaded(path, "this object")
         return tracked
 
-    return load if walk.in_place else plan
+    return load if walk.in_place else filled
 
 
 def _named_arrays(walk: Walk, tracked: Tracked) -> Arrays:
     """List the arrays of an object that was not saved here, so that the error can look for them."""
-    if tracked.live_arrays and walk.rebuilder.options.missing == "error":
+    if tracked.live_arrays and walk.rebuilder.options.missing != "keep":
         with suppress(Exception):  # The load fails anyway, with a better cause than this one.
             return [
                 (f"[{key!r}]", tuple(value.shape))
@@ -100,6 +111,7 @@ def _per_rank(walk: Walk, saved: Tree, template: PerRank, path: str, depth: int)
             raise TreeMismatch(f"saved {summary(saved)}, template PerRank")
         if len(saved.children) != size:
             if template.if_resized == "keep":
+                walk.unpaired.note_resized(path, len(saved.children), size)
                 return constant(template)
             raise TreeMismatch(
                 f"saved by {len(saved.children)} ranks, loaded by {size}; "
@@ -114,10 +126,32 @@ def _as_saved(walk: Walk, saved: Tree, template: AsSaved, path: str, depth: int)
     if saved is ABSENT:
         return constant(template.otherwise)
     walk.unpaired.note_leaf(is_saved=True)
-    if any(map(form_of, descendants(saved))):
+    has_arrays, current = any(map(form_of, descendants(saved))), template.otherwise
+    if has_arrays:
         walk.unpaired.note_array(path, None, is_saved=True)
     if framework := walk.splitter.framework_for(type(template.beside)):
         return walk.leaves.beside(saved, template.beside, framework)
-    if template.otherwise is not None and needs_functions(saved):
-        return walk.with_functions(saved, template.otherwise, path, depth)
+    if type(saved) is Array and (plan := walk.leaves.in_place_of(saved, current, walk.splitter)):
+        return plan
+    if current is not None and needs_functions(saved):
+        return walk.alongside(saved, current, path, depth)
+    if has_arrays and is_same_container(saved, walk.splitter.node_codec(current)):
+        return walk.alongside(saved, current, path, depth)
+    if has_arrays and rank_and_size()[1] > 1:
+        saved = _on_current_device(saved)
     return walk.rebuilder.rebuild(saved, path, convert=False)
+
+
+def is_same_container(saved: Tree, codec: NodeCodec | None) -> bool:
+    """Whether `saved` is a list, a dict or another built-in container of the codec's type."""
+    return bool(codec and type(saved) is Node and saved.type == codec.name in BUILT_IN)
+
+
+def _on_current_device(saved: Tree) -> Tree:
+    """Turn "cuda:0" into "cuda", so that each rank loads to its own GPU and not to the saver's."""
+    moved = {
+        leaf: Array(leaf.form._replace(device=leaf.form.device.partition(":")[0]), leaf.data)
+        for leaf in descendants(saved)
+        if type(leaf) is Array and leaf.form.device
+    }
+    return map_leaves(lambda leaf: moved.get(leaf, leaf) if type(leaf) is Array else leaf, saved)

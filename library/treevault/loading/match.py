@@ -16,7 +16,8 @@ from treevault.loading.levels import (
     same_values,
     spelled_keys,
 )
-from treevault.loading.markers import MARKERS, match_marker
+from treevault.loading.markers import MARKERS, is_same_container, match_marker
+from treevault.loading.optimizers import for_plain_template
 from treevault.loading.rebuild import Plan, Rebuilder, constant
 from treevault.loading.statics import context_differences, static_differences
 from treevault.loading.unpaired import Unpaired
@@ -24,7 +25,7 @@ from treevault.objects.codecs import NodeCodec, Parts
 from treevault.objects.flatten import Splitter, flatten_static
 from treevault.objects.markers import AsSaved
 from treevault.objects.stand_ins import without_functions
-from treevault.objects.state_dicts import is_state_dict
+from treevault.objects.state_dicts import is_saved_optimizer, is_state_dict
 from treevault.objects.values import is_function, stand_in
 from treevault.objects.zero import Zero
 from treevault_schemas.errors import InvalidInput, TooLarge, TreeMismatch
@@ -32,7 +33,7 @@ from treevault_schemas.limits import DEFAULT_LIMITS
 from treevault_schemas.tree.nodes import ORDERED_DICT, ZERO, Node, Tree, descendants, form_of
 from treevault_schemas.tree.paths import entry
 from treevault_schemas.tree.scalars import FUNCTION, Value, encode_scalar
-from treevault_schemas.tree.types import BUILT_IN, type_names
+from treevault_schemas.tree.types import type_names
 
 
 @dataclass(slots=True)
@@ -72,10 +73,10 @@ class Matcher:
         except InvalidInput as error:
             return self.rebuilder.fault(path, error)
 
-    def with_functions(self, saved: Tree, current: Any, path: str, depth: int) -> Plan:
-        """Plan a subtree as it was saved, with the functions that `current` has there."""
+    def alongside(self, saved: Tree, current: Any, path: str, depth: int) -> Plan:
+        """Plan a subtree as it was saved, with the functions and devices that `current` has."""
         codec = self.splitter.node_codec(current)
-        if not (codec and type(saved) is Node and saved.type == codec.name in BUILT_IN):
+        if not (codec and is_same_container(saved, codec)):
             return self.match(saved, current, path, depth)
         parts = codec.split(current)
         wanted = self.splitter.node(codec, parts)
@@ -147,6 +148,8 @@ class Matcher:
             return constant(template)
         parts = codec.split(template)
         wanted = self.splitter.node(codec, parts)
+        if is_saved_optimizer(saved) and path not in self.tracked_paths:
+            saved = for_plain_template(saved, template)
         if saved is not ABSENT and saved is not KEPT:
             saved = self._respeller.respell(saved, template, codec, wanted)
             if saved is not KEPT and not _is_node(saved):

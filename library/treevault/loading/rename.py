@@ -6,8 +6,14 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from treevault.loading.optimizers import with_new_names
 from treevault.loading.options import Rename
-from treevault.objects.state_dicts import is_saved_state_dict, renamed_context
+from treevault.objects.state_dicts import (
+    WRAPPERS,
+    is_saved_optimizer,
+    is_saved_state_dict,
+    renamed_context,
+)
 from treevault_schemas.errors import InvalidInput
 from treevault_schemas.tree.nodes import DICT, Node, Tree
 from treevault_schemas.tree.paths import entry
@@ -37,10 +43,14 @@ def renamed(saved: Tree, path: str, rename: Rename, types: Types) -> Tree:
         return saved
     new_keys = _by_function(rename, path) if callable(rename) else _by_prefixes(rename)
     root = _Branch(saved)
+    new_names: dict[str, set[str]] = {}
     for place, trail, leaf in _leaves(saved, path, ()):
         if (keys := new_keys(place, trail)) is not None:
             _insert(root, keys, trail, leaf, place)
-    return _node(root, types)
+            if len(keys) == len(trail) and type(keys[-1]) is type(trail[-1][1]) is str:
+                new_names.setdefault(trail[-1][1], set()).add(keys[-1])
+    # An optimizer follows the weights, unless two weights of one name were renamed differently.
+    return _node(root, types, {old: new.pop() for old, new in new_names.items() if len(new) == 1})
 
 
 def _leaves(tree: Tree, path: str, trail: _Trail) -> Iterator[tuple[str, _Trail, Tree]]:
@@ -54,7 +64,7 @@ def _leaves(tree: Tree, path: str, trail: _Trail) -> Iterator[tuple[str, _Trail,
 
 def _by_prefixes(prefixes: Mapping[str, str | None]) -> Callable[[str, _Trail], list[Any] | None]:
     longest_first = sorted(prefixes.items(), key=lambda pair: -len(pair[0]))
-
+    wrappers = [(old, new) for old, new in longest_first if old in WRAPPERS and new is not None]
     state_dicts: dict[int, bool] = {}
 
     def names_weights(node: Node) -> bool:
@@ -72,6 +82,9 @@ def _by_prefixes(prefixes: Mapping[str, str | None]) -> Callable[[str, _Trail], 
                         return None
                     keys[depth] = new + key.removeprefix(old)
                     break
+            # Blocks that were compiled or wrapped one by one have the wrapper inside their keys.
+            for old, new in wrappers if type(key) is str else ():
+                keys[depth] = keys[depth].replace(f".{old}", f".{new}")
         return keys
 
     return new_keys
@@ -140,11 +153,15 @@ def _source(keys: list[Any], trail: _Trail, depth: int) -> Node | None:
     return trail[from_end][0] if -from_end <= len(trail) else None
 
 
-def _node(branch: _Branch, types: Types) -> Node:
+def _node(branch: _Branch, types: Types, weights: Mapping[str, str]) -> Node:
+    """Build a branch's node. `weights` has the new name of each weight that was renamed."""
     items = {
-        key: _node(child, types) if type(child) is _Branch else child
+        key: _node(child, types, weights) if type(child) is _Branch else child
         for key, child in branch.children.items()
     }
+    if is_saved_optimizer(branch.source):
+        done = {key: getattr(child, "new_keys", {}) for key, child in branch.children.items()}
+        items = with_new_names(items, {**weights, **done.get("state", {})}, done)
     if source := branch.source:
         old_keys = range(len(source.children)) if source.keys is None else source.keys
         if items.keys() == set(old_keys) and not branch.new_keys:

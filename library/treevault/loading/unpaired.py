@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from itertools import combinations, islice, takewhile
 
 from treevault.loading.rebuild import Rebuilder
+from treevault.objects.state_dicts import WRAPPERS
 from treevault_schemas.errors import TreeMismatch
 from treevault_schemas.tree.arrays import Shape
 from treevault_schemas.tree.nodes import Tree, form_of
@@ -51,6 +52,7 @@ class Unpaired:
         self._shared = 0
         self.statics: list[str] = []
         """The static values in which the template differs from the checkpoint, for the log."""
+        self._resized: list[str] = []
 
     def note_leaf(self, is_saved: bool) -> None:
         self._tally.paired += is_saved
@@ -60,6 +62,9 @@ class Unpaired:
         self._tally.paired_arrays += is_saved
         if not is_saved:
             self._unsaved.append((path, shape))
+
+    def note_resized(self, path: str, saved_by: int, loaded_by: int) -> None:
+        self._resized.append(f"{path} (saved by {saved_by} ranks, loaded by {loaded_by})")
 
     def note_shared(self) -> None:
         """Count a part of the template that was not saved here, but loads from another path."""
@@ -138,6 +143,7 @@ class Unpaired:
                 [p.path for p in places if not p.in_template],
             ),
             ("kept the template's static values", self.statics),
+            ("kept the per-rank state of a resized job", self._resized),
         ):
             if paths:
                 more = f" and {len(paths) - 3} more" * (len(paths) > 3)
@@ -222,6 +228,9 @@ def _how_to_rename(saved: str, wanted: str) -> str:
     old, new = _LAST_KEY.fullmatch(saved), _LAST_KEY.fullmatch(wanted)
     if not (old and new and old[1] == new[1]):
         return "pass a function as rename="
+    for wrapper in WRAPPERS:
+        if old[2].replace(wrapper, "") == new[2]:
+            return f"pass rename={ {wrapper: ''}!r}"
     ends = zip(old[2].split(".")[::-1], new[2].split(".")[::-1], strict=False)
     suffix = ".".join([end for end, _ in takewhile(lambda pair: pair[0] == pair[1], ends)][::-1])
     return f"pass rename={ {old[2].removesuffix(suffix): new[2].removesuffix(suffix)}!r}"

@@ -169,9 +169,11 @@ class StateTemplate(NamedTuple):
 
     template: Any
     load: Callable[[Any], object]
-    """Gives the object the filled template. May return UnpairedKeys."""
+    """Gives the object its state. May return UnpairedKeys."""
     faults: Sequence[tuple[str, str]] = ()
     """(path below the object, cause) for each misfit that the template cannot show."""
+    arrange: Callable[[Any], Any] = lambda filled: filled
+    """Turns the filled template into the object's state, which `load` takes and `like=` returns."""
 
 
 class Zeros(NamedTuple):

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from treevault.objects.codecs import Framework, NodeCodec, Parts
+from treevault.objects.companions import together
 from treevault.objects.lookup import framework_for
 from treevault.objects.markers import PerRank, Tracked
 from treevault.objects.opaque import Opaque
@@ -220,7 +221,8 @@ class _Flattener(Splitter):
 def flatten(tree: Any, limits: Limits = DEFAULT_LIMITS) -> Flat:
     """Take a tree apart. A limit that it passes raises; other faults are listed in the result."""
     flattener = _Flattener(limits)
-    flattener.flat.tree = flattener.visit(tree)
+    with together(tree):
+        flattener.flat.tree = flattener.visit(tree)
     return flattener.flat
 
 

@@ -19,6 +19,8 @@ class Tracked:
     live_arrays: Callable[[], Any] | None = None
     """Gives a tree of the arrays that say where the state lives, where `read` may not: a new
     optimizer has no state yet, but its parameters may be sharded."""
+    obj: Any = None
+    """The object, if this stands for its `state_dict()`."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,8 +1,10 @@
-"""A module's `state_dict()`: an OrderedDict whose `_metadata` has each submodule's version.
+"""What the `state_dict()` of a torch module or optimizer looks like, live and stored.
 
-A program without torch loads and renames one too, so this is no part of that adapter.
+A module's is an OrderedDict whose `_metadata` has each submodule's version. A program without
+torch loads and renames state dicts too, so this file is no part of the torch adapter.
 """
 
+import re
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -10,6 +12,28 @@ from typing import Any
 from treevault.objects.values import freeze, thaw
 from treevault_schemas.tree.nodes import ORDERED_DICT, Node, Tree, form_of
 from treevault_schemas.tree.scalars import Json, decode_scalar, encode_scalar
+
+WRAPPERS = ("_orig_mod.", "_checkpoint_wrapped_module.", "_fsdp_wrapped_module.")
+"""What `torch.compile`, activation checkpointing and FSDP put into names, at any depth."""
+PARAM_LISTS = ("params", "param_names")
+"""The keys of an optimizer's group that list its parameters. All others are settings."""
+PARAM_DTYPES = "param_dtypes"
+"""The key under which a tracked optimizer notes the dtypes that its parameters had."""
+_WRAPPER = re.compile(rf"(?<![^.])(?:{'|'.join(map(re.escape, WRAPPERS))})")
+
+
+def without_wrappers(name: str) -> str:
+    """Remove the wrappers' levels from a weight's name.
+
+    >>> without_wrappers("_orig_mod.layers.0._checkpoint_wrapped_module.weight")
+    'layers.0.weight'
+    """
+    return _WRAPPER.sub("", name) if "_mod" in name else name
+
+
+def is_saved_optimizer(saved: Tree) -> bool:
+    keys = saved.keys if type(saved) is Node and saved.keys else ()
+    return len(keys) < 8 and "state" in keys and "param_groups" in keys
 
 
 def is_state_dict(value: Any) -> bool:
@@ -20,7 +44,7 @@ def is_state_dict(value: Any) -> bool:
 
 
 def is_saved_state_dict(saved: Node) -> bool:
-    if saved.type == ORDERED_DICT and saved.context is not None:
+    if "_metadata" in saved_attributes(saved):
         return True
     return _have_dots(key for key, child in saved_items(saved).items() if form_of(child))
 

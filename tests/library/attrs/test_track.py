@@ -114,6 +114,29 @@ def test_attributes_are_filled_replaced_or_created(local):
         local.save("run", track(target, "typo"))
 
 
+@pytest.mark.parametrize("name", ["model", "opt", "schedule"])
+def test_an_attribute_that_is_still_none_does_not_become_a_dict(local, name):
+    job, fresh = Job(0), SimpleNamespace(**{name: None})
+    local.save("run", track(job, name))
+    with pytest.raises(treevault.TreeMismatch, match=rf"\['{name}'\] +an object's state"):
+        local.load("run", into=track(fresh, name))
+    assert getattr(fresh, name) is None
+    state = getattr(job, name).state_dict()
+    local.save("run", track(SimpleNamespace(**{name: state}), name))
+    local.load("run", into=track(fresh, name))  # This time a dict was saved.
+    assert differences(state, getattr(fresh, name)) == []
+
+
+def test_a_state_dict_of_unknown_origin_needs_a_dict_or_an_object(local):
+    state, fresh = Job(0).model.state_dict(), SimpleNamespace(ema=None)
+    local.save("run", {"ema": state})
+    with pytest.raises(treevault.TreeMismatch, match="set the attribute to"):
+        local.load("run", into=track(fresh, "ema"))
+    fresh.ema = {}
+    local.load("run", into=track(fresh, "ema"))
+    assert differences(state, fresh.ema) == []
+
+
 def test_optimizer_state_keeps_its_dtype_unless_it_is_cast(local):
     def make():
         return torch.optim.NAdam([torch.nn.Parameter(torch.ones(2, dtype=torch.bfloat16))])
@@ -209,6 +232,23 @@ def test_an_object_that_refuses_its_state_is_named(local):
     local.save("run", {"meter": {"other": 1}})
     with pytest.raises(treevault.TreeMismatch, match=r"(?s)\['meter'\].*KeyError.*partly written"):
         local.load("run", into={"meter": track(Meter())})
+
+
+def test_an_object_with_get_state_and_set_state_is_tracked(local):
+    class Iterator:
+        def __init__(self, position):
+            self.position = position
+
+        def get_state(self):
+            return str(self.position).encode()
+
+        def set_state(self, state):
+            self.position = int(state)
+
+    fresh, job = Iterator(0), SimpleNamespace(data=Iterator(0))
+    local.save("run", [track(Iterator(5)), track(SimpleNamespace(data=Iterator(6)), "data")])
+    local.load("run", into=[track(fresh), track(job, "data")])
+    assert (fresh.position, job.data.position) == (5, 6)
 
 
 def test_a_learning_rate_may_be_a_tensor(local):

@@ -14,7 +14,7 @@ from torch import nn
 
 from tests.corpus.classes import Pair
 from tests.corpus.compare import differences
-from treevault import InvalidInput, TooLarge, TreeMismatch
+from treevault import InvalidInput, PerRank, TooLarge, TreeMismatch
 from treevault.attrs import track, track_rng
 from treevault.loading.rename import renamed
 from treevault.objects.flatten import flatten
@@ -60,7 +60,7 @@ def test_a_prefix_is_named_and_the_advice_loads_the_weights(local, options, targ
         ({"Dense_0": W, "b": W}, {"dense0": W, "b": W}, "rename={'Dense_0': 'dense0'}"),
         ({"net": {"w": W}, "b": W}, {"params": {"w": W}, "b": W}, "the same arrays at ['net']"),
         ({0: W}, {"0": W}, "the checkpoint has [0]"),
-        ({"l._orig_mod.w": W, "b": W}, {"l.w": W, "b": W}, "rename={'l._orig_mod.': 'l.'}"),
+        ({"l._orig_mod.w": W, "b": W}, {"l.w": W, "b": W}, "rename={'_orig_mod.': ''}"),
     ],
 )
 def test_paths_that_nearly_match_are_not_to_be_ignored(local, saved, template, advice):
@@ -128,6 +128,28 @@ def test_a_resized_head_stays_fresh_and_one_line_says_so(local, caplog):
     assert caplog.messages == [
         "loading run@0 kept what only the template has: ['2.weight'], ['2.bias']"
     ]
+
+
+def test_a_wrapper_is_renamed_inside_keys_too_and_other_prefixes_are_not(local):
+    saved, fresh = wrapped(nn.Sequential(wrapped(net()), net())), nn.Sequential(net(), net())
+    local.save("run", track(saved))
+    local.load("run", into=track(fresh), rename={"_orig_mod.": ""})
+    assert all(map(torch.equal, saved.parameters(), fresh.parameters()))
+    local.save("run", {"head.w": 1, "body.head.w": 2})
+    assert local.load("run", rename={"head.": None}) == {"body.head.w": 2}
+
+
+def test_per_rank_state_that_a_resized_job_keeps_is_logged(local, caplog):
+    local.save("run", {"data": [500, 501], "step": 7})
+    job = local.load("run", into={"data": PerRank(0, if_resized="keep"), "step": 0})
+    assert (job["data"].tree, job["step"]) == (0, 7)
+    assert "['data'] (saved by 2 ranks, loaded by 1)" in caplog.text
+
+
+def test_a_tracked_model_that_was_not_saved_is_not_reported_as_zeroed(local):
+    local.save("run", {"w": W})
+    job = {"w": W.copy(), "ema": track(net())}
+    assert "cannot zero" in refusal(local, into=job, missing="zeros")
 
 
 def test_the_longest_prefix_wins_once_at_every_depth(local):

@@ -2,7 +2,7 @@
 
 import torch
 
-from treevault.adapters.torch import offload, pytree, special, state, subclasses, values
+from treevault.adapters.torch import pytree, special, state, subclasses, values
 from treevault.adapters.torch.arrays import TorchArrays, region_of
 from treevault.adapters.torch.group import current_group
 from treevault.objects.codecs import Adapter, Zeros
@@ -17,7 +17,7 @@ ADAPTER = Adapter(
         lambda form: torch.zeros(form.shape, dtype=getattr(torch, form.dtype)),
     ),
     region_of=region_of,
-    state_of=offload.state_of,
+    state_of=state.state_of,
     name_of=pytree.name_of,
     class_named=pytree.class_named,
     codec_for=pytree.codec_for,

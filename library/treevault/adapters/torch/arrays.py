@@ -104,6 +104,10 @@ class TorchArrays:
 
     def allocate(self, form: Form, like: Any, device: Any) -> Destination:
         dtype = memory.DTYPES[form.dtype]
+        if dtensor.is_dtensor_class(type(like)) and not like.is_meta:
+            # `DTensor.from_local` would move a shard that is offloaded to the mesh's GPU.
+            new = torch.empty_like(like.detach(), dtype=dtype)
+            return _destination(*dtensor.local_part(new), lambda: _flagged(new, form))
         if dtensor.is_dtensor_class(type(like)):
             local, selection = dtensor.empty_local(like, dtype)
             return _destination(local, selection, lambda: _flagged(dtensor.wrap(local, like), form))

@@ -28,7 +28,7 @@ from treevault_schemas.tree.nodes import Node, Tree, zero_form
 
 _DEFERRED_BYTES = 1 * MiB
 """Smaller tensors that are handed over are read ahead, together."""
-_WRAPPERS = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+_UNNAMED = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 """These names of submodules are left out of a state dict's keys."""
 _LEAVE_STATE_ALONE = ("torch.distributed.", "torch.nn.modules.lazy")
 _ONLY_MIGRATE = ("torch.nn.modules.", "torch.nn.utils.")
@@ -91,7 +91,7 @@ def _with_own_code(module: Module, state: Any, stored: Any, versions: Any) -> se
 
 
 def _prefix(name: str) -> str:
-    return "".join(f"{part}." for part in name.split(".") if part and part not in _WRAPPERS)
+    return "".join(f"{part}." for part in name.split(".") if part and part not in _UNNAMED)
 
 
 def _prefixes(key: Any) -> Iterable[str]:

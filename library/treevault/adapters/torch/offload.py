@@ -22,11 +22,9 @@ def offloaded_weights(module: torch.nn.Module, state: dict[str, Any]) -> dict[st
     return found
 
 
-def state_of(obj: Any) -> Any:
+def module_state(module: torch.nn.Module) -> Any:
     """Return a module's state dict with the real weights in place of those that are offloaded."""
-    if not isinstance(obj, torch.nn.Module):
-        return None
-    state = obj.state_dict()
-    for key, (store, name) in offloaded_weights(obj, state).items():
+    state = module.state_dict()
+    for key, (store, name) in offloaded_weights(module, state).items():
         state[key] = store[name].detach().to(state[key].dtype)
     return state

@@ -1,44 +1,29 @@
-"""How saved state goes back into an optimizer or a scheduler.
+"""How the state of an optimizer is saved, and how that of an optimizer or a scheduler goes back.
 
-A fresh optimizer has no state to match, so the template follows what was saved.
+State is saved under its parameter's name, as `torch.distributed.checkpoint` has it. A fresh
+optimizer has no state to match, so the template follows what was saved.
 """
 
 from collections.abc import Iterator
-from math import prod
+from copy import deepcopy
 from typing import Any
 
 import torch
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from treevault.adapters.torch.dtensor import is_dtensor_class
+from treevault.adapters.torch import optimizer_state, parameter_names
 from treevault.adapters.torch.private import has_load_hooks
-from treevault.adapters.torch.subclasses import flattens_itself
 from treevault.objects.codecs import LoadRules, StateTemplate
 from treevault.objects.markers import AsSaved
-from treevault.objects.state_dicts import saved_items
+from treevault.objects.state_dicts import PARAM_DTYPES, PARAM_LISTS, saved_items
 from treevault_schemas.errors import TreeMismatch
-from treevault_schemas.tree.arrays import Array, Form
-from treevault_schemas.tree.nodes import Node, Tree, form_of, leaves
+from treevault_schemas.tree.arrays import Array
+from treevault_schemas.tree.nodes import Node, Tree, form_of, leaves, map_leaves
 from treevault_schemas.tree.scalars import show
 
 Faults = list[tuple[str, str]]
 
-_ELEMENTWISE = {
-    "acc_delta",
-    "ax",
-    "exp_avg",
-    "exp_avg_sq",
-    "exp_inf",
-    "grad_avg",
-    "max_exp_avg_sq",
-    "momentum_buffer",
-    "prev",
-    "square_avg",
-    "step_size",
-    "sum",
-}
-"""The state of torch's optimizers that has exactly its parameter's shape."""
 _SWITCHES = {
     "capturable",
     "decoupled_weight_decay",
@@ -50,68 +35,266 @@ _SWITCHES = {
 """Settings that came with later versions of torch, which fills them in where a save has none."""
 
 
+def named_state(optimizer: Optimizer) -> Any:
+    """Return the optimizer's `state_dict()` with the names of its parameters, where they have any.
+
+    The result still fits `load_state_dict`, which takes any ids in the order of "params".
+    """
+    state = optimizer.state_dict()
+    if (parameters := _parameters(optimizer, state)) is None:
+        return state
+    inner, groups = _unwrapped(optimizer), state["param_groups"]
+    namings = parameter_names.live_namings(parameters, groups)
+    names = parameter_names.first_names(namings[0]) if namings else {}
+    # Other loading code may index with the ids, so those stay and torch's own field has the names.
+    keeps_ids = (
+        type(inner).load_state_dict is not Optimizer.load_state_dict
+        or has_load_hooks(inner)
+        or len(state) > 2
+        or not state["state"].keys().isdisjoint(names.values())
+    )
+    if keeps_ids:
+        if len(names) == len(parameters):
+            groups = [{"param_names": [names[key] for key in g["params"]]} | g for g in groups]
+        names = {}
+    dtypes = {
+        names.get(key, key): dtype
+        for key, parameter in parameters.items()
+        if (dtype := optimizer_state.dtype_to_record(state["state"].get(key), parameter, inner))
+    }
+    return state | {
+        "state": {names.get(key, key): entries for key, entries in state["state"].items()},
+        "param_groups": [g | {"params": [names.get(k, k) for k in g["params"]]} for g in groups],
+        **({PARAM_DTYPES: dtypes} if dtypes else {}),
+    }
+
+
 def scheduler_template(scheduler: Any, saved: Tree, rules: LoadRules) -> StateTemplate:
     # `load_state_dict` would take any dict, and another scheduler's would change nothing.
     current = scheduler.state_dict()
     needed = [key for key in current if not key.startswith("_")]
     faults: Faults = []
     template = _settings(needed, current, saved, rules, "", faults)
+    rates, count = saved_items(saved).get("base_lrs"), len(current.get("base_lrs", ()))
+    if type(rates) is Node and count not in (0, len(rates.children)):
+        cause = f"saved for {len(rates.children)} groups, the optimizer has {count}"
+        faults.append(("['base_lrs']", cause))
     return StateTemplate(template, scheduler.load_state_dict, faults)
 
 
 def optimizer_template(optimizer: Optimizer, saved: Tree, rules: LoadRules) -> StateTemplate | None:
-    parameters = [p for group in optimizer.param_groups for p in group["params"]]
-    if any(parameter.is_meta for parameter in parameters):
+    """Return None for an optimizer whose own code alone knows what state it takes."""
+    if any(p.is_meta for group in optimizer.param_groups for p in group["params"]):
         raise TreeMismatch(
             "this optimizer's parameters are on the meta device, and a load replaces those; "
             "load the model first, and then make the optimizer"
         )
-    # Wrappers, such as accelerate's, hand their state on to the optimizer that they hold.
-    inner = vars(optimizer).get("optimizer", optimizer)
     try:
-        current, stored = optimizer.state_dict(), saved_items(saved)
+        current = optimizer.state_dict()
     except RuntimeError:  # ZeroRedundancyOptimizer gives its state only once that is gathered.
         return None
-    if has_load_hooks(inner) or not {"state", "param_groups"} <= current.keys():
-        return None  # Only its own code knows what it takes.
-    if faults := list(_group_faults(optimizer, stored.get("param_groups"))):
-        return StateTemplate(AsSaved(), optimizer.load_state_dict, faults)
-    groups = stored["param_groups"].children
-    template: dict[str, Any] = {key: AsSaved(otherwise=current.get(key)) for key in stored}
-    # Another kind of optimizer has other settings, and would ignore the state or fail on it later.
-    needed = [key for key in optimizer.defaults if key not in _SWITCHES]
-    template["param_groups"] = [
-        _settings(
-            [k for k in needed if k in now], now, old, rules, f"['param_groups'][{n}]", faults
-        )
-        for n, (now, old) in enumerate(zip(current["param_groups"], groups, strict=True))
-    ]
-    ids = [name for group in groups for name in leaves(saved_items(group)["params"])]
-    numbers = {name: number for number, name in enumerate(ids)}
-    template["state"] = {}
-    for name, entries in saved_items(stored.get("state")).items():
-        if name not in numbers or not saved_items(entries):
-            template["state"][name] = AsSaved()
-            continue
-        parameter, held = parameters[numbers[name]], current["state"].get(numbers[name], {})
-        slots = template["state"][name] = {}
-        for key, leaf in saved_items(entries).items():
-            form = form_of(leaf)
-            slots[key] = _slot(form, held.get(key), parameter)
-            if form and not _fits(key, form, type(leaf) is not Array, parameter, inner):
-                shape = (
-                    "no shape yet" if is_lazy(parameter) else f"the shape {list(parameter.shape)}"
+    if (parameters := _parameters(optimizer, current)) is None:
+        return None
+    resume = _Resume(optimizer, current, parameters, saved_items(saved), rules)
+    faults = list(resume.pairing_faults())
+    template = AsSaved() if faults else resume.template(faults)
+    # A hook may migrate what does not fit. What fits is still put in the optimizer's order.
+    if has_load_hooks(resume.inner) and (faults or not resume.is_complete()):
+        return None
+    return StateTemplate(template, resume.load, faults, resume.state_dict)
+
+
+class _Resume:
+    """One load into one optimizer. `pairs` maps each live parameter's id to its saved id."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        current: dict[str, Any],
+        parameters: parameter_names.Parameters,
+        stored: dict[Any, Tree],
+        rules: LoadRules,
+    ) -> None:
+        self.optimizer, self.inner, self.rules = optimizer, _unwrapped(optimizer), rules
+        self.current, self.parameters, self.stored = current, parameters, stored
+        self.entries = saved_items(stored.get("state"))
+        groups = stored.get("param_groups")
+        self.groups = groups.children if type(groups) is Node else []
+        lists = [
+            {key: leaves(items[key]) if key in items else [] for key in PARAM_LISTS}
+            for items in map(saved_items, self.groups)
+        ]
+        self.group_of = {key: n for n, group in enumerate(lists) for key in group["params"]}
+        if groups is None:  # The user has dropped them, to keep the optimizer's own settings.
+            lists = [{"params": [key for key in self.entries if type(key) is str]}]
+        self.saved_ids = list(dict.fromkeys(key for group in lists for key in group["params"]))
+        self.saved_names = parameter_names.saved_namings(lists)
+        self.names = parameter_names.live_namings(parameters, current["param_groups"])
+        self.pairs = parameter_names.pair(parameters, self.names, self.saved_ids, self.saved_names)
+
+    def is_complete(self) -> bool:
+        return len(self.pairs) == len(self.parameters) == len(self.saved_ids)
+
+    def pairing_faults(self) -> Iterator[tuple[str, str]]:
+        path, live = "['param_groups']", self.current["param_groups"]
+        if not (self.saved_ids or self.groups) or not all(
+            "params" in saved_items(group) for group in self.groups
+        ):
+            yield path, "what was saved here is not an optimizer's state"
+        elif self.names and self.saved_names and not self.pairs:
+            saved, wanted = next(iter(self.saved_names[0])), next(iter(self.names[0]))
+            yield (
+                path,
+                f"saved for parameters such as {saved!r}, the optimizer has {wanted!r}; "
+                "pass rename=, or name them as they were saved with track(optimizer, model=…)",
+            )
+        elif not self.pairs and len(self.saved_ids) != len(self.parameters):
+            yield (
+                path,
+                f"saved {len(self.saved_ids)} parameters, the optimizer has {len(self.parameters)}"
+                + "; to match them by name, pass track(optimizer, model=model)"
+                * bool(self.saved_names),
+            )
+        elif not self.saved_names and (
+            name := parameter_names.reordered_parameter(self.optimizer.param_groups)
+        ):
+            yield (
+                path,
+                f"the state was saved by position, and the model has since moved {name!r}; "
+                "give the optimizer its parameters in the order of the saved model's keys",
+            )
+        elif not (self.names and self.saved_names) and self.groups:
+            # Position is all that ties these parameters together, so the groups must be alike.
+            sizes = [len(leaves(saved_items(group)["params"])) for group in self.groups]
+            if sizes != (wanted_sizes := [len(group["params"]) for group in live]):
+                yield path, f"saved groups of {sizes} parameters, the optimizer has {wanted_sizes}"
+        others = self.stored.keys() - {"state", "param_groups", PARAM_DTYPES}
+        if others and self.pairs and list(map(self.pairs.get, self.parameters)) != self.saved_ids:
+            cause = "it may go by position, and the optimizer has other parameters or another order"
+            yield from ((f"[{show(key)}]", cause) for key in others)
+
+    def template(self, faults: Faults) -> dict[str, Any]:
+        """Make the template under the saved ids. What one side lacks is reported by the load."""
+        template: dict[str, Any] = {
+            key: AsSaved(otherwise=self.current.get(key)) for key in self.stored
+        }
+        template["param_groups"] = self._groups_template(faults) if self.groups else AsSaved()
+        state = {key: AsSaved() for key in self.entries.keys() - map(self._key, self.saved_ids)}
+        names = parameter_names.first_names(self.names[0]) if self.names else {}
+        by_key: dict[Any, Any] = {}
+        for number in self.parameters:
+            if number not in self.pairs:
+                name = names.get(number)
+                by_key[name if name and name not in self.entries else f"#{number}"] = AsSaved()
+            elif (key := self._key(self.pairs[number])) in self.entries:
+                by_key[key] = self._entries_template(number, key, faults)
+        template["state"] = by_key | {key: state[key] for key in self.entries if key in state}
+        if "state" not in self.stored and not by_key:  # DCP stores no empty dict.
+            del template["state"]
+        return template
+
+    def state_dict(self, loaded: dict[str, Any]) -> dict[str, Any]:
+        """Put the filled template under the optimizer's own ids, in the optimizer's order."""
+        by_key, held = loaded.get("state", {}), self.current["state"]
+        taken = set(map(self._key, self.saved_ids))
+        state = {key: by_key[key] for key in self.entries if key not in taken}
+        for number in self.parameters:
+            if number not in self.pairs and number in held:
+                state[number] = held[number]
+            elif number in self.pairs and (key := self._key(self.pairs[number])) in self.entries:
+                state[number] = by_key[key]
+        groups = []
+        for number, group in enumerate(self.current["param_groups"]):
+            sources = self._sources(number)
+            settings = deepcopy(loaded["param_groups"][sources[0]]) if sources else group
+            groups.append(
+                {key: value for key, value in settings.items() if key not in PARAM_LISTS}
+                | {key: group[key] for key in PARAM_LISTS if key in group}
+            )
+        others = {key: value for key, value in loaded.items() if key != PARAM_DTYPES}
+        return others | {"state": state, "param_groups": groups}
+
+    def load(self, state: dict[str, Any]) -> None:
+        self.optimizer.load_state_dict(state)
+        dtypes = saved_items(self.stored.get(PARAM_DTYPES))
+        for number, parameter in self.parameters.items():
+            key, held = self.pairs.get(number), self.current["state"].get(number, {})
+            recorded = dtypes.get(key, dtypes.get(str(key)))
+            optimizer_state.undo_conversions(
+                self.inner, parameter, state["state"].get(number), held, recorded, self.rules.cast
+            )
+
+    def _key(self, saved_id: Any) -> Any:
+        """Return a saved parameter's key in "state". DCP turns the key 0 into "0"."""
+        return saved_id if saved_id in self.entries else str(saved_id)
+
+    def _entries_template(self, number: Any, key: Any, faults: Faults) -> Any:
+        parameter, held = self.parameters[number], self.current["state"].get(number, {})
+        template = {}
+        for name, leaf in saved_items(self.entries[key]).items():
+            form, is_zero = form_of(leaf), type(leaf) is not Array
+            template[name] = optimizer_state.entry_template(form, held.get(name), parameter)
+            if form and not optimizer_state.fits(name, form, is_zero, parameter, self.inner):
+                shape = "no shape yet" if is_lazy(parameter) else list(parameter.shape)
+                cause = f"saved {form}, but the parameter has {shape}"
+                faults.append((f"['state'][{show(key)}][{name!r}]", cause))
+        return template or AsSaved()
+
+    def _sources(self, number: int) -> list[int]:
+        """List the saved groups that hold the parameters of one live group."""
+        ids = self.current["param_groups"][number]["params"]
+        if not self.groups or not ids:
+            return [number] if number < len(self.groups) else []
+        return sorted({self.group_of[self.pairs[key]] for key in ids if key in self.pairs})
+
+    def _groups_template(self, faults: Faults) -> list[Any]:
+        template: list[Any] = [AsSaved() for _ in self.groups]
+        settings = [_comparable_settings(group) for group in self.groups]
+        # Another kind of optimizer has other settings, and would ignore the state or fail later.
+        defaults = [key for key in self.optimizer.defaults if key not in _SWITCHES]
+        for number, group in enumerate(self.current["param_groups"]):
+            if not (sources := self._sources(number)):
+                continue
+            first, path = sources[0], f"['param_groups'][{sources[0]}]"
+            needed = [key for key in defaults if key in group]
+            template[first] = _settings(needed, group, self.groups[first], self.rules, path, faults)
+            rates = [each.get("initial_lr") for each in settings]
+            if any(settings[other] != settings[first] for other in sources):
+                cause = (
+                    f"the parameters of the optimizer's group {number} were saved in the groups "
+                    f"{sources}, whose settings differ; group them as they were saved, or keep the "
+                    """optimizer's settings with rename={"param_groups": None}, missing="keep\""""
                 )
-                cause = f"saved {form}, but parameter {name} has {shape}"
-                faults.append((f"['state'][{show(name)}][{key!r}]", cause))
+                faults.append((path, cause))
+            elif number < len(rates) and rates[number] != rates[first]:
+                cause = (
+                    f"this is now the optimizer's group {number}, but a scheduler keeps its rates "
+                    "by position; make the groups in the order in which they were saved"
+                )
+                faults.append((path, cause))
+        return template
 
-    def load(state: Any) -> None:
-        optimizer.load_state_dict(state)
-        for name in () if rules.cast else state["state"].keys() & numbers.keys():
-            parameter = parameters[numbers[name]]
-            _undo_casts(optimizer.state.get(parameter), state["state"][name], parameter.dtype)
 
-    return StateTemplate(template, load, faults)
+def _unwrapped(optimizer: Optimizer) -> Any:
+    # Wrappers, such as accelerate's, hand their state on to the optimizer that they hold.
+    return vars(optimizer).get("optimizer", optimizer)
+
+
+def _parameters(optimizer: Optimizer, state: Any) -> parameter_names.Parameters | None:
+    """Map the ids in a `state_dict()` to the parameters. Returns None if it has another form."""
+    if not (type(state) is dict and {"state", "param_groups"} <= state.keys()):
+        return None
+    ids = [key for group in state["param_groups"] for key in group.get("params", ())]
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    return dict(zip(ids, parameters, strict=True)) if len(ids) == len(parameters) else None
+
+
+def _comparable_settings(group: Tree) -> dict[Any, Tree]:
+    return {
+        key: map_leaves(lambda leaf: leaf.fingerprint() if type(leaf) is Array else leaf, value)
+        for key, value in saved_items(group).items()
+        if key not in PARAM_LISTS
+    }
 
 
 def _settings(
@@ -130,70 +313,3 @@ def _settings(
         placed = isinstance(held, torch.Tensor) and type(leaf) is Array
         template[key] = AsSaved(held if placed else None, held)
     return template
-
-
-def _undo_casts(state: Any, loaded: Any, dtype: torch.dtype) -> None:
-    """Put back the saved dtypes. `load_state_dict` casts all state to its parameter's, and so
-    would round the float32 moments of a bfloat16 model."""
-    if type(state) is not type(loaded) or type(state) not in (dict, list):
-        return
-    keys = (
-        state.keys() & loaded.keys() if type(state) is dict else range(min(len(state), len(loaded)))
-    )
-    for key in keys:
-        now, saved = state[key], loaded[key]
-        if not (isinstance(now, torch.Tensor) and isinstance(saved, torch.Tensor)):
-            _undo_casts(now, saved, dtype)
-        elif now.dtype == dtype != saved.dtype and now.shape == saved.shape and key != "step":
-            state[key] = saved.to(now.device)
-
-
-def _slot(form: Form | None, held: Any, parameter: torch.Tensor) -> Any:
-    if form is None or form.framework == "bytes":
-        return AsSaved(otherwise=held)
-    if isinstance(held, torch.Tensor) and (held.shape, str(held.dtype)) == (
-        form.shape,
-        f"torch.{form.dtype}",
-    ):
-        return held
-    if is_lazy(parameter) or not form.shape or form.shape != parameter.shape:
-        return AsSaved(beside=torch.empty(0, device="cpu"))
-    if flattens_itself(type(parameter)) and not is_dtensor_class(type(parameter)):
-        return AsSaved(beside=torch.empty(0, device=parameter.device))
-    return AsSaved(beside=parameter.detach())
-
-
-def _fits(key: Any, form: Form, is_zero: bool, parameter: torch.Tensor, optimizer: Any) -> bool:
-    if is_lazy(parameter):
-        return not is_zero
-    if is_zero and prod(form.shape) > parameter.numel():  # Nothing stored bounds its size.
-        return False
-    # Another library's optimizer may keep any shape under any name, such as a low-rank `exp_avg`.
-    if not type(optimizer).step.__module__.startswith("torch.optim."):
-        return True
-    if key in _ELEMENTWISE:
-        return form.shape == parameter.shape
-    # L-BFGS keeps one flat vector for all parameters; factored state keeps some of the axes.
-    if isinstance(optimizer, torch.optim.LBFGS) or len(form.shape) != parameter.ndim:
-        return True
-    return set(form.shape) <= {1, *parameter.shape}
-
-
-def _group_faults(optimizer: Optimizer, saved: Tree) -> Iterator[tuple[str, str]]:
-    groups = [saved_items(group) for group in saved.children] if type(saved) is Node else []
-    if not groups or not all("params" in group for group in groups):
-        yield "['param_groups']", "what was saved here is not an optimizer's state"
-        return
-    if len(groups) != len(optimizer.param_groups):
-        cause = f"saved {len(groups)} groups, the optimizer has {len(optimizer.param_groups)}"
-        yield "['param_groups']", cause
-    for number, (old, new) in enumerate(zip(groups, optimizer.param_groups, strict=False)):
-        count, path = len(leaves(old["params"])), f"['param_groups'][{number}]"
-        # State goes by position. Names may change, but one that has moved would get another's.
-        places = {name: place for place, name in enumerate(new.get("param_names", ()))}
-        names = enumerate(leaves(old.get("param_names")))
-        if count != len(new["params"]):
-            cause = f"saved {count} parameters, the optimizer has {len(new['params'])}"
-            yield f"{path}['params']", cause
-        elif any(places.get(name, place) != place for place, name in names):
-            yield f"{path}['param_names']", "the optimizer has its parameters in another order"

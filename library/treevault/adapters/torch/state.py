@@ -1,13 +1,21 @@
-"""The objects of torch's that `track` knows, and its global generators."""
+"""What `track` and `track_rng` know of torch: modules, optimizers, schedulers and generators."""
 
 from typing import Any
 
 import torch
 
 from treevault.adapters.torch.modules import module_template
-from treevault.adapters.torch.optimizers import optimizer_template, scheduler_template
+from treevault.adapters.torch.offload import module_state
+from treevault.adapters.torch.optimizers import named_state, optimizer_template, scheduler_template
 from treevault.objects.codecs import LoadRules, StateTemplate
+from treevault.objects.job import rank_and_size
 from treevault_schemas.tree.nodes import Tree
+
+
+def state_of(obj: Any) -> Any:
+    if isinstance(obj, torch.nn.Module):
+        return module_state(obj)
+    return named_state(obj) if isinstance(obj, torch.optim.Optimizer) else None
 
 
 def state_template(obj: Any, saved: Tree, rules: LoadRules) -> StateTemplate | None:
@@ -29,15 +37,29 @@ def live_arrays_of(obj: Any) -> Any:
 
 
 def _get_rng() -> dict[str, Any]:
-    # Only this process's GPU: asking for the others would start a context on each.
-    cuda = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None  # type: ignore[no-untyped-call]
-    return {"cpu": torch.get_rng_state(), "cuda": cuda}
+    state: dict[str, Any] = {"cpu": torch.get_rng_state(), "cuda": None}
+    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        # The current GPU is kept apart from the others, and a job does not record its index: so
+        # ranks that draw alike save equal state, and each resumes on whichever GPU it is given.
+        current, states = torch.cuda.current_device(), torch.cuda.get_rng_state_all()
+        state["cuda"], state["other_gpus"] = states.pop(current), states
+        state["gpu"] = current if rank_and_size()[1] == 1 else None
+    return state
 
 
 def _set_rng(state: dict[str, Any]) -> None:
     torch.set_rng_state(state["cpu"].cpu())
-    if state["cuda"] is not None and torch.cuda.is_available():
-        torch.cuda.set_rng_state(state["cuda"].cpu())
+    if state["cuda"] is None or not torch.cuda.is_available():
+        return
+    has_chosen = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+    # Before CUDA starts, torch queues a new state and then runs an earlier `manual_seed` after it.
+    torch.cuda.init()  # type: ignore[no-untyped-call]
+    gpus, current = range(torch.cuda.device_count()), torch.cuda.current_device()
+    if not has_chosen and state.get("gpu") in gpus:
+        current = state["gpu"]  # The program is yet to call `set_device`, if it ever does.
+    order = [current, *(gpu for gpu in gpus if gpu != current)]
+    for gpu, saved in zip(order, [state["cuda"], *state.get("other_gpus", ())], strict=False):
+        torch.cuda.set_rng_state(saved.cpu(), gpu)
 
 
 GLOBAL_RNG = {"torch": (_get_rng, _set_rng)}

@@ -1,0 +1,70 @@
+"""A stored optimizer state under other ids, for `rename=` and for a plain dict as the template.
+
+Such state names each parameter twice: as a key of "state", and in a group's "params". Changing
+one without the other would make `load_state_dict` drop that parameter's state without an error.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from treevault.objects.state_dicts import PARAM_DTYPES, PARAM_LISTS, saved_items
+from treevault_schemas.errors import TreeMismatch
+from treevault_schemas.tree.nodes import Node, Tree, leaves, map_leaves
+from treevault_schemas.tree.types import check_keys
+
+
+def with_new_names(
+    items: Mapping[Any, Tree], names: Mapping[Any, Any], done: Mapping[Any, Mapping[str, str]]
+) -> dict[Any, Tree]:
+    """Rename the parameters in an optimizer's `items`. `done` has the keys renamed already."""
+    result = dict(items)
+    for part in ("state", PARAM_DTYPES):
+        if by_id := saved_items(items.get(part)):
+            renamed = set(done.get(part, {}).values())
+            keys = [key if key in renamed else names.get(key, key) for key in by_id]
+            check_keys(keys)
+            result[part] = replace(items[part], keys=keys)
+    if type(groups := items.get("param_groups")) is Node:
+        children = [_renamed_group(group, names) for group in groups.children]
+        result["param_groups"] = replace(groups, children=children)
+    return result
+
+
+def for_plain_template(saved: Node, template: Any) -> Node:
+    """Fit a stored optimizer state to a template that is some optimizer's `state_dict()`."""
+    groups = template.get("param_groups") if type(template) is dict else None
+    if not (type(groups) is list and all(type(group) is dict for group in groups)):
+        return saved
+    items = saved_items(saved)
+    if PARAM_DTYPES not in template:
+        items.pop(PARAM_DTYPES, None)
+    stored = [saved_items(group) for group in getattr(items["param_groups"], "children", ())]
+    ids, names = ([key for g in stored for key in leaves(g.get(part))] for part in PARAM_LISTS)
+    numbers, wanted = ([key for g in groups for key in g.get(part, ())] for part in PARAM_LISTS)
+    if numbers == list(
+        range(len(ids))
+    ):  # The template goes by position, as `load_state_dict` does.
+        places = {name: place for place, name in enumerate(wanted)}
+        for known in (ids, names) if len(places) == len(wanted) else ():
+            if any(places.get(name, place) != place for place, name in enumerate(known)):
+                raise TreeMismatch(
+                    "the optimizer has its parameters in another order; load into track(optimizer)"
+                )
+        items = with_new_names(items, dict(zip(ids, numbers, strict=True)), {})
+    return replace(saved, children=list(items.values()), keys=list(items))
+
+
+def _renamed_group(group: Tree, names: Mapping[Any, Any]) -> Tree:
+    def new_id(old: Any) -> Any:
+        return names.get(old, old)
+
+    def new_name(old: Any) -> Any:  # An id may become a number, but a name stays a name.
+        return new if type(new := new_id(old)) is str else old
+
+    renames = {"params": new_id, "param_names": new_name}
+    children = [
+        map_leaves(renames[key], child) if key in renames else child
+        for key, child in saved_items(group).items()
+    ]
+    return replace(group, children=children) if children else group

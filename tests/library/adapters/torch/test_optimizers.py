@@ -1,0 +1,306 @@
+"""Each parameter gets its own state, as DCP's `set_state_dict` and `load_state_dict` leave it."""
+
+import copy
+import random
+
+import pytest
+import torch
+from torch import nn, optim
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.checkpoint import state_dict as dcp
+
+import treevault
+from tests.corpus.compare import differences
+from treevault import TreeMismatch
+from treevault.attrs import track
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+LAYERS = [
+    lambda: nn.Linear(4, 4),
+    lambda: nn.LayerNorm(4),
+    lambda: nn.Sequential(nn.Linear(4, 4, bias=False), nn.PReLU()),
+    lambda: nn.GRUCell(4, 4),
+]
+WRAPPERS = [
+    lambda layer: layer,
+    checkpoint_wrapper,
+    lambda layer: torch.compile(layer, backend="eager"),
+]
+OPTIMIZERS = [
+    optim.AdamW,
+    optim.RMSprop,
+    optim.Adamax,
+    optim.Adafactor,
+    lambda groups: optim.SGD(groups, momentum=0.9),
+    lambda groups: optim.Adam(groups, amsgrad=True, fused=True),
+]
+DTYPES = [torch.float32, torch.bfloat16, torch.float64]
+
+
+@pytest.fixture(scope="module")
+def vault(tmp_path_factory):
+    with treevault.open(tmp_path_factory.mktemp("vault")) as opened:
+        yield opened
+
+
+def net(order="qk"):
+    return nn.ModuleDict({name: nn.Linear(4, 4) for name in order})
+
+
+def stepped(optimizer):
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            parameter.grad = torch.rand_like(parameter)
+    optimizer.step()
+    optimizer.zero_grad()
+    return optimizer
+
+
+def job(model, optimizer=None):
+    optimizer = optimizer or optim.AdamW(model.parameters())
+    return model, optimizer, {"opt": track(optimizer), "model": track(model)}
+
+
+def trained(vault, order="qk"):
+    model, optimizer, state = job(net(order))
+    stepped(optimizer)
+    vault.save("run", state)
+    return model, optimizer
+
+
+def by_name(model, optimizer):
+    """Each parameter's state and its group's settings, in an order that no declaration changes."""
+    settings = {
+        parameter: {key: group[key] for key in sorted(group) if not key.startswith("param")}
+        for group in optimizer.param_groups
+        for parameter in group["params"]
+    }
+    named = sorted(model.named_parameters(remove_duplicate=False))
+    return [(dict(optimizer.state.get(p, {})), settings[p]) for _, p in named]
+
+
+def same_state(first, second):
+    return differences(by_name(*first[:2]), by_name(*second[:2])) == []
+
+
+class Case:
+    """One architecture. Each `make` declares its layers in another order, in other wrappers."""
+
+    def __init__(self, seed):
+        self.random = random.Random(seed)
+        self.layers = {name: self.random.choice(LAYERS) for name in "abcd"}
+        self.optimizer, self.grouped = self.random.choice(OPTIMIZERS), seed % 2
+
+    def make(self, seed, named=False):
+        chance = random.Random(seed)
+        names = chance.sample(list(self.layers), 4)
+        model = nn.ModuleDict({n: chance.choice(WRAPPERS)(self.layers[n]()) for n in names})
+        items = list(model.to(chance.choice(DTYPES)).named_parameters())
+        groups = [
+            {"params": [i if named else i[1] for i in items if i[1].ndim in ranks], "lr": rate}
+            for ranks, rate in ([((1,), 0.1), ((2,), 0.2)] if self.grouped else [((1, 2), 0.3)])
+        ]
+        groups = [group for group in groups if group["params"]]
+        return model, self.optimizer(chance.sample(groups, len(groups)))
+
+
+SOURCES = {
+    "beside its model": lambda model, opt: {"opt": track(opt), "model": track(model)},
+    "with model=": lambda model, opt: {"opt": track(opt, model=model)},
+    "param_names": lambda model, opt: {"opt": opt.state_dict()},
+    "DCP": lambda model, opt: {"opt": dcp.get_optimizer_state_dict(model, opt)},
+}
+
+
+@pytest.mark.parametrize("source", SOURCES)
+@pytest.mark.parametrize("seed", range(8))
+def test_state_ends_as_dcp_leaves_it(vault, seed, source):
+    case = Case(seed)
+    model, optimizer = case.make(seed, named=source == "param_names")
+    vault.save("run", SOURCES[source](model, stepped(optimizer)))
+    theirs, ours, via_dcp = (case.make(seed + 100) for _ in range(3))
+    dcp.set_optimizer_state_dict(
+        *theirs, copy.deepcopy(dcp.get_optimizer_state_dict(model, optimizer))
+    )
+    vault.load("run", path="['opt']", into=track(ours[1], model=ours[0]))
+    assert same_state(theirs, ours)
+    stepped(ours[1])
+    loaded = vault.load("run", path="['opt']")
+    if source != "param_names":
+        dcp.set_optimizer_state_dict(*via_dcp, copy.deepcopy(loaded))
+        assert same_state(theirs, via_dcp)
+    unchanged = case.make(seed)
+    unchanged[1].load_state_dict(loaded)
+    assert same_state((model, optimizer), unchanged)
+
+
+def test_the_stored_form_is_dcps(vault):
+    model, optimizer = trained(vault)
+    expected = dcp.get_optimizer_state_dict(model, optimizer)
+    assert differences(expected, vault.load("run", path="['opt']")) == []
+
+
+def test_a_model_that_was_tracked_earlier_names_the_parameters(vault):
+    saved, (model, optimizer, _) = trained(vault), job(net("kq"))
+    vault.load("run", path="['model']", into=track(model))
+    vault.load("run", path="['opt']", into=track(optimizer))
+    assert same_state(saved, (model, optimizer))
+
+
+def test_like_gives_a_state_dict_in_the_optimizers_order(vault):
+    saved, new = trained(vault), job(net("kq"))
+    new[1].load_state_dict(vault.load("run", like=new[2])["opt"])
+    assert same_state(saved, new)
+
+
+def test_a_plain_state_dict_is_a_template_in_the_saved_order_only(vault):
+    saved, new = trained(vault), job(net())
+    vault.load("run", path="['opt']", into=stepped(new[1]).state_dict())
+    assert same_state(saved, new)
+    moved = stepped(optim.AdamW(net("kq").named_parameters()))
+    with pytest.raises(TreeMismatch, match="another order"):
+        vault.load("run", path="['opt']", into=moved.state_dict())
+
+
+@pytest.mark.parametrize("key", [int, str])
+def test_state_without_names_goes_by_position_unless_the_model_was_reordered(vault, key):
+    saved = job(net())
+    state = stepped(saved[1]).state_dict()
+    state["state"] = {key(number): entries for number, entries in state["state"].items()}
+    vault.save("run", {"model": saved[0].state_dict(), "opt": state})
+    same, model = job(net()), net("kq")
+    with pytest.raises(TreeMismatch, match=r"has since moved 'k\.weight'"):
+        vault.load("run", into=job(model)[2])
+    advised = job(model, optim.AdamW([*model.q.parameters(), *model.k.parameters()]))
+    for new in (same, advised):
+        vault.load("run", into=new[2])
+        assert same_state(saved, new)
+
+
+def test_modules_with_equal_names_a_tied_weight_and_a_loose_parameter(vault):
+    def make(order):
+        parts = {name: net(order) for name in order}
+        parts["q"].q.weight = parts["q"].k.weight
+        whole = nn.ModuleDict(parts)
+        whole.scale = nn.Parameter(torch.ones(4))
+        optimizer = optim.AdamW(whole.parameters())
+        return whole, optimizer, {"opt": track(optimizer), **{n: track(parts[n]) for n in order}}
+
+    saved, new = make("qk"), make("kq")
+    stepped(saved[1])
+    vault.load(vault.save("run", saved[2]).ref, into=new[2])
+    assert same_state(saved, new)
+    assert {0, "q.q.weight", "k.q.weight"} <= vault.load("run")["opt"]["state"].keys()
+
+
+@pytest.mark.parametrize(
+    ("order", "rename"),
+    [
+        ("kv", {"q.": "v."}),
+        ("kv", lambda path: path.replace("['model']['q.", "['model']['v.")),
+        ("qk", {"q.": "k.", "k.": "q."}),
+    ],
+)
+def test_state_follows_a_renamed_weight(vault, order, rename):
+    (model, optimizer), new = trained(vault), job(net(order))
+    vault.load("run", into=new[2], rename=rename)
+    moved = new[0][order[1]].weight
+    assert torch.equal(moved, model.q.weight)
+    assert differences(optimizer.state[model.q.weight], new[1].state[moved]) == []
+    state = vault.load("run", rename=rename)["opt"]
+    assert list(state["state"]) == state["param_groups"][0]["params"]
+
+
+def test_parameters_that_one_side_lacks_need_an_option(vault):
+    (model, optimizer), new = trained(vault), job(net("vq"))
+    target = track(new[1], model=new[0])
+    with pytest.raises(TreeMismatch, match=r"(?s)v\.weight'\] +only in the t.*k\.bias'\] +only in"):
+        vault.load("run", path="['opt']", into=target)
+    vault.load("run", path="['opt']", into=target, missing="keep", extra="ignore")
+    assert differences(optimizer.state[model.q.bias], new[1].state[new[0].q.bias]) == []
+    assert new[0].v.bias not in new[1].state
+    with pytest.raises(TreeMismatch, match="saved for parameters such as"):
+        vault.load("run", into=job(net("ab"))[2], missing="keep", extra="ignore")
+
+
+def test_groups_that_changed_are_refused_where_a_setting_would_be_a_guess(vault):
+    def make(*groups):
+        model = net()
+        listed = [
+            {"params": [p for n in names for p in model[n].parameters()], "lr": rate}
+            for names, rate in groups
+        ]
+        return job(model, optim.AdamW(listed))
+
+    saved, merged = make(("q", 0.1), ("k", 0.2)), make(("kq", 0.5))
+    vault.save("schedule", track(optim.lr_scheduler.StepLR(stepped(saved[1]), 1)))
+    vault.save("run", saved[2])
+    with pytest.raises(TreeMismatch, match="by position"):
+        vault.load("run", into=make(("k", 0.2), ("q", 0.1))[2])
+    with pytest.raises(TreeMismatch, match="saved for 2 groups"):
+        vault.load("schedule", into=track(optim.lr_scheduler.StepLR(merged[1], 1)))
+    with pytest.raises(TreeMismatch, match="whose settings differ"):
+        vault.load("run", into=merged[2])
+    vault.load("run", into=merged[2], rename={"param_groups": None}, missing="keep")
+    assert merged[1].param_groups[0]["lr"] == 0.5
+    assert differences(saved[1].state[saved[0].k.bias], merged[1].state[merged[0].k.bias]) == []
+
+
+class OwnLoader(optim.AdamW):
+    def load_state_dict(self, state):
+        assert all(type(key) is int for key in state["state"])
+        super().load_state_dict(state)
+
+
+def with_hook(parameters):
+    optimizer = optim.AdamW(parameters)
+    optimizer.register_load_state_dict_pre_hook(lambda *_: None)
+    return optimizer
+
+
+@pytest.mark.parametrize("make", [OwnLoader, with_hook])
+def test_loading_code_of_its_own_gets_numbers_in_its_own_order(vault, make):
+    saved, new = (job(model, make(model.parameters())) for model in (net("qk"), net("kq")))
+    stepped(saved[1])
+    vault.load(vault.save("run", saved[2]).ref, into=new[2])
+    assert same_state(saved, new)
+    saved[1].load_state_dict(vault.load("run")["opt"])
+
+
+class Momentum(optim.Optimizer):
+    def __init__(self, parameters, dtype=None):
+        super().__init__(parameters, {})
+        self.dtype = dtype
+
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            self.state[parameter]["moment"] = parameter.grad.to(self.dtype or parameter.dtype)
+
+
+@pytest.mark.parametrize("cast", [False, True])
+@pytest.mark.parametrize(
+    ("weights", "moments", "new_weights", "expected"),
+    [
+        (torch.bfloat16, None, torch.float32, torch.float32),
+        (torch.float32, None, torch.bfloat16, torch.bfloat16),
+        (torch.float32, torch.bfloat16, torch.float32, torch.bfloat16),
+        (torch.float32, torch.bfloat16, torch.float64, torch.bfloat16),
+        (torch.float32, torch.uint8, torch.float32, torch.uint8),
+    ],
+)
+def test_state_follows_its_weights_unless_it_had_a_dtype_of_its_own(
+    vault, weights, moments, new_weights, expected, cast
+):
+    saved, new = (Momentum(net().to(d).parameters(), moments) for d in (weights, new_weights))
+    vault.load(vault.save("run", track(stepped(saved))).ref, into=track(new), cast=cast)
+    for old, loaded in zip(saved.state.values(), new.state.values(), strict=True):
+        assert differences(old["moment"].to(expected), loaded["moment"]) == []
+
+
+def test_model_is_a_module():
+    optimizer = optim.AdamW(net().parameters())
+    with pytest.raises(treevault.InvalidInput, match="goes in model="):
+        track(optimizer, net())
+    with pytest.raises(treevault.InvalidInput, match="not a generator"):
+        track(optimizer, model=net().parameters())

@@ -14,6 +14,7 @@ from treevault_app.web import (
     run,
     runs,
     sign_in,
+    takeaway,
     trash,
 )
 from treevault_app.web.errors import error_page
@@ -21,6 +22,6 @@ from treevault_app.web.errors import error_page
 __all__ = ["error_page", "router"]
 
 router = APIRouter(include_in_schema=False)
-_READING = assets, runs, run, checkpoint, leaf, compare, history
+_READING = assets, runs, run, checkpoint, leaf, takeaway, compare, history
 for _pages in (*_READING, sign_in, actions, retention, trash, admin):
     router.include_router(_pages.router)

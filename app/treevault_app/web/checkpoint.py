@@ -16,7 +16,8 @@ from treevault_app.web.pinning import PinnedManifest
 from treevault_app.web.render import render
 from treevault_app.web.snippets import load_snippet
 from treevault_app.web.tables import Count, Paged, matching
-from treevault_schemas.errors import NotFound
+from treevault_app.web.takeaway import formats_for
+from treevault_schemas.errors import InvalidInput, NotFound, PathNotFound
 from treevault_schemas.runs.checkpoints import Checkpoint
 from treevault_schemas.runs.refs import make_ref, parse_ref
 from treevault_schemas.store import Store
@@ -48,22 +49,29 @@ class _Listing:
 @router.get("")
 @needs("read")
 def checkpoint_page(
-    request: Request, store: Repo, run: str, at: str, path: str | None = None
+    request: Request, store: Repo, run: str, at: str, path: str | None = None, file: str = ""
 ) -> Response:
     manifest = store.manifest(make_ref(run, at))
     rows = outline(manifest.content.tree)
-    chosen = None if path is None else _row_at(rows, path)
+    chosen = fault = None
+    try:
+        chosen = None if path is None else _row_at(rows, path)
+    except (PathNotFound, InvalidInput) as error:  # A link made for another step still leads here.
+        fault = str(error)
     return render(
         request,
         "checkpoint.html",
         checkpoint=manifest.checkpoint,
         top=rows[0],
         chosen=chosen,
+        file=file,
+        fault=fault,
         listing=_Listing(rows, _upper_levels(rows) | _way_to(rows, chosen)),
         files=Paged(list(manifest.content.files.items()), 0, _ROWS),
         parents=manifest.checkpoint.parents[:_PARENTS],
         kept=_kept(store, manifest.checkpoint),
-        snippet=load_snippet(request, manifest.checkpoint),
+        snippet=load_snippet(request, manifest, manifest.content.tree),
+        formats=formats_for(manifest.content.tree),
     )
 
 

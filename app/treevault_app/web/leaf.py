@@ -1,26 +1,21 @@
-"""The panel of one leaf. Its figures are read from the stored bytes each time it is chosen."""
-
-from collections.abc import Iterator
-from contextlib import contextmanager
+"""The panel of the chosen leaf or subtree. Its figures are read from the stored bytes each time."""
 
 from fastapi import APIRouter, Request, Response
 
 from treevault.analysis.outline import numbered, outline
 from treevault.analysis.places import is_container
 from treevault.analysis.statistics import leaf_stats
-from treevault.transfer.reader import Reader
 from treevault_app.server.auth.roles import needs
 from treevault_app.server.http.routing import Repo
 from treevault_app.web.charts import histogram
 from treevault_app.web.errors import PageRoute
-from treevault_app.web.pinning import PinnedManifest, unchanged
+from treevault_app.web.pinning import PinnedManifest, reader_of
 from treevault_app.web.render import long_job, render
 from treevault_app.web.snippets import load_snippet
 from treevault_app.web.tables import Count
+from treevault_app.web.takeaway import formats_for
 from treevault_app.web.values import window
-from treevault_schemas.errors import Damaged, InvalidInput
-from treevault_schemas.runs.refs import Ref
-from treevault_schemas.store import Manifest, Store
+from treevault_schemas.errors import InvalidInput
 from treevault_schemas.tree.arrays import Array
 from treevault_schemas.tree.nodes import form_of
 from treevault_schemas.tree.scalars import show
@@ -34,7 +29,7 @@ router = APIRouter(route_class=PageRoute, prefix="/runs/{run}/{at}")
 def leaf_fragment(request: Request, store: Repo, manifest: PinnedManifest, row: Count) -> Response:
     chosen = numbered(outline(manifest.content.tree), row)
     leaf, form = chosen.item, form_of(chosen.item)
-    with _reader(store, manifest) as reader:
+    with reader_of(store, manifest) as reader:
         stats = leaf_stats(reader, [(chosen.path, leaf)])[0] if form else None
         values = window(reader, leaf, "") if type(leaf) is Array else None
     return render(
@@ -48,7 +43,9 @@ def leaf_fragment(request: Request, store: Repo, manifest: PinnedManifest, row: 
         stats=stats,
         bars=histogram(stats) if stats else [],
         window=values,
-        snippet=load_snippet(request, manifest.checkpoint, chosen.path),
+        snippet=load_snippet(request, manifest, leaf, chosen.path),
+        formats=formats_for(leaf),
+        may_be_model=bool(manifest.content.files and is_container(leaf) and chosen.path),
     )
 
 
@@ -60,17 +57,5 @@ def values_fragment(
     leaf = numbered(outline(manifest.content.tree), row).item
     if type(leaf) is not Array:
         raise InvalidInput("only an array can be sliced")
-    with _reader(store, manifest) as reader:
+    with reader_of(store, manifest) as reader:
         return render(request, "values.html", window=window(reader, leaf, slice))
-
-
-@contextmanager
-def _reader(store: Store, manifest: Manifest) -> Iterator[Reader]:
-    try:
-        with Reader(store, manifest) as reader:
-            yield reader
-    except Damaged:
-        # The bytes of a checkpoint that was deleted or overwritten meanwhile are not damaged.
-        checkpoint = manifest.checkpoint
-        unchanged(store.checkpoint(Ref(checkpoint.run, checkpoint.step)), checkpoint.id)
-        raise

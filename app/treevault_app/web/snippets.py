@@ -1,25 +1,78 @@
-"""Code for people to copy. Each piece runs alone, and names go in as literals."""
+"""Code for people to copy. Each snippet runs by itself, and names go in only as literals."""
 
 import json
 import shlex
+from collections.abc import Collection, Mapping
+from typing import Any
 
 from fastapi import Request
 
+from treevault.exchange.conventions import MODULES
+from treevault.exchange.weights import ADAPTER_CONFIG, PIPELINE
+from treevault.objects.stand_ins import needs_functions
 from treevault_app.server.auth.authorize import base_path
+from treevault_app.server.routes.files import folder_name
 from treevault_schemas.runs.checkpoints import Checkpoint
+from treevault_schemas.store import Manifest
+from treevault_schemas.tree.arrays import Array
+from treevault_schemas.tree.nodes import Node, Tree
+
+_PEFT_CLASSES = {
+    "CAUSAL_LM": "AutoPeftModelForCausalLM",
+    "SEQ_2_SEQ_LM": "AutoPeftModelForSeq2SeqLM",
+    "SEQ_CLS": "AutoPeftModelForSequenceClassification",
+    "TOKEN_CLS": "AutoPeftModelForTokenClassification",
+    "QUESTION_ANS": "AutoPeftModelForQuestionAnswering",
+    "FEATURE_EXTRACTION": "AutoPeftModelForFeatureExtraction",
+}
 
 
-def load_snippet(request: Request, checkpoint: Checkpoint, path: str = "") -> str:
-    arguments = _literal(checkpoint.ref) + (f", path={_literal(path)}" if path else "")
-    return f"{_opening(request)}\n{'leaf' if path else 'tree'} = vault.load({arguments})"
+def load_snippet(request: Request, manifest: Manifest, tree: Tree, path: str = "") -> str:
+    """Load `tree`, the subtree at `path`, in a program that has none of its author's classes."""
+    arguments, note = _literal(manifest.checkpoint.ref) + _path_argument(path), ""
+    if type(tree) is not Array and (manifest.content.types or needs_functions(tree)):
+        arguments += ', unknown="opaque"'
+        note = "# To get your own classes and functions back, pass a template as like= or into=.\n"
+    name = "tree" if type(tree) is Node else "leaf"
+    return f"import treevault\n\n{_opening(request)}\n{note}{name} = vault.load({arguments})"
+
+
+def export_snippet(request: Request, checkpoint: Checkpoint, path: str) -> str:
+    options = ["--vault", vault_address(request), *(["--path", path] if path else [])]
+    places = [checkpoint.ref, f"{folder_name(checkpoint)}/"]
+    words = [*options, "--", *places] if checkpoint.run.startswith("-") else [*places, *options]
+    return shlex.join(["treevault", "export", *words])
+
+
+def from_pretrained_snippet(
+    request: Request,
+    checkpoint: Checkpoint,
+    path: str,
+    names: Collection[str],
+    config: Mapping[str, Any],
+) -> str | None:
+    """Load the model with the library that its files are for, or give None if there is none."""
+    if (loader := _loader(names, config)) is None:
+        return None
+    return (
+        f"import tempfile\n\nimport {loader.partition('.')[0]}\nimport treevault\n\n"
+        f"{_opening(request)}\n"
+        "with tempfile.TemporaryDirectory() as folder:\n"
+        f"    vault.export({_literal(checkpoint.ref)}, folder{_path_argument(path)})\n"
+        f"    model = {loader}(folder)"
+    )
 
 
 def first_save_snippets(request: Request) -> dict[str, str]:
-    saving = 'vault.save("demo", {"weights": np.ones((64, 64))}, step=0, metrics={"loss": 2.3})'
+    """None of these names a step, so they can run in any order and more than once."""
+    saving = 'vault.save("demo", {"weights": np.ones((64, 64))}, metrics={"loss": 2.3})'
     address = vault_address(request)
     return {
-        "From Python": f"import numpy as np\n{_opening(request)}\n{saving}",
-        "From a file": f"treevault import model.safetensors demo --vault {shlex.quote(address)}",
+        "From Python": f"import numpy as np\nimport treevault\n\n{_opening(request)}\n{saving}",
+        "From a file": (
+            """python -c "import numpy as np; np.savez('demo.npz', weights=np.ones(4))"\n"""
+            f"treevault import demo.npz demo --vault {shlex.quote(address)}"
+        ),
         "With curl": (
             f"curl {shlex.quote(address + '/v1/runs/demo/checkpoints')} \\\n"
             '  -H "Authorization: Bearer $TREEVAULT_TOKEN" \\\n'
@@ -38,10 +91,36 @@ def vault_address(request: Request) -> str:
     return f"{scheme or request.url.scheme}://{host or request.url.netloc}{base_path(request)}"
 
 
+def _loader(names: Collection[str], config: Mapping[str, Any]) -> str | None:
+    """Name the call that loads a folder with these files. `config` is its main JSON file."""
+    if MODULES in names:
+        return "sentence_transformers.SentenceTransformer"
+    if PIPELINE in names:
+        return "diffusers.DiffusionPipeline.from_pretrained"
+    if ADAPTER_CONFIG in names:
+        kind = _PEFT_CLASSES.get(str(config.get("task_type")), "AutoPeftModel")
+        return f"peft.{kind}.from_pretrained"
+    # A class name comes from a stored file and goes into code, so it must be one identifier.
+    match config:
+        case {"_diffusers_version": _, "_class_name": str(kind)} if kind.isidentifier():
+            return f"diffusers.{kind}.from_pretrained"
+        case {"auto_map": _}:  # The model brings its own code, which only its user can trust.
+            return None
+        case {"architectures": [str(kind), *_]} if kind.isidentifier():
+            return f"transformers.{kind}.from_pretrained"
+        case {"model_type": _}:
+            return "transformers.AutoModel.from_pretrained"
+    return None
+
+
 def _opening(request: Request) -> str:
-    return f"import treevault\n\nvault = treevault.open({_literal(vault_address(request))})"
+    return f"vault = treevault.open({_literal(vault_address(request))})"
+
+
+def _path_argument(path: str) -> str:
+    return f", path={_literal(path)}" if path else ""
 
 
 def _literal(text: str) -> str:
-    """For printable text, JSON's spelling is Python's too, and has the double quotes."""
+    """Quote text for Python. JSON's spelling is valid for printable text, and has double quotes."""
     return json.dumps(text, ensure_ascii=False) if text.isprintable() else repr(text)

@@ -1,6 +1,8 @@
 """What a long table shows: the rows that match some words, in some order, a page at a time."""
 
 import math
+import re
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Generic, Literal, TypeVar
@@ -14,6 +16,7 @@ Count = Annotated[int, Query(ge=0, le=2**63)]
 
 _WORDS = 8
 """A search looks for this many words at most, since each is a pass over every text."""
+_PUNCTUATION = r"""[\[\]'"./]++"""
 
 
 class TableView(BaseModel):
@@ -66,10 +69,32 @@ class Paged(Generic[T]):
 
 
 def matching(items: Iterable[T], words: str, text_of: Callable[[T], str]) -> Iterator[T]:
-    """Keep the items whose text holds each of the first few words, in any case.
+    """Keep the items whose text holds every word, ignoring case and Unicode form.
 
-    >>> list(matching(["h.0.W", "h.1.W"], "w .1", str))
-    ['h.1.W']
+    A path's punctuation matches any other, so a layer's dotted name finds its leaves.
+
+    >>> list(matching(["['net']['h.0.W']", "['net']['h.1.W']"], "w NET.h.1", str))
+    ["['net']['h.1.W']"]
     """
-    wanted = words.lower().split()[:_WORDS]
-    return (item for item in items if all(map(text_of(item).lower().__contains__, wanted)))
+    patterns = [
+        re.compile(_PUNCTUATION.join(map(re.escape, re.split(_PUNCTUATION, word))))
+        for word in _folded(words).split()[:_WORDS]
+    ]
+    for item in items:
+        text = _folded(text_of(item)) if patterns else ""
+        if all(pattern.search(text) for pattern in patterns):
+            yield item
+
+
+def natural(name: str) -> list[str | int]:
+    """Make a sort key that ignores case, and compares the numbers in a name by their values.
+
+    >>> sorted(["run-10", "Run-9", "run-9b"], key=natural)
+    ['Run-9', 'run-9b', 'run-10']
+    """
+    pieces = re.split("([0-9]{1,100})", _folded(name))
+    return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)]
+
+
+def _folded(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).casefold()

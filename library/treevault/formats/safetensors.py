@@ -128,13 +128,17 @@ def tensors_layout(reader: Reader, tensors: Node, metadata: dict[str, str]) -> L
     return _layout(view, _entries(view), metadata)
 
 
+def can_hold(form: Form) -> bool:
+    """Whether safetensors has a dtype for such an array."""
+    return form.dtype in _CODES and (_CODES[form.dtype] != "F4" or bool(form.shape))
+
+
 def _entries(view: View) -> list[Entry]:
     entries = list_entries(view, lambda name: name, lambda name: (name,))
     if faults := [
         (item.path, f"it has no dtype for {item.array.form}; use npz or msgpack")
         for item in entries
-        if item.array.form.dtype not in _CODES
-        or (_CODES[item.array.form.dtype] == "F4" and not item.array.form.shape)
+        if not can_hold(item.array.form)
     ]:
         raise Unsupported.at_each("safetensors cannot hold the tree", faults)
     return entries

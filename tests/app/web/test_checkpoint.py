@@ -111,13 +111,22 @@ def test_a_leaf_and_a_file_download_under_their_own_names(page, served):
     served.save("named", {"a": np.arange(3.0)}, files={"sub dir/50%.txt": b"text"})
     page.goto("runs/named/0?path=['a']")
     saved = {}
-    for link in ("npy", "msgpack", "json", "50%.txt"):
+    for link in ("npy", "msgpack", "json", "Download the file"):
+        if link == "Download the file":
+            page.get_by_role("link", name="50%.txt").click()
         with page.expect_download() as download:
             page.get_by_role("link", name=link).first.click()
         saved[download.value.suggested_filename] = Path(download.value.path())
     assert list(saved) == ["named-0-a.npy", "named-0-a.msgpack", "named-0-a.json", "50%.txt"]
     assert np.load(saved["named-0-a.npy"]).tolist() == [0, 1, 2]
     assert saved["50%.txt"].read_bytes() == b"text"
+
+
+def test_a_path_that_the_step_lacks_still_shows_the_checkpoint(page):
+    page.goto("runs/gpt2/0?path=['modle']")
+    expect(page.get_by_role("alert")).to_contain_text("did you mean")
+    page.get_by_label("Search paths").fill("model.h.1")
+    expect(page.locator("#matches a .key")).to_have_text(["['model']['h.1.weight']"])
 
 
 def test_every_kind_of_leaf_has_a_panel(page, served):

@@ -2,14 +2,12 @@ import argparse
 import ast
 import html
 import re
-import subprocess
 
 import httpx
 import numpy as np
 import pytest
 from playwright.sync_api import expect
 
-import treevault
 from tests.app.web.conftest import PREFIX, TOKEN, sign_in
 from tests.servers import Server
 
@@ -49,7 +47,6 @@ def test_a_page_needs_a_token_and_links_only_under_the_prefix(site, http, addres
         ("curves?run=gtp2", 200, "no such run"),
         ("v1/runs/gpt2/checkpoints/0?format=npz&id=other", 409, "gpt2@0"),
         ("runs/%00", 422, "cannot be a run name"),
-        ("runs/gpt2/0?path=['modle']", 404, "did you mean"),
         ("runs/gpt2/0/leaf?id=other&row=0", 409, "reload the page"),
         ("compare?a=gpt2&b=@", 422, "cannot be a run name"),
         ("runs/gpt2?start=50", 200, "past the end of the list"),
@@ -95,16 +92,6 @@ def test_signing_in_never_leads_to_another_site(tmp_path):
         accept = {"Accept": "text/html"}
         reply = httpx.get(f"{server.url}//a.invalid/", headers=accept, trust_env=False, timeout=60)
         assert reply.headers["location"] == "/a.invalid"
-
-
-def test_an_empty_vault_shows_first_saves_that_store_arrays(server):
-    text = httpx.get(server.url, trust_env=False, timeout=60).text
-    python, _, curl = map(html.unescape, re.findall("<pre><code>(.*?)</code>", text, re.DOTALL))
-    exec(python, namespace := {})
-    namespace["vault"].close()
-    subprocess.run(["bash", "-c", f"{curl} -fsS --noproxy '*'"], check=True, capture_output=True)
-    with treevault.open(server.url) as vault:
-        assert [each.nbytes for each in vault.checkpoints("demo")] == [64 * 64 * 8, 8]
 
 
 def test_markup_in_names_stays_text_and_the_snippet_still_loads(page, served, monkeypatch):

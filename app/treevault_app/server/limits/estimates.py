@@ -70,6 +70,7 @@ _COSTS = {
     **dict.fromkeys(["resolve", "model_info", "list_tree", "paths_info", "list_refs"], _FILE),
     **dict.fromkeys(["get_treespec", "checkpoint_page", "children_fragment"], _OUTLINE),
     **dict.fromkeys(["search_fragment", "leaf_fragment", "values_fragment"], _OUTLINE),
+    **dict.fromkeys(["get_folder", "folder_fragment", "file_fragment"], _FILE),
     "load": _DOCUMENT,
 }
 """The routes that need less than an analysis, by the names of their functions."""

@@ -24,7 +24,29 @@ _PAGE = """<!doctype html>
 <script src="docs/start.js"></script>
 </html>
 """
-_START = 'SwaggerUIBundle({url: "openapi.json", dom_id: "#api", validatorUrl: null});\n'
+_START = r"""
+// Swagger UI parses a JSON reply to indent it, which rounds 64-bit integers and turns 1.0 into 1.
+// This indents the text instead, and leaves every number as the server wrote it.
+function indented(json) {
+  let depth = 0;
+  const line = (change) => "\n" + "  ".repeat((depth += change));
+  return json.replace(/"(?:[^"\\]|\\.)*"|\[\]|\{\}|[[\]{},:]/g, (token) => {
+    if (token.length > 1) return token;
+    if ("]}".includes(token)) return line(-1) + token;
+    return token + (token === ":" ? " " : line(token === "," ? 0 : 1));
+  });
+}
+
+const responseBody = (Original, { React, getComponent }) => (props) => {
+  const isShown = typeof props.content === "string" && !props.headers?.["content-disposition"];
+  if (!isShown || !/json/.test(props.contentType)) return React.createElement(Original, props);
+  const options = { language: "json", downloadable: true, fileName: "reply.json", canCopy: true };
+  return React.createElement(getComponent("HighlightCode", true), options, indented(props.content));
+};
+
+const plugins = [{ wrapComponents: { responseBody } }];
+SwaggerUIBundle({ url: "openapi.json", dom_id: "#api", validatorUrl: null, plugins });
+"""
 
 
 @router.get("/openapi.json")

@@ -1,12 +1,15 @@
-"""The files beside a checkpoint's tree."""
+"""The files beside a checkpoint's tree, one by one or as the model's folder."""
 
-from collections.abc import Iterator
+import re
+import tarfile
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Annotated, BinaryIO
 
 from fastapi import Path, Query, Request, Response
 from pydantic import BaseModel
 
+from treevault.exchange.folder import folder_of
 from treevault.formats.body import read_file
 from treevault.formats.layout import Layout, file_layout
 from treevault.transfer.writer import Writer
@@ -19,10 +22,11 @@ from treevault_app.server.http.replies import JsonReply, created, download
 from treevault_app.server.http.routing import After, KeyedUpload, Limit, RefInPath, Repo, api_router
 from treevault_app.server.routes.saving import save_body
 from treevault_schemas import api
+from treevault_schemas.chunks.chunk import Buffer
 from treevault_schemas.errors import PathNotFound, did_you_mean
 from treevault_schemas.manifest.content import Content
 from treevault_schemas.manifest.files import check_file_name
-from treevault_schemas.runs.checkpoints import Commit
+from treevault_schemas.runs.checkpoints import Checkpoint, Commit
 
 router = api_router("files")
 
@@ -102,3 +106,44 @@ async def put_file(
 
     saved = await save_body(request, repository, commit, upload, body, read)
     return created(request, saved, "files", *name.split("/"))
+
+
+@router.get(
+    "/v1/runs/{run}/checkpoints/{at}/folder",
+    response_class=Response,
+    responses={200: {"description": "A tar archive.", "content": openapi.FILE}},
+)
+@needs("read")
+async def get_folder(
+    request: Request,
+    repository: Repo,
+    ref: RefInPath,
+    path: Annotated[str, Query(description="The model's weights, such as `['ema']`.")] = "",
+    id: PinnedId = None,
+) -> Response:
+    """Get the folder that `export` writes and `from_pretrained` loads, as one tar archive."""
+
+    @contextmanager
+    def prepare(reply: Response) -> Iterator[Iterator[Buffer]]:
+        with pinned_reader(repository, ref, id, reply) as reader:
+            files = folder_of(reader, path)
+            attach(reply, f"{folder_name(reader.checkpoint)}.tar")
+            yield _tar(reader.checkpoint, files)
+
+    return download(request, prepare)
+
+
+def folder_name(checkpoint: Checkpoint) -> str:
+    """Name a checkpoint's folder, such as `gpt2-400`, with characters that any system allows."""
+    return re.sub(r"^\W|[^\w.-]", "_", checkpoint.run)[:60] + f"-{checkpoint.step}"
+
+
+def _tar(checkpoint: Checkpoint, files: Mapping[str, Layout]) -> Iterator[Buffer]:
+    # `tarfile` can only push bytes into a file, so it makes the headers and this yields the rest.
+    for name, file in files.items():
+        member = tarfile.TarInfo(f"{folder_name(checkpoint)}/{name}")
+        member.size, member.mtime = file.size, int(checkpoint.created.timestamp())
+        yield member.tobuf()
+        yield from file
+        yield bytes(-file.size % tarfile.BLOCKSIZE)
+    yield bytes(2 * tarfile.BLOCKSIZE)

@@ -10,11 +10,13 @@ function rowsOf(list) {
   return [...list.querySelectorAll(".row")].filter((row) => row.checkVisibility());
 }
 
-function show(url) {
+async function show(url) {
   for (const row of document.querySelectorAll(".row[data-leaf]")) {
     row.ariaCurrent = row.dataset.leaf === url ? "true" : null;
   }
-  return fill(panel, url);
+  await fill(panel, url);
+  const slow = panel.querySelector("[data-slow]");
+  if (slow) fill(slow, slow.dataset.slow);
 }
 
 async function choose(row) {
@@ -56,6 +58,12 @@ on("click", "a[data-leaf]", (row, event) => {
   if (!isPlain(event)) return;
   event.preventDefault();
   choose(row);
+});
+
+// A node opens or closes as well, so the window stays where it is.
+on("click", "summary[data-leaf]", ({ dataset }) => {
+  history.replaceState(null, "", dataset.link);
+  show(dataset.leaf);
 });
 
 on("click", "[data-more]", async (button) => {

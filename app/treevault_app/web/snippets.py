@@ -9,7 +9,6 @@ from fastapi import Request
 
 from treevault.exchange.conventions import MODULES
 from treevault.exchange.weights import ADAPTER_CONFIG, PIPELINE
-from treevault.objects.stand_ins import needs_functions
 from treevault_app.server.auth.authorize import base_path
 from treevault_app.server.routes.files import folder_name
 from treevault_schemas.runs.checkpoints import Checkpoint
@@ -30,7 +29,7 @@ _PEFT_CLASSES = {
 def load_snippet(request: Request, manifest: Manifest, tree: Tree, path: str = "") -> str:
     """Load `tree`, the subtree at `path`, in a program that has none of its author's classes."""
     arguments, note = _literal(manifest.checkpoint.ref) + _path_argument(path), ""
-    if type(tree) is not Array and (manifest.content.types or needs_functions(tree)):
+    if type(tree) is not Array and manifest.content.types:
         arguments += ', unknown="opaque"'
         note = "# To get your own classes and functions back, pass a template as like= or into=.\n"
     name = "tree" if type(tree) is Node else "leaf"

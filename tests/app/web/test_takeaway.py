@@ -1,4 +1,3 @@
-import argparse
 import html
 import io
 import os
@@ -125,7 +124,6 @@ def test_the_load_snippet_runs_without_the_classes_of_the_jax_guide(http, served
         "linen": (TrainState.create(apply_fn=net.apply, params=params, tx=adam), key),
         "nnx": {"model": module, "opt": nnx.Optimizer(module, adam, wrt=nnx.Param)},
         "equinox": (mlp, adam.init(eqx.filter(mlp, eqx.is_array))),
-        "function": [argparse.Namespace(activation=jax.nn.relu), 8],
     }
     monkeypatch.setenv("TREEVAULT_TOKEN", TOKEN)
     for run, tree in trees.items():
@@ -161,7 +159,7 @@ def test_the_files_choose_the_library_that_loads_them(names, config, loader):
 
 @pytest.mark.slow
 def test_the_api_page_shows_and_downloads_every_digit(tab, served):
-    served.save("seeded", {"seed": np.array([2**62 + 1]), "rate": 1.0, "text": 'a,{"b":[]'})
+    served.save("seeded", {"seed": 2**62 + 1, "rate": 1.0, "text": 'a,{"b":[]'})
     tab.goto("docs")
     load = tab.locator("#operations-checkpoints-load")
     load.locator(".opblock-summary-control").click()

@@ -7,8 +7,8 @@ from typing import Any
 
 from fastapi import Request
 
-from treevault.exchange.conventions import MODULES
-from treevault.exchange.weights import ADAPTER_CONFIG, PIPELINE
+from treevault.exchange.models.conventions import MODULES
+from treevault.exchange.models.file_names import ADAPTER_CONFIG, PIPELINE
 from treevault_app.server.auth.authorize import base_path
 from treevault_app.server.routes.files import folder_name
 from treevault_schemas.runs.checkpoints import Checkpoint

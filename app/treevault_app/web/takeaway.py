@@ -3,7 +3,7 @@
 from fastapi import APIRouter, Request, Response
 
 from treevault.exchange.folder import folder_of
-from treevault.exchange.weights import ADAPTER_CONFIG, CONFIG, parse_config
+from treevault.exchange.models.file_names import ADAPTER_CONFIG, CONFIG, parse_config
 from treevault.formats.safetensors import can_hold
 from treevault_app.server.auth.roles import needs
 from treevault_app.server.http.routing import Repo

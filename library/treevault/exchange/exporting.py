@@ -7,12 +7,12 @@ from typing import Unpack
 
 from treevault.exchange.folder import folder_of, is_bytes, resume_files
 from treevault.exchange.options import ExportOptions
+from treevault.exchange.pickles.torch_file import write_torch
 from treevault.exchange.staging import durable_file, staged_file, staged_folder
 from treevault.exchange.suffixes import format_of, has_suffix, is_torch
-from treevault.exchange.torch import write_torch
-from treevault.formats.layout import Layout, file_layout
 from treevault.formats.safetensors import METADATA, with_metadata
 from treevault.formats.view import View
+from treevault.formats.virtual_file import VirtualFile, stored_file
 from treevault.transfer.progress import progress
 from treevault.transfer.reader import Reader
 from treevault_schemas.chunks.chunk import Buffer
@@ -73,8 +73,8 @@ def _write_file(
         with staged_file(file, overwrite) as out:
             write_torch(reader, path, out, as_tensors=True)
         return
-    buffers = _encode(reader, file, path) if stored is None else file_layout(reader, stored)
-    size = buffers.size if isinstance(buffers, Layout) else None
+    buffers = _encode(reader, file, path) if stored is None else stored_file(reader, stored)
+    size = buffers.size if isinstance(buffers, VirtualFile) else None
     with staged_file(file, overwrite) as out, progress(f"exporting {file.name}", size) as advance:
         for buffer in buffers:
             advance(out.write(buffer))

@@ -4,10 +4,14 @@ import json
 from typing import NamedTuple, TypeGuard
 
 from treevault.exchange import trainer
-from treevault.exchange.conventions import MODULES, by_module, check_peft, unwrapped, with_dtype_of
-from treevault.exchange.state_dicts import find_weights, locate_weights, named_tensors
-from treevault.exchange.suffixes import is_torch
-from treevault.exchange.weights import (
+from treevault.exchange.models.conventions import (
+    MODULES,
+    by_module,
+    check_peft,
+    unwrapped,
+    with_dtype_of,
+)
+from treevault.exchange.models.file_names import (
     CONFIG,
     PIPELINE,
     WEIGHTS_FILE,
@@ -20,8 +24,10 @@ from treevault.exchange.weights import (
     usual_name,
     without_variant,
 )
-from treevault.formats.layout import Layout, file_layout
-from treevault.formats.safetensors import METADATA, tensors_layout
+from treevault.exchange.models.find_weights import find_weights, locate_weights, named_tensors
+from treevault.exchange.suffixes import is_torch
+from treevault.formats.safetensors import METADATA, tensors_file
+from treevault.formats.virtual_file import VirtualFile, stored_file
 from treevault.transfer.reader import Reader
 from treevault_schemas.errors import Unsupported
 from treevault_schemas.limits import MiB
@@ -41,7 +47,7 @@ class _Weights(NamedTuple):
     metadata: dict[str, str]
 
 
-def folder_of(reader: Reader, path: str = "") -> dict[str, Layout]:
+def folder_of(reader: Reader, path: str = "") -> dict[str, VirtualFile]:
     """List the files of the model, without what only a resume needs."""
     meta = reader.checkpoint.meta
     given = path or meta.get(WEIGHTS_PATH)
@@ -64,8 +70,8 @@ def folder_of(reader: Reader, path: str = "") -> dict[str, Layout]:
             files = _as_model(reader, name, unwrapped(tensors), place, stored)
             weights = {file: _Weights(held, metadata) for file, held in files.items()}
     replaced = set(map(safetensors_name, weights))
-    parts: dict[str, Layout] = {
-        name: file_layout(reader, file)
+    parts: dict[str, VirtualFile] = {
+        name: stored_file(reader, file)
         for name, file in stored.items()
         if safetensors_name(name) not in replaced
     }
@@ -84,7 +90,7 @@ def _stored_files(reader: Reader) -> dict[str, Array | bytes]:
     return files | dict(content.files)
 
 
-def resume_files(reader: Reader) -> tuple[dict[str, Layout], dict[str, str]]:
+def resume_files(reader: Reader) -> tuple[dict[str, VirtualFile], dict[str, str]]:
     """List what a resume needs beyond the model: files, and the path of each torch file's tree."""
     content, ref = reader.content, reader.checkpoint.ref
     if trainer.stored_state(content) is None:
@@ -101,7 +107,7 @@ def resume_files(reader: Reader) -> tuple[dict[str, Layout], dict[str, str]]:
     }
     check_file_names(paths)
     return {
-        name: file_layout(reader, stored[name]) for name in filter(_is_training_state, stored)
+        name: stored_file(reader, stored[name]) for name in filter(_is_training_state, stored)
     }, paths
 
 
@@ -188,11 +194,11 @@ def _strings(tree: Tree) -> dict[str, str]:
     return {key: value for key, value in _children(tree) if type(value) is str}
 
 
-def _in_shards(reader: Reader, name: str, whole: _Weights) -> dict[str, Layout]:
-    def lay_out(tensors: dict[str, Tree]) -> Layout:
+def _in_shards(reader: Reader, name: str, whole: _Weights) -> dict[str, VirtualFile]:
+    def lay_out(tensors: dict[str, Tree]) -> VirtualFile:
         # transformers refuses metadata that names no format.
         metadata = {"format": "pt"} | whole.metadata
-        return tensors_layout(reader, Node(DICT, list(tensors.values()), list(tensors)), metadata)
+        return tensors_file(reader, Node(DICT, list(tensors.values()), list(tensors)), metadata)
 
     shards: list[dict[str, Tree]] = [{}]
     total = held = 0
@@ -206,11 +212,11 @@ def _in_shards(reader: Reader, name: str, whole: _Weights) -> dict[str, Layout]:
     if len(shards) == 1 and not is_index(name):
         return {name: lay_out(whole.tensors)}
     stem = joined_name(name).removesuffix(".safetensors")
-    parts: dict[str, Layout] = {}
+    parts: dict[str, VirtualFile] = {}
     places: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         file = f"{stem}-{number:05}-of-{len(shards):05}.safetensors"
         parts[file] = lay_out(shard)
         places |= dict.fromkeys(shard, file.rpartition("/")[2])
     index = {"metadata": {"total_size": total}, "weight_map": places}
-    return parts | {index_name(name): file_layout(reader, json.dumps(index, indent=2).encode())}
+    return parts | {index_name(name): stored_file(reader, json.dumps(index, indent=2).encode())}

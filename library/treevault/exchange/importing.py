@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from treevault.exchange import trainer
-from treevault.exchange.errors import file_errors
+from treevault.exchange.detect import read_source
+from treevault.exchange.foreign_errors import file_errors
+from treevault.exchange.models.file_names import is_index
+from treevault.exchange.models.weight_files import shards_of
 from treevault.exchange.options import ImportOptions
 from treevault.exchange.orbax import is_orbax
-from treevault.exchange.reading import read_source
-from treevault.exchange.shards import shards_of
-from treevault.exchange.steps import STAMP, Steps, due_steps, stamp_of, steps_in
-from treevault.exchange.weights import is_index
+from treevault.exchange.step_folders import STAMP, Steps, due_steps, stamp_of, steps_in
 from treevault.saving.labels import commit_for
 from treevault.transfer.files import Listed, list_files, write_files
 from treevault.transfer.progress import progress

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from treevault.exchange.errors import read_by, require
+from treevault.exchange.foreign_errors import read_by, require
 from treevault.exchange.imported import Imported
 from treevault.saving.capture import write_tree
 from treevault.transfer.files import files_under

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from treevault.exchange.errors import file_errors
+from treevault.exchange.foreign_errors import file_errors
 from treevault_schemas.errors import Conflict, InvalidInput
 
 _OVERWRITE = "pass overwrite=True, or --overwrite, to replace it"

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any, BinaryIO, cast
 
 from treevault.formats import json, leaf, msgpack, npz, safetensors
-from treevault.formats.layout import Layout
 from treevault.formats.parsed import too_deep
 from treevault.formats.view import View, gather
+from treevault.formats.virtual_file import VirtualFile
 from treevault.transfer.reader import Reader
 from treevault.transfer.writer import Writer
 from treevault_schemas.chunks.chunk import Buffer
@@ -31,14 +31,14 @@ class Output:
     _write_flat: Callable[[View], Iterable[Buffer]] | None = field(default=None, kw_only=True)
 
     def prepare(self, view: View, flat: bool = False) -> Iterable[Buffer]:
-        """Give the bytes of a view: as a Layout, if the format's size is known beforehand.
+        """Give the bytes of a view: as a VirtualFile, if the format's size is known beforehand.
 
         A refusal is raised by this call. Only damage and outages come out of the iterator.
         """
         if (write := self._write_flat if flat else self._write) is None:
             raise InvalidInput("flat=true is a form of json and msgpack only")
         buffers = write(view)
-        return buffers if isinstance(buffers, Layout) else gather(buffers)
+        return buffers if isinstance(buffers, VirtualFile) else gather(buffers)
 
     def write(
         self, reader: Reader, path: str = "", slice: str | None = None, flat: bool = False

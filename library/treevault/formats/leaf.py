@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from treevault.formats.layout import Layout
 from treevault.formats.npy import npy_header
 from treevault.formats.view import View
+from treevault.formats.virtual_file import VirtualFile
 from treevault_schemas.errors import Unsupported
 from treevault_schemas.manifest.files import file_form
 from treevault_schemas.tree.arrays import Array, Form
@@ -27,18 +27,20 @@ def leaf_form(view: View) -> Form:
     )
 
 
-def write_npy(view: View) -> Layout:
+def write_npy(view: View) -> VirtualFile:
     return _behind(npy_header(leaf_form(view)), view)
 
 
-def write_raw(view: View) -> Layout:
+def write_raw(view: View) -> VirtualFile:
     """Lay out the items little-endian and in C order, with no header."""
     return _behind(b"", view)
 
 
-def _behind(header: bytes, view: View) -> Layout:
+def _behind(header: bytes, view: View) -> VirtualFile:
     leaf, form = view.tree, leaf_form(view)
     if form_of(leaf):
-        return Layout(view, header, [leaf if type(leaf) is Array else view.zeros(form, view.path)])
+        return VirtualFile(
+            view, header, [leaf if type(leaf) is Array else view.zeros(form, view.path)]
+        )
     data = leaf if type(leaf) is bytes else np.array(leaf, form.dtype).tobytes()
-    return Layout(view, header + data)
+    return VirtualFile(view, header + data)

@@ -17,9 +17,9 @@ from treevault.formats.entries import (
     list_entries,
 )
 from treevault.formats.json import pack
-from treevault.formats.layout import Layout
 from treevault.formats.parsed import check_plain, parse_within, read_form, too_many
 from treevault.formats.view import View
+from treevault.formats.virtual_file import VirtualFile
 from treevault.transfer.reader import Reader
 from treevault.transfer.sources import Source
 from treevault.transfer.writer import Writer
@@ -111,7 +111,7 @@ def list_tensors(head: Callable[[int], IO[bytes]], size: int) -> list[Tensor]:
     return [each._replace(start=start + each.start, end=start + each.end) for each in tensors]
 
 
-def write(view: View) -> Layout:
+def write(view: View) -> VirtualFile:
     """Lay out the tree, with a structure in the metadata unless the tensors alone give it again."""
     entries, metadata = _entries(view), _metadata(view.tree)
     if not _is_bare(view.tree, entries, metadata):
@@ -121,7 +121,7 @@ def write(view: View) -> Layout:
     return _layout(view, entries, metadata)
 
 
-def tensors_layout(reader: Reader, tensors: Node, metadata: dict[str, str]) -> Layout:
+def tensors_file(reader: Reader, tensors: Node, metadata: dict[str, str]) -> VirtualFile:
     """Lay out a flat dict of arrays for other tools: just its names, and just this metadata."""
     view = View(reader, "", None)
     view.tree = tensors
@@ -144,7 +144,7 @@ def _entries(view: View) -> list[Entry]:
     return entries
 
 
-def _layout(view: View, entries: list[Entry], metadata: dict[str, str]) -> Layout:
+def _layout(view: View, entries: list[Entry], metadata: dict[str, str]) -> VirtualFile:
     header: dict[str, Json] = {METADATA: metadata} if metadata else {}
     header |= dict.fromkeys(item.name for item in entries)
     # The widest items go first, so that every tensor is aligned for those who map the file.
@@ -160,7 +160,9 @@ def _layout(view: View, entries: list[Entry], metadata: dict[str, str]) -> Layou
     text = pack(header)
     text += b" " * (-len(text) % 8)
     check_index(len(text), "the safetensors header")
-    return Layout(view, len(text).to_bytes(8, "little") + text, [item.array for item in entries])
+    return VirtualFile(
+        view, len(text).to_bytes(8, "little") + text, [item.array for item in entries]
+    )
 
 
 def _framework(metadata: dict[str, str]) -> str:

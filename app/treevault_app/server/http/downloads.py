@@ -10,7 +10,7 @@ from fastapi import Query
 from starlette.requests import Request
 from starlette.responses import Response
 
-from treevault.formats.layout import Layout
+from treevault.formats.virtual_file import VirtualFile
 from treevault.transfer.reader import Reader
 from treevault_app.server.http.errors import Problem
 from treevault_schemas.chunks.chunk import Buffer
@@ -38,7 +38,7 @@ def pinned_reader(store: Store, ref: Ref, id: str | None, reply: Response) -> It
         yield reader
 
 
-def etag_of(layout: Layout) -> str:
+def etag_of(layout: VirtualFile) -> str:
     """Hub clients take 64 digits for a SHA-256 of the bytes, so this has 40, like a Git id."""
     return layout.digest[:40]
 
@@ -49,7 +49,7 @@ def attach(reply: Response, name: str) -> None:
     reply.headers["content-security-policy"] = "sandbox"
 
 
-def answer(request: Request, reply: Response, layout: Layout) -> Iterable[Buffer]:
+def answer(request: Request, reply: Response, layout: VirtualFile) -> Iterable[Buffer]:
     """Set the reply's status and headers as the request asks, and return the bytes to send."""
     etag = f'"{etag_of(layout)}"'
     reply.headers.update(

@@ -11,7 +11,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from treevault.client import wire
-from treevault.formats.layout import Layout
+from treevault.formats.virtual_file import VirtualFile
 from treevault_app.server.auth.authorize import base_path
 from treevault_app.server.http.downloads import answer
 from treevault_app.server.limits.concurrency import Capacity
@@ -122,12 +122,14 @@ def download(
 ) -> Response:
     """Answer a GET or a HEAD. `prepare` sets the headers and gives the bytes, in a thread.
 
-    If they are a Layout, the request's conditions and range apply.
+    If they are a VirtualFile, the request's conditions and range apply.
     """
 
     def produce(reply: Streamed) -> Generator[Buffer, None, None]:
         with prepare(reply) as content:
-            buffers = answer(request, reply, content) if isinstance(content, Layout) else content
+            buffers = (
+                answer(request, reply, content) if isinstance(content, VirtualFile) else content
+            )
             if request.method != "HEAD":
                 yield from buffers
 

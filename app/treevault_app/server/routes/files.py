@@ -11,7 +11,7 @@ from pydantic import BaseModel
 
 from treevault.exchange.folder import folder_of
 from treevault.formats.body import read_file
-from treevault.formats.layout import Layout, file_layout
+from treevault.formats.virtual_file import VirtualFile, stored_file
 from treevault.transfer.writer import Writer
 from treevault_app.server.auth.roles import needs
 from treevault_app.server.http import openapi
@@ -66,14 +66,14 @@ async def get_file(
     """Get one file, always as an attachment. Every byte is verified before it is sent."""
 
     @contextmanager
-    def prepare(reply: Response) -> Iterator[Layout]:
+    def prepare(reply: Response) -> Iterator[VirtualFile]:
         with pinned_reader(repository, ref, id, reply) as reader:
             files = reader.content.files
             if name not in files:
                 hint = did_you_mean(name, files)
                 raise PathNotFound(f"{reader.checkpoint.ref} has no file {name!r:.200}{hint}")
             attach(reply, name.rpartition("/")[2])
-            yield file_layout(reader, files[name])
+            yield stored_file(reader, files[name])
 
     return download(request, prepare)
 
@@ -138,7 +138,7 @@ def folder_name(checkpoint: Checkpoint) -> str:
     return re.sub(r"^\W|[^\w.-]", "_", checkpoint.run)[:60] + f"-{checkpoint.step}"
 
 
-def _tar(checkpoint: Checkpoint, files: Mapping[str, Layout]) -> Iterator[Buffer]:
+def _tar(checkpoint: Checkpoint, files: Mapping[str, VirtualFile]) -> Iterator[Buffer]:
     # `tarfile` can only push bytes into a file, so it makes the headers and this yields the rest.
     for name, file in files.items():
         member = tarfile.TarInfo(f"{folder_name(checkpoint)}/{name}")

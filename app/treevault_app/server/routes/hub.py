@@ -11,7 +11,7 @@ from urllib.parse import parse_qs, quote
 
 from fastapi import APIRouter, Request, Response
 
-from treevault.formats.layout import Layout
+from treevault.formats.virtual_file import VirtualFile
 from treevault_app.server.auth.authorize import base_path, caller_of
 from treevault_app.server.auth.roles import needs
 from treevault_app.server.http.downloads import attach, etag_of
@@ -44,7 +44,7 @@ async def resolve(request: Request, store: Repo, run: str, revision: str, name: 
     a client's GET and its resumptions get what its HEAD described."""
 
     @contextmanager
-    def prepare(reply: Response) -> Iterator[Layout | tuple[()]]:
+    def prepare(reply: Response) -> Iterator[VirtualFile | tuple[()]]:
         with open_revision(store, run, revision) as found:
             if name not in found.files:
                 raise found.missing(name)

@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 from treevault.exchange.folder import folder_of
-from treevault.formats.layout import Layout
+from treevault.formats.virtual_file import VirtualFile
 from treevault.transfer.reader import Reader
 from treevault_app.server.http.errors import Problem
 from treevault_schemas.chunks.chunk import hash_of
@@ -28,7 +28,7 @@ _COMMIT = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 class Revision:
     checkpoint: Checkpoint
     commit: str
-    files: dict[str, Layout]
+    files: dict[str, VirtualFile]
 
     def missing(self, name: str) -> Problem:
         detail = f"{self.checkpoint.ref} has no {name!r:.200}"

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from fsspec.core import url_to_fs  # type: ignore[import-untyped]
 
-from treevault.exchange.torch import read_torch
+from treevault.exchange.pickles.torch_file import read_torch
 from treevault_schemas.chunks.chunk import hash_of
 from treevault_schemas.json.strict import parse_json
 from treevault_schemas.runs.checkpoints import Checkpoint

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from treevault.exchange import trainer
-from treevault.exchange.flax import flax_steps
+from treevault.exchange.flax_msgpack import flax_steps
 from treevault.exchange.imported import is_litter
+from treevault.exchange.models.file_names import PIPELINE, safetensors_name
 from treevault.exchange.orbax import is_orbax, orbax_steps
-from treevault.exchange.weights import PIPELINE, safetensors_name
 from treevault.transfer.files import files_under
 from treevault_schemas.chunks.chunk import hash_of
 from treevault_schemas.errors import InvalidInput

@@ -8,8 +8,8 @@ import zipfile
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from treevault.exchange.errors import read_by, require
-from treevault.exchange.plain_data import PlainData
+from treevault.exchange.foreign_errors import read_by, require
+from treevault.exchange.pickles.plain_data import PlainData
 from treevault.exchange.signatures import check_downloaded, first_bytes, is_torch_file, is_zip
 from treevault.loading.load import load_from
 from treevault.loading.options import Options

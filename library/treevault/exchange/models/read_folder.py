@@ -8,19 +8,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from treevault.exchange import trainer
-from treevault.exchange.errors import naming, read_by, require
-from treevault.exchange.flax import read_flax
+from treevault.exchange.flax_msgpack import read_flax
+from treevault.exchange.foreign_errors import naming, read_by, require
 from treevault.exchange.imported import Imported, is_litter
-from treevault.exchange.shards import (
-    TORCH_METADATA,
-    read_pickled_weights,
-    read_weights,
-    shards_of,
-)
-from treevault.exchange.signatures import is_torch_file
-from treevault.exchange.suffixes import is_torch
-from treevault.exchange.torch import read_torch
-from treevault.exchange.weights import (
+from treevault.exchange.models.file_names import (
     CONFIG,
     FLAX_WEIGHTS,
     PIPELINE,
@@ -35,6 +26,15 @@ from treevault.exchange.weights import (
     shard_count,
     usual_name,
 )
+from treevault.exchange.models.weight_files import (
+    TORCH_METADATA,
+    read_pickled_weights,
+    read_weights,
+    shards_of,
+)
+from treevault.exchange.pickles.torch_file import read_torch
+from treevault.exchange.signatures import is_torch_file
+from treevault.exchange.suffixes import is_torch
 from treevault.formats.safetensors import METADATA, with_metadata
 from treevault.saving.capture import write_tree
 from treevault.transfer.files import is_hidden

@@ -4,7 +4,7 @@ import json
 import posixpath
 import re
 
-from treevault.exchange.weights import parse_config
+from treevault.exchange.models.file_names import parse_config
 from treevault_schemas.errors import Unsupported
 from treevault_schemas.json.strict import parse_json
 from treevault_schemas.tree.nodes import Tree, form_of

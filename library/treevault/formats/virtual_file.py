@@ -10,7 +10,7 @@ from treevault_schemas.chunks.chunk import Buffer, hash_of
 from treevault_schemas.tree.arrays import Array
 
 
-class Layout:
+class VirtualFile:
     """The bytes of `head`, and then those of each array. It is good while its reader is open."""
 
     def __init__(self, view: View, head: bytes, arrays: Sequence[Array] = ()) -> None:
@@ -48,7 +48,11 @@ class Layout:
         yield from chain.from_iterable(self._view.contents(whole))
 
 
-def file_layout(reader: Reader, content: Array | bytes) -> Layout:
+def stored_file(reader: Reader, content: Array | bytes) -> VirtualFile:
     """Lay out a stored file, or bytes that are at hand."""
     view = View(reader, "", None)
-    return Layout(view, content) if isinstance(content, bytes) else Layout(view, b"", [content])
+    return (
+        VirtualFile(view, content)
+        if isinstance(content, bytes)
+        else VirtualFile(view, b"", [content])
+    )

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from treevault.exchange.errors import read_by, require
+from treevault.exchange.foreign_errors import read_by, require
 from treevault.exchange.signatures import check_downloaded, first_bytes
 
 _STEP_FILE = re.compile(r"checkpoint_(\d{1,18})")

@@ -7,7 +7,7 @@ import safetensors.numpy
 
 from tests.library.formats.shelf import Given, mapping
 from treevault.formats import OUTPUTS
-from treevault.formats.safetensors import tensors_layout
+from treevault.formats.safetensors import tensors_file
 from treevault.formats.view import View
 from treevault.transfer.reader import Reader
 from treevault.transfer.sources import source_of
@@ -113,7 +113,7 @@ def test_what_is_no_array_has_no_npy(reader, path):
 
 
 def test_tensors_for_other_tools_carry_no_structure(reader):
-    data = b"".join(tensors_layout(reader, reader.content.tree.children[0], {"format": "pt"}))
+    data = b"".join(tensors_file(reader, reader.content.tree.children[0], {"format": "pt"}))
     assert b'{"__metadata__":{"format":"pt"},' in data[:50]
     loaded = safetensors.numpy.load(data)
     assert loaded["tied"].tolist() == loaded["small"].tolist() == [0, 1, 2, 3, 4]

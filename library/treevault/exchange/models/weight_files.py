@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from treevault.exchange.errors import naming
+from treevault.exchange.foreign_errors import naming
+from treevault.exchange.models.file_names import ADAPTER_CONFIG, CONFIG, is_index, joined_name
+from treevault.exchange.pickles.torch_file import read_torch
 from treevault.exchange.signatures import check_downloaded
-from treevault.exchange.torch import read_torch
-from treevault.exchange.weights import ADAPTER_CONFIG, CONFIG, is_index, joined_name
 from treevault.formats.safetensors import read_apart
 from treevault.saving.capture import write_tree
 from treevault.transfer.writer import Writer

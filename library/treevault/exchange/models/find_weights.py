@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from treevault.exchange.weights import WEIGHTS_PATH
+from treevault.exchange.models.file_names import WEIGHTS_PATH
 from treevault.formats.safetensors import METADATA
 from treevault.objects.state_dicts import saved_items
 from treevault_schemas.errors import PathNotFound, Unsupported

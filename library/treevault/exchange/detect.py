@@ -3,15 +3,15 @@
 import tempfile
 from pathlib import Path
 
-from treevault.exchange.errors import naming
-from treevault.exchange.flax import flax_step, read_flax
+from treevault.exchange.flax_msgpack import flax_step, read_flax
+from treevault.exchange.foreign_errors import naming
 from treevault.exchange.imported import Imported
-from treevault.exchange.models import read_folder
+from treevault.exchange.models.file_names import is_index, lone_shard, shard_count
+from treevault.exchange.models.read_folder import read_folder
+from treevault.exchange.models.weight_files import read_weights
 from treevault.exchange.orbax import is_orbax, read_orbax
-from treevault.exchange.shards import read_weights
 from treevault.exchange.signatures import check_downloaded, is_torch_file
 from treevault.exchange.suffixes import format_of, is_torch
-from treevault.exchange.weights import is_index, lone_shard, shard_count
 from treevault.formats import npz
 from treevault.formats.safetensors import METADATA
 from treevault.formats.unpack import ExtType

@@ -1,0 +1,5 @@
+"""The folders of transformers, PEFT, diffusers and sentence-transformers, without those libraries.
+
+`read_folder.py` imports one. For an export, `find_weights.py` finds the state dict in a tree, and
+`conventions.py` names its tensors and files as the library expects.
+"""

@@ -3,6 +3,7 @@
 import socket
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Self
 
@@ -11,16 +12,16 @@ _BURST_SECONDS = 0.002
 
 
 class Direction:
-    """One way of the link. All connections share its speed."""
+    """One way of the link. The connections that use it share its speed."""
 
-    def __init__(self) -> None:
-        self.bytes = 0
-        self.bytes_a_second = float("inf")
+    def __init__(self, speed: float = float("inf"), see: Callable[[bytes], object] = len) -> None:
+        self.bytes, self.bytes_a_second, self._see = 0, speed, see
         self._free_at, self._lock = 0.0, threading.Lock()
 
     def carry(self, source: socket.socket, sink: socket.socket) -> None:
         with suppress(OSError):
             while data := source.recv(1 << 18):
+                self._see(data)
                 with self._lock:
                     self.bytes += len(data)
                     start = max(self._free_at, time.perf_counter() - _BURST_SECONDS)
@@ -57,10 +58,13 @@ class Link:
                 threading.Thread(target=self._join, args=[near], daemon=True).start()
 
     def _join(self, near: socket.socket) -> None:
+        self._carry(near, self.up, self.down)
+
+    def _carry(self, near: socket.socket, up: Direction, down: Direction) -> None:
         with near, socket.create_connection(("127.0.0.1", self._port)) as far:
             for end in near, far:
                 end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            back = threading.Thread(target=self.down.carry, args=[far, near], daemon=True)
+            back = threading.Thread(target=down.carry, args=[far, near], daemon=True)
             back.start()
-            self.up.carry(near, far)
+            up.carry(near, far)
             back.join()

@@ -4,6 +4,7 @@ import gc
 import os
 import shutil
 import subprocess
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -40,8 +41,13 @@ def pytest_collection():
 
 
 def pytest_collection_modifyitems(config, items):
-    """Deselect the tests that need a GPU or a container engine, where there is none."""
-    for marker, probe in [("gpu", ["nvidia-smi", "-L"]), ("container", ["docker", "info"])]:
+    """Deselect the tests that need a GPU, a container engine or FUSE, where there is none."""
+    probes = {
+        "gpu": ["nvidia-smi", "-L"],
+        "container": ["docker", "info"],
+        "fuse": [sys.executable, config.rootpath / "tests/storage/mounts.py"],
+    }
+    for marker, probe in probes.items():
         marked = [item for item in items if item.get_closest_marker(marker)]
         if marked and not answers(probe):
             config.hook.pytest_deselected(items=marked)

@@ -1,5 +1,6 @@
 """Object stores when they are away, busy or refusing, and how their settings are found."""
 
+import json
 import os
 import random
 import re
@@ -232,6 +233,38 @@ def test_wrong_or_absent_credentials_are_forbidden_at_once(store, monkeypatch):
     monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
     monkeypatch.delenv("AWS_ACCESS_KEY_ID")
     assert "AWS_PROFILE" in raised(Forbidden, lambda: Bucket(store.location, 600).get("a"))
+
+
+@pytest.mark.parametrize("store", ["fake_gcs"], indirect=True)
+def test_googles_federated_credentials_are_exchanged_for_a_token(store, tmp_path, monkeypatch):
+    def google(method, path, headers, body, pass_on=store.relay.pass_on):
+        if path == "/token" and b"subject_token=badge" in body:
+            return 200, [], b'{"access_token": "federated", "expires_in": 3600}'
+        if path == "/token":
+            return 400, [], b'{"error": "invalid_grant"}'
+        if headers["Authorization"] == "Bearer federated":
+            return pass_on(method, path, headers, body)
+        return refusal(401, "AuthenticationRequired")
+
+    Bucket(store.location, 30).put("a/b", b"data")
+    url, badge = os.environ["GOOGLE_BASE_URL"], tmp_path / "badge"
+    account = {
+        "type": "external_account",
+        "audience": "pool",
+        "subject_token_type": "urn:ietf:params:oauth:token-type:jwt",
+        "token_url": f"{url}/token",
+        "credential_source": {"file": str(badge)},
+    }
+    (tmp_path / "account.json").write_text(json.dumps(account))
+    monkeypatch.setattr(store.relay, "pass_on", google)
+    monkeypatch.delenv("GOOGLE_SERVICE_ACCOUNT_KEY")
+    monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(tmp_path / "account.json"))
+    monkeypatch.setenv("NO_GCE_CHECK", "true")
+    badge.write_text("badge")
+    left = fail_once(store.relay, "POST", "drop")
+    assert Bucket(store.location, 30).get("a/b") == b"data" and not left
+    badge.write_text("expired")
+    assert "invalid_grant" in raised(Forbidden, lambda: Bucket(store.location, 600).get("a/b"))
 
 
 @pytest.mark.slow

@@ -52,7 +52,7 @@ def translate(location: str, key: str, error: Exception) -> TreevaultError:
     message = describe(location, error)
     if status == 507 or "Quota" in code:
         return StorageFull(message)
-    if _PASSING.search(code):
+    if _PASSING.search(code) or "provider: TransportError" in message:  # Google's token server.
         return Unavailable(message)
     refused = exceptions.PermissionDeniedError | exceptions.UnauthenticatedError
     if isinstance(error, refused) or status in (401, 403) or code in _REFUSED:

@@ -11,6 +11,7 @@ from botocore import UNSIGNED
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
 from botocore.session import Session
+from obstore.exceptions import GenericError
 from obstore.store import AzureStore, GCSStore, S3Store
 
 from treevault_schemas.errors import Forbidden, RepositoryError
@@ -22,6 +23,7 @@ Connection = S3Store | GCSStore | AzureStore
 
 # botocore renews temporary credentials when they have 15 minutes left, so these cannot run out.
 _ASK_AGAIN = timedelta(minutes=10)
+_GOOGLE_SCOPE = "https://www.googleapis.com/auth/cloud-platform"
 
 
 def _amazon(
@@ -98,8 +100,25 @@ def _amazon_credential(session: Session) -> "S3Credential":
 
 
 def _google(bucket: str, client: "ClientConfig", **options: Any) -> Connection:
-    endpoint = os.environ.get("GOOGLE_BASE_URL")
-    return GCSStore(bucket, client_options=client | _plain_http(endpoint), **options)
+    client = client | _plain_http(os.environ.get("GOOGLE_BASE_URL"))
+    try:
+        return GCSStore(bucket, client_options=client, **options)
+    except GenericError as error:
+        if "unknown variant" not in str(error):
+            raise
+    # obstore cannot read federated or impersonated credentials. google-auth finds the same file.
+    import google.auth
+    from google.auth.credentials import with_scopes_if_required
+    from google.auth.exceptions import GoogleAuthError
+    from obstore.auth.google import GoogleCredentialProvider
+
+    try:
+        # Given the scopes, `default` would also look up a project, which needs another permission.
+        credentials = with_scopes_if_required(google.auth.default()[0], [_GOOGLE_SCOPE])  # type: ignore[no-untyped-call]
+    except GoogleAuthError as error:
+        raise Forbidden(f"no Google credentials: {error}") from None
+    provider = GoogleCredentialProvider(credentials)
+    return GCSStore(bucket, client_options=client, credential_provider=provider, **options)
 
 
 def _azure(bucket: str, client: "ClientConfig", **options: Any) -> Connection:

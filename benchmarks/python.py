@@ -7,6 +7,7 @@ import timeit
 from functools import partial
 from pathlib import Path
 
+import jax
 import torch.utils._pytree
 
 import treevault
@@ -42,6 +43,17 @@ def trees(report: Report, folder: Path, rounds: int) -> None:
             report.at_least(
                 f"`{function}`, {size}: speed over torch's", ratio(figures, THEIRS, OURS), 2.5
             )
+        for count, function in ((1, lambda leaf: leaf), (2, lambda leaf, _: leaf)):
+            maps = {OURS: treevault.tree.tree_map, "jax.tree": jax.tree.map}
+            figures = interleaved(
+                {
+                    name: partial(_per_call, partial(mapping, function, *[tree] * count), calls)
+                    for name, mapping in maps.items()
+                },
+                rounds,
+            )
+            name = f"`tree_map` over {count} of {size}: time over JAX's"
+            report.at_most(name, ratio(figures, OURS, "jax.tree"), 1.2)
 
 
 def _per_call(call, count: int) -> float:

@@ -1,9 +1,14 @@
 """Pytrees with the signatures and results of `torch.utils._pytree`, traversed by optree.
 
+They open the containers that a vault opens. `traversal.py` and `maps.py` hold the main functions,
+`spec.py` the TreeSpec, and `namespaces.py` decides which classes are nodes.
+
 >>> leaves, treespec = tree_flatten({"w": [1, 2], "b": 3})
 >>> tree_unflatten([10 * leaf for leaf in leaves], treespec)
 {'w': [10, 20], 'b': 30}
 """
+
+from typing import TYPE_CHECKING
 
 from optree import (
     is_namedtuple,
@@ -14,19 +19,7 @@ from optree import (
     is_structseq_instance,
 )
 
-from treevault.tree.broadcast import _broadcast_to_and_flatten as _broadcast_to_and_flatten
-from treevault.tree.broadcast import broadcast_prefix, tree_broadcast_prefix
-from treevault.tree.flatten import (
-    PyTree,
-    arg_tree_leaves,
-    tree_flatten,
-    tree_is_leaf,
-    tree_iter,
-    tree_leaves,
-    tree_structure,
-    tree_unflatten,
-)
-from treevault.tree.keys import (
+from treevault.tree.key_entries import (
     GetAttrKey,
     KeyEntry,
     KeyPath,
@@ -34,6 +27,11 @@ from treevault.tree.keys import (
     SequenceKey,
     key_get,
     keystr,
+)
+from treevault.tree.key_paths import (
+    tree_flatten_with_path,
+    tree_leaves_with_path,
+    tree_map_with_path,
 )
 from treevault.tree.maps import (
     map_only,
@@ -46,7 +44,8 @@ from treevault.tree.maps import (
     tree_map_only,
     tree_map_only_,
 )
-from treevault.tree.paths import tree_flatten_with_path, tree_leaves_with_path, tree_map_with_path
+from treevault.tree.prefixes import _broadcast_to_and_flatten as _broadcast_to_and_flatten
+from treevault.tree.prefixes import broadcast_prefix, tree_broadcast_prefix
 from treevault.tree.registration import (
     Context,
     DumpableContext,
@@ -61,7 +60,17 @@ from treevault.tree.registration import (
 )
 from treevault.tree.registration import _register_namedtuple as _register_namedtuple
 from treevault.tree.serialization import treespec_dumps, treespec_loads, treespec_pprint
-from treevault.tree.treespec import LeafSpec, TreeSpec, treespec_dict, treespec_leaf, treespec_tuple
+from treevault.tree.spec import LeafSpec, TreeSpec, treespec_dict, treespec_leaf, treespec_tuple
+from treevault.tree.traversal import (
+    PyTree,
+    arg_tree_leaves,
+    tree_flatten,
+    tree_is_leaf,
+    tree_iter,
+    tree_leaves,
+    tree_structure,
+    tree_unflatten,
+)
 from treevault.tree.zeros import instantiate_zeros, tree_add, zeros_like
 
 PyTreeSpec = TreeSpec
@@ -126,3 +135,11 @@ __all__ = [
     "treespec_tuple",
     "zeros_like",
 ]
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> None:
+        # `jax.tree` spells these functions without the prefix.
+        hint = f"; it is called tree_{name}" if f"tree_{name}" in __all__ else ""
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}{hint}")

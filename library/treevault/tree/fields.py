@@ -9,7 +9,7 @@ from typing import Any
 from treevault.objects.records import attributes_of, record_codec
 from treevault.objects.registry import NodeFunctions
 from treevault.objects.values import decode_context
-from treevault.tree.keys import GetAttrKey
+from treevault.tree.key_entries import GetAttrKey
 from treevault_schemas.errors import InvalidInput, TreeMismatch
 from treevault_schemas.tree.scalars import Json
 

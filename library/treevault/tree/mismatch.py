@@ -5,8 +5,8 @@ from typing import Any
 
 import optree
 
-from treevault.tree.keys import keystr
-from treevault.tree.levels import MAPPINGS, context_of, keys_of, type_of
+from treevault.tree.key_entries import keystr
+from treevault.tree.one_level import MAPPINGS, context_of, keys_of, type_of
 from treevault_schemas.errors import TreeMismatch
 
 

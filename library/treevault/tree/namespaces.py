@@ -1,7 +1,8 @@
 """Which classes are nodes, kept in step with optree.
 
-Each namespace that a caller names has an optree namespace of ours behind it, in insertion order. It
-holds the nodes of the registry, those of torch's registry, and those registered for it alone.
+Behind each namespace that a caller names is an optree namespace of ours, in insertion order. It
+holds the nodes of treevault's registry and of torch's, the nodes registered for that namespace
+alone, and each class of `discovered.py` from the time that a traversal first meets it.
 """
 
 import sys
@@ -15,11 +16,12 @@ from typing import Any, TypeAlias
 import optree
 
 from treevault.objects import registry
-from treevault.objects.partition import PartitionSpec
+from treevault.objects.lookup import class_named, name_of
 from treevault.objects.registry import NodeFunctions, Registration
 from treevault.objects.zero import Zero
 from treevault.tree import optree_private, torch_private
-from treevault.tree.fields import field_by_field
+from treevault.tree.discovered import discover, jax_nodes
+from treevault_schemas.errors import UnknownType
 from treevault_schemas.tree.nodes import ZERO
 
 FIXED = frozenset({tuple, list, dict, OrderedDict, defaultdict, deque, NoneType, Zero})
@@ -39,22 +41,31 @@ _registered: dict[type, Registration] = {Zero: Registration(Zero, ZERO, function
 _from_torch: dict[type, Registration] = {}
 _local: dict[tuple[str, type], Registration] = {}
 _installed: dict[str, dict[type, NodeFunctions]] = {}
-_leaf_classes: dict[str, dict[type, bool]] = {}
+_leaf_classes: dict[str, set[type]] = {"": set()}
+_node_classes: dict[str, set[type]] = {}
 _opened: dict[str, tuple[Callable[[Any], bool], str]] = {}
 
 tree_only: dict[type, NodeFunctions] = {}
 """How to traverse a registered class that checkpoints hold in another, more complete way."""
 
-# Torch does not announce registrations, so each call compares one length: that of `sys.modules`
-# until torch is imported, and that of its registry from then on.
-_watched: Sized = sys.modules
-_watched_length = -1
+# Neither torch nor JAX announces a registration, so each call compares the lengths of their
+# registries, and that of `sys.modules`, which grows when one of the two is imported.
+_torch_nodes: Sized = ()
+_jax_nodes: Sized = ()
+_lengths = (-1, 0, 0)
+
+
+def leaf_classes() -> set[type]:
+    """Return the classes that are known so far to be leaves in the default namespace."""
+    if (len(sys.modules), len(_torch_nodes), len(_jax_nodes)) != _lengths:
+        _follow_libraries()
+    return _leaf_classes[""]
 
 
 def arguments(is_leaf: IsLeaf, none_is_leaf: bool, namespace: str) -> tuple[IsLeaf, bool, str]:
     """Turn these options into optree's arguments, and bring the namespace up to date."""
-    if len(_watched) != _watched_length:
-        _follow_torch()
+    if (len(sys.modules), len(_torch_nodes), len(_jax_nodes)) != _lengths:
+        _follow_libraries()
     of_leaf_class, name = _opened.get(namespace) or _open(namespace)
     if is_leaf is None:
         return of_leaf_class, none_is_leaf, name
@@ -75,12 +86,13 @@ def by_class(cls: type, namespace: str) -> Registration | None:
     if local := _local.get((namespace, cls)):
         return local
     ours, theirs = _registered.get(cls), _from_torch.get(cls)
+    if ours is None and theirs is None:
+        functions = None if cls in FIXED else discover(cls)
+        return functions and Registration(cls, name_of(cls), functions=functions)
     if ours is None:
         return theirs
     functions = tree_only.get(cls) or ours.functions or (theirs and theirs.functions)
-    if functions is None and cls is not PartitionSpec:
-        functions = field_by_field(cls)
-    return ours._replace(functions=functions)
+    return ours._replace(functions=functions or discover(cls))
 
 
 def by_name(name: str, namespace: str) -> Registration | None:
@@ -88,7 +100,10 @@ def by_name(name: str, namespace: str) -> Registration | None:
         local = [held for (home, _), held in _local.items() if home == namespace]
         theirs = list(_from_torch.values())
     found = _last_named(name, local) or registry.by_name(name) or _last_named(name, theirs)
-    return by_class(found.cls, namespace) if found else None
+    try:
+        return by_class(found.cls if found else class_named(name), namespace)
+    except UnknownType:
+        return None
 
 
 def _last_named(name: str, registrations: list[Registration]) -> Registration | None:
@@ -117,39 +132,43 @@ def _either(first: Callable[[Any], bool], second: Callable[[Any], bool]) -> IsLe
 def _open(namespace: str) -> tuple[Callable[[Any], bool], str]:
     def of_leaf_class(value: Any) -> bool:
         """Tell a leaf by its class, in a third of the time that optree needs."""
-        try:
-            return known[type(value)]
-        except KeyError:
-            return _learn(type(value), namespace)
+        cls = type(value)
+        return cls in leaves or (cls not in nodes and _learn(cls, namespace))
 
     if not isinstance(namespace, str):
         raise TypeError(f"a namespace is a string, not {namespace!r:.80}")
     with _lock:
         optree_private.keep_insertion_order(_PREFIX + namespace)
         _installed.setdefault(namespace, {})
-        known = _leaf_classes.setdefault(namespace, {})
+        leaves = _leaf_classes.setdefault(namespace, set())
+        nodes = _node_classes.setdefault(namespace, set())
         for cls in _registered | _from_torch:
             _install(cls, namespace)
         return _opened.setdefault(namespace, (of_leaf_class, _PREFIX + namespace))
 
 
 def _learn(cls: type, namespace: str) -> bool:
+    """Find out whether a class is a leaf, and remember the answer."""
     with _lock:
-        known = _leaf_classes[namespace]
-        if len(known) >= _REMEMBERED:
-            known.clear()
+        _install(cls, namespace)
         # optree would open any structseq, and torch only those that it has registered.
         native = optree.is_namedtuple_class(cls) or (
             optree.is_structseq_class(cls) and cls in _from_torch
         )
-        known[cls] = not (native or cls in FIXED or cls in _installed[namespace])
-        return known[cls]
+        is_leaf = not (native or cls in FIXED or cls in _installed[namespace])
+        known = (_leaf_classes if is_leaf else _node_classes)[namespace]
+        if len(known) >= _REMEMBERED:
+            known.clear()
+        known.add(cls)
+        return is_leaf
 
 
 def _install(cls: type, namespace: str) -> None:
+    """Make optree traverse the class as `by_class` now says."""
     registration, installed = by_class(cls, namespace), _installed[namespace]
     functions = registration.functions if registration else None
-    _leaf_classes[namespace].pop(cls, None)
+    _leaf_classes[namespace].discard(cls)
+    _node_classes[namespace].discard(cls)
     # Registering anew would make the treespecs that exist unequal to later ones.
     if functions == installed.get(cls):
         return
@@ -187,21 +206,28 @@ def _follow_registry(old: Registration | None, new: Registration | None) -> None
             _install(cls, namespace)
 
 
-def _follow_torch() -> None:
-    global _watched, _watched_length
+def _follow_libraries() -> None:
+    """Take in what the program has registered with torch or JAX since the last call."""
+    global _torch_nodes, _jax_nodes, _lengths
     with _lock:
-        length = len(sys.modules)
-        if (found := torch_private.read_registry()) is None:
-            _watched_length = -1 if torch_private.MODULE in sys.modules else length
-            return
-        nodes, table, length = found
-        before = set(_from_torch)
-        _from_torch.clear()
-        _from_torch.update({cls: node for cls, node in nodes.items() if cls not in FIXED})
-        for namespace in _installed:
-            for cls in before | _from_torch.keys():
+        modules, torch_length, jax_length = len(sys.modules), *_lengths[1:]
+        changed: set[type] = set()
+        is_stale = not torch_length or len(_torch_nodes) != torch_length
+        if is_stale and (found := torch_private.read_registry()):
+            nodes, _torch_nodes, torch_length = found
+            changed |= _from_torch.keys() | nodes.keys()
+            _from_torch.clear()
+            _from_torch.update({cls: node for cls, node in nodes.items() if cls not in FIXED})
+        elif is_stale and torch_private.MODULE in sys.modules:
+            modules = -1  # torch is still being imported, so look again at the next call.
+        _jax_nodes = registered = jax_nodes()
+        newest = list(registered)[jax_length:]
+        for namespace, installed in _installed.items():
+            # A class of JAX's that no traversal has met yet is installed when one does.
+            met = [cls for cls in newest if cls in installed or cls in _leaf_classes[namespace]]
+            for cls in (*changed, *met):
                 _install(cls, namespace)
-        _watched, _watched_length = table, length
+        _lengths = modules, torch_length, jax_length + len(newest)
 
 
 registry.listen(_follow_registry)

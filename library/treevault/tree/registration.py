@@ -41,10 +41,29 @@ def register_pytree_node(
     flatten_with_keys_fn: Callable[[Any], tuple[Iterable[tuple[Any, Any]], Any]] | None = None,
     namespace: str = "",
 ) -> None:
-    """`flatten_fn(node)` gives `(children, context)`; `unflatten_fn(children, context)` undoes it.
+    """Make a class a node, for the tree functions and for the vault.
 
-    The type name defaults to `module.qualname`. A context made of plain values and registered
-    classes needs no `to_dumpable_context`.
+    Args:
+        cls: The class. Its subclasses are not affected.
+        flatten_fn: Takes an instance, and returns `(children, context)`.
+        unflatten_fn: Takes `children` and `context`, and returns an instance.
+        serialized_type_name: The name in checkpoints and treespecs. Defaults to `module.qualname`.
+        to_dumpable_context: Turns a context into JSON. A context made of plain values and
+            registered classes needs none.
+        from_dumpable_context: Undoes `to_dumpable_context`.
+        flatten_with_keys_fn: Like `flatten_fn`, with a `(key entry, child)` pair for each child.
+            The `_with_path` functions need it.
+        namespace: Register only for calls that name this namespace. The vault names none.
+
+    Raises:
+        InvalidInput: The class is registered already.
+        Conflict: Another class has the name.
+
+    >>> class Row(list): ...
+    >>> register_pytree_node(Row, lambda row: (row, None), lambda items, _: Row(items))
+    >>> from treevault.tree import tree_leaves
+    >>> tree_leaves(Row([1, 2]))
+    [1, 2]
     """
     if (to_dumpable_context is None) != (from_dumpable_context is None):
         raise InvalidInput(
@@ -64,8 +83,26 @@ def register_dataclass(
     serialized_type_name: str | None = None,
     namespace: str = "",
 ) -> None:
-    """Make a node of a class whose `__init__` takes `field_names`, as torch does: a field that is
-    None is no leaf. A checkpoint still holds all of a dataclass, unless fields are dropped."""
+    """Make a class a node as torch does: rebuilt by `__init__`, with no leaf for a None field.
+
+    Args:
+        cls: A dataclass, or any class whose `__init__` takes `field_names`.
+        field_names: The attributes that are children. Defaults to a dataclass's `__init__` fields.
+        drop_field_names: The fields to leave out. Without any, a checkpoint holds every attribute.
+        serialized_type_name, namespace: As for `register_pytree_node`.
+
+    Raises:
+        InvalidInput: The two lists do not cover the fields, or the class is registered already.
+
+    >>> @dataclasses.dataclass
+    ... class Layer:
+    ...     weight: float
+    ...     bias: float | None = None
+    >>> register_dataclass(Layer)
+    >>> from treevault.tree import tree_leaves
+    >>> tree_leaves(Layer(2.0))
+    [2.0]
+    """
     complete = False
     if dataclasses.is_dataclass(cls):
         taken = [field.name for field in dataclasses.fields(cls) if field.init]
@@ -82,7 +119,20 @@ def register_dataclass(
 def register_constant(
     cls: type, *, serialized_type_name: str | None = None, namespace: str = ""
 ) -> None:
-    """Make a node with no leaves of a hashable class. Its instances are a part of the treespec."""
+    """Make a class a node without leaves. Its instances become a part of the treespec.
+
+    Args:
+        cls: A class with its own `__eq__` and `__hash__`.
+        serialized_type_name, namespace: As for `register_pytree_node`.
+
+    >>> @dataclasses.dataclass(frozen=True)
+    ... class Sizes:
+    ...     width: int
+    >>> register_constant(Sizes)
+    >>> from treevault.tree import tree_leaves
+    >>> tree_leaves([Sizes(8), 1])
+    [1]
+    """
     for method, unfit in (("__eq__", object.__eq__), ("__hash__", None)):
         if getattr(cls, method) is unfit:
             raise TypeError(
@@ -111,7 +161,19 @@ def register_constant(
 
 
 def deregister_pytree_node(cls: type, *, namespace: str = "") -> None:
-    """Undo any registration of `cls`, its type name included."""
+    """Undo the registration of a class, and free its type name.
+
+    Args:
+        cls: The class.
+        namespace: The namespace that it was registered for, if any.
+
+    Raises:
+        InvalidInput: The class is not registered.
+
+    >>> class Row(list): ...
+    >>> register_pytree_node(Row, lambda row: (row, None), lambda items, _: Row(items))
+    >>> deregister_pytree_node(Row)
+    """
     if not namespace:
         registry.remove(cls)
     elif namespaces.is_local(cls, namespace):

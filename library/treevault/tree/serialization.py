@@ -15,10 +15,11 @@ from treevault.objects.records import custom_codec
 from treevault.objects.registry import NodeFunctions
 from treevault.objects.values import decode_context, freeze, thaw
 from treevault.tree import namespaces
-from treevault.tree.flatten import checked
-from treevault.tree.keys import GetAttrKey, KeyEntry, MappingKey
-from treevault.tree.levels import MAPPINGS, keys_of
-from treevault.tree.treespec import TreeSpec, assemble, treespec_leaf
+from treevault.tree.discovered import KEYED, entries_of
+from treevault.tree.key_entries import KeyEntry
+from treevault.tree.one_level import MAPPINGS, keys_of
+from treevault.tree.spec import TreeSpec, assemble, treespec_leaf
+from treevault.tree.traversal import checked
 from treevault_schemas.errors import InvalidInput, UnknownType
 from treevault_schemas.json.strict import parse_json
 from treevault_schemas.limits import UNLIMITED, Limits
@@ -40,7 +41,14 @@ class NotRegistered(UnknownType, NotImplementedError):
 
 
 def treespec_dumps(treespec: TreeSpec, protocol: int | None = None) -> str:
-    """Write a treespec as JSON text.
+    """Write a treespec as JSON text, which torch reads too.
+
+    Args:
+        treespec: The structure to write.
+        protocol: The version of the text. The only one is 1.
+
+    Raises:
+        Unsupported: A key or a context could not be read back, such as one with a function.
 
     >>> treespec_dumps(TreeSpec(list, None, []))
     '[1, {"type": "builtins.list", "context": "null", "children_spec": []}]'
@@ -64,7 +72,15 @@ def treespec_dumps(treespec: TreeSpec, protocol: int | None = None) -> str:
 
 
 def treespec_loads(serialized: str, *, none_is_leaf: bool = True, namespace: str = "") -> TreeSpec:
-    """Read what `treespec_dumps`, torch or a manifest wrote. Names are looked up, never imported.
+    """Read a treespec from JSON text. The classes that it names are looked up, never imported.
+
+    Args:
+        serialized: What `treespec_dumps`, torch or a manifest wrote.
+        none_is_leaf, namespace: The options with which the tree was flattened.
+
+    Raises:
+        UnknownType: The text names a class that is not registered.
+        InvalidInput: The text is no treespec.
 
     >>> treespec_loads('[1, {"type": "builtins.dict", "context": "[]", "children_spec": []}]')
     TreeSpec(dict, [], [])
@@ -113,7 +129,9 @@ def _codec(cls: type, namespace: str) -> NodeCodec:
     if known and known.functions and known.name not in BUILT_IN:
         return custom_codec(cls, known.name, known.functions)
     codec = codec_for(cls)
-    if isinstance(codec, NodeCodec) and (cls in namespaces.FIXED or hasattr(cls, "_fields")):
+    if isinstance(codec, NodeCodec) and (
+        cls in (*namespaces.FIXED, *KEYED) or hasattr(cls, "_fields")
+    ):
         return codec
     return custom_codec(cls, known.name if known else name_of(cls), _NATIVE)
 
@@ -126,9 +144,12 @@ def _node(spec: TreeSpec, splitter: Splitter) -> Node:
     elif cls in MAPPINGS:
         context, keys = context if cls is defaultdict else (None, context)
     codec = _codec(cls, spec.namespace)
+    named = spec.type is namedtuple
+    if cls in KEYED and codec.name in BUILT_IN:
+        context, keys, named = None, context, codec.description.kind != "mapping"
     if cls is defaultdict or codec.dump_context is None:
         freeze(context)  # Refuses functions, for which a checkpoint would hold stand-ins.
-    return splitter.node(codec, Parts(spec.children(), keys, spec.type is namedtuple, context))
+    return splitter.node(codec, Parts(spec.children(), keys, named, context))
 
 
 def _level(node: Node, codec: NodeCodec) -> tuple[Any, Any, list[KeyEntry] | None]:
@@ -139,13 +160,15 @@ def _level(node: Node, codec: NodeCodec) -> tuple[Any, Any, list[KeyEntry] | Non
         return namedtuple, cls, None
     if cls in MAPPINGS and cls is not defaultdict:
         return cls, keys, None
+    if cls in KEYED and codec.name in BUILT_IN:
+        return cls, keys, entries_of(keys, node.named)
     if codec.load_context:
         context = codec.load_context(context, thaw)
     elif cls is not deque:
         context = decode_context(context)
     if cls is defaultdict:
         return cls, [context, keys], None
-    return cls, context, [GetAttrKey(key) if node.named else MappingKey(key) for key in keys]
+    return cls, context, entries_of(keys, node.named)
 
 
 class _Known(Mapping[str, Description]):

@@ -10,7 +10,7 @@ from typing import Any
 import optree
 
 from treevault.objects.registry import NodeFunctions, Registration, default_name
-from treevault.tree.keys import GetAttrKey, MappingKey, SequenceKey
+from treevault.tree.key_entries import GetAttrKey, MappingKey, SequenceKey
 
 MODULE = "torch.utils._pytree"
 

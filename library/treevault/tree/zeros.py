@@ -6,9 +6,9 @@ from typing import Any
 
 from treevault.objects.adapters import adapter, framework_named, in_use
 from treevault.objects.zero import Zero
-from treevault.tree.flatten import PyTree, tree_flatten
-from treevault.tree.keys import keystr
-from treevault.tree.paths import key_paths
+from treevault.tree.key_entries import keystr
+from treevault.tree.key_paths import key_paths
+from treevault.tree.traversal import PyTree, tree_flatten
 from treevault_schemas.errors import InvalidInput, TreeMismatch
 from treevault_schemas.tree.arrays import Form
 
@@ -17,6 +17,11 @@ _NUMBERS = (bool, int, float, complex)
 
 def zeros_like(tree: PyTree, symbolic: bool = False, *, namespace: str = "") -> PyTree:
     """Replace each array by zeros of its own framework, or by a Zero, and each number by 0.
+
+    Args:
+        tree: Any tree. Leaves that are neither arrays nor numbers stay as they are.
+        symbolic: Give a `Zero` for each array, which takes no memory.
+        namespace: As for `tree_flatten`.
 
     >>> import numpy as np
     >>> zeros_like({"w": np.ones(3), "step": 7, "name": "adam"}, symbolic=True)
@@ -37,7 +42,15 @@ def zeros_like(tree: PyTree, symbolic: bool = False, *, namespace: str = "") -> 
 
 
 def instantiate_zeros(tree: PyTree, framework: str = "numpy", *, namespace: str = "") -> PyTree:
-    """Replace each Zero by an array of the framework that is named, as in `Vault.load`.
+    """Replace each Zero by an array of zeros.
+
+    Args:
+        tree: Any tree.
+        framework: Whose arrays to make: "numpy", "torch" or "jax".
+        namespace: As for `tree_flatten`.
+
+    Raises:
+        Unsupported: The framework lacks a Zero's dtype.
 
     >>> instantiate_zeros([Zero((2,), "int8")])
     [array([0, 0], dtype=int8)]
@@ -54,7 +67,14 @@ def instantiate_zeros(tree: PyTree, framework: str = "numpy", *, namespace: str 
 
 
 def tree_add(tree: PyTree, *rests: PyTree, namespace: str = "") -> PyTree:
-    """Add leaves of equal shapes and dtypes. `x + Zero` is `x` itself, not a copy.
+    """Add trees leaf by leaf. `x + Zero` is `x` itself, not a copy.
+
+    Args:
+        tree, rests: Trees of one structure, whose leaves are arrays, Zeros, numbers or None.
+        namespace: As for `tree_flatten`.
+
+    Raises:
+        TreeMismatch: Two leaves differ in shape or dtype, or the structures differ.
 
     >>> import numpy as np
     >>> tree_add({"w": np.ones(2), "n": 1}, {"w": Zero((2,), "float64"), "n": 2})

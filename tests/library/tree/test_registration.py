@@ -44,7 +44,7 @@ def test_a_new_name_leaves_existing_treespecs_valid():
 
 def test_a_node_is_registered_once_until_it_is_deregistered():
     @dataclass
-    class Box:
+    class Box(set):
         item: int
 
     tree.register_pytree_node(Box, *box_functions(Box))
@@ -67,14 +67,14 @@ def test_a_refused_registration_leaves_nothing_behind():
         tree.register_dataclass(Late, serialized_type_name="builtins.list")
     with pytest.raises(ValueError, match=r"Missing fields: \['item'\]. Unexpected fields: \['x'\]"):
         tree.register_dataclass(Late, field_names=["x"])
-    assert tree.tree_is_leaf(Late(1))
+    assert tree.tree_leaves(Late(None)) == [None]
     tree.register_dataclass(Late)
-    assert tree.tree_leaves(Late(1)) == [1]
+    assert tree.tree_leaves(Late(None)) == []
 
 
 def test_a_namespace_adds_nodes_for_those_who_name_it():
     @dataclass
-    class Local:
+    class Local(set):
         item: int
 
     tree.register_pytree_node(Local, *box_functions(Local), namespace="mine")

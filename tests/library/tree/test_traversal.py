@@ -2,7 +2,7 @@ import inspect
 import subprocess
 import sys
 import time
-from collections import Counter, OrderedDict, deque
+from collections import OrderedDict, deque
 
 import optree
 import pytest
@@ -46,6 +46,7 @@ def test_results_are_torchs(tree, is_leaf):
             (lib.tree_structure(tree, is_leaf), lib.tree_is_leaf(tree, is_leaf)),
             lib.arg_tree_leaves(tree, 1, key=tree),
             lib.tree_map(lambda a, b: [a, b], tree, tree, is_leaf=is_leaf),
+            lib.tree_map(lambda a: seen.append(a) or [a], tree, is_leaf=is_leaf),
             lib.tree_map_(seen.append, tree, is_leaf=is_leaf) is tree,
             lib.tree_map_only(int | float, lambda x: -x, tree, is_leaf),
             lib.tree_map_only_(bool, seen.append, tree, is_leaf),
@@ -71,7 +72,14 @@ def test_trees_fit_each_other_where_they_do_in_torch(a, b):
         other = lib.tree_structure(full)
         return subtrees, spec == other, lib._broadcast_to_and_flatten(a, other)
 
+    def mapped(lib, full):
+        try:
+            return repr(lib.tree_map(lambda *leaves: leaves, a, full))
+        except ValueError:
+            return "refused"
+
     for full in (b, theirs.tree_map(lambda _: b, a)):
+        assert mapped(ours, full) == mapped(theirs, full)
         assert fit(ours, full) == fit(theirs, full)
 
 
@@ -128,7 +136,7 @@ def test_wrong_arguments_raise_what_torch_raises():
 
 
 def test_a_partition_spec_a_subclass_and_a_structseq_are_leaves():
-    leaves = [PartitionSpec("x", None), Counter("a"), time.gmtime(0)]
+    leaves = [PartitionSpec("x", None), type("Row", (list,), {})([1]), time.gmtime(0)]
     assert ours.tree_leaves(leaves) == leaves == theirs.tree_leaves(leaves)
 
 
@@ -142,7 +150,7 @@ def test_torchs_own_nodes_are_nodes():
 
 
 @pytest.mark.slow
-def test_torch_is_followed_once_it_is_imported_and_not_needed_before():
+def test_torch_and_jax_are_followed_once_imported_and_not_needed_before():
     script = """
 import sys
 import time
@@ -156,5 +164,8 @@ _pytree.register_pytree_node(Box, lambda _: ([7], None), lambda *_: Box())
 assert tree.tree_leaves(box) == [7]
 _pytree._deregister_pytree_node(Box)
 assert tree.tree_leaves(box) == [box]
+import jax
+jax.tree_util.register_pytree_node(Box, lambda _: ([8], None), lambda _, items: items[0])
+assert tree.tree_map(str, [box]) == ["8"]
 """
     subprocess.run([sys.executable, "-c", script], check=True)

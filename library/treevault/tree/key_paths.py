@@ -1,38 +1,45 @@
 """Leaves together with their key paths."""
 
 from collections.abc import Callable
-from typing import Any, Unpack
+from typing import Any
 
 from optree import PyTreeKind
 
-from treevault.tree.flatten import PyTree, tree_flatten
-from treevault.tree.keys import KeyPath, keystr
-from treevault.tree.levels import keys_in_row
-from treevault.tree.maps import Options
+from treevault.tree.key_entries import KeyPath, keystr
 from treevault.tree.namespaces import IsLeaf
+from treevault.tree.one_level import keys_in_row
 from treevault.tree.optree_private import rows_of
-from treevault.tree.treespec import TreeSpec
+from treevault.tree.spec import TreeSpec
+from treevault.tree.traversal import PyTree, tree_flatten
 from treevault_schemas.errors import InvalidInput
 
 _LEAF = int(PyTreeKind.LEAF)
 
 
 def tree_flatten_with_path(
-    tree: PyTree, is_leaf: IsLeaf = None, **options: Unpack[Options]
+    tree: PyTree, is_leaf: IsLeaf = None, *, none_is_leaf: bool = True, namespace: str = ""
 ) -> tuple[list[tuple[KeyPath, Any]], TreeSpec]:
-    leaves, treespec = tree_flatten(tree, is_leaf, **options)
+    """Take a tree apart as `tree_flatten` does, with a `(path, leaf)` pair for each leaf.
+
+    Raises:
+        InvalidInput: A node was registered without a `flatten_with_keys_fn`.
+
+    >>> tree_flatten_with_path([5])[0]
+    [((SequenceKey(idx=0),), 5)]
+    """
+    leaves, treespec = tree_flatten(tree, is_leaf, none_is_leaf=none_is_leaf, namespace=namespace)
     return list(zip(key_paths(treespec, strict=True), leaves, strict=True)), treespec
 
 
 def tree_leaves_with_path(
-    tree: PyTree, is_leaf: IsLeaf = None, **options: Unpack[Options]
+    tree: PyTree, is_leaf: IsLeaf = None, *, none_is_leaf: bool = True, namespace: str = ""
 ) -> list[tuple[KeyPath, Any]]:
-    """Return each leaf after its key path.
+    """List a `(path, leaf)` pair for each leaf. The options are those of `tree_flatten`.
 
     >>> tree_leaves_with_path({"a": [5]})
     [((MappingKey(key='a'), SequenceKey(idx=0)), 5)]
     """
-    return tree_flatten_with_path(tree, is_leaf, **options)[0]
+    return tree_flatten_with_path(tree, is_leaf, none_is_leaf=none_is_leaf, namespace=namespace)[0]
 
 
 def tree_map_with_path(
@@ -40,14 +47,15 @@ def tree_map_with_path(
     tree: PyTree,
     *rests: PyTree,
     is_leaf: IsLeaf = None,
-    **options: Unpack[Options],
+    none_is_leaf: bool = True,
+    namespace: str = "",
 ) -> PyTree:
-    """Map as `tree_map` does, with the key path as the first argument of `func`.
+    """Map as `tree_map` does, with the leaf's key path as the first argument of `func`.
 
     >>> tree_map_with_path(lambda path, _: keystr(path), {"a": [5]})
     {'a': ["['a'][0]"]}
     """
-    leaves, treespec = tree_flatten(tree, is_leaf, **options)
+    leaves, treespec = tree_flatten(tree, is_leaf, none_is_leaf=none_is_leaf, namespace=namespace)
     others = [treespec.flatten_up_to(rest) for rest in rests]
     return treespec.unflatten(map(func, key_paths(treespec, strict=True), leaves, *others))
 

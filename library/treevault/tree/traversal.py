@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 from treevault.tree import optree_private
 from treevault.tree.namespaces import IsLeaf, arguments
-from treevault.tree.treespec import TreeSpec, wrap
+from treevault.tree.spec import TreeSpec, wrap
 
 PyTree: TypeAlias = Any
 
@@ -15,7 +15,16 @@ _new = object.__new__
 def tree_flatten(
     tree: PyTree, is_leaf: IsLeaf = None, *, none_is_leaf: bool = True, namespace: str = ""
 ) -> tuple[list[Any], TreeSpec]:
-    """Return the leaves, depth first and in insertion order, and the structure.
+    """Take a tree apart into its leaves and its structure.
+
+    Args:
+        tree: Any value. A value that is no node is a tree of one leaf.
+        is_leaf: A predicate that makes a leaf of each node for which it is true.
+        none_is_leaf: With False, None is a node without children, as in JAX.
+        namespace: Also open the classes that were registered with this `namespace=`.
+
+    Returns:
+        The leaves, depth first and in insertion order, and the treespec.
 
     >>> tree_flatten({"b": (1, None), "a": 2})[0]
     [1, None, 2]
@@ -27,7 +36,10 @@ def tree_flatten(
 
 
 def tree_unflatten(leaves: Iterable[Any], treespec: TreeSpec) -> PyTree:
-    """Undo `tree_flatten`. As in torch, the arguments may come in either order.
+    """Build a tree from its leaves and its treespec. As in torch, they may come in either order.
+
+    Raises:
+        TreeMismatch: The treespec has another number of leaves.
 
     >>> tree_unflatten("xy", tree_structure([0, (0,)]))
     ['x', ('y',)]
@@ -40,25 +52,44 @@ def tree_unflatten(leaves: Iterable[Any], treespec: TreeSpec) -> PyTree:
 def tree_iter(
     tree: PyTree, is_leaf: IsLeaf = None, *, none_is_leaf: bool = True, namespace: str = ""
 ) -> Iterator[Any]:
-    """Yield the leaves, finding each only when it is asked for."""
+    """Yield the leaves one by one, without listing them. The options are `tree_flatten`'s.
+
+    >>> next(tree_iter({"a": [1, 2]}))
+    1
+    """
     return optree_private.iterate(tree, *arguments(is_leaf, none_is_leaf, namespace))
 
 
 def tree_leaves(
     tree: PyTree, is_leaf: IsLeaf = None, *, none_is_leaf: bool = True, namespace: str = ""
 ) -> list[Any]:
+    """List the leaves. The options are those of `tree_flatten`.
+
+    >>> tree_leaves({"a": [1, None]}, none_is_leaf=False)
+    [1]
+    """
     return optree_private.flatten(tree, *arguments(is_leaf, none_is_leaf, namespace))[0]
 
 
 def tree_structure(
     tree: PyTree, is_leaf: IsLeaf = None, *, none_is_leaf: bool = True, namespace: str = ""
 ) -> TreeSpec:
+    """Return the treespec. The options are those of `tree_flatten`.
+
+    >>> tree_structure({"a": [1, 2]}).num_leaves
+    2
+    """
     return wrap(optree_private.flatten(tree, *arguments(is_leaf, none_is_leaf, namespace))[1])
 
 
 def tree_is_leaf(
     tree: PyTree, is_leaf: IsLeaf = None, *, none_is_leaf: bool = True, namespace: str = ""
 ) -> bool:
+    """Tell whether a value is a leaf, and not a node. The options are those of `tree_flatten`.
+
+    >>> tree_is_leaf("text"), tree_is_leaf([])
+    (True, False)
+    """
     return optree_private.is_leaf(tree, *arguments(is_leaf, none_is_leaf, namespace))
 
 

@@ -10,7 +10,7 @@ from optree import PyTreeKind, PyTreeSpec
 
 from treevault.tree import namespaces
 from treevault.tree.fields import keys_in
-from treevault.tree.keys import GetAttrKey, KeyEntry, MappingKey, SequenceKey
+from treevault.tree.key_entries import GetAttrKey, KeyEntry, MappingKey, SequenceKey
 from treevault.tree.optree_private import Row, as_custom_node, rows_of
 from treevault_schemas.errors import InvalidInput
 

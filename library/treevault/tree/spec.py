@@ -6,8 +6,8 @@ from typing import Any
 import optree
 from optree import PyTreeSpec
 
-from treevault.tree import levels
-from treevault.tree.keys import GetAttrKey, KeyEntry, MappingKey, SequenceKey, bare
+from treevault.tree import one_level as levels
+from treevault.tree.key_entries import GetAttrKey, KeyEntry, MappingKey, SequenceKey, bare
 from treevault.tree.mismatch import mismatch
 from treevault.tree.namespaces import namespace_of
 from treevault_schemas.errors import InvalidInput, TreeMismatch
@@ -146,16 +146,31 @@ class LeafSpec(TreeSpec, metaclass=_AnyLeaf):
 
 
 def treespec_leaf(*, none_is_leaf: bool = True) -> TreeSpec:
+    """Make the treespec of a single leaf.
+
+    >>> treespec_leaf().num_leaves
+    1
+    """
     return wrap(optree.treespec_leaf(none_is_leaf=none_is_leaf))
 
 
 def treespec_tuple(iterable: Iterable[TreeSpec] = (), /) -> TreeSpec:
+    """Make the treespec of a tuple from the treespecs of its items.
+
+    >>> treespec_tuple([treespec_leaf()]).unflatten([5])
+    (5,)
+    """
     return TreeSpec(tuple, None, iterable)
 
 
 def treespec_dict(
     mapping: Mapping[Any, TreeSpec] | Iterable[tuple[Any, TreeSpec]] = (), /, **kwargs: TreeSpec
 ) -> TreeSpec:
+    """Make the treespec of a dict from the treespecs of its values. It is called as `dict` is.
+
+    >>> treespec_dict(w=treespec_leaf()).unflatten([5])
+    {'w': 5}
+    """
     children = dict(mapping, **kwargs)
     return TreeSpec(dict, list(children), children.values())
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 from treevault.adapters import stored_nnx
-from treevault.loading.leaves import KEPT
+from treevault.loading.match_leaf import KEPT
 from treevault.objects.codecs import NodeCodec
 from treevault.objects.flatten import Splitter
 from treevault_schemas.limits import DEFAULT_LIMITS

@@ -17,7 +17,7 @@ from treevault_schemas.errors import InvalidInput, TreeMismatch, TreevaultError
 from treevault_schemas.runs.refs import Ref
 from treevault_schemas.store import Store
 from treevault_schemas.tree.nodes import Tree
-from treevault_schemas.tree.paths import locate
+from treevault_schemas.tree.paths import locate, path_text
 
 
 def load(
@@ -31,8 +31,8 @@ def load(
 ) -> Any:
     template, in_place = template_of(like, into)
     group = group_loading(template, rank_timeout)
-    with collector_paused(), agreed_reader(store, ref, path or "", group) as reader:
-        return load_from(reader, path or "", template, in_place, options)
+    with collector_paused(), agreed_reader(store, ref, path_text(path), group) as reader:
+        return load_from(reader, path_text(path), template, in_place, options)
 
 
 def template_of(like: Any, into: Any) -> tuple[Any, bool]:
@@ -64,7 +64,7 @@ def load_from(reader: Reader, path: str, template: Any, in_place: bool, options:
         return result
 
     check()
-    for place, cause in rebuilder.slots.conflicts(reader):
+    for place, cause in rebuilder.pending.conflicts(reader):
         rebuilder.fault(place, TreeMismatch(cause))
     result = _run(reader, rebuilder, build, in_place)
     matcher.unpaired.log(reader.checkpoint.ref)
@@ -82,7 +82,7 @@ def _fill_now(reader: Reader, saved: Tree, path: str, array: Any) -> None:
     rebuilder = Rebuilder(reader.content.types, Options())
     Matcher(rebuilder, True, partial(_fill_now, reader)).match(saved, array, path)
     _raise_faults(reader, rebuilder)
-    rebuilder.slots.read(reader)
+    rebuilder.pending.read(reader)
 
 
 def _raise_faults(reader: Reader, rebuilder: Rebuilder) -> None:
@@ -96,12 +96,12 @@ def _raise_faults(reader: Reader, rebuilder: Rebuilder) -> None:
 
 def _run(reader: Reader, rebuilder: Rebuilder, plan: Plan, in_place: bool = False) -> Any:
     _raise_faults(reader, rebuilder)
-    touched = rebuilder.slots.overwrites
+    touched = rebuilder.pending.overwrites
     try:
         with progress(
-            f"loading {reader.checkpoint.ref}", rebuilder.slots.nbytes
+            f"loading {reader.checkpoint.ref}", rebuilder.pending.nbytes
         ) as reader.progress:
-            rebuilder.slots.read(reader)
+            rebuilder.pending.read(reader)
         touched, reader.progress = in_place, None
         return plan()
     except TreevaultError as error:

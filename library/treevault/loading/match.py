@@ -8,16 +8,16 @@ from operator import is_
 from typing import Any
 
 from treevault.loading.foreign import Respeller, unboxed, unwrapped
-from treevault.loading.leaves import ABSENT, KEPT, LeafMatcher, summary
-from treevault.loading.levels import (
+from treevault.loading.match_leaf import ABSENT, KEPT, LeafMatcher, summary
+from treevault.loading.match_marker import MARKERS, is_same_container, match_marker
+from treevault.loading.match_node import (
     check_one_value,
     is_history,
     loaded_context,
     same_values,
     spelled_keys,
 )
-from treevault.loading.markers import MARKERS, is_same_container, match_marker
-from treevault.loading.optimizers import for_plain_template
+from treevault.loading.optimizer_ids import for_plain_template
 from treevault.loading.rebuild import Plan, Rebuilder, constant
 from treevault.loading.statics import context_differences, static_differences
 from treevault.loading.unpaired import Unpaired

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, TypeAlias
 
 from treevault.loading.options import Options
-from treevault.loading.slots import Slots
+from treevault.loading.pending import PendingArrays
 from treevault.objects.codecs import NodeCodec, Parts
 from treevault.objects.flatten import classes_in
 from treevault.objects.lookup import class_named, codec_named
@@ -33,7 +33,7 @@ class Rebuilder:
 
     def __init__(self, types: Types, options: Options, template: Any = None) -> None:
         self.types, self.options = types, options
-        self.slots = Slots(options.device)
+        self.pending = PendingArrays(options.device)
         self.faults: list[tuple[str, InvalidInput]] = []
         self._template, self.has_template = template, template is not None
         self._codecs: dict[str, NodeCodec] = {}
@@ -44,7 +44,7 @@ class Rebuilder:
         try:
             if type(saved) is Array:
                 form = self.converted(saved.form) if convert else saved.form
-                return self.slots.new(saved, form, owner=owner)
+                return self.pending.new(saved, form, owner=owner)
             if type(saved) is Node:
                 return self._node(saved, path, convert, owner)
             return constant(self.value(saved))

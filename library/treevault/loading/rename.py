@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from treevault.loading.optimizers import with_new_names
+from treevault.loading.optimizer_ids import with_new_names
 from treevault.loading.options import Rename
 from treevault.objects.state_dicts import (
     WRAPPERS,

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 
 from treevault.adapters.stored_nnx import static_values
-from treevault.loading.leaves import summary
+from treevault.loading.match_leaf import summary
 from treevault_schemas.tree.nodes import Node, Tree
 from treevault_schemas.tree.paths import entry
 from treevault_schemas.tree.scalars import Json

@@ -1,8 +1,11 @@
-"""PyTorch."""
+"""PyTorch: its tensors, its plain values, and the objects that `track` takes.
+
+Start with `arrays.py` for tensors, and with `tracking.py` for modules and optimizers.
+"""
 
 import torch
 
-from treevault.adapters.torch import pytree, special, state, subclasses, values
+from treevault.adapters.torch import pytree, special, subclasses, tracking, values
 from treevault.adapters.torch.arrays import TorchArrays, region_of
 from treevault.adapters.torch.group import current_group
 from treevault.objects.codecs import Adapter, Zeros
@@ -17,12 +20,12 @@ ADAPTER = Adapter(
         lambda form: torch.zeros(form.shape, dtype=getattr(torch, form.dtype)),
     ),
     region_of=region_of,
-    state_of=state.state_of,
+    state_of=tracking.state_of,
     name_of=pytree.name_of,
     class_named=pytree.class_named,
     codec_for=pytree.codec_for,
-    live_arrays_of=state.live_arrays_of,
-    state_template=state.state_template,
-    global_rng=state.GLOBAL_RNG,
+    live_arrays_of=tracking.live_arrays_of,
+    state_template=tracking.state_template,
+    global_rng=tracking.GLOBAL_RNG,
     group=current_group,
 )

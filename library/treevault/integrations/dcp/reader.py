@@ -22,7 +22,7 @@ from treevault.adapters.torch.memory import DTYPES
 from treevault.adapters.torch.private import set_in_state_dict
 from treevault.loading.agreement import agreed_reader
 from treevault.loading.load import load_subtrees
-from treevault.loading.slots import target
+from treevault.loading.pending import target
 from treevault.objects.adapters import framework_named
 from treevault.objects.job import current_group
 from treevault.transfer.boxes import box

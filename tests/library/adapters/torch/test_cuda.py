@@ -6,7 +6,7 @@ import torch.distributed as dist
 
 from treevault.adapters.torch.arrays import TorchArrays
 from treevault.attrs import track, track_rng
-from treevault.loading import markers
+from treevault.loading import match_marker
 
 
 class Average:
@@ -83,7 +83,7 @@ def test_a_tracked_object_loads_to_its_own_devices(local, monkeypatch):
     assert [tensor.tolist() for tensor in target.shadow] == [[1] * 2, [1] * 3]
 
     devices = []
-    monkeypatch.setattr(markers, "rank_and_size", lambda: (1, 2))
+    monkeypatch.setattr(match_marker, "rank_and_size", lambda: (1, 2))
     monkeypatch.setattr(TorchArrays, "check", lambda _, form, *rest: devices.append(form.device))
     local.load("run", into=track(Average()), device="cpu")
     assert devices == ["cuda", "cuda"]

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from treevault.loading.leaves import summary
+from treevault.loading.match_leaf import summary
 from treevault.loading.rebuild import Rebuilder
 from treevault.objects.codecs import NodeCodec, Parts
 from treevault.objects.flatten import Splitter

@@ -30,14 +30,14 @@ _OVERHEAD_BYTES = 16 * KiB
 
 
 @dataclass(eq=False, slots=True)
-class Slot:
+class PendingArray:
     """One array that the load will fill. Calling it after the read returns the array."""
 
     values: Values
     form: Form
     """The form of the resulting array, which need not be the stored one."""
     prepare: Callable[[Any], Destination]
-    """Gives the memory, given `like`. Slots of one form share it, since closures add up."""
+    """Gives the memory, given `like`. PendingArrays of one form share it, since closures add up."""
     like: Any
     result: Any = None
 
@@ -45,19 +45,21 @@ class Slot:
         return self.result
 
 
-class Slots:
+class PendingArrays:
     def __init__(self, device: Any) -> None:
         self._device = device
-        self._slots: list[Slot] = []
-        self._tied: dict[Hashable, Slot] = {}
-        self._overwritten: dict[Hashable, tuple[Slot, str]] = {}
+        self._pending: list[PendingArray] = []
+        self._tied: dict[Hashable, PendingArray] = {}
+        self._overwritten: dict[Hashable, tuple[PendingArray, str]] = {}
         self._allocators: dict[Form, Callable[[Any], Destination]] = {}
         self._forms: dict[Form, Form] = {}
         self._overlap = False
 
     @property
     def nbytes(self) -> int:
-        return sum(slot.form.nbytes for slot in self._slots if type(slot.values) is Array)
+        return sum(
+            pending.form.nbytes for pending in self._pending if type(pending.values) is Array
+        )
 
     @property
     def overwrites(self) -> bool:
@@ -106,69 +108,73 @@ class Slots:
                 f"it is tied to {self._overwritten[identity][1]} in the target, "
                 "but their saved values differ"
             )
-        slot = self._overwritten[identity][0]
-        return slot if slot.like is existing else lambda: existing
+        pending = self._overwritten[identity][0]
+        return pending if pending.like is existing else lambda: existing
 
     def conflicts(self, reader: Reader) -> list[tuple[str, str]]:
         """List (path, cause) for each target that another would overwrite with other values."""
         return list(
             conflicts(
-                Written(path, slot.form, region, partial(self._try_out, reader, slot))
-                for slot, path in self._overwritten.values()
-                if slot.form.nbytes
-                and (region := adapter(slot.form.framework).region_of(slot.like))
+                Written(path, pending.form, region, partial(self._try_out, reader, pending))
+                for pending, path in self._overwritten.values()
+                if pending.form.nbytes
+                and (region := adapter(pending.form.framework).region_of(pending.like))
             )
         )
 
     def read(self, reader: Reader) -> None:
         # Patches that were applied to overlapping targets would be applied twice.
         lasting = (
-            {slot for slot, _ in self._overwritten.values()}
+            {pending for pending, _ in self._overwritten.values()}
             if reader.held and not self._overlap
             else set()
         )
-        self._read(reader, (slot for slot in self._slots if slot in lasting), in_place=True)
-        self._read(reader, (slot for slot in self._slots if slot not in lasting), in_place=False)
+        self._read(
+            reader, (pending for pending in self._pending if pending in lasting), in_place=True
+        )
+        self._read(
+            reader, (pending for pending in self._pending if pending not in lasting), in_place=False
+        )
 
-    def _read(self, reader: Reader, waiting: Iterator[Slot], in_place: bool) -> None:
+    def _read(self, reader: Reader, waiting: Iterator[PendingArray], in_place: bool) -> None:
         while True:
-            unfinished: list[tuple[Slot, Callable[[], Any]]] = []
+            unfinished: list[tuple[PendingArray, Callable[[], Any]]] = []
             reader.fill(_targets(waiting, unfinished), in_place)
             if not unfinished:
                 return
-            for slot, finish in unfinished:
-                slot.result = finish()
+            for pending, finish in unfinished:
+                pending.result = finish()
 
-    def _try_out(self, reader: Reader, slot: Slot, scratch: NDArray) -> None:
+    def _try_out(self, reader: Reader, pending: PendingArray, scratch: NDArray) -> None:
         self._overlap = True
-        if isinstance(slot.values, Array):
-            reader.fill([target(slot.values, slot.form.dtype, scratch, None)])
+        if isinstance(pending.values, Array):
+            reader.fill([target(pending.values, pending.form.dtype, scratch, None)])
         else:
-            _spread(slot.values, scratch, slot.form, None)
+            _spread(pending.values, scratch, pending.form, None)
 
     def _add(
         self, values: Values, form: Form, prepare: Callable[[Any], Destination], like: Any
-    ) -> Slot:
-        self._slots.append(Slot(values, self._shared(form), prepare, like))
-        return self._slots[-1]
+    ) -> PendingArray:
+        self._pending.append(PendingArray(values, self._shared(form), prepare, like))
+        return self._pending[-1]
 
     def _shared(self, form: Form) -> Form:
         return self._forms.setdefault(form, form)
 
 
 def _targets(
-    slots: Iterator[Slot], unfinished: list[tuple[Slot, Callable[[], Any]]]
+    arrays: Iterator[PendingArray], unfinished: list[tuple[PendingArray, Callable[[], Any]]]
 ) -> Iterator[Target]:
-    """Prepare one slot after the other, until enough memory is waiting for a device."""
+    """Prepare one pending after the other, until enough memory is waiting for a device."""
     staged = 0
-    for slot in slots:
-        destination, values = slot.prepare(slot.like), slot.values
-        unfinished.append((slot, destination.finish))
+    for pending in arrays:
+        destination, values = pending.prepare(pending.like), pending.values
+        unfinished.append((pending, destination.finish))
         for out, selection in destination.parts:
             if isinstance(values, Array):
-                yield target(values, slot.form.dtype, out, selection)
+                yield target(values, pending.form.dtype, out, selection)
             else:
-                _spread(values, out, slot.form, selection)
+                _spread(values, out, pending.form, selection)
         staged += destination.staged + _OVERHEAD_BYTES
         if staged >= _STAGED_BYTES:
             return

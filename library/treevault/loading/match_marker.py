@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Protocol
 
-from treevault.loading.leaves import ABSENT, LeafMatcher, summary
+from treevault.loading.match_leaf import ABSENT, LeafMatcher, summary
 from treevault.loading.rebuild import Plan, Rebuilder, constant
 from treevault.loading.unpaired import Arrays, Unpaired
 from treevault.objects.codecs import LoadRules, NodeCodec, UnpairedKeys

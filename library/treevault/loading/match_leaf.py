@@ -5,8 +5,8 @@ from typing import Any, Final
 
 import numpy as np
 
+from treevault.loading.pending import Values
 from treevault.loading.rebuild import Plan, Rebuilder, constant
-from treevault.loading.slots import Values
 from treevault.objects.codecs import Framework
 from treevault.objects.flatten import Splitter
 from treevault.objects.lookup import codec_for
@@ -39,7 +39,7 @@ class LeafMatcher:
 
     def __init__(self, rebuilder: Rebuilder, in_place: bool) -> None:
         self._rebuilder, self._options, self._in_place = rebuilder, rebuilder.options, in_place
-        self._slots = rebuilder.slots
+        self._pending = rebuilder.pending
         self._by_memory: dict[Hashable, Plan] = {}
 
     def array(self, saved: Tree, template: Any, framework: Framework, path: str) -> Plan:
@@ -64,12 +64,12 @@ class LeafMatcher:
         form = framework.form(template, attributes=not overwrite)
         values = self._values(saved, form)
         if overwrite:
-            return self._slots.overwrite(values, form, template, framework, path)
+            return self._pending.overwrite(values, form, template, framework, path)
         if isinstance(values, Array) and values.form.framework == form.framework:
             form = form._replace(weak_type=values.form.weak_type)
         converted = self._rebuilder.converted(form)
         like = template if converted is form else None
-        return self._slots.new(values, converted, like, _owner(template, framework, form))
+        return self._pending.new(values, converted, like, _owner(template, framework, form))
 
     def zero(self, saved: Tree, template: Zero, path: str) -> Plan:
         """Plan the array for a Zero in a template, which says its shape and dtype only."""
@@ -82,7 +82,7 @@ class LeafMatcher:
         if isinstance(values, Array):
             form = values.form._replace(dtype=form.dtype)
         form = self._rebuilder.converted(form)
-        return self._slots.new(values, form, owner=object() if form.framework == "jax" else None)
+        return self._pending.new(values, form, owner=object() if form.framework == "jax" else None)
 
     def beside(self, saved: Tree, like: Any, framework: Framework) -> Plan:
         """Plan an array of the saved shape and dtype, on the devices that `like` is on."""
@@ -91,7 +91,7 @@ class LeafMatcher:
         place = framework.form(like, attributes=False)
         order = place.order if place.shape == form.shape else None
         form = Form(form.dtype, form.shape, place.framework, order, device=place.device)
-        return self._slots.new(self._values(saved, form), form, like)
+        return self._pending.new(self._values(saved, form), form, like)
 
     def in_place_of(self, saved: Array, current: Any, splitter: Splitter) -> Plan | None:
         """Plan an array as it was saved, but on the devices of the array that it will replace.
@@ -104,7 +104,7 @@ class LeafMatcher:
         if place.framework != saved.form.framework:
             return None
         like = current if place.shape == saved.form.shape else None
-        return self._slots.new(saved, saved.form._replace(device=place.device), like)
+        return self._pending.new(saved, saved.form._replace(device=place.device), like)
 
     def scalar(self, saved: Tree, template: Any, path: str) -> Plan:
         if saved is ABSENT:

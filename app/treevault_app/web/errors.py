@@ -8,8 +8,9 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import RedirectResponse
 from fastapi.routing import APIRoute
 
+from treevault_app.server.auth.authorize import base_path, caller_of, project_of
 from treevault_app.server.http.errors import problem_of
-from treevault_app.web.links import here, path_parts
+from treevault_app.web.links import here, path_parts, url
 from treevault_app.web.render import render
 from treevault_schemas.errors import TreevaultError
 
@@ -23,9 +24,17 @@ def error_page(request: Request, status: int, code: str, detail: str) -> Respons
         return render(request, "sign_in.html", status, next=following, fault=None)
     if code == "no_route" and "" in path_parts(request):  # A trailing or a doubled slash.
         return RedirectResponse(here(request))
+    caller, ways = caller_of(request), {"All runs": url(request)}
+    if caller.may("read") and not caller.may("service") and caller.project != project_of(request):
+        home = base_path(request, caller.project) + "/"
+        if caller.signed_in and not project_of(request) and not any(path_parts(request)):
+            return RedirectResponse(home)
+        ways = {f"Open the project {caller.project}" if caller.project else "All runs": home}
     title = _TITLES.get(status, code.replace("_", " ").capitalize())
     detail = "There is no page at this address." if code == "no_route" else detail
-    return render(request, "error.html", status, title=title, message=detail, status=status)
+    return render(
+        request, "error.html", status, title=title, message=detail, status=status, ways=ways
+    )
 
 
 class PageRoute(APIRoute):

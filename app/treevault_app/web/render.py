@@ -1,6 +1,7 @@
-"""Templates into pages. Every value is escaped."""
+"""Rendering templates, with every value escaped."""
 
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Mapping
+from datetime import UTC, datetime
 from functools import partial, wraps
 from typing import Any
 
@@ -12,6 +13,7 @@ from treevault.analysis.places import is_container, label
 from treevault_app import display
 from treevault_app.server.auth.authorize import base_path, caller_of, project_of
 from treevault_app.web import links
+from treevault_schemas.errors import shorten
 
 _templates = Environment(
     loader=PackageLoader("treevault_app.web"),
@@ -22,7 +24,11 @@ _templates = Environment(
     auto_reload=False,
 )
 _templates.globals.update(
-    label=label, is_container=is_container, saving=display.saving, removals=display.REMOVALS
+    now=partial(datetime.now, UTC),
+    label=label,
+    is_container=is_container,
+    saving=display.saving,
+    removals=display.REMOVALS,
 )
 _templates.filters.update(
     commas="{:,}".format,
@@ -37,16 +43,28 @@ _templates.filters.update(
     percent=display.percent,
     plain=display.plain,
     rules=display.rules,
+    shorten=shorten,
     size=display.size,
     transition=display.transition,
 )
 
 
-def render(request: Request, template: str, status: int = 200, /, **values: Any) -> HTMLResponse:
+def render(
+    request: Request,
+    template: str,
+    status: int = 200,
+    /,
+    pinned: Mapping[str, str] | None = None,
+    **values: Any,
+) -> HTMLResponse:
+    """Fill a template. `pinned` replaces parameters in every link from the page to itself."""
+    pinned = pinned or {}
+    given = [item for item in request.query_params.multi_items() if item[0] not in pinned]
     page = _templates.get_template(template).render(
         url=partial(links.url, request),
-        here=partial(links.here, request),
-        parameters=request.query_params,
+        here=partial(links.here, request, **pinned),
+        pinned=pinned,
+        parameters=[*given, *pinned.items()],
         root=base_path(request, ""),
         project=project_of(request),
         visitor=caller_of(request),
@@ -59,7 +77,10 @@ def render(request: Request, template: str, status: int = 200, /, **values: Any)
 
 
 def long_job(page: Callable[..., Response]) -> Callable[..., Coroutine[Any, Any, Response]]:
-    """Keep a page that may read whole checkpoints from holding up saves. It takes `request`."""
+    """Queue a page that may read whole checkpoints, so that it does not hold up saves.
+
+    The page must have a parameter named `request`.
+    """
 
     @wraps(page)
     async def wait_for_a_turn(**values: Any) -> Response:

@@ -72,7 +72,9 @@ def run_page(
 @router.get("/nonfinite")
 @needs("read")
 @long_job
-def nonfinite_page(request: Request, store: Repo, run: str, start: Count = 0) -> Response:
-    found = LocalAnalyses(store).first_nonfinite(check_run(run))
+def nonfinite_page(
+    request: Request, store: Repo, run: str, after: int | None = None, start: Count = 0
+) -> Response:
+    found = LocalAnalyses(store).first_nonfinite(check_run(run), after=after)
     page = Paged(found.leaves if found else (), start, _LEAVES)
-    return render(request, "nonfinite.html", run=run, found=found, page=page)
+    return render(request, "nonfinite.html", run=run, after=after, found=found, page=page)

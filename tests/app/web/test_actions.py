@@ -188,3 +188,8 @@ def test_a_run_page_shows_checkpoints_as_they_arrive(page, served, run):
     page.keyboard.press("Escape")
     expect(page.locator(".extremes")).to_have_text("Best (lowest) 0.5 at step 4")
     expect(page.get_by_label("Step 0 as A")).to_be_checked()
+    for control in (page.get_by_label("Step 1 as B"), page.get_by_role("link", name="Open the")):
+        control.focus()
+        step = served.save(run, 0).step
+        expect(page.get_by_label(f"Step {step} as B")).to_be_visible()
+        expect(control).to_be_focused()

@@ -28,6 +28,11 @@ def test_a_project_gets_a_quota_and_a_token_that_works_until_it_is_revoked(page,
     stranger.goto("./")
     sign_in(stranger, secret)
     expect(stranger.locator(".tiles")).to_contain_text("1.0 MB of 4.0 MB allowed")
+    stranger.goto("./")
+    assert stranger.url == f"{address}/"
+    assert stranger.goto("trash").status == 403
+    stranger.get_by_role("link", name="Open the project vision").click()
+    expect(stranger.get_by_role("link", name="resnet")).to_be_visible()
     stranger.goto("p/vision/runs/resnet/0")
     expect(stranger.locator("main [data-opens]")).to_have_text(["Tag…", "Label…", "Fork…"])
     act(stranger, "Tag…", {"Tag": "first"})
@@ -45,3 +50,12 @@ def test_a_project_gets_a_quota_and_a_token_that_works_until_it_is_revoked(page,
         vault.runs()
     page.goto("projects")
     expect(page.get_by_role("row", name="vision")).to_contain_text("25%")
+
+
+def test_an_expired_token_looks_expired(page, http):
+    for name, seconds in {"brief": 1, "lasting": 3600}.items():
+        new = {"name": name, "role": "read", "expires_in": seconds}
+        http.post("v1/tokens", json=new).raise_for_status()
+    page.wait_for_timeout(1100)
+    page.goto("tokens")
+    expect(page.get_by_role("row").filter(has_text="expired").locator("th")).to_have_text(["brief"])

@@ -36,7 +36,7 @@ def test_of_32_layers_the_largest_mover_is_in_view(page, served):
 def test_a_mistyped_ref_keeps_the_form_and_an_untrimmed_one_works(page):
     page.goto("compare?a=gtp2@0&b=+gpt2@1%09")
     expect(page.get_by_role("alert")).to_contain_text("did you mean 'gpt2'?")
-    page.get_by_label("From").fill("gpt2@0 ")
+    page.get_by_label("From", exact=True).fill("gpt2@0 ")
     page.keyboard.press("Enter")
     expect(page).to_have_title(re.compile("gpt2@0 to gpt2@1"))
 
@@ -47,6 +47,44 @@ def test_a_long_diff_is_paged(http, served):
     first = http.get("compare?a=wide@0&b=wide@1").text
     second = http.get(html.unescape(re.search(r'"page-next" href="/vault(.*?)"', first)[1])).text
     assert [text.count("0 → 1") for text in (first, second)] == [100, 30]
+
+
+def test_the_next_page_is_of_the_same_pair_after_another_save(page, served):
+    for step in range(2):
+        served.save("moving", [step] * 130)
+    page.goto("compare?a=moving@0&b=moving")
+    served.save("moving", [7] * 130)
+    page.get_by_role("link", name="Next").click()
+    expect(page.locator("#changes td:last-child")).to_have_text(["0 → 1"] * 30)
+    served.save("moving", [8] * 130, step=1, overwrite=True)
+    page.get_by_label("Filter paths").fill("1")
+    expect(page.get_by_role("alert")).to_contain_text("moving@1 is another checkpoint")
+    expect(page.get_by_role("alert")).to_be_in_viewport()
+
+
+def test_a_base_model_is_lined_up_with_its_fine_tune(page, served):
+    base = {f"h.{n}.{name}": np.ones(2) for n in range(2) for name in ("weight", "bias")}
+    tuned = {name: array * (1 + 0.5 * name.startswith("h.1")) for name, array in base.items()}
+    served.save("base", base | {"lm_head": np.ones(2)})
+    served.save("tuned", {"model.safetensors": tuned, "optimizer.pt": {"state": [np.ones(2)]}})
+    page.goto("compare?a=base&b=tuned")
+    page.get_by_role("link", name="Compare those").click()
+    expect(page.get_by_label("Subtree of B")).to_have_value("['model.safetensors']")
+    expect(page.locator(".layers tr")).to_have_text(["model.safetensors.h.1 50%"])
+    page.get_by_label("Filter paths").fill("model.safetensors.h.1")
+    expect(page.locator("#changes a")).to_have_count(2)
+    page.get_by_label("Filter paths").fill("lm_head")
+    page.get_by_role("link", name="lm_head").click()
+    expect(page.locator("#leaf td")).to_have_text(["1", "1"])
+
+
+def test_checkpoints_that_differ_only_in_a_file_are_not_called_the_same(page, served):
+    for text in (b"old", b"new"):
+        served.save("configured", 1, files={"config.json": text})
+    page.goto("compare?a=configured@0&b=configured@1")
+    expect(page.locator(".nothing")).to_contain_text("Only files differ")
+    page.get_by_role("link", name="config.json changed").click()
+    expect(page.locator("#leaf pre")).to_have_text("new")
 
 
 def test_each_part_has_its_own_scale_and_optimizers_come_last():

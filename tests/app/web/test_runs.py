@@ -91,6 +91,20 @@ def test_runs_are_searched_ranked_and_charted_together(page, served):
     page.get_by_role("button", name="Chart the chosen runs").click()
     expect(page.locator(".plot .curve")).to_have_count(2)
     expect(page.locator(".extremes")).to_have_text("Best (lowest) 2 at sweep-07@0")
+    page.go_back()
+    expect(page.get_by_role("link", name="val_loss latest")).to_be_visible()
+    page.get_by_role("button", name="Chart the chosen runs").click()
+    expect(page.locator(".plot .curve")).to_have_count(2)
+
+
+def test_a_failed_search_says_so_in_view(page):
+    page.set_viewport_size({"width": 1280, "height": 330})
+    page.goto("./")
+    page.route("**/*q=*", lambda route: route.abort(), times=1)
+    page.get_by_label("Search runs").fill("g")
+    expect(page.get_by_role("alert")).to_be_in_viewport()
+    page.get_by_label("Search runs").fill("gpt")
+    expect(page.get_by_role("alert")).to_have_count(0)
 
 
 def test_a_run_whose_name_is_a_space_has_a_link(page, served):
@@ -103,11 +117,25 @@ def test_a_run_whose_name_is_a_space_has_a_link(page, served):
 def test_the_first_nan_leads_to_its_leaf(page):
     page.goto("runs/gpt2")
     page.get_by_role("link", name="Find the first NaN").click()
-    expect(page.get_by_role("heading")).to_contain_text("first appears in gpt2@2, after step 1")
-    expect(page.locator(".tile")).to_have_text("The metric lossNaN")
+    expect(page.locator("h1")).to_contain_text("first appears in gpt2@2, after step 1")
+    expect(page.locator(".facts")).to_have_text("lossNaN")
     page.get_by_role("link", name="['nu']").click()
     expect(page.locator("#leaf td")).to_have_text(["1", "NaN"])
     expect(page.locator("#tree [aria-current]")).to_be_visible()
+
+
+def test_the_first_bad_leaf_is_shown_beside_an_earlier_metric_and_the_search_goes_on(page, served):
+    for step in range(5):
+        metrics = {"grad_norm": math.inf if step == 1 else 1}
+        served.save("diverged", {"w": math.nan if step == 3 else 1.0}, metrics=metrics)
+    page.goto("nonfinite?run=diverged")
+    firsts = ["The first bad metric is at step 1", "The first bad leaf is at step 3"]
+    expect(page.locator("h2")).to_have_text(firsts)
+    expect(page.get_by_role("link", name="['w']")).to_have_attribute("href", re.compile(r"/3\?"))
+    page.get_by_role("link", name="Search on after step 1").click()
+    expect(page.locator("h2")).to_have_text(["No metric has a NaN or an Inf", firsts[1]])
+    page.get_by_role("link", name="Search on after step 3").click()
+    expect(page.locator("h1")).to_have_text("No NaN or Inf appears in diverged after step 3")
 
 
 def test_the_oldest_kept_step_is_not_called_the_first_with_a_nan(http, served):

@@ -1,7 +1,7 @@
 // A run's page listens to the run's events, and redraws itself when something has happened.
 
 import { complain, fetchFor } from "./fetching.js";
-import { redraw } from "./refine.js";
+import { redraw, result } from "./refine.js";
 
 const main = document.querySelector("main");
 const IN_USE = "[aria-busy], dialog[open], .menu[open], main :active";
@@ -18,7 +18,7 @@ async function update() {
       if (found && !document.querySelector(IN_USE)) redraw(found.markup);
       else stale = true;
     } catch (error) {
-      complain(main.querySelector(".heading"), error);
+      complain(result, error);
     }
   }
   // A long run that saves all the time must not keep the server drawing it.

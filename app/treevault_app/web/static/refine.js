@@ -3,29 +3,52 @@
 import { complain, fetchFor, fill, isPlain, on } from "./fetching.js";
 
 const main = document.querySelector("main");
-const picks = new Map(); // The rows that were ticked, also on other pages of the table.
+const FOCUSABLE = "a[href], button, input:not([type=hidden]), select, summary, [tabindex]";
+export const result = document.getElementById("result"); // It stays in view as the page scrolls.
+
+// The rows that were ticked, also on other pages of the table. The history keeps them for Back.
+const picks = new Map(history.state?.picks);
+const state = () => ({ picks: [...picks] });
 
 export function redraw(markup) {
-  const focused = document.activeElement;
+  const refocus = rememberFocus();
   const scrolled = main.querySelector("#table")?.scrollLeft;
-  const typed = focused.matches("input[type=search]") && [focused.value, focused.selectionStart];
   const slow = main.querySelector("[data-slow]");
   main.replaceChildren(...markup.querySelector("main").childNodes);
+  result.querySelector(":scope > .error")?.remove();
   showSlowPart(slow);
+  showPicks();
+  main.querySelector("#table")?.scrollTo({ left: scrolled });
+  refocus();
+}
+
+// Returns a function that focuses the same control in a redrawn page, or else the one in its place.
+function rememberFocus() {
+  const controls = () => [...main.querySelectorAll(FOCUSABLE)].filter((e) => e.checkVisibility());
+  const nameOf = (each) => each.id || each.tagName + (each.ariaLabel ?? each.textContent);
+  const focused = document.activeElement;
+  const place = controls().indexOf(focused);
+  const { value, selectionStart, selectionEnd } = focused;
+  return () => {
+    if (place < 0) return;
+    const all = controls();
+    const again = all.find((each) => nameOf(each) === nameOf(focused)) ?? all[place];
+    again?.focus({ preventScroll: true });
+    if (again?.type !== "search") return;
+    again.value = value;
+    again.setSelectionRange(selectionStart, selectionEnd);
+  };
+}
+
+function showPicks() {
   for (const { name, value, form, type } of picks.values()) {
     const inputs = [...main.querySelectorAll(`input[form="${form}"]`)];
     const input = inputs.find((each) => each.name === name && each.value === value);
     if (input) input.checked = true;
     else keepUnseen(document.getElementById(form), inputs, { name, value, type });
   }
-  main.querySelector("#table")?.scrollTo({ left: scrolled });
-  const again = focused.id && document.getElementById(focused.id);
-  if (again) again.focus({ preventScroll: true });
-  if (again && typed) {
-    again.value = typed[0];
-    again.setSelectionRange(typed[1], typed[1]);
-  }
 }
+showPicks();
 
 // The slow part of a page is fetched after the rest, and stays through a redraw.
 function showSlowPart(earlier) {
@@ -49,9 +72,9 @@ async function refine(url, place, method = "pushState") {
     redraw(found.markup);
   } catch (error) {
     main.ariaBusy = null;
-    return complain(place.closest(".card, .heading") ?? main, error);
+    return complain(result, error);
   }
-  history[method](null, "", url);
+  history[method](state(), "", url);
   const isPaging = place.closest(".pager");
   const shown = isPaging ? main.querySelector("#table") : document.getElementById(url.hash.slice(1));
   const top = shown?.getBoundingClientRect().top;
@@ -84,6 +107,7 @@ on("click", "input[form]", ({ name, value, type, checked, form }) => {
   if (type === "radio") form?.querySelector(`[type=hidden][name="${name}"]`)?.remove();
   if (checked) picks.set(key, { name, value, type, form: form?.id });
   else picks.delete(key);
+  history.replaceState(state(), "");
 });
 
 // A jump within the page, such as the skip link's, needs no reload.

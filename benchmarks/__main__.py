@@ -26,9 +26,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of: {', '.join(PARTS)}; all by default")
     parser.add_argument("--rounds", type=int, help="7 for `storage`, and 5 for the others")
-    parser.add_argument(
-        "--against", metavar="REV", help="a revision of format 1, for `storage` and `terabyte`"
-    )
+    parser.add_argument("--against", metavar="REV", help="a revision of format 1, for `storage`")
     parser.add_argument(
         "--share", type=float, default=1, help="run `storage` on this part of its bytes, to try it"
     )
@@ -56,7 +54,7 @@ if __name__ == "__main__":
             if name == "storage":
                 part(report, Path(folder), options.rounds or 7, options.against, options.share)
             elif name == "terabyte":
-                part(report, Path(folder), options.against)
+                part(report, Path(folder))
             else:
                 part(report, Path(folder), options.rounds or 5)
         render.dump(report, figures)

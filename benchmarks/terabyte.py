@@ -5,29 +5,24 @@ are not: their hashes are made up, and their packs are sparse files. What each r
 side by side with the others, is not timed, and neither is the network between them.
 """
 
-import io
 import json
-import os
-import subprocess
-import sys
-import tarfile
 import threading
 import uuid
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
-from itertools import chain, zip_longest
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
 
+import treevault
 from benchmarks.measure import Report, fresh, seconds
-from benchmarks.memory import peak_growth
 from treevault.objects.codecs import Shards
 from treevault.objects.flatten import Flat, Live
-from treevault.saving.merge import encode_written
+from treevault.saving.collective import Rank
+from treevault.saving.plan import Listing
 from treevault.saving.prepare import Prepared
-from treevault.saving.save import Rank
 from treevault.transfer.cycle_collector import collector_paused
 from treevault.transfer.plan import Target, steps
 from treevault.transfer.sources import Source
@@ -41,122 +36,81 @@ from treevault_schemas.tree.nodes import DICT, Node
 from treevault_storage.layout import pack_key
 from treevault_storage.packs.index import Index, encode_index
 from treevault_storage.packs.writing import PACK_SIZE
-from treevault_storage.repository import Repository
 
 RANKS = 1024
 _ZEROS = memoryview(bytes(CHUNK_SIZE))
 _TABLE = "Committing 1 TiB from 1,024 ranks"
-_OWN_BENCHMARK = """
-import json, pathlib, benchmarks.measure, benchmarks.terabyte
-benchmarks.terabyte.terabyte(report := benchmarks.measure.Report(), pathlib.Path("data"), 1)
-print(json.dumps(report.tables))
-"""
 
 
-def terabyte(report: Report, folder: Path, against: str | None = None) -> None:
-    """`against` is a git revision of format 1, whose own benchmark takes ten minutes."""
-    before = _format_1(against, folder / "before") if against else []
-    for arrays, old in zip_longest((256, 1024), before):
-        root, shard = fresh(folder / "terabyte"), f"{TiB // RANKS // arrays >> 20} MiB shards"
-        with Repository(root) as repository:
-            first, later = (_save(repository, root, arrays) for _ in range(2))
-            read = _read(repository, root, arrays)
-        figures = {
-            "first save: catalog, merge and commit": f"{first.seconds:.1f} s",
-            "next save, which offers each rank its chunks": f"{later.seconds:.1f} s",
-            "read the manifest, on each rank": f"{read:.2f} s",
-            "messages to rank 0, before compression": f"{later.messages / 1e6:.0f} MB",
-            "memory for merge and commit": f"{first.memory / 1e6:.0f} MB",
-        }
-        report.add(_TABLE, f"{arrays:,} arrays, {shard}", figures)
-        if old:
-            *commit_before, read_before = old
-            faster = sum(commit_before) / max(first.seconds, later.seconds)
-            report.at_least(f"1 TiB in {shard}: commit, times faster", faster, 10)
-            report.at_least(
-                f"1 TiB in {shard}: a rank's read, times faster", read_before / read, 20
-            )
+def terabyte(report: Report, folder: Path) -> None:
+    for arrays, target in ((256, 2), (1024, 5)):
+        for stages in (1, 16):
+            name = f"{TiB // RANKS // arrays >> 20} MiB shards" + ", 16 stages" * (stages > 1)
+            job = Job(fresh(folder / "terabyte"), arrays, stages)
+            first, later = job.save(), job.save()
+            figures = {
+                "first save": f"{first.seconds:.1f} s",
+                "later save": f"{later.seconds:.1f} s",
+                "read the manifest, on each rank": f"{job.read():.2f} s",
+                "messages to rank 0, before compression": f"{later.messages / 1e6:.0f} MB",
+            }
+            report.add(_TABLE, name, figures)
+            report.at_most(f"1 TiB in {name}: rank 0's seconds", later.seconds, target)
 
 
-def _format_1(revision: str, folder: Path) -> list[list[float]]:
-    """For each size of shard, the seconds for its catalog rows, merge, commit and read."""
-    archive = subprocess.check_output(["git", "archive", revision], cwd=Path(__file__).parents[1])
-    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-        files.extractall(folder, filter="data")
-    output = subprocess.check_output(
-        [sys.executable, "-c", _OWN_BENCHMARK],
-        cwd=folder,
-        env=os.environ | {"PYTHONPATH": "app:library:storage:schemas"},
-    )
-    times = [row for row in json.loads(output)[_TABLE].values() if max(row.values()).endswith(" s")]
-    return [[float(row[column][:-2]) for row in times] for column in times[0]]
+@dataclass
+class Job:
+    """Each rank holds 1 GiB as shards of `arrays` arrays, which only its pipeline stage has."""
 
+    root: Path
+    arrays: int
+    stages: int
+    ranks: int = RANKS
 
-def _save(repository: Repository, root: Path, arrays: int) -> SimpleNamespace:
-    upload, found = uuid.uuid4().hex, []
+    def save(self) -> SimpleNamespace:
+        upload, later = uuid.uuid4().hex, []
+        with treevault.open(self.root) as vault, ExitStack() as exits, collector_paused():
+            writer = partial(Writer, vault.store, upload, run="run")
+            ranks = [
+                Rank(self._prepared(number), Commit("run"), partial(writer, part=number), exits)
+                for number in range(self.ranks)
+            ]
+            announced = [json.dumps(rank.announce()) for rank in ranks]
+            host, orders = ranks[0], []
+            time = seconds(lambda: orders.extend(host.arrange(map(json.loads, announced))))
+            time += seconds(lambda: list(map(json.dumps, orders)))
+            for number, (rank, (_, *own)) in enumerate(zip(ranks, orders, strict=True)):
+                packs = _SparsePacks(self.root, upload)
+                with patch.object(vault.store, "join", lambda *_, **__: packs):  # noqa: B023
+                    guest = Rank(rank._prepared, Commit("run"), partial(writer, part=number), exits)
+                    guest.announce()
+                    later.append(json.dumps(guest.write({}, *own)))
+            time += seconds(lambda: host.commit(map(json.loads, later)))
+        return SimpleNamespace(seconds=time, messages=sum(map(len, announced + later)))
 
-    def rank(number: int, exits: ExitStack) -> Rank:
-        writer = partial(Writer, repository, upload, run="run", part=number)
-        return Rank(_prepared(number, arrays), Commit("run"), writer, exits)
+    def read(self) -> float:
+        """The time until a rank knows where each of its shards is."""
+        size, sink = TiB // RANKS // self.arrays, SimpleNamespace()
 
-    def write(number: int, rank: Rank, invitation: object) -> object:
-        packs = _SparsePacks(root, upload)
-        with patch.object(repository, "join", lambda *_, **__: packs):
-            written = rank.write(invitation, [])
-        return json.dumps(encode_written(written, [])) if number else written
+        def read() -> None:
+            with treevault.open(self.root) as vault, collector_paused():
+                arrays = vault.store.manifest(Ref("run")).content.arrays[: self.arrays]
+                own = (range(1, 2), range(size))
+                found = [step for a in arrays for step in steps(Target(a, sink, own))]
+            assert len(found) == self.arrays
 
-    with ExitStack() as exits, collector_paused():
-        host = rank(0, exits)
-        announced = [json.dumps(rank(number, exits).announce()) for number in range(1, RANKS)]
-        own = host.announce()
+        return seconds(read)
 
-        def arrange() -> None:
-            orders = host.arrange(iter([own, *map(json.loads, announced)]))
-            found.extend(map(json.dumps, orders))
-
-        time = seconds(arrange)
-        with patch.object(host._writer, "_put", (packs := _SparsePacks(root, upload)).put):
-            messages = [write(0, host, None)]
-            packs.flush()
-        for number in range(1, RANKS):
-            with ExitStack() as own_exits:
-                (guest := rank(number, own_exits)).announce()
-                messages.append(write(number, guest, {}))
-
-        def commit() -> None:
-            others = map(json.loads, messages[1:])
-            found.append(seconds(lambda: host.commit(chain(messages[:1], others))))
-
-        memory = peak_growth(commit)
-    size = sum(map(len, announced + messages[1:]))
-    return SimpleNamespace(seconds=time + found[-1], messages=size, memory=memory)
-
-
-def _read(repository: Repository, root: Path, arrays: int) -> float:
-    """The time until a rank knows where each of its shards is."""
-    ticket = json.dumps(repository.ticket(uuid.uuid4().hex, Ref("run")))
-    rank, sink = RANKS // 2, SimpleNamespace()
-
-    def read() -> None:
-        with Repository(root, guest=True) as guest, collector_paused():
-            content = guest.redeem(json.loads(ticket)).content
-            own = (range(rank, rank + 1), range(TiB // RANKS // arrays))
-            found = [step for a in content.arrays for step in steps(Target(a, sink, own))]
-        assert len(found) == arrays
-
-    return seconds(read)
-
-
-def _prepared(rank: int, arrays: int) -> Prepared:
-    size = TiB // RANKS // arrays
-    layout = Sharded((), (("data", RANKS),), (("data",),))
-    form = Form("uint8", (RANKS, size), "torch")
-    names = {Live(form, None, None): f"layers.{number:04}.weight" for number in range(arrays)}
-    source = Source((_ZEROS[:size],), borrowed=True)
-    captured = {live: Shards(layout, [((rank, 0), (1, size), source)]) for live in names}
-    flat = Flat(Node(DICT, list(names), list(names.values())), arrays=list(names))
-    group = SimpleNamespace(rank=rank, size=RANKS)
-    return Prepared(flat, group, captured, {}, {live: f"[{names[live]!r}]" for live in names})
+    def _prepared(self, rank: int) -> Prepared:
+        size, width = TiB // RANKS // self.arrays, self.ranks // self.stages
+        stage, row = divmod(rank, width)
+        form, first = Form("uint8", (width, size), "torch"), stage * self.arrays
+        names = {Live(form, None, None): f"layers.{first + n:05}.w" for n in range(self.arrays)}
+        shard = (row, 0), (1, size), Source((_ZEROS[:size],), borrowed=True)
+        shards = Shards(Sharded((), (("data", width),), (("data",),)), [shard])
+        flat = Flat(Node(DICT, list(names), list(names.values())), arrays=list(names))
+        listing = Listing({live: [f"[{name!r}]"] for live, name in names.items()})
+        return Prepared(flat, dict.fromkeys(names, shards), listing=listing)
 
 
 class _SparsePacks:

@@ -27,6 +27,8 @@ def track(obj: Any, *names: str, model: Any = None) -> Tracked:
     Args:
         obj: The object. With no `names`, it needs `state_dict` and `load_state_dict`, or
             `get_state` and `set_state`.
+            A list of torch modules, such as a rank's pipeline stages, is saved as one module, and
+            a list of optimizers as one optimizer.
         *names: Attributes to track in place of the `state_dict()`.
         model: For an optimizer, the module that names its parameters, or a list or dict of
             modules. By default the modules that are tracked in the same tree name them.
@@ -59,6 +61,9 @@ def track(obj: Any, *names: str, model: Any = None) -> Tracked:
     if names:
         read, prepare = partial(_read, obj, names), partial(_attributes, obj, names)
         live_arrays = partial(_present, obj, names)
+    elif type(obj) in (list, tuple) and obj and all(map(_has_state_dict, obj)):
+        read, prepare = partial(_state_of, list(obj)), partial(_state_template, list(obj))
+        live_arrays, obj = partial(_tracked_parts, obj), None
     elif _has_state_dict(obj):
         remember(obj)
         read, prepare = partial(_state_of, obj), partial(_state_template, obj)
@@ -111,6 +116,10 @@ def track_rng() -> Tracked:
         return StateTemplate({name: AsSaved() for name in names or generators()}, load)
 
     return Tracked(lambda: {name: get() for name, (get, _) in generators().items()}, prepare)
+
+
+def _tracked_parts(parts: Iterable[Any]) -> Any:
+    return list(map(track, parts))
 
 
 def _tracked_modules(model: Any) -> Any:

@@ -1,8 +1,9 @@
 """A target that is kept at a run's newest checkpoint, by fetching only what it lacks."""
 
+from contextlib import ExitStack
 from typing import Any, Self
 
-from treevault.loading.agreement import agreed_reader, group_loading
+from treevault.loading.agreement import agreed
 from treevault.loading.load import load_from, template_of
 from treevault.loading.options import Options
 from treevault.loading.watch import After, Patience, is_same, last_seen
@@ -34,7 +35,7 @@ class Follower:
     ) -> None:
         self._store, self._ref, self._path, self._options = store, ref, path or "", options
         self._template, self._in_place = template_of(like, into)
-        self._group = group_loading(self._template, rank_timeout)
+        self._rank_timeout = rank_timeout
         self._patience, self._seen = Patience(timeout), last_seen(store, ref, after)
         self._held = HeldChunks()
         self.tree: Any = self._template
@@ -54,13 +55,16 @@ class Follower:
         return loaded
 
     def _load_if_new(self) -> Checkpoint | None:
+        exits = ExitStack()
         try:
             if is_same(self._store.checkpoint(self._ref), self._seen):
                 return None
-            reader = agreed_reader(self._store, self._ref, self._path, self._group)
+            reader, _ = exits.enter_context(
+                agreed(self._store, self._ref, self._path, self._template, None, self._rank_timeout)
+            )
         except NotFound:  # The run or the tag is yet to come.
             return None
-        with collector_paused(), reader:
+        with collector_paused(), exits:
             reader.held, self._seen = self._held, None  # After a failure, load it anew.
             self.tree = load_from(reader, self._path, self._template, self._in_place, self._options)
         self._held.drop_unused()

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from treevault.loading.agreement import agreed_reader, group_loading
+from treevault.loading.agreement import Team, agreed
 from treevault.loading.match import Matcher
 from treevault.loading.options import Options
 from treevault.loading.rebuild import Plan, Rebuilder
@@ -28,11 +28,12 @@ def load(
     into: Any,
     options: Options,
     rank_timeout: float = 600,
+    process_group: Any = None,
 ) -> Any:
-    template, in_place = template_of(like, into)
-    group = group_loading(template, rank_timeout)
-    with collector_paused(), agreed_reader(store, ref, path_text(path), group) as reader:
-        return load_from(reader, path_text(path), template, in_place, options)
+    (template, in_place), path = template_of(like, into), path_text(path)
+    opened = agreed(store, ref, path, template, process_group, rank_timeout)
+    with collector_paused(), opened as (reader, team):
+        return load_from(reader, path, template, in_place, options, team)
 
 
 def template_of(like: Any, into: Any) -> tuple[Any, bool]:
@@ -42,15 +43,25 @@ def template_of(like: Any, into: Any) -> tuple[Any, bool]:
     return (like, False) if into is None else (into, True)
 
 
-def load_from(reader: Reader, path: str, template: Any, in_place: bool, options: Options) -> Any:
+def load_from(
+    reader: Reader,
+    path: str,
+    template: Any,
+    in_place: bool,
+    options: Options,
+    team: Team | None = None,
+) -> Any:
     """Load the subtree at `path` of an open checkpoint; as it was saved, if `template` is None."""
     path, saved = locate(reader.content.tree, path)
     if options.rename is not None:
         saved = renamed(saved, path, options.rename, reader.content.types)
     rebuilder = Rebuilder(reader.content.types, options, template)
     if template is None:
+        if team:
+            team.take_all(saved, path)
         return _run(reader, rebuilder, rebuilder.rebuild(saved, path))
     matcher = Matcher(rebuilder, in_place, partial(_fill_now, reader))
+    matcher.unpaired.for_others = [] if team else None
     with together(template, saved), matcher.unpaired.something_must_match(path, "the template"):
         plan = matcher.match(saved, template, path)
 
@@ -58,14 +69,22 @@ def load_from(reader: Reader, path: str, template: Any, in_place: bool, options:
         matcher.unpaired.explain()
         _raise_faults(reader, rebuilder)
 
+    def check_with_team() -> None:
+        check()  # This rank's own faults go first, so that no other rank begins to write.
+        if team:
+            left_out = matcher.unpaired.for_others or ()
+            matcher.unpaired.on_no_rank(team.unaccounted(saved, path, left_out))
+            check()
+
     def build() -> Any:
         result = plan()
-        check()  # A module with loading code of its own finds its misfits only now.
+        check_with_team()  # A module with loading code of its own finds its misfits only now.
         return result
 
     check()
     for place, cause in rebuilder.pending.conflicts(reader):
         rebuilder.fault(place, TreeMismatch(cause))
+    check_with_team()
     result = _run(reader, rebuilder, build, in_place)
     matcher.unpaired.log(reader.checkpoint.ref)
     return result

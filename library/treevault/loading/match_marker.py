@@ -61,7 +61,8 @@ def _tracked(walk: Walk, saved: Tree, tracked: Tracked, path: str, depth: int) -
         return constant(tracked)
     walk.tracked_paths.add(path)
     options = walk.rebuilder.options
-    rules = LoadRules(walk.in_place, options.missing, options.extra, options.cast)
+    extra = options.extra if walk.unpaired.for_others is None else "ignore"
+    rules = LoadRules(walk.in_place, options.missing, extra, options.cast)
     with walk.unpaired.something_must_match(path, "this object", even_without_arrays=True):
         state = tracked.prepare(saved, rules)
         for below, cause in state.faults:

@@ -53,6 +53,8 @@ class Unpaired:
         self.statics: list[str] = []
         """The static values in which the template differs from the checkpoint, for the log."""
         self._resized: list[str] = []
+        self.for_others: list[str] | None = None
+        """In a collective load, the saved paths that this rank leaves for the other ranks."""
 
     def note_leaf(self, is_saved: bool) -> None:
         self._tally.paired += is_saved
@@ -80,6 +82,8 @@ class Unpaired:
             self._add(_Place(path, True, self._unsaved[first:], advice), self._options.missing)
 
     def only_in_checkpoint(self, path: str, saved: Tree, template_is_empty: bool = False) -> None:
+        if self.for_others is not None:
+            return self.for_others.append(path)
         arrays: Arrays = [
             (at, form.shape) for at, item in walk(saved, path) if (form := form_of(item))
         ]
@@ -88,8 +92,17 @@ class Unpaired:
             advice = "the template is empty there; if it is a new optimizer's, load into track(it)"
         self._add(_Place(path, False, arrays, advice), self._options.extra)
 
+    def on_no_rank(self, paths: list[str]) -> None:
+        """Add the leaves that are in the template of no rank of a collective load."""
+        advice = """no rank's template has it; pass extra="ignore" to leave it out"""
+        known = {place.path for place in self._tally.places}
+        for path in (path for path in paths if path not in known):
+            self._add(_Place(path, False, [], advice), self._options.extra)
+
     def found_late(self, path: str, in_template: bool) -> None:
         """Add a key that a tracked object could report only once it had loaded."""
+        if self.for_others is not None and not in_template:
+            return self.for_others.append(path)
         advice = (
             'pass missing="keep" to leave it as it is'
             if in_template

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
-from treevault.ranks.group import Group
+from treevault.ranks.board import Job
 from treevault.transfer.boxes import Selection
 from treevault.transfer.plan import Sink
 from treevault.transfer.sources import Source
@@ -217,5 +217,9 @@ class Adapter:
         default_factory=dict
     )
     """How to get and to set the state of each global generator."""
-    group: Callable[[float], Group | None] = lambda timeout: None
-    """The processes of its distributed runtime, if there are several."""
+    is_split: Callable[[Any], bool] = lambda obj: False
+    """True for a tracked object whose state is spread over the ranks, though its arrays are not."""
+    buffers_of: Callable[[Any], Sequence[Any]] = lambda obj: ()
+    """Lists the arrays of a tracked object in which its replicas on other ranks may differ."""
+    job: Callable[[Any], Job | None] = lambda process_group: None
+    """Gives this process's place in a process group or, for None, in a job of several processes."""

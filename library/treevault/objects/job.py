@@ -1,22 +1,49 @@
-"""The job that this process belongs to, by whichever distributed runtime is up."""
+"""The group of processes that a call works in: its `process_group=`, or else the whole job."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
 
 from treevault.objects import adapters
-from treevault.ranks.group import ALONE, Group
+from treevault.ranks.board import Job
+from treevault_schemas.errors import InvalidInput
+
+_given: ContextVar[Any] = ContextVar("process_group", default=None)
 
 
-def current_group(timeout: float) -> Group:
-    """Return all the processes of the job, which wait `timeout` seconds for each other."""
-    groups = (adapter.group(timeout) for adapter in adapters.in_use())
-    return next(filter(None, groups), ALONE)
+@contextmanager
+def within(process_group: Any) -> Iterator[Job | None]:
+    """Make `process_group` the current call's group, and give this process's place in it."""
+    token = _given.set(process_group)
+    try:
+        job = current_job()
+        if job is None and process_group is not None:
+            raise InvalidInput(
+                "process_group is a torch.distributed.ProcessGroup that includes this rank, such "
+                f"as dist.group.WORLD or mesh.get_group(name), and not {process_group!r:.80}"
+            )
+        yield job if job and job.size > 1 else None
+    finally:
+        _given.reset(token)
+
+
+def given_group() -> Any:
+    """Return the current call's `process_group=`, or None."""
+    return _given.get()
+
+
+def current_job() -> Job | None:
+    """Return this process's place in the current group, or None outside any distributed job."""
+    return next(filter(None, (adapter.job(_given.get()) for adapter in adapters.in_use())), None)
 
 
 def is_guest() -> bool:
-    """Whether this process is a rank other than rank 0, or was launched to become one."""
+    """Tell whether this process is a rank other than rank 0, or was launched to become one."""
     return rank_and_size()[0] > 0 or os.environ.get("RANK", "0") not in ("0", "-1", "")
 
 
 def rank_and_size() -> tuple[int, int]:
-    group = current_group(0)
-    return group.rank, group.size
+    job = current_job()
+    return (job.rank, job.size) if job else (0, 1)

@@ -1,15 +1,20 @@
-"""The key-value store that a job's processes met through, as a place to leave messages.
+"""The board: the key-value store that a job was started with, used to pass messages between ranks.
 
 A network of our own would have to be set up on every cluster, and would break with its first
-timeout. The store is there in every job, and works beside the training step's collectives.
+timeout. Every job has the store, and it works beside the training step's collectives.
 """
 
 import threading
 import time
+import uuid
+from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Protocol, TypeVar
 
 import zstandard
+
+from treevault_schemas.errors import Unavailable
 
 T = TypeVar("T")
 
@@ -32,16 +37,20 @@ class Board(Protocol):
 
 
 class Job:
-    """This process's place among several, for as long as their runtime is up."""
+    """This process's place in a group of processes, for as long as their runtime is up."""
 
     def __init__(self, board: Board, rank: int, size: int) -> None:
         self.board, self.rank, self.size = board, rank, size
-        self.saves = 0
-        """How many saves this process has begun with the others."""
+        self.turns = {"save": threading.Lock(), "load": threading.Lock()}
+        """Each is held from a collective call to its end, so that all ranks keep one order."""
         self.out_of_step = False
-        """On rank 0, whether the ranks named different runs or steps when they last met."""
-        self.saving = threading.Lock()
-        """Such a save holds this from its call to its end, so that all ranks keep one order."""
+        """True if the ranks failed to meet at the last save, so that some may be a save ahead."""
+        self.next_claims: Counter[str] = Counter()
+        """For each series of claims, the number of the first that this rank has not passed."""
+        self.life = uuid.uuid4().hex
+        """Tells this process from the one that had its rank before the job was restarted."""
+        with suppress(Unavailable):  # Whatever needs the board will report that it is gone.
+            board.put(f"life/{rank}", self.life.encode())
 
     def send(self, key: str, message: bytes) -> None:
         """Leave a message of any size. It appears whole."""

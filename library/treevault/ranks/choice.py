@@ -1,24 +1,18 @@
-"""How ranks that load the same ref come to the same checkpoint, although a load is not collective.
+"""How ranks that load a ref without `process_group=` get one checkpoint, though nobody waits.
 
-The first rank posts its choice, and those that come later take it. Choices are numbered. A rank
-takes the newest one if it has not taken that yet, and otherwise posts the next. What each rank took
-is on the board, so that a job that restarts on the same store chooses anew.
+The first rank posts the checkpoint that it found as a choice, and later ranks take that choice.
+Choices are numbered. A rank takes the newest choice unless it has taken it before, and otherwise
+posts the next. Each rank's last number is on the board, so a restarted job chooses anew.
 """
 
 import json
 import time
-from collections.abc import Callable
-from typing import TypeVar
 
 from treevault.ranks.board import Job
 from treevault_schemas.chunks.chunk import hash_of
 from treevault_schemas.errors import Conflict
 from treevault_schemas.tree.scalars import Json
 
-T = TypeVar("T")
-
-NOTICE_SECONDS = 5.0
-"""How long a rank waits for rank 0 to come to a load, before it goes on without."""
 GRACE_SECONDS = 3.0
 """How long a rank that would have chosen otherwise waits to see whether the others choose anew."""
 
@@ -28,25 +22,11 @@ def forget_choices(job: Job, run: str, save: str) -> None:
     job.board.put(f"saved/{run}", save.encode())
 
 
-def notice(
-    job: Job, name: str, make: Callable[[], Json], use: Callable[[Json], T | None]
-) -> T | None:
-    """Post what `make` gives on rank 0, and return `use` of it, or None after a brief wait."""
-    key, tried = f"notice/{hash_of(name.encode())[:32]}", b""
-    if job.rank == 0:
-        job.board.put(key, json.dumps(made := make()).encode())
-        return use(made)
-
-    def look() -> T | None:
-        nonlocal tried
-        before, tried = tried, job.board.get(key)
-        return use(json.loads(tried)) if tried != before else None
-
-    return job.poll(look, time.monotonic() + NOTICE_SECONDS)
-
-
 def choose(job: Job, run: str, load: str, mine: Json, source: str, timeout: float) -> Json:
-    """Return the first rank's choice for `load`, which binds those that come within `timeout`."""
+    """Return the first rank's choice for `load`. It binds the ranks that come within `timeout`.
+
+    `mine` is what this rank would choose, and `source` the repository in which it found that.
+    """
     board = job.board
     folder = hash_of(repr((job.size, board.get(f"saved/{run}"), run, load)).encode())[:32]
 
@@ -61,7 +41,7 @@ def choose(job: Job, run: str, load: str, mine: Json, source: str, timeout: floa
         return json.dumps({"time": time.time(), **fields}).encode()
 
     def newest() -> int:
-        """Find the last choice, or the last from this source if others went on to another."""
+        """Find the last choice made in this repository, or else the last of all."""
         number, own = untaken, 0
         while post := posted(number):
             own = number if post["source"] == source and recent(post) else own

@@ -1,7 +1,7 @@
-"""How the ranks of a job find each other for one save, and talk during it.
+"""How the ranks of a group find each other for one save or load, and talk during it.
 
-Rank 0 posts a new id as the call, and all that follows is under that id. So nothing that a failed
-save, or an earlier start of the job, left on the board gets into a later save.
+Rank 0 posts a new id for each meeting, and every message goes under that id. So nothing that a
+failed meeting, or an earlier start of the job, left on the board gets into a later meeting.
 """
 
 import json
@@ -10,59 +10,71 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from itertools import chain
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from treevault.ranks.board import Job
-from treevault.ranks.choice import choose, forget_choices, notice
-from treevault.ranks.group import PLAIN, AsJson
-from treevault_schemas.errors import BY_CODE, TreevaultError, Unavailable
+from treevault.ranks.choice import forget_choices
+from treevault.ranks.messages import PLAIN, AsJson, error_from, error_json
+from treevault_schemas.errors import TreeMismatch, TreevaultError, Unavailable
 from treevault_schemas.tree.scalars import Json
 
 T = TypeVar("T")
 U = TypeVar("U")
 
-_CALL = "call"
-
 
 class Ranks:
-    """A Group of several processes, for one save or load."""
+    """The ranks of one save or load, which wait `timeout` seconds for each other."""
 
-    def __init__(self, job: Job, timeout: float) -> None:
+    def __init__(self, job: Job, timeout: float, purpose: Literal["save", "load"] = "save") -> None:
         self.job, self.rank, self.size = job, job.rank, job.size
-        self._timeout = timeout
-        self._queued = False
+        self.timeout, self._purpose = timeout, purpose
+        self._has_turn = self._has_failed = False
+        self._arrival: _Outcome | None = None
         self._id, self._round = "", 0
 
-    def choose(self, run: str, load: str, mine: Json, source: str) -> Json:
-        return choose(self.job, run, load, mine, source, self._timeout)
-
-    def notice(
-        self, name: str, make: Callable[[], Json], use: Callable[[Json], T | None]
-    ) -> T | None:
-        return notice(self.job, name, make, use)
-
-    def queue(self) -> None:
-        if not self._queued:
-            self._queued = self.job.saving.acquire()
+    def queue(self, run: str, step: int | None) -> None:
+        """Keep this save's place in the program's order, for another thread that will `meet`."""
+        self._take_turn()
+        if step is None:
+            # Only its place in the program identifies such a save. If this rank trained on before
+            # the others came, a rank that skipped the call would join it with a later step's state.
+            try:
+                self._arrival = _Outcome(partial(self._find_others, run, step), "")
+            except BaseException:
+                self._interrupted()
+                self._end_turn()
+                raise
 
     @contextmanager
     def meet(self, run: str, step: int | None) -> Iterator[str]:
-        self.queue()
+        """Wait until every rank has come to this call, and give them all the same new id."""
+        self._take_turn()
         try:
-            self._find_others(run, step)
+            verdict = self._arrival.result() if self._arrival else self._find_others(run, step)
             try:
+                if verdict:
+                    raise error_from(verdict)
                 yield self._id
             except Exception:
                 self._leave()
                 raise
             self._leave()
         except (KeyboardInterrupt, SystemExit):
-            self._give_up(f"rank {self.rank} was interrupted during the save")
+            self._interrupted()
             raise
         finally:
-            self._queued = False
-            self.job.saving.release()
+            self._end_turn()
+
+    @contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """Within `meet`, raise on all ranks an error that one rank meets between exchanges."""
+        try:
+            yield
+        except Exception as error:
+            if not self._has_failed:
+                self.exchange(partial(_raise, error), list, PLAIN, PLAIN)
+            raise
+        self.exchange(lambda: None, lambda _: None, PLAIN, PLAIN)
 
     def exchange(
         self,
@@ -71,22 +83,33 @@ class Ranks:
         sent: AsJson[T],
         decided: AsJson[U],
     ) -> U:
+        """Run `mine` on every rank, and return what rank 0 decides from the results.
+
+        An error on one rank is raised on all. A rank that stays away gives Unavailable.
+        """
         own = _Outcome(mine, f"on rank {self.rank}, ")
+        self._has_failed = True  # Every way out but the last line raises on all ranks.
         messages = self._gather(own.message(sent) if self.rank else b"", self._deadline())
         if self.rank:
             # Rank 0 may wait for a slower rank first, and then needs time of its own.
-            answer = self._broadcast(b"", self._deadline() + self._timeout)
+            answer = self._broadcast(b"", self._deadline() + self.timeout)
             own.raise_if_foreign()
-            return _opened(answer, decided)
-        others = (_opened(message, sent) for message in messages)
-        decision = _Outcome(lambda: decide(chain([own.result()], others)), "")
-        self._broadcast(decision.message(decided), 0)
-        own.raise_if_foreign()
-        return decision.result()  # type: ignore[no-any-return]
+            result = _opened(answer, decided)
+        else:
+            # All reports are opened first: a rank's failure counts even if `decide` ignores it.
+            decision = _Outcome(
+                lambda: decide(iter([own.result(), *(_opened(m, sent) for m in messages)])), ""
+            )
+            self._broadcast(decision.message(decided), 0)
+            own.raise_if_foreign()
+            result = decision.result()
+        self._has_failed = False
+        return result
 
     def deal(
         self, mine: Callable[[], Json], decide: Callable[[Iterator[Json]], list[Json]]
     ) -> Json:
+        """Do an exchange in which rank 0 decides something for each rank, which gets only that."""
         hands: list[Json] = []
 
         def hand_out(results: Iterator[Json]) -> None:
@@ -99,56 +122,50 @@ class Ranks:
             return hands[0]
         return json.loads(self.job.receive(self._key(f"for/{self.rank}"), remove=True) or b"")
 
-    def _find_others(self, run: str, step: int | None) -> None:
-        """Wait until all ranks are at one save: they have begun as many, or name the same step."""
-        self.job.saves += 1
-        mine, deadline = [self.job.saves, run, step], self._deadline()
+    def _take_turn(self) -> None:
+        self._has_turn = self._has_turn or self.job.turns[self._purpose].acquire()
+
+    def _end_turn(self) -> None:
+        self._has_turn, self._arrival = False, None
+        self.job.turns[self._purpose].release()
+
+    def _interrupted(self) -> None:
+        self._give_up(f"rank {self.rank} was interrupted during the {self._purpose}")
+
+    def _find_others(self, run: str, step: int | None) -> Json:
+        """Wait until all ranks are at one call. Returns the error that all must raise, if any."""
+        is_save, deadline = self._purpose == "save", self._deadline()
+        mine = [is_save and self.job.out_of_step, run, step]
+        self.job.out_of_step |= is_save  # This stays set unless the ranks meet and agree.
         while True:
             self._id, self._round = "", 0
-            same, furthest, highest = (
-                self._answer_call(mine, deadline) if self.rank else self._call(mine, deadline)
-            )
-            if same:
-                self.job.saves = furthest
-                return
-            if highest is not None:
-                if step < highest:
-                    raise Unavailable(
-                        f"a rank skipped the save of step {step}, and is at step {highest} now"
-                    )
-            elif self.job.saves < furthest:
+            verdict = self._answer_call(mine, deadline) if self.rank else self._call(mine, deadline)
+            if type(verdict) is not int:
+                if is_save and not verdict:
+                    self.job.out_of_step = False
+                return verdict
+            if step is not None and step < verdict:
                 raise Unavailable(
-                    f"rank {self.rank} came to this save after the other ranks had given it up; "
-                    "if it skipped a save that they made, pass step= so that they meet again"
+                    f"a rank skipped the save of step {step}, and is at step {verdict} now"
                 )
 
     def _call(self, mine: Json, deadline: float) -> Json:
         self._id = uuid.uuid4().hex
-        self.job.board.put(_CALL, self._id.encode())
+        self.job.board.put(self._purpose, self._id.encode())
         try:
-            saves = [mine, *map(json.loads, self._gather(b"", deadline))]
+            calls = [mine, *map(json.loads, self._gather(b"", deadline))]
         finally:
-            self.job.board.put(_CALL, b"")
-        verdict = self._judge(saves)
-        forget_choices(self.job, mine[1], self._id)
+            self.job.board.put(self._purpose, b"")
+        if self._purpose == "save":
+            forget_choices(self.job, mine[1], self._id)
+        verdict = _judge(calls, "run" if self._purpose == "save" else "ref")
         self._broadcast(json.dumps(verdict).encode(), 0)
         return verdict
-
-    def _judge(self, saves: list[Json]) -> Json:
-        """Return whether these are one save, the highest count, and the step to wait at, if any."""
-        counts, runs, steps = (set(column) for column in zip(*saves, strict=True))
-        agreed = len(runs) == len(steps) == 1
-        # The first disagreement is reported on all ranks. A second means that some skipped a save
-        # in which the others were waiting, and would stay one save ahead for ever.
-        again, self.job.out_of_step = self.job.out_of_step, not agreed
-        if again and None not in steps and len(steps) > 1:
-            return [False, max(counts), max(steps)]
-        return [len(counts) == 1 or (agreed and None not in steps), max(counts), None]
 
     def _answer_call(self, mine: Json, deadline: float) -> Json:
         def look() -> bytes | None:
             # A call may be left from a rank 0 that was killed, so keep an eye out for a newer one.
-            call = self.job.board.get(_CALL).decode()
+            call = self.job.board.get(self._purpose).decode()
             if self._id and (verdict := self._look(self._key("answer"))):
                 return verdict
             if call and call != self._id and not self.job.board.get(f"{call}/failed"):
@@ -162,8 +179,8 @@ class Ranks:
         return json.loads(verdict)
 
     def _leave(self) -> None:
-        """Leave the save. The store may live in rank 0's process, which therefore leaves last."""
-        with suppress(Unavailable):  # The outcome of the save is settled.
+        """Leave the meeting. The board may live in rank 0's process, so rank 0 leaves last."""
+        with suppress(Unavailable):  # The outcome is settled already.
             self._gather(b"", self._deadline())
 
     def _gather(self, message: bytes, deadline: float) -> list[bytes]:
@@ -203,22 +220,42 @@ class Ranks:
         return f"{self._id}/{self._round}/{name}"
 
     def _deadline(self) -> float:
-        return time.monotonic() + self._timeout
+        return time.monotonic() + self.timeout
 
     def _absent(self, detail: str) -> Unavailable:
         reason = (
-            f"a rank died or did not join the save within {self._timeout:g} s ({detail}); "
-            "every rank has to save a tree that has sharded or per-rank leaves"
+            f"a rank died or did not join the {self._purpose} within {self.timeout:g} s "
+            f"({detail}); every rank of process_group has to make the call, and without "
+            "process_group=, every rank of the job has to save a sharded or per-rank tree"
         )
         self._give_up(reason)
         if self.rank == 0:  # The others are to read the reason before the store goes with rank 0.
-            time.sleep(min(2, self._timeout / 10))
+            time.sleep(min(2, self.timeout / 10))
         return Unavailable(reason)
 
     def _give_up(self, reason: str) -> None:
         if self._id:
             with suppress(Unavailable):  # Then the others cannot reach the store either.
                 self.job.board.put(f"{self._id}/failed", reason.encode())
+
+
+def _judge(calls: list[Json], name: str) -> Json:
+    """Return None if the ranks are at one call, or else an error, or the step to wait at."""
+    out_of_step, runs, steps = (set(column) for column in zip(*calls, strict=True))
+    # The first disagreement is reported on all ranks. After that, ranks at a lower step give their
+    # save up, or those that skipped a save would stay one save ahead for ever.
+    if any(out_of_step) and len(steps) > 1 and None not in steps:
+        return max(steps)
+    for column, (what, values) in enumerate([(name, runs), ("step", steps)], 1):
+        if len(values) > 1:
+            given = [call[column] for call in calls]
+            rank = next(rank for rank, value in enumerate(given) if value != given[0])
+            found = f"rank 0 has {given[0]!r}, rank {rank} has {given[rank]!r}"
+            return error_json(TreeMismatch(f"the ranks disagree on the {what}: {found}"))
+    if any(out_of_step) and None in steps:
+        cause = "the ranks did not meet at an earlier save, so they may be at different steps now"
+        return error_json(Unavailable(f"{cause}; pass step= so that they meet again"))
+    return None
 
 
 class _Outcome:
@@ -238,10 +275,11 @@ class _Outcome:
             return self._value
         if not self._place:
             raise self._error
-        raise _error_from(self._failure()) from self._error
+        raise error_from(error_json(self._error, self._place)) from self._error
 
     def message(self, as_json: AsJson[T]) -> bytes:
-        data = self._failure() if self._error else {"value": as_json.encode(self._value)}
+        error = self._error and error_json(self._error, self._place)
+        data = error or {"value": as_json.encode(self._value)}
         return json.dumps(data, separators=(",", ":")).encode()
 
     def raise_if_foreign(self) -> None:
@@ -249,19 +287,13 @@ class _Outcome:
         if self._error and not isinstance(self._error, TreevaultError):
             raise self._error
 
-    def _failure(self) -> Json:
-        error = self._error
-        if not isinstance(error, TreevaultError):
-            error = TreevaultError(repr(error))
-        return {"code": error.code, "message": f"{self._place}{error}", "path": error.path}
+
+def _raise(error: Exception) -> None:
+    raise error
 
 
 def _opened(message: bytes, as_json: AsJson[T]) -> T:
     data = json.loads(message)
     if "value" not in data:
-        raise _error_from(data)
+        raise error_from(data)
     return as_json.decode(data["value"])
-
-
-def _error_from(failure: Json) -> TreevaultError:
-    return BY_CODE.get(failure["code"], TreevaultError)(failure["message"], path=failure["path"])

@@ -1,4 +1,4 @@
-"""Asynchronous saves: one at a time, and in order."""
+"""Asynchronous saves, which run one at a time and in order."""
 
 import os
 import threading
@@ -11,7 +11,7 @@ from treevault.saving.snapshot import Snapshots
 from treevault.saving.unheard import Pending
 from treevault.transfer.cycle_collector import collector_paused
 from treevault.transfer.threads import workers
-from treevault_schemas.runs.checkpoints import Checkpoint
+from treevault_schemas.runs.checkpoints import Checkpoint, Commit
 
 
 class Background:
@@ -21,7 +21,10 @@ class Background:
         self._turn = threading.Lock()
 
     def start(
-        self, run: str, prepare: Callable[..., Prepared], save: Callable[[Prepared], Checkpoint]
+        self,
+        commit: Commit,
+        prepare: Callable[..., Prepared],
+        save: Callable[[Prepared], Checkpoint],
     ) -> Pending:
         """Wait for the save before, snapshot what `prepare` gives, and `save` it in a thread."""
         with self._turn:
@@ -31,19 +34,20 @@ class Background:
             with self.reporting(prepared):
                 self._snapshot(prepared)
                 workers()  # No thread can be started once the interpreter is exiting.
-                prepared.group.queue()
-                self._last = _in_thread(run, lambda: save(prepared))
+                if prepared.ranks and prepared.listing:
+                    prepared.ranks.queue(commit.run, commit.step)
+                self._last = _in_thread(commit.run, lambda: save(prepared))
             return self._last
 
     @contextmanager
     def reporting(self, prepared: Prepared) -> Iterator[None]:
-        """Around the next save, raise the last one's failure if nobody has heard of it.
+        """Wrap a save, and raise the previous `save_async`'s error if the program has not seen it.
 
-        In a job that comes afterwards. Other ranks may have heard of it and gone on, and if this
-        one left out a save, its next would be joined with theirs.
+        A collective save completes first. The other ranks may have seen the error and gone on, and
+        if this rank left out the save, its next save would be joined with theirs.
         """
         last = self._last
-        if prepared.group.size == 1:
+        if not prepared.listing:
             self.finish()
         yield
         if last and last.unheard:
@@ -73,7 +77,7 @@ class Background:
             with collector_paused():
                 prepared.captured = self._snapshots.take(prepared.captured)
         except Exception as error:
-            if prepared.group.size == 1:
+            if not prepared.listing:
                 raise
             prepared.refusal = error
 

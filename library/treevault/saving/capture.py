@@ -7,11 +7,12 @@ from treevault.objects.codecs import Shards
 from treevault.objects.flatten import Flat, Live, flatten
 from treevault.transfer.sources import Source
 from treevault.transfer.writer import Writer
-from treevault_schemas.errors import InvalidInput
+from treevault_schemas.errors import InvalidInput, Unsupported
 from treevault_schemas.manifest.content import Content
 from treevault_schemas.tree.arrays import Array
 from treevault_schemas.tree.nodes import map_leaves
 from treevault_schemas.tree.paths import leaves_with_paths
+from treevault_schemas.tree.shards import check_cover
 
 Captured: TypeAlias = Source | Shards
 
@@ -44,16 +45,19 @@ class _Captures(Mapping[Live, Captured]):
         return len(self._arrays)
 
 
-def capture_all(flat: Flat) -> Mapping[Live, Captured]:
+def capture_all(flat: Flat, alone: bool = True) -> Mapping[Live, Captured]:
     """Get the bytes of each array, uncopied. An array that is unfit is added to the faults.
 
     Capturing an array that spans processes may be collective, so that is done now, in this thread.
+    `alone` says that no other process will add its shards.
     """
     captured, causes = _Captures(flat.arrays), {}
     for live in flat.arrays:
         try:
             if is_spread(live):
-                captured.early[live] = capture(live)
+                captured.early[live] = held = capture(live)
+                if alone and isinstance(held, Shards):
+                    _check_whole(live, held)
         except InvalidInput as error:
             causes[live] = str(error)
     if causes:
@@ -62,6 +66,16 @@ def capture_all(flat: Flat) -> Mapping[Live, Captured]:
             (path, causes[leaf]) for path, leaf in places if type(leaf) is Live and leaf in causes
         ]
     return captured
+
+
+def _check_whole(live: Live, shards: Shards) -> None:
+    try:
+        check_cover(live.form.shape, [shard[:2] for shard in shards.held])
+    except InvalidInput as gap:
+        raise Unsupported(
+            f"this is only one rank's share of a sharded array ({gap}); save from all ranks that "
+            "hold it, before the process group is destroyed"
+        ) from None
 
 
 def write_array(writer: Writer, live: Live, captured: Captured) -> Array:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, TypedDict
 
 from treevault_schemas.errors import InvalidInput
-from treevault_schemas.runs.checkpoints import Commit
+from treevault_schemas.runs.checkpoints import Checkpoint, Commit, as_ref
 from treevault_schemas.tree.scalars import decode_meta, encode_meta
 
 
@@ -20,7 +20,7 @@ class Labels(TypedDict, total=False):
     """Replace a step that exists with other content."""
     force: bool
     """Let `overwrite` replace a step that is tagged."""
-    parent: str | None
+    parent: str | Checkpoint | None
     """The ref of the checkpoint that this one was made from."""
 
 
@@ -32,7 +32,7 @@ def commit_for(
     tags: Iterable[str] = (),
     overwrite: bool = False,
     force: bool = False,
-    parent: str | None = None,
+    parent: str | Checkpoint | None = None,
 ) -> Commit:
     """Check the labels, and copy them so that later changes to the arguments do not count."""
     try:
@@ -45,21 +45,26 @@ def commit_for(
     return Commit(
         run,
         step=step,
-        metrics={name: _number(name, value) for name, value in (metrics or {}).items()},
+        metrics=_flat_metrics(metrics or {}),
         meta=decode_meta(encode_meta(dict(meta or {}))),
         tags=(tags,) if isinstance(tags, str) else tuple(dict.fromkeys(tags or ())),
         overwrite=overwrite,
         force=force,
-        parents=() if parent is None else (parent,),
+        parents=() if parent is None else (str(as_ref(parent)),),
     )
 
 
-def commit_or_refusal(run: str, labels: Labels) -> tuple[Commit, InvalidInput | None]:
-    """Check the labels, but leave the raising to `prepare`, which knows whether ranks must hear."""
+def commit_or_refusal(run: str, step: Any, *labels: Any) -> tuple[Commit, InvalidInput | None]:
+    """Check the arguments of `commit_for`, and return an error for `prepare` to raise.
+
+    In a collective save, a rank with bad labels still has to meet the others at its run and step.
+    """
+    commit = Commit(run)
     try:
-        return commit_for(run, **labels), None
+        commit = commit_for(run, step)
+        return commit_for(run, step, *labels), None
     except InvalidInput as refusal:
-        return Commit(run), refusal
+        return commit, refusal
 
 
 def label_changes(
@@ -70,6 +75,23 @@ def label_changes(
     given = {**metrics, **dict.fromkeys(removed, 0)} if metrics and removed else metrics
     checked = commit_for("run", None, given, meta)
     return {**checked.metrics, **dict.fromkeys(removed)}, dict(checked.meta)
+
+
+def _flat_metrics(metrics: Mapping[str, Any], prefix: str = "") -> dict[str, float]:
+    """Turn the metrics into floats, and join the names of nested ones.
+
+    >>> _flat_metrics({"train": {"loss": 2}, "lr": 0.1})
+    {'train/loss': 2.0, 'lr': 0.1}
+    """
+    flat: dict[str, float] = {}
+    for key, value in metrics.items():
+        name = f"{prefix}{key}" if prefix else key
+        is_nested = isinstance(value, Mapping) and prefix.count("/") < 8
+        found = _flat_metrics(value, f"{name}/") if is_nested else {name: _number(name, value)}
+        for twice in found.keys() & flat.keys():
+            raise InvalidInput(f"the metric {twice!r} is given twice")
+        flat |= found
+    return flat
 
 
 def _number(name: str, value: Any) -> float:

@@ -11,12 +11,12 @@ from treevault_schemas.tree.shards import check_cover
 
 
 class Held(NamedTuple):
-    """The boxes that one rank holds. A list that many arrays have is sent only once."""
+    """The boxes that one rank holds. A list of boxes that many arrays have is sent only once."""
 
     choices: Sequence[Sequence[Json]]
     """The distinct lists of boxes, each sorted."""
     chosen: Sequence[int]
-    """For each array, the index of its list in `choices`."""
+    """For each of the rank's arrays, the index of its list in `choices`."""
 
     @classmethod
     def of(cls, boxes: Iterable[Iterable[Box]]) -> "Held":
@@ -26,27 +26,44 @@ class Held(NamedTuple):
 
 
 Twins = dict[int, list[tuple[int, bool]]]
-"""By array, for each box of a rank: its place in the layout, and whether this rank stores it. Only
-arrays with a box that several ranks hold are listed."""
+"""For each array of which several ranks hold the same box, and for each of one rank's boxes: the
+box's place in the layout, and whether this rank stores it."""
 
 
 def lay_out(
-    arrays: Sequence[tuple[str, Shape]], ranks: Sequence[Held]
+    arrays: Sequence[tuple[str, Shape]], ranks: Sequence[tuple[tuple[int, ...], Held]]
 ) -> tuple[list[Layout], list[Twins]]:
-    """Return each array's layout and each rank's twins. The lowest rank with a box stores it."""
-    known: dict[tuple[Shape, tuple[int, ...]], _LaidOut] = {}
+    """Return each array's layout and each rank's twins. The lowest rank with a box stores it.
+
+    Each rank gives the indexes in `arrays` of the arrays that it has, and its boxes of those.
+    """
+    # Ranks with the same arrays, and then arrays with the same boxes, are worked out only once.
+    alike: dict[tuple[int, ...], list[int]] = {}
+    for rank, (numbers, _) in enumerate(ranks):
+        alike.setdefault(numbers, []).append(rank)
+    holders: list[list[tuple[int, tuple[int, ...]]]] = [[] for _ in arrays]
+    for numbers, members in alike.items():
+        columns = zip(*(ranks[rank][1].chosen for rank in members), strict=True)
+        for number, column in zip(numbers, columns, strict=True):
+            holders[number].append((members[0], column))
+    peers = {members[0]: members for members in alike.values()}
+
+    known: dict[object, _LaidOut] = {}
     layouts, gaps = [], []
     twins: list[Twins] = [{} for _ in ranks]
-    columns = zip(*(held.chosen for held in ranks), strict=True)
-    for number, ((path, shape), column) in enumerate(zip(arrays, columns, strict=True)):
-        if (shape, column) not in known:
-            boxes = [held.choices[choice] for held, choice in zip(ranks, column, strict=True)]
-            known[shape, column] = _lay_out(shape, boxes)
-        layout, places, gap = known[shape, column]
+    for number, (path, shape) in enumerate(arrays):
+        if (key := (shape, *holders[number])) not in known:
+            boxes = {
+                rank: ranks[rank][1].choices[choice]
+                for first, column in holders[number]
+                for rank, choice in zip(peers[first], column, strict=True)
+            }
+            known[key] = _lay_out(shape, boxes)
+        layout, places, gap = known[key]
         layouts.append(layout)
         gaps += [(path, gap)] if gap else []
-        for own, found in zip(twins, places, strict=False):
-            own[number] = found
+        for rank, found in places.items():
+            twins[rank][number] = found
     if gaps:
         raise TreeMismatch.at_each("nothing was saved: the ranks' shards do not add up", gaps)
     return layouts, twins
@@ -54,21 +71,21 @@ def lay_out(
 
 class _LaidOut(NamedTuple):
     layout: Layout
-    twins: list[list[tuple[int, bool]]]
+    twins: dict[int, list[tuple[int, bool]]]
     """Each rank's twins of this array. It is empty if no box is held twice."""
     gap: str
 
 
-def _lay_out(shape: Shape, ranks: Sequence[Sequence[Json]]) -> _LaidOut:
-    held = [[(tuple(start), tuple(size)) for start, size in boxes] for boxes in ranks]
-    owners = {box: rank for rank in reversed(range(len(held))) for box in held[rank]}
+def _lay_out(shape: Shape, ranks: dict[int, Sequence[Json]]) -> _LaidOut:
+    held = {rank: [(tuple(start), tuple(size)) for start, size in ranks[rank]] for rank in ranks}
+    owners = {box: rank for rank in sorted(held, reverse=True) for box in held[rank]}
     places = {box: place for place, box in enumerate(sorted(owners))}
     layout = Layout(list(places), [owners[box] for box in places])
     try:
         check_cover(shape, layout.boxes)
     except InvalidInput as error:
-        return _LaidOut(layout, [], str(error))
-    if sum(map(len, held)) == len(places):
-        return _LaidOut(layout, [], "")
-    twins = [[(places[box], owners[box] == rank) for box in own] for rank, own in enumerate(held)]
+        return _LaidOut(layout, {}, str(error))
+    if sum(map(len, held.values())) == len(places):
+        return _LaidOut(layout, {}, "")
+    twins = {rank: [(places[box], owners[box] == rank) for box in held[rank]] for rank in held}
     return _LaidOut(layout, twins, "")

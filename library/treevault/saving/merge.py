@@ -1,135 +1,91 @@
-"""What the ranks of a job have written, joined into one content, if they agree."""
+"""The second round of a group's save: rank 0 joins what the ranks have stored into one content."""
 
 import json
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import NamedTuple
 
+from treevault.saving.plan import Plan
+from treevault.saving.union import DISAGREE, Union
+from treevault.transfer.parts import attach_parts
+from treevault_schemas.chunks.reading import Fetch
 from treevault_schemas.errors import TreeMismatch
-from treevault_schemas.manifest.content import Content, decode_content, dumps, encode_content
-from treevault_schemas.manifest.parts import Layout
+from treevault_schemas.manifest.content import Content, decode_content
 from treevault_schemas.tree.arrays import Array
-from treevault_schemas.tree.nodes import LIST, Node, Tree
-from treevault_schemas.tree.paths import entry, select
-from treevault_schemas.tree.scalars import Json, encode_scalar, show
+from treevault_schemas.tree.nodes import LIST, Node
+from treevault_schemas.tree.paths import walk
+from treevault_schemas.tree.scalars import Json
 
-DISAGREE = "nothing was saved: the ranks disagree"
-_HINT = "; wrap state that is meant to differ in treevault.PerRank"
-
-
-@dataclass
-class Written:
-    """What one rank has stored."""
-
-    content: Content
-    """Its tree, in which an array that spans processes has no shards."""
-    part: tuple[str, str]
-    """The text and the digest of the part that lists those shards' chunks."""
-    twins: list[tuple[int, int, str]] = field(default_factory=list)
-    """The array, place and digest of each shard that another rank may hold too."""
-    findings: Json = None
+_NONE = Node(LIST, [])
 
 
-def encode_written(written: Written, per_rank: Sequence[str]) -> Json:
-    """Encode a rank's report. Its per-rank items go apart, so the rest is equal on most ranks."""
-    content, lists = written.content, [select(written.content.tree, path) for path in per_rank]
-    own = Content(Node(LIST, [node.children.pop() for node in lists]), content.types)
-    common = dumps(encode_content(content)).decode()
-    own_json = encode_content(own) if lists else None
-    return [common, own_json, written.part, written.twins, written.findings]
+class Report(NamedTuple):
+    """What one rank has stored, as JSON."""
+
+    common: str
+    """The manifest of its tree without per-rank items, and without chunks for sharded arrays and
+    buffers. As text, since most ranks have the same, which is then decoded only once."""
+    own: Json
+    """The manifest of a pair: the rank's per-rank items, and the buffers that it stored."""
+    part: Json
+    """Its part of the manifest, which lists the chunks of its shards, from `write_part`."""
+    twins: list[str]
+    """The digest of each of its shards that another rank may hold too."""
+    findings: Json
 
 
-def merge(
-    first: Written,
-    others: Iterable[Json],
-    per_rank: Sequence[str],
-    spread: Sequence[tuple[str, Layout]],
-) -> tuple[Content, list[tuple[str, str]], list[Json]]:
-    """Join rank 0's report with the others' encoded ones. Returns content, parts and findings.
+def merge(plan: Plan, reported: Iterable[Json], fetch: Fetch) -> tuple[Content, list[Json]]:
+    """Return the union of the ranks' trees, and their findings for the store."""
+    reports = [Report(*fields) for fields in reported]
+    firsts: dict[str, int] = {}
+    for rank, report in enumerate(reports):
+        firsts.setdefault(report.common, rank)
+    contents = {rank: _decode(json.loads(text), rank) for text, rank in firsts.items()}
+    types = {name: kind for own in contents.values() for name, kind in own.types.items()}
+    union = Union(types, set(plan.per_rank))
+    for rank, content in contents.items():
+        for name in (name for name, kind in content.types.items() if types[name] != kind):
+            union.faults.setdefault("", f"rank {rank} has another definition of {name}")
+    tree = union.join([(rank, content.tree) for rank, content in contents.items()])
+    faults = union.faults | _unequal_twins(plan, reports)
+    if faults:
+        raise TreeMismatch.at_each(DISAGREE, list(faults.items()))
 
-    `per_rank` has the paths of the lists that get an item from each rank, and `spread` the path and
-    the layout of each array that spans processes.
-    """
-    content, parts, findings = first.content, [first.part], []
-    merger, compared = _Merger(content, set(per_rank)), set()
-    lists = [select(content.tree, path) for path in per_rank]
-    digests = {(number, place): digest for number, place, digest in first.twins}
-    for rank, (common, own, part, twins, found) in enumerate(others, 1):
-        if common not in compared:
-            compared.add(common)
-            merger.compare(decode_content(json.loads(common), partial=True), rank)
-        for node, item in zip(lists, _own_items(own, rank), strict=True):
-            node.children.append(item)
-        for number, place, digest in twins:
-            if digests.setdefault((number, place), digest) != digest:
-                path, layout = spread[number]
-                start = list(layout.boxes[place][0])
-                merger.faults.setdefault(
-                    path, f"rank {rank} has other values for the shard at {start}"
-                )
-        parts.append(part)
-        findings.append(found)
-    if merger.faults:
-        raise TreeMismatch.at_each(DISAGREE, list(merger.faults.items()))
-    return replace(content, types=merger.types), parts, findings
+    places, buffers, by_rank = dict(walk(tree)), [], {}
+    for rank, report in enumerate(reports):
+        items, stored = _decode(report.own, rank).tree.children if report.own else (_NONE, _NONE)
+        buffers.append(stored.children)
+        for path, item in zip(plan.per_rank, items.children, strict=True):
+            places[path].children.append(item)
+    for path, holders in plan.buffers.items():
+        array, values = places[path], {r: buffers[at][i].data for r, (at, i) in holders.items()}
+        array.data = values[min(values)]
+        if len(set(holders.values())) > 1:
+            each = (values.get(rank, array.data) for rank in range(len(reports)))
+            by_rank[array] = [Array(array.form, data) for data in each]
+    parts = [report.part for report in reports]
+    attach_parts(parts, fetch, [places[path] for path in plan.sharded], plan.layouts)
+    content = replace(contents[0], tree=tree, types=types, by_rank=by_rank)
+    return content, [report.findings for report in reports]
 
 
-def _own_items(own: Json, rank: int) -> list[Tree]:
-    """Decode a rank's per-rank items. Their arrays share no memory with those of other ranks."""
-    if not own:
-        return []
-    content = decode_content(own)
+def _decode(manifest: Json, rank: int) -> Content:
+    """Decode one rank's manifest. Its arrays share no memory with those of other ranks."""
+    content = decode_content(manifest, partial=True)
     for array in content.arrays:
         if array.form.memory is not None:
             array.form = array.form._replace(memory=(rank << 32) + array.form.memory)
-    return list(content.tree.children)
+    return content
 
 
-class _Merger:
-    """Compares each rank's tree with rank 0's, and collects the types that they describe."""
-
-    def __init__(self, first: Content, per_rank: set[str]) -> None:
-        self._first, self._per_rank = first, per_rank
-        self.types = dict(first.types)
-        self.faults: dict[str, str] = {}
-
-    def compare(self, content: Content, rank: int) -> None:
-        for name, description in content.types.items():
-            if self.types.setdefault(name, description) != description:
-                self.faults.setdefault("", f"rank {rank} has another definition of {name}")
-        self._compare(self._first.tree, content.tree, "", rank)
-
-    def _compare(self, ours: Tree, theirs: Tree, path: str, rank: int) -> None:
-        if type(ours) is Node and type(theirs) is Node:
-            if path not in self._per_rank:
-                self._compare_nodes(ours, theirs, path, rank)
-        elif type(ours) is Array and type(theirs) is Array and ours.form[:2] == theirs.form[:2]:
-            if not ours.same_bytes(theirs):
-                cause = f"its values differ between rank 0 and rank {rank}{_HINT}"
-                self.faults.setdefault(path, cause)
-        elif {type(ours), type(theirs)} & {Node, Array} or repr(encode_scalar(ours)) != repr(
-            encode_scalar(theirs)
-        ):
-            self.faults.setdefault(
-                path, f"rank 0 has {_shown(ours)}, rank {rank} has {_shown(theirs)}{_HINT}"
-            )
-
-    def _compare_nodes(self, ours: Node, theirs: Node, path: str, rank: int) -> None:
-        entries = [entry(ours, index) for index in range(len(ours.children))]
-        others = {entry(theirs, index): child for index, child in enumerate(theirs.children)}
-        if (ours.type, ours.context) != (theirs.type, theirs.context):
-            self.faults.setdefault(
-                path, f"rank 0 has {_shown(ours)}, rank {rank} has {_shown(theirs)}"
-            )
-        for text, child in zip(entries, ours.children, strict=True):
-            if text in others:
-                self._compare(child, others.pop(text), path + text, rank)
-            else:
-                self.faults.setdefault(path + text, f"rank 0 has it, rank {rank} does not")
-        for text in others:
-            self.faults.setdefault(path + text, f"rank {rank} has it, rank 0 does not")
-
-
-def _shown(tree: Tree) -> str:
-    if type(tree) is Node:
-        return f"a {tree.type}" + (f" {tree.context!s:.80}" if tree.context else "")
-    return str(tree.form) if type(tree) is Array else f"{show(tree):.80}"
+def _unequal_twins(plan: Plan, reports: list[Report]) -> dict[str, str]:
+    digests: dict[tuple[int, int], str] = {}
+    faults: dict[str, str] = {}
+    for rank, (twins, report) in enumerate(zip(plan.twins, reports, strict=True)):
+        shards = [(number, place) for number, roles in twins.items() for place, _ in roles]
+        for (number, place), digest in zip(shards, report.twins, strict=True):
+            if digests.setdefault((number, place), digest) != digest:
+                start = list(plan.layouts[number].boxes[place][0])
+                cause = f"rank {rank} has other values for the shard at {start}"
+                faults.setdefault(plan.sharded[number], cause)
+    return faults

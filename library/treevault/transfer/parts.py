@@ -1,36 +1,36 @@
-"""Writing a manifest in parts: a rank lists its own chunks, and rank 0 stores the lists unread."""
+"""Writing a manifest in parts: each rank stores the list of its own shards' chunks."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import accumulate, chain
 
-from treevault.transfer.sources import Source
 from treevault.transfer.writer import Writer
-from treevault_schemas.chunks.chunk import CHUNK_SIZE, Buffer, Chunk
+from treevault_schemas.chunks.chunk import decode_sized, encode_sized
+from treevault_schemas.chunks.reading import Fetch
 from treevault_schemas.manifest.content import Content
 from treevault_schemas.manifest.parts import Layout, Part, Parts, encode_part
 from treevault_schemas.tree.arrays import Array, Sharded
 from treevault_schemas.tree.dtypes import numpy_dtype
+from treevault_schemas.tree.scalars import Json
 
-_PROBES = 8
+
+def write_part(writer: Writer, shards: Sequence[Array]) -> Json:
+    """Store the part that lists these shards' chunks, and return its record for `attach_parts`."""
+    writer.drain()
+    text, digest = encode_part([chunk for shard in shards for chunk in shard.chunks()])
+    stored = writer.text(text.encode())
+    writer.drain()
+    return [list(map(encode_sized, stored.chunks())), digest]
 
 
-def store_parts(
-    writer: Writer,
-    parts: Sequence[tuple[str, str]],
-    arrays: Sequence[Array],
-    layouts: Sequence[Layout],
+def attach_parts(
+    records: Sequence[Json], fetch: Fetch, arrays: Sequence[Array], layouts: Sequence[Layout]
 ) -> None:
-    """Store each part's (text, digest), and make the arrays, which are sharded, read from them."""
-    if not arrays:
-        return
-    texts = [writer.text(text.encode()) for text, _ in parts]
-    writer.flush()
-    stored = Parts([Part(t.chunks(), digest) for t, (_, digest) in zip(texts, parts, strict=True)])
-    stored.fetch = writer.store.fetch
+    """Make the sharded arrays take their chunks from the stored parts."""
+    parts = Parts([Part(tuple(map(decode_sized, text)), digest) for text, digest in records])
+    parts.fetch = fetch
     for number, (array, layout) in enumerate(zip(arrays, layouts, strict=True)):
         assert isinstance(array.data, Sharded)
-        shards = stored.shards(number, layout, numpy_dtype(array.form.dtype).itemsize)
+        shards = parts.shards(number, layout, numpy_dtype(array.form.dtype).itemsize)
         array.data = replace(array.data, shards=shards)
 
 
@@ -39,24 +39,11 @@ def keep_parts(writer: Writer, original: Content, copies: Mapping[Array, Array])
     if original.parts is None:
         return
     ordered = sorted(original.parted.items(), key=lambda item: item[1].number)
-    chunks: list[list[Chunk]] = [[] for _ in original.parts.parts]
+    held: list[list[Array]] = [[] for _ in original.parts.parts]
     for array, shards in ordered:
         for part, shard in zip(shards.layout.parts, copies[array].shards, strict=True):
-            chunks[part] += shard.data
+            held[part].append(Array(array.form, shard.data))
+    records = [write_part(writer, shards) for shards in held]
+    writer.flush()
     arrays, layouts = [copies[a] for a, _ in ordered], [shards.layout for _, shards in ordered]
-    store_parts(writer, list(map(encode_part, chunks)), arrays, layouts)
-
-
-def probes(sources: list[Source], sizes: Sequence[int]) -> Iterator[Buffer]:
-    """Yield the first chunks of a few sources, by which a store finds a similar checkpoint.
-
-    A source that can be read only once is replaced in the list by one that starts over.
-    """
-    step = sum(sizes) / _PROBES
-    for index, end in enumerate(accumulate(sizes)):
-        if sizes[index] and (end - sizes[index] + step / 2) // step < (end + step / 2) // step:
-            rest, taken = iter(sources[index].buffers), list[Buffer]()
-            while sum(map(len, taken)) < CHUNK_SIZE and (buffer := next(rest, None)):
-                taken.append(buffer)
-            sources[index] = sources[index]._replace(buffers=chain(taken, rest))
-            yield memoryview(taken[0] if len(taken) == 1 else b"".join(taken))[:CHUNK_SIZE]
+    attach_parts(records, writer.store.fetch, arrays, layouts)

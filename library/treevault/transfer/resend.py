@@ -100,4 +100,6 @@ def _with_chunks(writer: Writer, content: Content, placed: Mapping[str, Chunk]) 
     new = {array: anew(array) for array in content.stored}
     keep_parts(writer, content, new)
     tree = map_leaves(lambda leaf: new[leaf] if type(leaf) is Array else leaf, content.tree)
-    return Content(tree, content.types, {name: new[file] for name, file in content.files.items()})
+    files = {name: new[file] for name, file in content.files.items()}
+    by_rank = {new[a]: [new[own] for own in each] for a, each in content.ranked.items()}
+    return Content(tree, content.types, files, by_rank)

@@ -94,17 +94,18 @@ class Writer:
                 with suppress(TreevaultError):  # It expires anyway; keep the first error in view.
                     self.store.release(self.upload)
 
-    def hasher(self) -> "Writer":
-        """A writer that stores nothing, and gives chunks that have only a hash and a size."""
-        hasher = Writer(self.store, limits=self.limits, invitation={})
+    @classmethod
+    def hasher(cls, store: Store) -> "Writer":
+        """Make a writer that stores nothing, and gives chunks that have only a hash and a size."""
+        hasher = cls(store, invitation={})
         hasher._put = _unplaced
         return hasher
 
-    def invite(self, ranks: int, probes: Iterable[Buffer]) -> list[Json]:
-        """An invitation for each rank, this one too. See `Upload.invite`."""
+    def invite(self, ranks: int) -> list[Json]:
+        """Make an invitation for each rank, this one too. See `Upload.invite`."""
         assert self._upload
         self._begun |= ranks > 1
-        return self._upload.invite(ranks, probes) if ranks > 1 else [None]
+        return self._upload.invite(ranks, ()) if ranks > 1 else [None]
 
     def findings(self) -> Json:
         return self._share.findings()
@@ -174,7 +175,7 @@ class Writer:
 
     def flush(self) -> None:
         """Wait until every chunk is durable in the store."""
-        self._drain()
+        self.drain()
         self._share.flush()
 
     def commit(self, commit: Commit, content: Content) -> Checkpoint:
@@ -185,7 +186,7 @@ class Writer:
             inline = self._small.pieces
             self._place(self._small, _unplaced(inline))
             self._small = _Batch()
-        self._drain()
+        self.drain()
         self._begun = True
         checkpoint = self._upload.commit(commit, content, inline)
         self._begun = False
@@ -246,7 +247,8 @@ class Writer:
             else:
                 array.data = (chunk,)
 
-    def _drain(self) -> None:
+    def drain(self) -> None:
+        """Wait until every Array has its chunks, which need not be durable yet."""
         self._submit(self._small)
         self._submit(self._large)
         while self._running:

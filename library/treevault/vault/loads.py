@@ -21,15 +21,24 @@ class Loads(Handle):
         path: str = "",
         like: Any = None,
         into: Any = None,
+        process_group: Any = None,
         **options: Unpack[LoadOptions],
     ) -> Any:
         """Load the tree that was saved, or its subtree at `path`.
 
         `like` gives classes, functions, dtypes and shardings for a new tree. `into` is filled where
         it is, and returned. `missing`, `extra`, `cast` and `rename` say how either may differ.
+        `process_group` makes the call collective: each rank's template may hold a part of the tree.
         """
         return load(
-            self.store, self._ref(ref), path, like, into, Options(**options), self.rank_timeout
+            self.store,
+            self._ref(ref),
+            path,
+            like,
+            into,
+            Options(**options),
+            self.rank_timeout,
+            process_group,
         )
 
     def files(self, ref: str) -> Files:

@@ -4,13 +4,15 @@ That is a treespec, a row for each leaf, and a list of chunks. A row is a scalar
 `{"$tie": <leaf number>}`, `[form]`, or `[form, {"mesh": …, "spec": …, "shards": [[start, shape],
 …]}]`, where `form` is an index into `forms`. Arrays, and then files, take their chunks from the
 list in order. An array that a job's ranks saved has `"layout"` and `"number"` in place of
-`"shards"`, and its chunks are in the manifest's parts.
+`"shards"`, and its chunks are in the manifest's parts. `"by_rank"` lists `[leaf number, ranks]` for
+each array that differed between ranks. Each rank's values take their chunks after the files.
 """
 
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain
 
 from treevault_schemas.chunks.chunk import (
     Chunk,
@@ -55,6 +57,8 @@ class Content:
     types: Types = field(default_factory=dict)
     files: Mapping[str, Array] = field(default_factory=dict)
     """The files beside the tree, each as an array of bytes."""
+    by_rank: Mapping[Array, Sequence[Array]] = field(default_factory=dict)
+    """Each rank's values of the buffers that differed between ranks. The tree has rank 0's."""
 
     @cached_property
     def leaves(self) -> list[Tree]:
@@ -65,15 +69,25 @@ class Content:
         """The tree's arrays, with tied ones listed once."""
         return list(dict.fromkeys([leaf for leaf in self.leaves if type(leaf) is Array]))
 
+    @cached_property
+    def ranked(self) -> dict[Array, Sequence[Array]]:
+        """The items of `by_rank` whose arrays are in the tree, in the tree's order."""
+        return (
+            {a: self.by_rank[a] for a in self.arrays if a in self.by_rank} if self.by_rank else {}
+        )
+
     @property
     def stored(self) -> list[Array]:
-        """All that has chunks: the arrays, and then the files."""
-        return [*self.arrays, *self.files.values()]
+        """All that has chunks: the arrays, the files, and then the values by rank."""
+        return [*self.arrays, *self.files.values(), *chain.from_iterable(self.ranked.values())]
 
     @cached_property
     def parted(self) -> dict[Array, PartedShards]:
-        """The arrays whose chunks stay in parts. Some of a manifest's arrays, or those of several
-        manifests, have no parts of their own, and so list their chunks like any others."""
+        """The arrays whose chunks are listed in parts.
+
+        Parts are kept only if the tree has all the arrays of one manifest's parts and no others.
+        Otherwise this is empty, and the sharded arrays list their chunks in the manifest itself.
+        """
         sharded = {array: array.shards for array in self.arrays if type(array.data) is Sharded}
         found = {a: shards for a, shards in sharded.items() if type(shards) is PartedShards}
         origins = {shards.parts for shards in found.values()}
@@ -187,13 +201,18 @@ def _encode_outline(content: Content) -> dict[str, Json]:
         return [form, mesh | {"shards": [[list(s.start), list(s.shape)] for s in data.shards]}]
 
     rows = [row(number, leaf) for number, leaf in enumerate(content.leaves)]
-    return {
-        "treespec": encode_treespec(content.tree, content.types),
-        "types": encode_types(content.types),
-        "forms": [encode_form(form) for form in forms],
-        "leaves": rows,
-        "files": {name: array.form.nbytes for name, array in content.files.items()},
-    } | parts
+    by_rank = [[first[array], len(each)] for array, each in content.ranked.items()]
+    return (
+        {
+            "treespec": encode_treespec(content.tree, content.types),
+            "types": encode_types(content.types),
+            "forms": [encode_form(form) for form in forms],
+            "leaves": rows,
+            "files": {name: array.form.nbytes for name, array in content.files.items()},
+        }
+        | parts
+        | ({"by_rank": by_rank} if by_rank else {})
+    )
 
 
 def decode_content(
@@ -216,9 +235,10 @@ def decode_content(
     reader.layouts.finish()
     check_file_names(data["files"])
     files = {name: reader.file(size) for name, size in data["files"].items()}
+    by_rank = reader.by_rank(data.get("by_rank", []))
     if reader.taken < len(data["chunks"]):
         raise InvalidInput("a manifest lists more chunks than its arrays and files have")
-    content = Content(tree, types, files)
+    content = Content(tree, types, files, by_rank)
     if (nbytes := content.nbytes + sum(data["files"].values())) > limits.checkpoint_bytes:
         raise TooLarge(f"the checkpoint has {nbytes} bytes; the limit is {limits.checkpoint_bytes}")
     return content

@@ -39,6 +39,19 @@ class Rows:
             raise InvalidInput("a file's size is a whole number")
         return Array(file_form(size), self._take(size))
 
+    def by_rank(self, rows: Json) -> dict[Array, list[Array]]:
+        found = {}
+        row: Json
+        for row in rows if type(rows) is list else [None]:
+            is_pair = (
+                type(row) is list and len(row) == 2 and _is_index(row[1], len(self.chunks) + 1)
+            )
+            array = self.read[row[0]] if is_pair and _is_index(row[0], len(self.read)) else None
+            if type(array) is not Array or type(array.data) is not tuple or not array.data:
+                raise InvalidInput("by_rank lists the leaf numbers of unsharded arrays, and counts")
+            found[array] = [Array(array.form, self._take(array.form.nbytes)) for _ in range(row[1])]
+        return found
+
     def next(self) -> Tree:
         if len(self.read) == len(self.rows):
             raise InvalidInput(f"the treespec has more leaves than the {len(self.rows)} given")

@@ -53,6 +53,18 @@ def disagree(location):
     treevault.open(location).save("failed", {"w": spread((2, 2), "x"), "n": jax.process_index()})
 
 
+def mapped(location):
+    """`pmap` gives arrays that are local to each process, so nothing shows that they differ."""
+    vault, found = treevault.open(location), []
+    for run, value in (("equal", 1), ("unequal", jax.process_index())):
+        try:
+            with patch.object(choice, "GRACE_SECONDS", 0):
+                found.append(vault.save(run, jax.pmap(abs)(np.full((2, 3), value))).ref)
+        except treevault.TreeMismatch:
+            found.append("refused")
+    return found
+
+
 def stay_away(location):
     if jax.process_index() == 0:
         treevault.open(location, rank_timeout=0.5).save("failed", spread((2, 2), "x"), step=0)

@@ -41,10 +41,12 @@ def test_an_unreduced_array_is_summed(local):
 
 
 def test_two_processes_save_and_load_together(local, tmp_path):
-    scenes = ("disagree", "save", "load", "stay_away")
+    scenes = ("disagree", "save", "load", "mapped", "stay_away")
     later = ("load_around_a_save", "shut_down_during_a_save")
     found = launch(JAX, "jax_ranks", 2, tmp_path / "local", *scenes, *later)
     assert found["shut_down_during_a_save"] == ["last@7"] * 2
+    equal, unequal = zip(*found["mapped"], strict=True)
+    assert equal == ("equal@0",) * 2 and "refused" in unequal and "unequal@1" not in unequal
     assert found["save"] == ["run@0"] * 2
     assert found["load"] == [[True, [True] * 4, rank] for rank in range(2)]
     assert ["['n']  rank 0 has 0, rank 1 has 1" in error for error in found["disagree"]] == [

@@ -9,11 +9,11 @@ import torch.distributed as dist
 
 import treevault
 from treevault.adapters.torch.group import StoreBoard
-from treevault.loading.agreement import agreed_reader
+from treevault.loading.agreement import chosen
 from treevault.ranks import choice
 from treevault.ranks.board import Job
-from treevault.ranks.group import PLAIN
 from treevault.ranks.meeting import Ranks
+from treevault.ranks.messages import PLAIN
 from treevault_schemas.runs.refs import Ref
 
 
@@ -45,7 +45,7 @@ def test_messages_of_any_size_arrive_and_leave_nothing_behind(store):
     jobs, values = start(store), ["", random.Random(0).randbytes(3 << 20).hex(), "b"]
     for _ in range(3):
         assert each(jobs, lambda job: save(job, values[job.rank]) == values) == [True] * 3
-    assert store.num_keys() == 2
+    assert store.num_keys() == 2 + len(jobs)
 
 
 @pytest.mark.parametrize("failing", range(3))
@@ -56,17 +56,12 @@ def test_an_error_on_one_rank_is_raised_on_all(store, failing):
 
 
 @pytest.mark.parametrize("away", range(3))
-def test_a_late_rank_never_joins_the_next_save(store, away):
+def test_after_a_missed_save_ranks_meet_again_only_at_a_named_step(store, away):
     jobs = start(store)
     errors = each([j for j in jobs if j.rank != away], lambda job: save(job, 1, timeout=0.1))
     assert [type(error) for error in errors] == [treevault.Unavailable] * 2
-
-    def program(job):
-        if job.rank == away:
-            assert "after the other ranks had given it up" in str(save(job, 1))
-        return save(job, 2)
-
-    assert each(jobs, program) == [[2, 2, 2]] * 3
+    for _ in range(2):
+        assert each(jobs, lambda job: "pass step=" in str(save(job, 2))) == [True] * 3
 
 
 @pytest.mark.parametrize("away", range(3))
@@ -83,7 +78,7 @@ def test_the_error_names_the_ranks_that_are_missing(store):
 
 def test_a_restarted_job_ignores_the_call_of_a_rank_0_that_was_killed(store):
     jobs = start(store)
-    jobs[0].board.put("call", b"stale")
+    jobs[0].board.put("save", b"stale")
     found = each(jobs, lambda job: time.sleep(0 if job.rank else 0.1) or save(job, job.rank))
     assert found == [[0, 1, 2]] * 3
 
@@ -91,7 +86,7 @@ def test_a_restarted_job_ignores_the_call_of_a_rank_0_that_was_killed(store):
 @pytest.fixture
 def load(monkeypatch):
     monkeypatch.setattr(choice, "GRACE_SECONDS", 0)
-    return lambda job, latest, timeout=30: Ranks(job, timeout).choose("run", "run", latest, "")
+    return lambda job, latest, timeout=30: choice.choose(job, "run", "run", latest, "", timeout)
 
 
 def test_later_ranks_take_the_first_ranks_choice_in_each_load(store, load):
@@ -132,15 +127,15 @@ def test_ranks_that_are_out_of_step_raise_and_do_not_mix(store, load):
 
 
 def test_ranks_agree_on_a_first_start_and_never_take_a_deletion_for_one(store, load, local):
-    a, b, _ = (Ranks(job, 30) for job in start(store))
+    a, b, _ = start(store)
     for group in (a, b):
         with pytest.raises(treevault.NotFound):
-            agreed_reader(local.store, Ref("run"), "", group)
+            chosen(local.store, Ref("run"), "", group, 30)
         local.save("run", 1)
-    agreed_reader(local.store, Ref("run"), "['w']", a).close()
+    chosen(local.store, Ref("run"), "['w']", a, 30).close()
     local.delete("run@1")
     with pytest.raises(treevault.Conflict, match="replaced or deleted"):
-        agreed_reader(local.store, Ref("run"), "['w']", b)
+        chosen(local.store, Ref("run"), "['w']", b, 30)
 
 
 def test_a_slow_rank_follows_the_others_from_one_vault_to_the_next(store, load, local, tmp_path):
@@ -148,7 +143,7 @@ def test_a_slow_rank_follows_the_others_from_one_vault_to_the_next(store, load, 
     with treevault.open(tmp_path / "empty") as empty:
         for job in start(store):
             with pytest.raises(treevault.NotFound):
-                agreed_reader(empty.store, Ref("run"), "", Ranks(job, 30))
-            with agreed_reader(local.store, Ref("run"), "", Ranks(job, 30)) as reader:
+                chosen(empty.store, Ref("run"), "", job, 30)
+            with chosen(local.store, Ref("run"), "", job, 30) as reader:
                 assert reader.checkpoint.step == 0
             local.save("run", 2)

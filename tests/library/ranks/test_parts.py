@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import threading
 from dataclasses import replace
 
 import numpy as np
@@ -14,11 +13,11 @@ import treevault
 from tests.damage import flip_a_bit, pack_file
 from tests.library.ranks.threads import Threads
 from tests.servers import Server
-from treevault.loading.agreement import agreed_reader
-from treevault.ranks import choice
-from treevault.transfer.parts import store_parts
+from treevault.loading.agreement import chosen
+from treevault.transfer.parts import attach_parts
 from treevault.transfer.reader import Reader
 from treevault.transfer.writer import Writer
+from treevault_schemas.chunks.chunk import encode_sized
 from treevault_schemas.errors import MissingChunks
 from treevault_schemas.manifest.content import Content, decode_content, dumps, encode_content
 from treevault_schemas.manifest.parts import encode_part
@@ -60,7 +59,6 @@ def test_equal_data_is_stored_once_and_small_changes_as_patches(any_job):
     assert job.save("run", TREE).new_bytes == 2 * noise(0).nbytes + 16
     assert job.save("run", TREE).new_bytes == 0
     assert job.save("run", changed).new_bytes < 2000
-    assert job.save("sweep", {"head": noise(2), "frozen": TREE["b"]}).new_bytes == noise(0).nbytes
     job.vault.delete("run@0"), job.vault.delete("run@1"), job.vault.gc()
     assert same(job.vault.load("run"), changed) and not job.vault.verify().damage
 
@@ -72,7 +70,7 @@ def test_whatever_reads_or_extends_a_checkpoint_works_on_one_in_parts(any_job, t
     any_job.save("run", TREE | {"a": 3 * TREE["a"]})
     vault.add_files("run@0", {"config.json": b"{}"})
     assert vault.inspect("run@0").content.parts and dict(vault.files("run@0"))
-    vault.average(["run@0", "run@1"], "mean")
+    vault.average(["run@0", "run@1"], "mean", exclude_files="*")
     assert np.allclose(vault.load("mean")["a"], 2 * TREE["a"])
     assert np.array_equal(vault.load("mean")["b"], TREE["b"])
     vault.export("run@0", tmp_path / "out.npz")
@@ -87,46 +85,18 @@ def test_a_rank_reads_only_its_own_part_and_makes_one_file(job, tmp_path):
     assert len(list((tmp_path / "local/packs").iterdir())) <= 3 + 3
 
     def program(store, group):
-        with agreed_reader(store, Ref("run"), "", group) as reader:
+        with chosen(store, Ref("run"), "", group.job, 30) as reader:
             rows = range(32 * group.rank, 32 * group.rank + 32)
             found = reader.array(reader.content.tree.children[0], (rows, range(1024)))
             assert np.array_equal(found, TREE["b"][rows])
-            return list(reader.content.parts._lines), store._opened._catalog is not None
+            return list(reader.content.parts._lines)
 
-    assert job.each(program) == [([0], True), ([1], False), ([2], False)]
-
-
-def test_a_ticket_is_good_only_while_its_run_is_unchanged(job, tmp_path, monkeypatch):
-    host, guest, _ = job.stores
-    absent = host.ticket("0" * 32, Ref("run"))
-    with pytest.raises(treevault.NotFound):
-        guest.redeem(absent)
-    job.vault.save("run", 1)
-    assert guest.redeem(absent) is None
-    for change in (
-        lambda v: v.save("run", 2),
-        lambda v: v.tag("run", "a"),
-        lambda v: v.delete("run@0"),
-    ):
-        ticket = host.ticket("0" * 32, Ref("run"))
-        job.vault.save("run2", 1)
-        assert guest.redeem(ticket).checkpoint == host.checkpoint(Ref("run"))
-        change(job.vault)
-        assert guest.redeem(ticket) is None
-    job.vault.save("run2", 1), host._ledger.snapshot()
-    assert guest.redeem(ticket) is None
-    with treevault.open(tmp_path / "other") as other:
-        assert other.store.redeem(host.ticket("0" * 32, Ref("run"))) is None
-    monkeypatch.setattr(choice, "NOTICE_SECONDS", 0)
-    alone = job.each(
-        lambda s, g: g.rank == 2 and agreed_reader(s, Ref("run"), "", g).checkpoint.step
-    )
-    assert alone[2] == 1
+    assert job.each(program) == [[0], [1], [2]]
 
 
 def test_a_checkpoint_that_is_deleted_stays_for_the_ranks_that_still_load_it(job):
     job.save("run", TREE)
-    readers = job.each(lambda store, group: agreed_reader(store, Ref("run"), "", group))
+    readers = job.each(lambda store, group: chosen(store, Ref("run"), "", group.job, 30))
     readers[0].close()
     job.vault.delete("run@0"), job.vault.gc()
     for reader in readers[1:]:
@@ -236,7 +206,13 @@ def test_a_commit_checks_what_the_parts_say(job, forge, error):
     parts = [encode_part(shard.data) for shard in old.shards]
     array = Array(old.form, replace(old.data, shards=()))
     with Writer(job.stores[0]) as writer:
-        store_parts(writer, [*parts[:2], forge(old.shards[2].data)], [array], [old.shards.layout])
+        parts[2] = forge(old.shards[2].data)
+        texts = [writer.text(text.encode()) for text, _ in parts]
+        writer.flush()
+        records = [
+            [list(map(encode_sized, t.chunks())), p[1]] for t, p in zip(texts, parts, strict=True)
+        ]
+        attach_parts(records, writer.store.fetch, [array], [old.shards.layout])
         with pytest.raises((treevault.InvalidInput, MissingChunks), match=error):
             writer.commit(Commit("forged"), Content(array))
     assert job.vault.checkpoints("forged") == []
@@ -269,26 +245,3 @@ def manifest(tmp_path_factory):
     with Threads(tmp_path_factory.mktemp("parts"), 3) as job:
         job.save("run", TREE)
         return dumps(encode_content(job.vault.inspect("run").content))
-
-
-@pytest.mark.slow
-def test_more_ranks_than_postgresql_has_connections(tmp_path):
-    import psycopg
-
-    from tests.storage.services import Postgres
-
-    with Postgres() as postgres:
-        catalog = postgres.database()
-        with Threads(tmp_path, 3, catalog) as job:
-            job.save("run", TREE)
-            assert [store._opened._catalog for store in job.stores[1:]] == [None] * 2
-            engine = job.stores[0]._ledger.catalog.database.engine
-            engine.dispose()
-            assert len(job.stores[1].checkpoints("run").items) == 1
-            assert all(record.dbapi_connection is None for record in engine.pool._pool.queue)
-            others = []
-            with pytest.raises(psycopg.OperationalError, match="too many clients"):
-                while True:
-                    others.append(psycopg.connect(catalog))
-            threading.Timer(0.5, lambda: [other.close() for other in others]).start()
-            assert len(job.stores[2].checkpoints("run").items) == 1

@@ -8,8 +8,8 @@ import torch
 
 import treevault
 from tests.library.ranks.threads import Threads
-from treevault.ranks.meeting import Ranks
-from treevault.saving import prepare
+from treevault.ranks import choice
+from treevault.ranks.claims import Claim
 from treevault.saving.snapshot import Snapshots
 
 
@@ -17,11 +17,11 @@ from treevault.saving.snapshot import Snapshots
 def train(tmp_path, monkeypatch):
     """Runs `program(vault, rank)` on two ranks, and gives the trees that were saved, by step."""
     own = threading.local()
-    monkeypatch.setattr(prepare, "current_group", lambda _: Ranks(own.job, 3))
+    monkeypatch.setattr("treevault.objects.job.current_job", lambda: getattr(own, "job", None))
 
-    def train(program):
+    def train(program, timeout=30):
         def run(store, group):
-            own.job, vault = group.job, treevault.Vault(store)
+            own.job, vault = group.job, treevault.Vault(store, rank_timeout=timeout)
             program(vault, group.rank)
             with suppress(treevault.TreevaultError):
                 vault._background.finish()
@@ -45,7 +45,7 @@ def test_ranks_meet_again_after_one_skipped_saves_that_the_other_waits_in(
                 with suppress(treevault.TreeMismatch, treevault.Unavailable):
                     getattr(vault, call)("run", treevault.PerRank(step), step=step)
 
-    assert train(program) == {step: [step, step] for step in [0, *range(skipped[-1] + 2, 6)]}
+    assert train(program, 3) == {step: [step, step] for step in [0, *range(skipped[-1] + 2, 6)]}
 
 
 @pytest.mark.parametrize("call", ["save", "save_async"])
@@ -108,3 +108,103 @@ def test_per_rank_values_may_come_in_any_order(train):
         vault.save("run", {key: treevault.PerRank(f"{key}{rank}") for key in keys})
 
     assert train(program) == {0: {"a": ["a0", "a1"], "b": ["b0", "b1"]}}
+
+
+def test_a_rank_that_skips_a_background_save_without_a_step_never_joins_it_later(train):
+    training_step = threading.Barrier(2)
+
+    def program(vault, rank):
+        for step in range(3):
+            training_step.wait()
+            if (rank, step) != (1, 1):
+                vault.save_async("run", treevault.PerRank(step)).add_done_callback(
+                    lambda done: done.exception()
+                )
+
+    assert all(first == second for first, second in train(program, 0.5).values())
+
+
+def test_a_checkpoint_is_the_union_of_the_ranks_dicts(train):
+    def program(vault, rank):
+        weights = {"gate": torch.ones(2), f"expert{rank}": torch.full((2,), rank), "norm": 1}
+        vault.save("run", {"model": weights, "own": treevault.PerRank(rank)})
+        with pytest.raises(treevault.TreeMismatch, match=r"\['losses'\].*of 1 items"):
+            vault.save("run", {"losses": [1] * (1 + rank), "own": treevault.PerRank(rank)})
+
+    (tree,) = train(program).values()
+    assert list(tree["model"]) == ["gate", "expert0", "expert1", "norm"]
+    assert tree["model"]["expert1"].tolist() == [1, 1]
+
+
+def test_optimizer_groups_are_joined_by_their_settings(train):
+    def state(*groups):
+        groups = [{"lr": torch.tensor(lr), "params": list(names)} for lr, names in groups]
+        return [{"state": {}, "param_groups": groups}, treevault.PerRank(0)]
+
+    def program(vault, rank):
+        vault.save("run", state((3, "c"), (2, "d")) if rank else state((1, "a"), (2, "b")))
+        with pytest.raises(treevault.TreeMismatch, match=r"\['param_groups'\]\[0\]\['lr'\]"):
+            vault.save("run", state((rank, "a")))
+
+    groups = train(program)[0][0]["param_groups"]
+    assert [(g["lr"], "".join(g["params"])) for g in groups] == [(1, "a"), (2, "bd"), (3, "c")]
+
+
+@pytest.mark.parametrize("call", ["save", "save_async"])
+@pytest.mark.parametrize("named", [False, True])
+def test_ranks_that_each_save_an_equal_tree_make_one_checkpoint(train, call, named):
+    def program(vault, rank):
+        for step in range(3):
+            labels = {"step": step if named else None, "metrics": {"rank": rank}}
+            getattr(vault, call)("run", {"w": torch.full((2,), step)}, **labels)
+        assert vault.checkpoints("run")[-1].step == 2
+
+    assert [tree["w"][0] for tree in train(program).values()] == [0, 1, 2]
+
+
+@pytest.mark.parametrize("first", range(2))
+@pytest.mark.parametrize("labels", [{}, {"step": 0, "overwrite": True}])
+def test_a_rank_that_comes_later_with_another_tree_is_refused(train, monkeypatch, first, labels):
+    monkeypatch.setattr(choice, "GRACE_SECONDS", 0)
+    done = threading.Event()
+
+    def program(vault, rank):
+        if rank == first:
+            vault.save("run", rank, **labels), done.set()
+            return
+        done.wait()
+        with pytest.raises(treevault.TreeMismatch, match="process_group=") as error:
+            vault.save("run", rank, **labels)
+        assert "overwrite" not in str(error.value) and "rollback" not in str(error.value)
+
+    assert train(program) == {0: first}
+
+
+def test_ranks_that_save_different_trees_at_once_save_nothing(train, monkeypatch):
+    compare, joined = Claim.compare, threading.Event()
+    monkeypatch.setattr(Claim, "compare", lambda *given: joined.wait() and compare(*given))
+    join = Claim._join
+    monkeypatch.setattr(
+        Claim,
+        "_join",
+        lambda claim, rank, digest: join(claim, rank, lambda: joined.set() or digest()),
+    )
+
+    def program(vault, rank):
+        with pytest.raises(treevault.TreeMismatch, match="nothing was saved"):
+            vault.save("run", torch.full((2,), rank))
+
+    assert train(program) == {}
+
+
+def test_all_ranks_may_save_after_rank_0_has_saved_alone(train):
+    together = threading.Barrier(2)
+
+    def program(vault, rank):
+        for step in () if rank else range(2):
+            vault.save("run", step)
+        together.wait()
+        assert vault.save("run", 2, tags=[] if rank else ["final"]).step == 2
+        assert rank or vault.checkpoints("run")[2].tags == ("final",)
+
+    assert train(program) == {0: 0, 1: 1, 2: 2}

@@ -18,7 +18,7 @@ from treevault_schemas.tree.paths import select
 
 FAILURES = {
     "values_differ": ["TreeMismatch", "['rng']", "['epoch']", "PerRank"],
-    "trees_differ": ["TreeMismatch", "['ema']", "rank 2 has it"],
+    "trees_differ": ["TreeMismatch", "['ema']", "rank 2 has a builtins.list"],
     "steps_differ": ["TreeMismatch", "disagree on the step"],
     "one_cannot_save": ["Unsupported", "rank 1", "['log']"],
 }
@@ -68,7 +68,7 @@ def two(url, four, directory):
         "dcp_load_around_a_save",
         "load_around_a_save",
         "files_from_rank_0",
-        "without_the_catalog",
+        "in_a_directory",
         "no_gloo_network",
         "a_rank_stays_away",
         "save_again",
@@ -185,12 +185,11 @@ def test_dcp_with_cached_plans_has_a_new_upload_for_each_save(two, saved):
         assert ("late" in tree) == (step > 1)
 
 
-def test_only_rank_0_opens_the_catalog_and_equal_shards_are_stored_once(two, directory):
-    first, second = two["without_the_catalog"]
-    assert (first[:2], second[:2]) == ([True, True], [False, True])
-    assert first[2][0] > WHOLE[:64].nbytes and first[2][1:] == [0, 0]
+def test_equal_shards_are_stored_once_in_a_directory(two, directory):
+    for same, (first, second) in two["in_a_directory"]:
+        assert same and first > WHOLE[:64].nbytes and second == 0
     with treevault.open(directory) as vault:
-        assert vault.inspect("dcp").checkpoint.new_bytes < 1000 and not vault.verify().damage
+        assert vault.inspect("run@2").checkpoint.new_bytes < 1000 and not vault.verify().damage
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")

@@ -12,24 +12,19 @@ from treevault.objects.flatten import flatten
 from treevault.ranks.board import Job
 from treevault.ranks.meeting import Ranks
 from treevault.saving.capture import capture_all
+from treevault.saving.plan import Listing
 from treevault.saving.prepare import Prepared
 from treevault.saving.save import save
 from treevault.transfer.sources import source_of
 from treevault_schemas.runs.checkpoints import Commit
 from treevault_schemas.tree.arrays import Sharded
-from treevault_storage.repository import Repository
 
 
 class Threads:
-    def __init__(self, location, size, catalog=None):
+    def __init__(self, location, size):
         board = StoreBoard(dist.HashStore())
         self.jobs = [Job(board, rank, size) for rank in range(size)]
-        self.stores = [
-            treevault.open(location).store
-            if str(location).startswith("http")
-            else Repository(location, catalog, guest=rank > 0)
-            for rank in range(size)
-        ]
+        self.stores = [treevault.open(location).store for _ in range(size)]
         self.vault = treevault.Vault(self.stores[0])
 
     def __enter__(self):
@@ -67,9 +62,8 @@ class Threads:
                     for cut in cuts
                 ]
                 captured[lives[name]] = Shards(Sharded(()), held)
-            spread = {lives[name]: f"[{name!r}]" for name in sharded}
-            return save(
-                store, Prepared(flat, group, captured, {}, spread), Commit(run, step), False, True
-            )
+            listing = Listing({lives[name]: [f"[{name!r}]"] for name in sharded})
+            prepared = Prepared(flat, captured, {}, group, listing)
+            return save(store, prepared, Commit(run, step), False, True)
 
         return self.each(program)[0]

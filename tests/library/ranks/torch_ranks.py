@@ -120,7 +120,7 @@ def values_differ(location):
 
 
 def trees_differ(location):
-    failing(location, {"ema": 1} if dist.get_rank() == 2 else {})
+    failing(location, {"ema": [1] if dist.get_rank() == 2 else {}})
 
 
 def steps_differ(location):
@@ -128,7 +128,7 @@ def steps_differ(location):
 
 
 def one_cannot_save(location):
-    failing(location, {"log": object() if dist.get_rank() == 1 else None})
+    failing(location, {"log": object() if dist.get_rank() == 1 else None}, step=1)
 
 
 def rank_0_alone(location):
@@ -212,19 +212,19 @@ def dcp_cached_plans(location):
     return list(dict.fromkeys(uploads))
 
 
-def without_the_catalog(location):
-    """Whether this rank has opened it, after saves and loads in a directory."""
+def in_a_directory(location):
+    """Whether a load gives what was saved, and the new bytes of each save."""
     with treevault.open(os.environ["DIRECTORY"]) as vault:
         state, new_bytes = dcp_state(1) | {"big": spread(WHOLE[:64], line(), Shard(0))}, []
         with suppress(treevault.NotFound):
             vault.load("run", into=state)
-        for run in ("run", "run", "other"):
+        for run in ("run", "run"):
             new_bytes.append(vault.save(run, state).new_bytes)
         vault.load("run", into=state)
-        dcp.save(state, storage_writer=VaultWriter(vault, "dcp"))
-        dcp.load(state, storage_reader=VaultReader(vault, "dcp"))
+        dcp.save(state, storage_writer=VaultWriter(vault, "run"))
+        dcp.load(state, storage_reader=VaultReader(vault, "run"))
         same = torch.equal(state["big"].full_tensor(), WHOLE[:64])
-        return [vault.store._opened._catalog is not None, same, new_bytes]
+        return [same, new_bytes]
 
 
 def dcp_state(scale):

@@ -7,7 +7,7 @@ from jax.tree_util import PyTreeDef
 
 from treevault.adapters.jax import pytree, values
 from treevault.adapters.jax.arrays import JaxArrays
-from treevault.adapters.jax.group import current_group
+from treevault.adapters.jax.group import current_job
 from treevault.objects.codecs import Adapter, Zeros
 from treevault_schemas.tree.dtypes import numpy_dtype
 
@@ -23,5 +23,5 @@ ADAPTER = Adapter(
     class_named=pytree.class_named,
     codec_for=pytree.codec_for,
     refine=pytree.refine,
-    group=current_group,
+    job=current_job,
 )

@@ -8,20 +8,18 @@ import jax
 
 from treevault.adapters.jax.private import coordination_client, shut_down_under
 from treevault.ranks.board import Job
-from treevault.ranks.meeting import Ranks
 from treevault_schemas.errors import Unavailable
 
 
-def current_group(timeout: float) -> Ranks | None:
-    if not (jax.distributed.is_initialized() and jax.process_count() > 1):
-        return None
-    return Ranks(_job_of(coordination_client()), timeout)
+def current_job(process_group: Any) -> Job | None:
+    is_up = process_group is None and jax.distributed.is_initialized() and jax.process_count() > 1
+    return _job_of(coordination_client()) if is_up else None
 
 
 @lru_cache(maxsize=1)
 def _job_of(client: Any) -> Job:
     job = Job(ServiceBoard(client), jax.process_index(), jax.process_count())
-    shut_down_under(job.saving)  # A background save needs the service until it has committed.
+    shut_down_under(job.turns["save"])  # A background save needs the service until it commits.
     return job
 
 

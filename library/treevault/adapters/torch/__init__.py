@@ -7,7 +7,7 @@ import torch
 
 from treevault.adapters.torch import pytree, special, subclasses, tracking, values
 from treevault.adapters.torch.arrays import TorchArrays, region_of
-from treevault.adapters.torch.group import current_group
+from treevault.adapters.torch.group import current_job
 from treevault.objects.codecs import Adapter, Zeros
 
 ADAPTER = Adapter(
@@ -26,6 +26,8 @@ ADAPTER = Adapter(
     codec_for=pytree.codec_for,
     live_arrays_of=tracking.live_arrays_of,
     state_template=tracking.state_template,
+    is_split=tracking.is_split,
+    buffers_of=tracking.buffers_of,
     global_rng=tracking.GLOBAL_RNG,
-    group=current_group,
+    job=current_job,
 )

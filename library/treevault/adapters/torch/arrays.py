@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from treevault.adapters.layout import dense_order
-from treevault.adapters.torch import dtensor, memory, special
+from treevault.adapters.torch import dtensor, memory, sharded_tensor, special
 from treevault.objects.codecs import Destination, NodeCodec, Region, Shards
 from treevault.objects.values import freeze, thaw
 from treevault.transfer.boxes import Selection
@@ -21,13 +21,15 @@ from treevault_schemas.tree.scalars import decode_scalar, encode_scalar
 
 class TorchArrays:
     def owns(self, cls: type) -> bool:
-        return cls is torch.Tensor or cls is torch.nn.Parameter or dtensor.is_dtensor_class(cls)
+        return cls is torch.Tensor or cls is torch.nn.Parameter or _is_sharded_class(cls)
 
     def special(self, value: Any) -> NodeCodec | None:
-        return special.codec_of(value)
+        return None if sharded_tensor.is_its_class(type(value)) else special.codec_of(value)
 
     def form(self, value: Any, attributes: bool = True) -> Form:
         dtype = memory.NAMES.get(value.dtype)
+        if dtype and sharded_tensor.is_its_class(type(value)):
+            return Form(dtype, tuple(value.shape), "torch")
         if dtype is None or value.layout is not torch.strided or value.is_nested:
             layout = "nested" if value.is_nested else value.layout
             raise Unsupported(f"a {layout} tensor of {value.dtype} cannot be saved")
@@ -53,11 +55,13 @@ class TorchArrays:
         )
 
     def is_abstract(self, value: Any) -> bool:
-        return bool(value.is_meta)
+        return not sharded_tensor.is_its_class(type(value)) and bool(value.is_meta)
 
     def identity(self, value: Any) -> Hashable | None:
         if dtensor.is_dtensor_class(type(value)):
             return dtensor.identity(value)
+        if sharded_tensor.is_its_class(type(value)):
+            return id(value)
         if not value.numel() or value.is_meta:
             return None
         view = (
@@ -72,6 +76,8 @@ class TorchArrays:
         return value.data_ptr() or id(value), _interned(view)
 
     def capture(self, value: Any) -> Source | Shards:
+        if sharded_tensor.is_its_class(type(value)):
+            return sharded_tensor.capture(value)
         return (
             dtensor.capture(value)
             if dtensor.is_dtensor_class(type(value))
@@ -79,9 +85,13 @@ class TorchArrays:
         )
 
     def spans_processes(self, value: Any) -> bool:
+        if sharded_tensor.is_its_class(type(value)):
+            return True
         return dtensor.is_dtensor_class(type(value)) and value.device_mesh.size() > 1
 
     def placement(self, like: Any) -> Hashable:
+        if sharded_tensor.is_its_class(type(like)):
+            return id(like)
         return (like.device_mesh, like.placements) if dtensor.is_dtensor_class(type(like)) else None
 
     def check(self, form: Form, like: Any, device: Any) -> None:
@@ -104,6 +114,8 @@ class TorchArrays:
 
     def allocate(self, form: Form, like: Any, device: Any) -> Destination:
         dtype = memory.DTYPES[form.dtype]
+        if sharded_tensor.is_its_class(type(like)):
+            return self.overwrite(sharded_tensor.empty_like(like, dtype))
         if dtensor.is_dtensor_class(type(like)) and not like.is_meta:
             # `DTensor.from_local` would move a shard that is offloaded to the mesh's GPU.
             new = torch.empty_like(like.detach(), dtype=dtype)
@@ -120,10 +132,16 @@ class TorchArrays:
         return _destination(tensor, None, lambda: _flagged(tensor, form))
 
     def is_writable(self, value: Any) -> bool:
+        if sharded_tensor.is_its_class(type(value)):
+            return True
         spread = any(n > 1 and s == 0 for n, s in zip(value.shape, value.stride(), strict=True))
         return not value.is_meta and not spread
 
     def overwrite(self, value: Any) -> Destination:
+        if sharded_tensor.is_its_class(type(value)):
+            shards = (_destination(*part, None) for part in sharded_tensor.local_parts(value))
+            return Destination([part for shard in shards for part in shard.parts], lambda: value)
+
         def finish() -> Any:
             if not value.is_inference():  # Autograd has to notice, as it would a `copy_`.
                 torch.autograd.graph.increment_version(value)
@@ -138,10 +156,14 @@ class TorchArrays:
 
 
 def region_of(tensor: torch.Tensor) -> Region | None:
-    if dtensor.is_dtensor_class(type(tensor)) or not tensor.data_ptr():
+    if _is_sharded_class(type(tensor)) or not tensor.data_ptr():
         return None
     strides = tuple(stride * tensor.element_size() for stride in tensor.stride())
     return Region(str(tensor.device), tensor.data_ptr(), strides, tensor.is_conj(), tensor.is_neg())
+
+
+def _is_sharded_class(cls: type) -> bool:
+    return dtensor.is_dtensor_class(cls) or sharded_tensor.is_its_class(cls)
 
 
 @lru_cache(maxsize=256)

@@ -119,7 +119,7 @@ def _tied_to(module: Module, keys: Container[Any]) -> set[str]:
 
 
 def _is_meta(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.is_meta
+    return isinstance(value, torch.Tensor) and value.device.type == "meta"
 
 
 def _is_shaped(value: Any) -> bool:

@@ -249,7 +249,7 @@ class _Resume:
 
     def _groups_template(self, faults: Faults) -> list[Any]:
         template: list[Any] = [AsSaved() for _ in self.groups]
-        settings = [_comparable_settings(group) for group in self.groups]
+        settings = [comparable_settings(group) for group in self.groups]
         # Another kind of optimizer has other settings, and would ignore the state or fail later.
         defaults = [key for key in self.optimizer.defaults if key not in _SWITCHES]
         for number, group in enumerate(self.current["param_groups"]):
@@ -289,7 +289,7 @@ def _parameters(optimizer: Optimizer, state: Any) -> parameter_names.Parameters 
     return dict(zip(ids, parameters, strict=True)) if len(ids) == len(parameters) else None
 
 
-def _comparable_settings(group: Tree) -> dict[Any, Tree]:
+def comparable_settings(group: Tree) -> dict[Any, Tree]:
     return {
         key: map_leaves(lambda leaf: leaf.fingerprint() if type(leaf) is Array else leaf, value)
         for key, value in saved_items(group).items()

@@ -47,3 +47,8 @@ def loading_code(module: torch.nn.Module) -> list[Any]:
 
 def has_load_hooks(optimizer: Any) -> bool:
     return bool(getattr(optimizer, "_optimizer_load_state_dict_pre_hooks", None))
+
+
+def is_consolidated(zero: Any) -> bool:
+    """Tell whether `consolidate_state_dict` has gathered a ZeRO optimizer's state on this rank."""
+    return bool(zero._all_state_dicts)

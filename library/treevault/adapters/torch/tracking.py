@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from treevault.adapters.torch import fsdp, split
 from treevault.adapters.torch.modules import module_template
 from treevault.adapters.torch.offload import module_state
 from treevault.adapters.torch.optimizers import named_state, optimizer_template, scheduler_template
@@ -13,12 +14,21 @@ from treevault_schemas.tree.nodes import Tree
 
 
 def state_of(obj: Any) -> Any:
+    if type(obj) is list or split.gives_a_share(obj):
+        return split.state_of(obj if type(obj) is list else [obj])
+    if (model := fsdp.model_of(obj)) is not None:
+        return fsdp.state_of(obj, model)
     if isinstance(obj, torch.nn.Module):
         return module_state(obj)
     return named_state(obj) if isinstance(obj, torch.optim.Optimizer) else None
 
 
 def state_template(obj: Any, saved: Tree, rules: LoadRules) -> StateTemplate | None:
+    if type(obj) is list or split.is_zero(obj):
+        return split.state_template(obj if type(obj) is list else [obj], saved, rules)
+    model = fsdp.model_of(obj)
+    if model is not None and (state := fsdp.state_template(obj, model, saved, rules)):
+        return state
     if isinstance(obj, torch.nn.Module):
         return module_template(obj, saved, rules)
     if isinstance(obj, torch.optim.Optimizer):
@@ -28,7 +38,20 @@ def state_template(obj: Any, saved: Tree, rules: LoadRules) -> StateTemplate | N
     return None
 
 
+def is_split(obj: Any) -> bool:
+    return split.gives_a_share(obj) or (
+        isinstance(obj, torch.nn.Module) and fsdp.model_of(obj) is not None
+    )
+
+
+def buffers_of(obj: Any) -> list[torch.Tensor]:
+    buffers = obj.buffers() if isinstance(obj, torch.nn.Module) else ()
+    return [b for b in buffers if type(b) is torch.Tensor and b.layout is torch.strided]
+
+
 def live_arrays_of(obj: Any) -> Any:
+    if isinstance(obj, torch.nn.Module) and is_split(obj):
+        return dict(obj.named_parameters())  # Its `state_dict()` would gather the whole model.
     if isinstance(obj, torch.nn.Module):
         return obj.state_dict()
     if isinstance(obj, torch.optim.Optimizer):

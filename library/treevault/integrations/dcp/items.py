@@ -1,38 +1,23 @@
 """The items of DCP's plans: written by each rank, and joined into a tree by the coordinator."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
 from torch.distributed.checkpoint.planner import WriteItem, WriteItemType
 
 from treevault.adapters.torch import dtensor, memory
 from treevault.objects.adapters import framework_named
 from treevault.saving.capture import write_tree
 from treevault.saving.layouts import Held, lay_out
-from treevault.transfer.parts import probes, store_parts
-from treevault.transfer.sources import Source
+from treevault.transfer.parts import attach_parts, write_part
 from treevault.transfer.writer import Writer
-from treevault_schemas.chunks.chunk import Buffer
 from treevault_schemas.manifest.content import Content, decode_content, dumps, encode_content
-from treevault_schemas.manifest.parts import Box, encode_part
+from treevault_schemas.manifest.parts import Box
 from treevault_schemas.tree.arrays import Array, Form, Sharded
 from treevault_schemas.tree.nodes import DICT, LIST, Node, Tree
 from treevault_schemas.tree.scalars import Json
 from treevault_schemas.tree.types import Description
-
-
-def probes_of(items: Sequence[WriteItem], planner: Any) -> Iterator[Buffer]:
-    def buffers(item: WriteItem) -> Iterator[Buffer]:
-        tensor = planner.resolve_data(item).detach()
-        if framework_named("torch").special(tensor) is None and type(tensor) is torch.Tensor:
-            memory.check_memory(tensor)
-            yield from memory.source(tensor).buffers
-
-    tensors = [(item, item.tensor_data) for item in items if item.tensor_data]
-    sizes = [data.chunk.sizes.numel() * data.properties.dtype.itemsize for _, data in tensors]
-    return probes([Source(buffers(item)) for item, _ in tensors], sizes)
 
 
 def write_items(writer: Writer, items: Sequence[WriteItem], planner: Any) -> Json:
@@ -58,6 +43,7 @@ def write_items(writer: Writer, items: Sequence[WriteItem], planner: Any) -> Jso
             name = item.index.fqn
             value = planner.resolve_data(item) if item.tensor_data else planner.state_dict[name]
             whole[name] = write_tree(writer, value, name)
+    part = write_part(writer, shards)
     writer.hand_over()
     types = {name: text for content in whole.values() for name, text in content.types.items()}
     trees = {name: content.tree for name, content in whole.items()}
@@ -65,7 +51,7 @@ def write_items(writer: Writer, items: Sequence[WriteItem], planner: Any) -> Jso
         encode_content(Content(_dict(trees), types)),
         dumps(encode_content(Content(_dict(sharded)))),
         Held.of(boxes.values()),
-        encode_part([chunk for shard in shards for chunk in shard.chunks()]),
+        part,
         writer.findings(),
     ]
 
@@ -87,16 +73,13 @@ def join_items(
             names_in[sharded] = arrays.keys
     names = sorted({name for listed in names_in.values() for name in listed})
 
-    def held_by(report: Json) -> Held:
-        _, sharded, (choices, chosen), *_ = report or (None, b"", ([], []))
-        own = dict(zip(names_in.get(sharded, ()), chosen, strict=True))
-        return Held([*choices, ()], [own.get(name, len(choices)) for name in names])
-
-    shapes = [(name, by_name[name].form.shape) for name in names]
-    layouts, _ = lay_out(shapes, list(map(held_by, reports)))
+    places = {name: number for number, name in enumerate(names)}
+    numbers = {text: tuple(map(places.__getitem__, own)) for text, own in names_in.items()}
+    held = [(numbers[r[1]], Held(*r[2])) if r else ((), Held((), ())) for r in reports]
+    layouts, _ = lay_out([(name, by_name[name].form.shape) for name in names], held)
     writer.hear([report[4] for report in reports if report])
-    parts = [report[3] if report else encode_part([]) for report in reports]
-    store_parts(writer, parts, [by_name[name] for name in names], layouts)
+    parts = [report[3] if report else write_part(writer, []) for report in reports]
+    attach_parts(parts, writer.store.fetch, [by_name[name] for name in names], layouts)
     root: dict[Any, Any] = {}
     for name, path in paths.items():
         level = root

@@ -20,19 +20,17 @@ from torch.futures import Future
 
 from treevault.adapters.torch.memory import DTYPES
 from treevault.adapters.torch.private import set_in_state_dict
-from treevault.loading.agreement import agreed_reader
+from treevault.loading.agreement import open_pinned
 from treevault.loading.load import load_subtrees
 from treevault.loading.pending import target
 from treevault.objects.adapters import framework_named
-from treevault.objects.job import current_group
 from treevault.transfer.boxes import box
 from treevault.transfer.plan import Target
 from treevault.transfer.reader import Reader
 from treevault.vault import Vault
-from treevault_schemas.errors import Conflict, InvalidInput, NotFound, Unsupported
+from treevault_schemas.errors import Conflict, InvalidInput, Unsupported
 from treevault_schemas.manifest.content import Content
-from treevault_schemas.runs.refs import Ref
-from treevault_schemas.store import Manifest
+from treevault_schemas.runs.checkpoints import Checkpoint
 from treevault_schemas.tree.arrays import Array
 from treevault_schemas.tree.nodes import LIST, Node, Tree
 from treevault_schemas.tree.types import Types, describe
@@ -43,17 +41,21 @@ _Path = tuple[str | int, ...]
 class VaultReader(StorageReader):
     """The `storage_reader` with which `dcp.load` reads the checkpoint at `ref`.
 
-    If `ref` names nothing, this raises NotFound at once, where `dcp.load` would wrap it.
-    Where a save lands while the ranks open `ref`, all load what the first of them found.
+    All ranks of the `process_group` that `dcp.load` is given load the checkpoint that the first
+    rank of that group found, even if a save lands while they open `ref`.
+
+    Args:
+        vault: The vault to read from.
+        ref: The checkpoint, such as "llama" or "llama@400".
+
+    Raises:
+        NotFound: `ref` names nothing. This is raised at once, since `dcp.load` would wrap it.
     """
 
-    def __init__(self, vault: Vault, ref: str) -> None:
+    def __init__(self, vault: Vault, ref: str | Checkpoint) -> None:
         self._store = vault.store
-        group = current_group(vault.rank_timeout)
-        with agreed_reader(vault.store, vault._ref(ref), "", group) as reader:
-            self.checkpoint, self._entries = reader.checkpoint, _by_name(reader.content)
-            self._manifest = Manifest(reader.checkpoint, reader.content)
-            self._shared = reader.shared_lease
+        manifest = vault.store.manifest(vault._ref(ref))
+        self.checkpoint, self._entries = manifest.checkpoint, _by_name(manifest.content)
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         if checkpoint_id is not None:
@@ -75,17 +77,16 @@ class VaultReader(StorageReader):
         pass
 
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
-        return replace(plan, storage_data=self.checkpoint.id)
+        return replace(plan, storage_data=self.checkpoint.pinned)
 
     def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
-        if len({plan.storage_data for plan in plans}) > 1:
-            raise Conflict("the ranks opened different checkpoints; name the step in the ref")
-        return plans
+        return [replace(plan, storage_data=plans[0].storage_data) for plan in plans]
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
         tensors = [item for item in plan.items if item.type is LoadItemType.TENSOR]
         others = [item for item in plan.items if item.type is not LoadItemType.TENSOR]
-        with self._open() as reader:
+        with open_pinned(self._store, plan.storage_data) as reader:
+            self._switch_to(reader)
             values = load_subtrees(
                 reader, [(item.dest_index.fqn, self._stored(item)) for item in others]
             )
@@ -103,19 +104,15 @@ class VaultReader(StorageReader):
         done.set_result(None)
         return done
 
-    def _open(self) -> Reader:
-        if self._shared:
-            return Reader(self._store, self._manifest, self._shared)
-        changed = Conflict(f"{self.checkpoint.ref} was replaced or deleted after it was opened")
-        try:
-            reader = Reader(self._store, Ref(self.checkpoint.run, self.checkpoint.step))
-        except NotFound:
-            raise changed from None
-        if reader.checkpoint.id != self.checkpoint.id:
-            reader.close()
-            raise changed
-        self._entries = _by_name(reader.content)
-        return reader
+    def _switch_to(self, reader: Reader) -> None:
+        """Read from the group's checkpoint, for which the plan made from this rank's must hold."""
+        planned, self._entries = self.read_metadata(), _by_name(reader.content)
+        if self.read_metadata() != planned:
+            raise Conflict(
+                f"the ranks opened {self.checkpoint.ref} and {reader.checkpoint.ref}, which hold "
+                "different trees; name the step in the ref"
+            )
+        self.checkpoint = reader.checkpoint
 
     def _stored(self, item: ReadItem) -> Tree:
         return self._entries[item.storage_index.fqn][1]

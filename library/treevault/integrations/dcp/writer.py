@@ -4,23 +4,22 @@ import json
 import os
 import time
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any, Unpack
+from typing import Any
 
 from torch.distributed.checkpoint.metadata import Metadata
 from torch.distributed.checkpoint.planner import SavePlan, SavePlanner
 from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
 from torch.futures import Future
 
-from treevault.adapters.torch.group import current_group
-from treevault.integrations.dcp.items import join_items, probes_of, write_items
+from treevault.adapters.torch.group import current_job
+from treevault.integrations.dcp.items import join_items, write_items
 from treevault.ranks.board import Job
-from treevault.saving.labels import Labels, commit_for
+from treevault.saving.labels import commit_for
 from treevault.transfer.writer import Writer
 from treevault.vault import Vault
-from treevault_schemas.chunks.chunk import Buffer
 from treevault_schemas.errors import InvalidInput, Unavailable, Unsupported
 from treevault_schemas.runs.checkpoints import Checkpoint
 from treevault_schemas.store import HOLD_SECONDS
@@ -30,11 +29,25 @@ from treevault_schemas.tree.scalars import Json
 class VaultWriter(StorageWriter):
     """The `storage_writer` with which `dcp.save` saves to a run.
 
-    It takes the labels of `Vault.save`. On the coordinator, `checkpoint` is what it saved.
+    The arguments after `vault` are those of `Vault.save`. After the save, `checkpoint` holds the
+    new checkpoint on DCP's coordinator.
     """
 
-    def __init__(self, vault: Vault, run: str, **labels: Unpack[Labels]) -> None:
-        self._vault, self._commit = vault, commit_for(run, **labels)
+    def __init__(
+        self,
+        vault: Vault,
+        run: str,
+        *,
+        step: Any = None,
+        metrics: Mapping[str, Any] | None = None,
+        meta: Mapping[str, Any] | None = None,
+        tags: Iterable[str] = (),
+        parent: str | Checkpoint | None = None,
+        overwrite: bool = False,
+        force: bool = False,
+    ) -> None:
+        self._vault = vault
+        self._commit = commit_for(run, step, metrics, meta, tags, overwrite, force, parent)
         self._upload, self._ranks, self._is_coordinator = "", 1, False
         self.checkpoint: Checkpoint | None = None
 
@@ -73,7 +86,7 @@ class VaultWriter(StorageWriter):
             invitation=invitation,
         ) as writer:
             if self._is_coordinator and self._ranks > 1:
-                self._invite(writer, probes_of(plan.items, planner), part)
+                self._invite(writer, part)
             report = write_items(writer, plan.items, planner)
         results = [WriteResult(i.index, i.tensor_storage_size() or 0, None) for i in plan.items]
         done: Future[list[WriteResult]] = Future()
@@ -103,23 +116,24 @@ class VaultWriter(StorageWriter):
             raise InvalidInput(f"the coordinator is not saving to the run {self._commit.run!r}")
         return part, posted.decode()
 
-    def _invite(self, writer: Writer, probes: Iterable[Buffer], own: int) -> None:
+    def _invite(self, writer: Writer, own: int) -> None:
         invitations: list[Json] = [{}] * self._ranks
         try:
-            invitations = writer.invite(self._ranks, probes)
+            invitations = writer.invite(self._ranks)
         finally:  # The other ranks hear of a failure from DCP, once they have written.
             for part in set(range(self._ranks)) - {own}:
                 _job().send(f"dcp/{writer.upload}/{part}", json.dumps(invitations[part]).encode())
 
 
 def _job() -> Job:
-    ranks = current_group(0)
-    assert ranks, "DCP has several ranks only in a job"
-    return ranks.job
+    """Return the world. Only its board is used, which the ranks of any process group can reach."""
+    job = current_job(None)
+    assert job, "DCP has several ranks only in a job"
+    return job
 
 
 def _invitation(upload: str, part: int) -> Json:
-    """Wait for what the coordinator has found in the catalog, which only it opens."""
+    """Wait until the coordinator has begun the upload, and return its invitation."""
     look = partial(_job().receive, f"dcp/{upload}/{part}", remove=True)
     message = _job().poll(look, time.monotonic() + HOLD_SECONDS)
     if message is None:

@@ -78,7 +78,7 @@ def test_a_manifest_that_fits_its_chunks_is_written_as_it_was_read():
         (manifest([10], [HASH[:32], 0, 0, 11]), "cannot lie in the range"),
         (manifest([10], [HASH[:32], 0, -1, 10]), "cannot lie in the range"),
         (manifest([10], [HASH[:32], 0, 0, 10] * 2), "cannot lie in the range"),
-        (manifest([10], [HASH[:32], 0, 0, 5] * 14), "up to 12 bases"),
+        (manifest([10], [HASH[:32], 0, 0, 5] * 17), "up to 15 bases"),
         (manifest([10], [HASH[:32], 1, 0, 10]), "an index into packs"),
         (manifest([10], [HASH, 0, 0, 10]), "32 lower-case hex digits"),
         (manifest([CHUNK_SIZE + 1], [HASH, 0, 0, CHUNK_SIZE]), "need 2 chunks"),

@@ -4,12 +4,13 @@ A copy is kept only while it pays: while its chunk changes, and changes little. 
 only a sample stays, which tells when a copy would pay again.
 """
 
+import threading
 from collections import deque
 from dataclasses import dataclass
 
 import numpy as np
 
-from treevault_schemas.chunks.chunk import Buffer, Piece
+from treevault_schemas.chunks.chunk import Piece, chunk_hash
 from treevault_schemas.chunks.encodings import make_patch, mostly_equal, sample_of
 from treevault_schemas.limits import GiB
 
@@ -30,36 +31,48 @@ class _Last:
 
 
 class Copies:
-    """The copies by slot. One save uses them at a time, and no two of its threads share a slot."""
+    """One save's copies, by slot. It takes those of the run's last save, and leaves its own.
 
-    def __init__(self) -> None:
-        self._last: dict[str, _Last] = {}
+    No two threads of a save share a slot, and a save never again touches a copy that it has left.
+    """
+
+    def __init__(self, runs: "CopiesByRun", run: str) -> None:
+        self._runs, self._run = runs, run
         self._now: dict[str, _Last] = {}
+        self._taken: dict[str, _Last] | None = None
         self._on_trust = 0
 
-    def start(self) -> None:
-        """Begin a save. What the one before did not use is dropped."""
-        self._last, self._now, self._on_trust = self._now, {}, 0
+    @property
+    def _last(self) -> dict[str, _Last]:
+        """The last save's copies. They are taken late, so that a small save leaves them alone."""
+        with self._runs.lock:
+            if self._taken is None:
+                self._taken = self._runs.hand_over(self._run, self)
+            return self._taken
 
     def patch(self, piece: Piece, base: str) -> bytes | None:
         """Make the piece's patch on the chunk with the hash `base`, if a copy of that is here."""
         last = self._last.get(piece.slot)
-        if last and last.data and last.hash == base and _is_near(last, piece):
-            return make_patch(last.data, piece.data, piece.width)
-        return None
+        if not (last and last.data and last.hash == base and _is_near(last, piece)):
+            return None
+        data = _copy(piece, None) if piece.volatile else piece.data
+        return make_patch(last.data, data, piece.width) if data else None
 
-    def keep(self, piece: Piece, hash: str) -> None:
+    def keep(self, piece: Piece) -> None:
         last = self._last.pop(piece.slot, None)
-        if last and last.hash == hash:
+        if last and last.hash == piece.hash:
             last.idle += 1
             last.data = last.data if last.idle < _IDLE_SAVES else None
             self._now[piece.slot] = last
             return
-        if last is None:
+        if last:
+            pays = _is_near(last, piece)
+        else:
+            # A save straight from the program's arrays uses no memory until a copy is seen to pay.
             self._on_trust += len(piece.data)
-        pays = _is_near(last, piece) if last else self._on_trust <= _ON_TRUST
-        data = _copy(piece.data, last.data if last else None) if pays else None
-        self._now[piece.slot] = _Last(hash, sample_of(piece.data), data)
+            pays = self._on_trust <= _ON_TRUST and not piece.volatile
+        data = _copy(piece, last.data if last else None) if pays else None
+        self._now[piece.slot] = _Last(piece.hash, sample_of(piece.data), data)
 
 
 class CopiesByRun:
@@ -68,22 +81,32 @@ class CopiesByRun:
     def __init__(self) -> None:
         self._recent: deque[str] = deque(maxlen=_TURNS)
         self._copies: dict[str, Copies] = {}
+        self.lock = threading.Lock()
 
     def for_save(self, run: str) -> Copies:
+        return Copies(self, run)
+
+    def hand_over(self, run: str, new: Copies) -> dict[str, _Last]:
+        """Give the run's copies, and keep `new` in their place."""
         if self._recent and run not in self._recent:
-            # It takes over the last run's copies, so that a sweep never holds more than one tree.
+            # A new run takes the last run's copies, so a sweep never holds more than one tree.
             self._copies = {run: self._copies[self._recent[-1]]}
         self._recent.append(run)
         self._copies = {name: own for name, own in self._copies.items() if name in self._recent}
-        return self._copies.setdefault(run, Copies())
+        last, self._copies[run] = self._copies.get(run), new
+        return last._now if last else {}
 
 
 def _is_near(last: _Last, piece: Piece) -> bool:
     return mostly_equal(last.sample, sample_of(piece.data), piece.width)
 
 
-def _copy(data: Buffer, spare: memoryview | None) -> memoryview:
-    """Copy the data, if possible into `spare`, which costs no page faults."""
-    copy = np.frombuffer(spare, np.uint8) if spare else np.empty(len(data), np.uint8)
-    copy[:] = np.frombuffer(data, np.uint8)
-    return copy.data
+def _copy(piece: Piece, spare: memoryview | None) -> memoryview | None:
+    """Copy the piece, if possible into `spare`, which costs no page faults.
+
+    Returns None if the program has changed the piece since it was hashed. The server cannot check a
+    patch, so a patch made from other bytes would spoil the checkpoint.
+    """
+    copy = np.frombuffer(spare, np.uint8) if spare else np.empty(len(piece.data), np.uint8)
+    copy[:] = np.frombuffer(piece.data, np.uint8)
+    return None if piece.volatile and chunk_hash(copy.data) != piece.hash else copy.data

@@ -39,8 +39,6 @@ class RemoteUpload:
         query = {"run": run} | ({} if part is None else {"part": str(part)})
         self._query = f"?{urlencode(query)}" if run else ""
         self._duplicates = Duplicates()
-        if copies:
-            copies.start()
 
     def look_up(
         self, wanted: Sequence[tuple[str, int, str]]
@@ -55,7 +53,7 @@ class RemoteUpload:
         if self._copies:
             for piece in hashed:
                 if len(piece.data) >= SMALL_LEAF:
-                    self._copies.keep(piece, piece.hash)
+                    self._copies.keep(piece)
         return chunks
 
     def flush(self) -> None:

@@ -24,7 +24,7 @@ from treevault_schemas.tree.nodes import map_leaves
 
 
 def save(
-    store: Store, prepared: Prepared, commit: Commit, compress: bool, repeats: bool = False
+    store: Store, prepared: Prepared, commit: Commit, compress: bool, repeats: bool = True
 ) -> Checkpoint:
     new_writer = partial(Writer, store, run=commit.run, repeats=repeats, compress=compress)
     if prepared.ranks and prepared.listing:

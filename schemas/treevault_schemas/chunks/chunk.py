@@ -143,10 +143,9 @@ def decode_chunk(row: Json, size: int, pack_of: Callable[[Json], str] = check_pa
         )
     base = decode_chunk(row[4:], size, pack_of) if len(row) > 4 else None
     offset, stored = row[2], row[3]
+    longest = size - 1 if base else size if size < SMALL_LEAF else 2 * size  # With a shortcut.
     if not (
-        type(offset) is type(stored) is int
-        and 0 <= offset < MAX_OFFSET
-        and 0 < stored < (size if base else 2 * size)
+        type(offset) is type(stored) is int and 0 <= offset < MAX_OFFSET and 0 < stored <= longest
     ):
         raise InvalidInput(f"a chunk of {size} bytes cannot lie in the range that is given for it")
     return Chunk(check_hash(row[0], size), size, pack_of(row[1]), offset, stored, base)

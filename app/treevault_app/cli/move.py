@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, cast
 
 import typer
 
@@ -23,6 +23,7 @@ from treevault_app.cli.options import (
     parse_metrics,
 )
 from treevault_app.cli.output import print_json, say
+from treevault_schemas.errors import InvalidInput
 from treevault_schemas.json.dataclasses import encode
 from treevault_schemas.runs.refs import check_run, parse_ref
 
@@ -31,12 +32,11 @@ SideCatalog = Annotated[str | None, typer.Option(metavar="URL", help="As --catal
 
 def import_file(
     file: Annotated[
-        Path,
+        str,
         typer.Argument(
             metavar="FILE",
-            exists=True,
-            help="safetensors, npz, .pt or flax msgpack; a model's folder; "
-            "a Trainer's or Orbax's checkpoint, or their folder of steps.",
+            help="A path, or an s3:// or gs:// URL: safetensors, npz, .pt or flax msgpack; "
+            "a model's folder; a checkpoint of a trainer, DCP or Orbax, or their folder of steps.",
         ),
     ],
     run: RunArgument,
@@ -54,6 +54,8 @@ def import_file(
     json: AsJson = False,
 ) -> None:
     """Save another tool's checkpoint in a run. Of a folder of steps, save those that are new."""
+    if "://" not in file and not Path(file).expanduser().exists():
+        raise InvalidInput(f"{file} does not exist")
     run, metrics = check_run(run), parse_metrics(metric)
     with open_vault(vault, catalog, create=True) as opened:
         before = {checkpoint.id for checkpoint in opened.checkpoints(run)}
@@ -91,8 +93,17 @@ def export(
     ],
     *,
     path: Subtree = "",
+    format: Annotated[
+        str | None, typer.Option(metavar="NAME", help="dcp or orbax, or instead of FILE's suffix.")
+    ] = None,
+    dtype: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Cast floating arrays, as to bfloat16.")
+    ] = None,
+    exclude_file: Annotated[
+        list[str] | None, typer.Option(metavar="PATTERN", help="Leave these files out of a folder.")
+    ] = None,
     optimizer: Annotated[
-        bool, typer.Option("--optimizer", help="Give a Trainer's folder what a resume needs.")
+        bool, typer.Option("--optimizer", help="Give a trainer's folder what a resume needs.")
     ] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace FILE.")] = False,
     vault: Location,
@@ -102,7 +113,16 @@ def export(
     """Write a checkpoint to a file, or to a folder that from_pretrained loads."""
     with open_vault(vault, catalog) as opened:
         found = opened.store.checkpoint(parse_ref(ref)).ref
-        opened.export(found, file, path=path, optimizer=optimizer, overwrite=overwrite)
+        opened.export(
+            found,
+            file,
+            path=path,
+            format=cast(Any, format),
+            dtype=dtype,
+            optimizer=optimizer,
+            exclude_files=exclude_file or (),
+            overwrite=overwrite,
+        )
     written = Path(file).expanduser()
     nbytes = sum(part.stat().st_size for part in [written, *written.rglob("*")] if part.is_file())
     if json:

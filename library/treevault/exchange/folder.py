@@ -1,44 +1,35 @@
-"""The folder that a checkpoint stands for, as a plan that reads no array. It needs no torch."""
+"""The folder that a checkpoint stands for. Planning it reads no array and needs no torch."""
 
 import json
+from collections.abc import Sequence
 from typing import NamedTuple, TypeGuard
 
 from treevault.exchange import trainer
-from treevault.exchange.models.conventions import (
-    MODULES,
-    by_module,
-    check_peft,
-    unwrapped,
-    with_dtype_of,
-)
+from treevault.exchange.casts import CastReader
+from treevault.exchange.models.conventions import Companions, as_model, match_dtype
 from treevault.exchange.models.file_names import (
-    CONFIG,
-    PIPELINE,
     WEIGHTS_FILE,
     WEIGHTS_PATH,
     index_name,
     is_index,
     joined_name,
-    parse_config,
     safetensors_name,
-    usual_name,
-    without_variant,
 )
 from treevault.exchange.models.find_weights import find_weights, locate_weights, named_tensors
+from treevault.exchange.pickles import deepspeed
 from treevault.exchange.suffixes import is_torch
 from treevault.formats.safetensors import METADATA, tensors_file
 from treevault.formats.virtual_file import VirtualFile, stored_file
+from treevault.transfer.files import without
 from treevault.transfer.reader import Reader
 from treevault_schemas.errors import Unsupported
-from treevault_schemas.limits import MiB
 from treevault_schemas.manifest.files import check_file_names
 from treevault_schemas.tree.arrays import Array
 from treevault_schemas.tree.nodes import DICT, Node, Tree, descendants, form_of
-from treevault_schemas.tree.paths import entry
+from treevault_schemas.tree.paths import locate
 
 SHARD_BYTES = 40 * 10**9
 """Weights past this size are cut into shards: huggingface_hub downloads no file over 50 GB."""
-_LARGEST_CONFIG = 16 * MiB
 
 
 class _Weights(NamedTuple):
@@ -47,32 +38,39 @@ class _Weights(NamedTuple):
     metadata: dict[str, str]
 
 
-def folder_of(reader: Reader, path: str = "") -> dict[str, VirtualFile]:
-    """List the files of the model, without what only a resume needs."""
+def folder_of(
+    reader: Reader, path: str = "", exclude_files: Sequence[str] = ()
+) -> dict[str, VirtualFile]:
+    """List the files of the model whose weights are at `path`, without its training's state."""
     meta = reader.checkpoint.meta
     given = path or meta.get(WEIGHTS_PATH)
     place, tree = locate_weights(reader.content.tree, given if type(given) is str else "")
     stored = _stored_files(reader)
+    names = without(stored, exclude_files)
     if trainer.stored_state(reader.content) is not None:
-        stored = {n: file for n, file in stored.items() if not _is_training_state(n)}
-    if by_name := _weights_by_name(tree, place):
-        weights = by_name
-    elif not place and _has_only_files(reader, stored):
-        weights = {}
-    else:
+        names = [name for name in names if not _is_training_state(name)]
+    files = Companions(reader, {name: stored[name] for name in names})
+    weights = _weights_by_name(tree, place)
+    if not (weights or place) and _is_training(tree):
+        place, tree = locate(tree, _trained_weights(tree))
+    if not weights and (place or not _has_only_files(reader, files)):
         place, tree = (place, tree) if place else find_weights(tree)
-        name, tensors = _file_name(reader, stored), named_tensors(tree, place)
-        if not place and isinstance(kept := meta.get(METADATA), dict):  # It was imported.
+        tensors, name = named_tensors(tree, place), meta.get(WEIGHTS_FILE)
+        name = name if type(name) is str and safetensors_name(name) else None
+        # An imported model goes out as it came in, since its own library wrote it.
+        if not place and isinstance(kept := meta.get(METADATA), dict):
             strings = {k: v for k, v in kept.items() if type(k) is type(v) is str}
-            weights = {name: _Weights(tensors, strings)}
+            weights = {name or files.weights_name(): _Weights(tensors, strings)}
         else:
             metadata = _strings(dict(_children(tree)).get(METADATA))
-            files = _as_model(reader, name, unwrapped(tensors), place, stored)
-            weights = {file: _Weights(held, metadata) for file, held in files.items()}
+            held = as_model(tensors, name, files, place)
+            weights = {file: _Weights(held[file], metadata) for file in held}
+    for name, whole in weights.items() if isinstance(reader, CastReader) else ():
+        match_dtype(files, name, whole.tensors)
     replaced = set(map(safetensors_name, weights))
-    parts: dict[str, VirtualFile] = {
+    parts = {
         name: stored_file(reader, file)
-        for name, file in stored.items()
+        for name, file in files.items()
         if safetensors_name(name) not in replaced
     }
     for name, whole in weights.items():
@@ -90,25 +88,57 @@ def _stored_files(reader: Reader) -> dict[str, Array | bytes]:
     return files | dict(content.files)
 
 
-def resume_files(reader: Reader) -> tuple[dict[str, VirtualFile], dict[str, str]]:
-    """List what a resume needs beyond the model: files, and the path of each torch file's tree."""
-    content, ref = reader.content, reader.checkpoint.ref
-    if trainer.stored_state(content) is None:
-        raise Unsupported(f"{ref} is no Trainer's checkpoint; export its optimizer to a .pt file")
+def resume_state(
+    reader: Reader, path: str, exclude_files: Sequence[str]
+) -> tuple[dict[str, VirtualFile], dict[str, Tree]]:
+    """List a trainer's whole folder: its files, and the trees of its pickles and DCP subfolders."""
+    root, ref = reader.content.tree, reader.checkpoint.ref
+    is_trainer = trainer.stored_state(reader.content) is not None
+    if not (is_trainer or _is_training(root)):
+        raise Unsupported(
+            f"{ref} is no checkpoint of the Trainer, Accelerate or DeepSpeed; export it to a .pt "
+            'file, or with format="dcp"'
+        )
     stored = _stored_files(reader)
     for name in stored:
-        is_weights = safetensors_name(name.lower()) and is_torch(name)
-        if trainer.is_resume_pickle(name) or is_weights:
+        if trainer.is_resume_pickle(name) or (safetensors_name(name.lower()) and is_torch(name)):
             raise Unsupported(f"{ref} has {name} as bytes, which a resume would unpickle")
-    paths = {
-        name: entry(content.tree, content.tree.keys.index(name))
-        for name, _ in _children(content.tree)
-        if is_torch(name) and not safetensors_name(name)
+    # Accelerate refuses safetensors that name a tied weight twice, so its .bin stays a .bin.
+    trees = {
+        name: child
+        for name, child in _children(root)
+        if name.endswith(("/", ".pkl"))
+        or (is_torch(name) and not (is_trainer and safetensors_name(name)))
     }
-    check_file_names(paths)
-    return {
-        name: stored_file(reader, stored[name]) for name in filter(_is_training_state, stored)
-    }, paths
+    check_file_names([name.removesuffix("/") for name in trees])
+    has_weights = path or _weights_by_name(root, "")
+    files = folder_of(reader, path, exclude_files) if has_weights else {}
+    for name in without(stored, exclude_files):
+        if not has_weights or _is_training_state(name):
+            files[name] = stored_file(reader, stored[name])
+    for name in trees:
+        files.pop(safetensors_name(name) or name, None)
+    return files, trees
+
+
+def _is_training(root: Tree) -> bool:
+    """Whether the tree's keys are the names of a trainer's files."""
+    return any(trainer.is_resume_pickle(name) or name.endswith("/") for name, _ in _children(root))
+
+
+def _trained_weights(root: Node) -> str:
+    """Find the path of the weights among the files of an FSDP or a DeepSpeed job."""
+    names = [name for name, _ in _children(root)]
+    for name, below in [("pytorch_model_fsdp_0/", "['model']"), ("pytorch_model_fsdp.bin", "")]:
+        if name in names:
+            return f"[{name!r}]{below}"
+    models = [name for name in names if name.endswith("_model_states.pt")]
+    if len(models) == 1 and models[0].endswith(f"/{deepspeed.WHOLE_MODEL}"):
+        return f"[{models[0]!r}]['module']"
+    raise Unsupported(
+        "this checkpoint has no whole model, only each rank's part. Export it with optimizer=True, "
+        "and join the parts with the trainer's tool, such as DeepSpeed's zero_to_fp32.py"
+    )
 
 
 def is_bytes(leaf: Tree) -> TypeGuard[Array | bytes]:
@@ -147,47 +177,6 @@ def _weights_by_name(tree: Tree, place: str) -> dict[str, _Weights]:
             tensors |= named_tensors(child, f"{place}[{name!r}]")
             metadata |= _strings(dict(_children(child)).get(METADATA))
     return joined
-
-
-def _file_name(reader: Reader, stored: dict[str, Array | bytes]) -> str:
-    name = reader.checkpoint.meta.get(WEIGHTS_FILE)
-    if type(name) is str and safetensors_name(name):
-        return name
-    if PIPELINE in stored:
-        raise Unsupported(
-            f"{reader.checkpoint.ref} has a pipeline's files, so its weights need a place: "
-            f"save with meta={{{WEIGHTS_FILE!r}: 'unet/diffusion_pytorch_model.safetensors'}}"
-        )
-    return usual_name(stored, parse_config(_read_config(reader, stored.get(CONFIG, b""))))
-
-
-def _as_model(
-    reader: Reader,
-    name: str,
-    tensors: dict[str, Tree],
-    place: str,
-    stored: dict[str, Array | bytes],
-) -> dict[str, dict[str, Tree]]:
-    """Put a loop's state dict into files as its library would, and bring `stored` in line."""
-    is_adapter = name.startswith("adapter_")
-    if is_adapter or CONFIG in stored:
-        check_peft(tensors, is_adapter, place)
-    modules = _read_config(reader, stored.get(MODULES, b""))
-    files = by_module(tensors, modules, place) or {name: tensors}
-    # A loop that keeps its base model's folder as files must not get the base's weights back.
-    replaced = set(map(without_variant, files))
-    for other in [n for n in stored if safetensors_name(n) and without_variant(n) in replaced]:
-        del stored[other]
-    config = b"" if is_adapter or "/" in name else _read_config(reader, stored.get(CONFIG, b""))
-    if changed := with_dtype_of(files.get(name, {}), config):
-        stored[CONFIG] = changed
-    return files
-
-
-def _read_config(reader: Reader, config: Array | bytes) -> bytes:
-    if isinstance(config, bytes):
-        return config
-    return b"".join(reader.stream(config)) if config.form.nbytes <= _LARGEST_CONFIG else b""
 
 
 def _strings(tree: Tree) -> dict[str, str]:

@@ -21,7 +21,7 @@ def require(module: str, package: str, what: str) -> None:
 
 
 @contextmanager
-def read_by(library: str, file: Path) -> Iterator[None]:
+def read_by(library: str, file: Path | str) -> Iterator[None]:
     """Report whatever a library raises on a bad file as an InvalidInput."""
     try:
         yield

@@ -3,19 +3,26 @@
 import logging
 import os
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Unpack
 
 from treevault.exchange import trainer
+from treevault.exchange.bucket_source import bucket_source
 from treevault.exchange.detect import read_source
 from treevault.exchange.foreign_errors import file_errors
+from treevault.exchange.imported import Imported
 from treevault.exchange.models.file_names import is_index
 from treevault.exchange.models.weight_files import shards_of
-from treevault.exchange.options import ImportOptions
-from treevault.exchange.orbax import is_orbax
-from treevault.exchange.step_folders import STAMP, Steps, due_steps, stamp_of, steps_in
-from treevault.saving.labels import commit_for
+from treevault.exchange.step_folders import (
+    STAMP,
+    Fetched,
+    Steps,
+    due_steps,
+    is_step,
+    stamp_of,
+    steps_in,
+)
 from treevault.transfer.files import Listed, list_files, write_files
 from treevault.transfer.progress import progress
 from treevault.transfer.writer import Writer
@@ -26,7 +33,7 @@ from treevault_schemas.runs.refs import Ref
 from treevault_schemas.store import Store, every_item
 
 LEFT_OUT = "left_out"
-"""The key of a checkpoint's meta that names what its folder had and it has not."""
+"""The meta key that lists the files which the import skipped."""
 
 _LIMITS = replace(DEFAULT_LIMITS, json_bytes=DEFAULT_LIMITS.checkpoint_bytes)
 """The limit on JSON protects a server's memory; here it would only refuse our own exports."""
@@ -37,20 +44,58 @@ _log = logging.getLogger("treevault")
 def import_file(
     store: Store,
     file: str | os.PathLike[str],
-    run: str,
+    commit: Commit,
     compress: bool,
-    **options: Unpack[ImportOptions],
+    files: Listed,
+    wants_steps: bool,
 ) -> Checkpoint:
     """Save what a file or folder holds. For a folder of steps, return the last step."""
-    labels: dict[str, Any] = dict(options)
-    files, wants_steps = list_files(labels.pop("files", None)), labels.pop("steps", True)
-    commit, source = commit_for(run, **labels), Path(file).expanduser()
-    importer = _Importer(store, compress, files)
-    with file_errors("read", source):
-        if wants_steps and (steps := steps_in(source)):
+    with ExitStack() as exits:
+        if "://" in os.fspath(file):
+            bucket = exits.enter_context(bucket_source(os.fspath(file)))
+            source, importer = bucket.path, _Importer(store, compress, files, bucket.fetched)
+        else:
+            source, importer = Path(file).expanduser(), _Importer(store, compress, files)
+        exits.enter_context(file_errors("read", source))
+        if wants_steps and (steps := steps_in(source, importer.fetched)):
             return importer.save_steps(source, steps, commit)
-        with progress(f"importing {source.name}", _size([source])) as advance:
+        with (
+            progress(f"importing {source.name}", _size([source])) as advance,
+            importer.fetched(source),
+        ):
             return importer.save(source, commit, advance)
+
+
+def commit_imported(
+    writer: Writer,
+    source: Path,
+    imported: Imported,
+    commit: Commit,
+    more: Listed,
+    stamp: str | None,
+) -> Checkpoint:
+    """Commit what was read, with `more` files. `stamp` is the source's from before the reading."""
+    files = write_files(writer, list_files(imported.files | more))
+    if trainer.ARGUMENTS in files:
+        imported.left_out.pop(trainer.PICKLED_ARGUMENTS, None)
+    meta = dict(imported.meta)
+    if imported.left_out:
+        meta[LEFT_OUT] = dict(sorted(imported.left_out.items())[:_NAMES_KEPT])
+    if imported.step is not None:
+        meta[STAMP] = stamp
+    writer.flush()
+    # A job that is still running may write, or rotate away, what is being read.
+    if stamp is not None and stamp != stamp_of(source):
+        raise InvalidInput(f"{source} changed while it was being read; import it again")
+    commit = replace(
+        commit,
+        step=imported.step if commit.step is None else commit.step,
+        metrics={**imported.metrics, **commit.metrics},
+        meta={**meta, **commit.meta},
+    )
+    saved = writer.commit(commit, replace(imported.content, files=files))
+    _name_left_out(source, imported.left_out)
+    return saved
 
 
 @dataclass(frozen=True)
@@ -58,35 +103,15 @@ class _Importer:
     store: Store
     compress: bool
     files: Listed
+    fetched: Fetched = nullcontext
 
     def save(self, source: Path, commit: Commit, advance: Callable[[int], None]) -> Checkpoint:
-        is_step = source.is_dir() and (is_orbax(source) or trainer.is_trainer_step(source))
-        stamp = stamp_of(source) if is_step or source.is_file() else None
+        stamp = stamp_of(source) if is_step(source) or source.is_file() else None
         with Writer(
             self.store, run=commit.run, compress=self.compress, limits=_LIMITS, progress=advance
         ) as writer:
             imported = read_source(source, writer)
-            files = write_files(writer, list_files(imported.files | self.files))
-            if trainer.ARGUMENTS in files:
-                imported.left_out.pop(trainer.PICKLED_ARGUMENTS, None)
-            meta = dict(imported.meta)
-            if imported.left_out:
-                meta[LEFT_OUT] = dict(sorted(imported.left_out.items())[:_NAMES_KEPT])
-            if imported.step is not None:
-                meta[STAMP] = stamp
-            writer.flush()
-            # A job that is still running may write, or rotate away, what is being read.
-            if stamp is not None and stamp != stamp_of(source):
-                raise InvalidInput(f"{source} changed while it was being read; import it again")
-            commit = replace(
-                commit,
-                step=imported.step if commit.step is None else commit.step,
-                metrics={**imported.metrics, **commit.metrics},
-                meta={**meta, **commit.meta},
-            )
-            saved = writer.commit(commit, replace(imported.content, files=files))
-        _name_left_out(source, imported.left_out)
-        return saved
+            return commit_imported(writer, source, imported, commit, self.files, stamp)
 
     def save_steps(self, folder: Path, steps: Steps, commit: Commit) -> Checkpoint:
         """Import the steps in order. The caller's tags and metrics go to the last one."""
@@ -113,7 +138,8 @@ class _Importer:
                 own = commit if step == last else replace(commit, tags=(), metrics={})
                 tags = (*own.tags, trainer.BEST_MODEL) if step == steps.best else own.tags
                 own = replace(own, step=step, tags=tuple(dict.fromkeys(tags)))
-                by_step[step] = self.save(steps.sources[step], own, advance)
+                with self.fetched(steps.sources[step]):
+                    by_step[step] = self.save(steps.sources[step], own, advance)
         behind = {steps.sources[step].name: f"{run} is past this step" for step in passed}
         _name_left_out(folder, steps.left_out | behind)
         return by_step[last]

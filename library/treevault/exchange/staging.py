@@ -81,6 +81,8 @@ def _check_replaceable(folder: Path, names: Collection[str], overwrite: bool) ->
     if entries and not overwrite:
         raise Conflict(f"{folder} is not empty; name a new folder, or {_OVERWRITE}")
     # A mistyped name must not cost a repository, a vault or a job's checkpoints.
+    if not names and any((folder / mark).is_file() for mark in ("_METADATA", ".metadata")):
+        return  # One tree of Orbax or DCP replaces another, whose subfolders are its arrays.
     written = {name.partition("/")[0] for name in names} | {"__pycache__"}
     for entry in entries:
         if entry.is_dir() and entry.name not in written:

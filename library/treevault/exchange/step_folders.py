@@ -1,14 +1,22 @@
 """A folder of steps: which checkpoints it has, and which of them a run still lacks."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
 from treevault.exchange import trainer
-from treevault.exchange.flax_msgpack import flax_steps
+from treevault.exchange.detect import LIGHTNING_REST, lightning_step
 from treevault.exchange.imported import is_litter
+from treevault.exchange.jax_tools.flax_msgpack import flax_steps
+from treevault.exchange.jax_tools.orbax_reader import is_orbax, orbax_steps
 from treevault.exchange.models.file_names import PIPELINE, safetensors_name
-from treevault.exchange.orbax import is_orbax, orbax_steps
+from treevault.exchange.pickles import deepspeed
+from treevault.exchange.pickles.dcp_reader import METADATA as DCP_METADATA
+from treevault.exchange.pickles.dcp_reader import is_dcp
+from treevault.exchange.pickles.torch_file import read_torch
+from treevault.exchange.suffixes import step_in_name
 from treevault.transfer.files import files_under
 from treevault_schemas.chunks.chunk import hash_of
 from treevault_schemas.errors import InvalidInput
@@ -16,6 +24,9 @@ from treevault_schemas.runs.checkpoints import Checkpoint
 
 STAMP = "import_stamp"
 """The key of a checkpoint's meta by which a later import knows that its folder has not changed."""
+
+Fetched = Callable[[Path], AbstractContextManager[object]]
+"""Makes the bytes of a file or folder local for the length of a block."""
 
 
 @dataclass(frozen=True)
@@ -26,19 +37,37 @@ class Steps:
     best: int | None = None
 
 
-def steps_in(folder: Path) -> Steps | None:
-    if not folder.is_dir() or is_orbax(folder) or trainer.is_trainer_step(folder):
+def is_step(folder: Path) -> bool:
+    """Whether the folder is one checkpoint of a training, and so no folder of steps."""
+    checks = (
+        is_orbax,
+        is_dcp,
+        trainer.is_trainer_step,
+        trainer.is_accelerate_step,
+        deepspeed.is_tag,
+    )
+    return folder.is_dir() and any(check(folder) for check in checks)
+
+
+def steps_in(folder: Path, fetched: Fetched) -> Steps | None:
+    if not folder.is_dir() or is_step(folder):
         return None
+    has_model = any(_is_model(entry.name) for entry in folder.iterdir())
     sources, unfinished = trainer.trainer_steps(folder)
     best = trainer.best_step(trainer.read_state(sources[max(sources)])) if sources else None
     if not sources:
         sources, more = orbax_steps(folder)
         sources, unfinished = flax_steps(folder) | sources, unfinished + more
     if not sources:
-        if unfinished and not any(_is_model(entry.name) for entry in folder.iterdir()):
+        sources, more = _torch_steps(folder)
+        unfinished += more
+    if not (sources or has_model):  # A model's folder may have a .ckpt as another copy.
+        sources = _lightning_steps(folder, fetched)
+    if not sources:
+        if unfinished and not has_model:
             raise InvalidInput(
-                f"{folder} has no finished step: {min(unfinished).name} lacks the Trainer's "
-                f"{trainer.STATE} or Orbax's commit"
+                f"{folder} has no finished step: {min(unfinished).name} lacks the file that its "
+                f"writer adds last, such as the Trainer's {trainer.STATE}"
             )
         return None
     left_out = {}
@@ -48,9 +77,49 @@ def steps_in(folder: Path) -> Steps | None:
             left_out[name] = "unfinished"
         elif _is_model(name):
             left_out[name] = "no step; steps=False or --no-steps imports this model"
-        elif name != "metadata/" and not is_litter(entry.name):
+        elif name not in ("metadata/", deepspeed.LATEST) and not is_litter(entry.name):
             left_out[name] = "no step"
     return Steps(dict(sorted(sources.items())), left_out, best)
+
+
+def _torch_steps(folder: Path) -> tuple[dict[int, Path], list[Path]]:
+    """List the numbered folders of DCP, Accelerate and DeepSpeed, and the unfinished ones."""
+    steps: dict[int, Path] = {}
+    unfinished, series = [], set()
+    for entry in sorted(folder.iterdir()):
+        step = step_in_name(entry.name)
+        if step is None or entry.suffix == ".ckpt" or not is_step(entry):
+            continue
+        if is_dcp(entry) and not (entry / DCP_METADATA).exists():
+            unfinished.append(entry)
+            continue
+        series.add(re.split(r"\d", entry.name)[0])
+        if steps.setdefault(step, entry) != entry or len(series) > 1:
+            raise InvalidInput(
+                f"{folder} has several series of steps, such as {entry.name} and "
+                f"{min(steps.values()).name}; import each step by its own folder"
+            )
+    return steps, unfinished
+
+
+def _lightning_steps(folder: Path, fetched: Fetched) -> dict[int, Path]:
+    """List Lightning's checkpoints. `last.ckpt` counts only if no other file has its step."""
+    steps: dict[int, Path] = {}
+    for entry in sorted(folder.glob("[!.]*.ckpt"), key=lambda e: (e.name.startswith("last"), e)):
+        step, file = step_in_name(entry.name), entry / LIGHTNING_REST if entry.is_dir() else entry
+        if step is None and file.is_file():
+            with fetched(file):
+                step = lightning_step(read_torch(file))
+        if step is None or not file.is_file():
+            continue
+        # Lightning adds -v1 to a name that an earlier training in this folder has taken.
+        names = steps.setdefault(step, entry).stem, entry.stem
+        if steps[step] != entry and any(re.fullmatch(r"(?!last).*-v\d+", name) for name in names):
+            raise InvalidInput(
+                f"{folder} has step {step} from several trainings ({' and '.join(names)}); "
+                "import each file by itself"
+            )
+    return steps
 
 
 def _is_model(name: str) -> bool:

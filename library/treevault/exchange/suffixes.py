@@ -1,4 +1,4 @@
-"""What a file's name says about its format."""
+"""What a file's name says about its format and its step."""
 
 import re
 from pathlib import PurePath
@@ -7,6 +7,8 @@ from treevault.formats import FORMATS, Format
 from treevault_schemas.errors import InvalidInput
 
 _TORCH = (".pt", ".pth", ".bin", ".ckpt", ".pth.tar", ".pt.tar")
+_STEP = re.compile(r"(?:checkpoint|ckpt|iter|iteration|epoch)?[-_]?(\d{1,18})")
+_NAMED_STEP = re.compile(r"(?<![a-z])step[-_=]?(\d{1,18})(?!\d)")
 _FORMATS = {format.suffix: format for format in FORMATS.values()}
 
 
@@ -32,3 +34,13 @@ def format_of(file: PurePath, advice: str = "") -> Format:
             f"{', '.join([*_FORMATS, *_TORCH])}{advice}"
         )
     return format
+
+
+def step_in_name(name: str) -> int | None:
+    """Find the step that a checkpoint's file or folder is named after.
+
+    >>> [step_in_name(name) for name in ("step-40", "iter_0040", "epoch=1-step=40.ckpt", "llama2")]
+    [40, 40, 40, None]
+    """
+    found = _STEP.fullmatch(name) or _NAMED_STEP.search(name)
+    return int(found[1]) if found else None

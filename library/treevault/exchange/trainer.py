@@ -1,9 +1,10 @@
-"""What sets a checkpoint folder of the Hugging Face Trainer apart from a model's folder."""
+"""What sets a checkpoint of the Trainer, Accelerate or DeepSpeed apart from a model's folder."""
 
 import re
 from pathlib import Path
 from typing import Any
 
+from treevault.exchange.pickles import deepspeed
 from treevault.exchange.signatures import check_downloaded
 from treevault.transfer.reader import Reader
 from treevault_schemas.errors import InvalidInput
@@ -24,8 +25,9 @@ NOTE = ".treevault"
 STEP_FOLDER = re.compile(r"checkpoint-(\d+)")
 
 _RESUME_PICKLES = re.compile(
-    r"(optimizer|scheduler|scaler|rng_state|pytorch_model_fsdp)(_\d+)?\.(pt|pth|bin)"
-    r"|global_step\d+/.*\.pt|.*\.distcp|(.*/)?\.metadata",
+    r"(optimizer|scheduler|scaler|sampler|rng_state|dl_state_dict|pytorch_model_fsdp"
+    r"|pytorch_model(?=_\d))(_\d+)?(_rank\d+)?\.(pt|pth|bin)|(random_states|custom_checkpoint)_\d+\.pkl"
+    rf"|global_step\d+/.*\.pt|{deepspeed.STATES.pattern}|.*\.distcp|(.*/)?\.metadata",
     re.IGNORECASE,
 )
 
@@ -41,6 +43,11 @@ def is_trainer_step(folder: Path) -> bool:
         bool(STEP_FOLDER.fullmatch(folder.resolve().name))
         or any(is_resume_pickle(file.name) for file in folder.iterdir())
     )
+
+
+def is_accelerate_step(folder: Path) -> bool:
+    """Whether Accelerate's `save_state` wrote the folder. It ends with the random states."""
+    return any(folder.glob("random_states_*.pkl"))
 
 
 def trainer_steps(folder: Path) -> tuple[dict[int, Path], list[Path]]:
@@ -81,7 +88,7 @@ def stored_state(content: Content) -> Array | bytes | None:
     by_name = dict(zip(tree.keys or (), tree.children, strict=False)) if type(tree) is Node else {}
     state = content.files.get(STATE, by_name.get(STATE))
     has_files_as_keys = any(
-        type(name) is str and name.endswith((".safetensors", ".bin", ".pt", ".pth"))
+        type(name) is str and name.endswith((".safetensors", ".bin", ".pt", ".pth", "/"))
         for name, child in by_name.items()
         if type(child) is Node
     )

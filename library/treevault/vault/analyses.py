@@ -8,6 +8,7 @@ from treevault.saving.labels import commit_for
 from treevault.vault.handle import Handle
 from treevault_schemas.errors import InvalidInput
 from treevault_schemas.runs.checkpoints import Checkpoint
+from treevault_schemas.tree.paths import TreePath, path_text
 
 
 class Analyses(Handle):
@@ -16,8 +17,8 @@ class Analyses(Handle):
         a: str | Checkpoint,
         b: str | Checkpoint,
         *,
-        path: str = "",
-        path_b: str | None = None,
+        path: TreePath = "",
+        path_b: TreePath | None = None,
         layers: bool = False,
     ) -> Diff:
         """Find what differs from one checkpoint to another. Leaves with equal hashes are not read.
@@ -39,9 +40,10 @@ class Analyses(Handle):
         >>> vault.diff("gpt2@100", "gpt2@400", path="['model']").changes[0].max_abs
         300.0
         """
-        return self._analyses.diff(self._ref(a), self._ref(b), path, layers, path_b)
+        other = None if path_b is None else path_text(path_b)
+        return self._analyses.diff(self._ref(a), self._ref(b), path_text(path), layers, other)
 
-    def stats(self, ref: str | Checkpoint, *, path: str = "") -> list[LeafStats]:
+    def stats(self, ref: str | Checkpoint, *, path: TreePath = "") -> list[LeafStats]:
         """Measure each leaf's range, mean, standard deviation and histogram, and count its NaNs.
 
         Args:
@@ -58,10 +60,10 @@ class Analyses(Handle):
         >>> vault.stats("gpt2@100", path="['model']")[0].mean
         100.0
         """
-        return self._analyses.stats(self._ref(ref), path)
+        return self._analyses.stats(self._ref(ref), path_text(path))
 
     def first_nonfinite(
-        self, run: str, *, strict: bool = False, after: int | None = None, path: str = ""
+        self, run: str, *, strict: bool = False, after: int | None = None, path: TreePath = ""
     ) -> Nonfinite | None:
         """Find a run's first leaves, and its first metrics, that hold a NaN or an Inf.
 
@@ -85,14 +87,14 @@ class Analyses(Handle):
         """
         if not isinstance(after, int | None):
             raise InvalidInput(f"after is a step, such as 400, not {after!r:.80}")
-        return self._analyses.first_nonfinite(self._run(run), strict, after, path)
+        return self._analyses.first_nonfinite(self._run(run), strict, after, path_text(path))
 
     def average(
         self,
         refs: Iterable[str | Checkpoint],
         run: str,
         *,
-        path: str = "",
+        path: TreePath = "",
         weights: Sequence[float] | None = None,
         exclude_files: str | Sequence[str] = (),
         step: Any = None,
@@ -131,4 +133,6 @@ class Analyses(Handle):
         commit = commit_for(self._run(run), step, metrics, meta, tags, overwrite, force, parent)
         patterns = [exclude_files] if isinstance(exclude_files, str) else exclude_files
         sources = self._refs(refs)
-        return self._analyses.average(sources, commit, self.compress, path, weights, patterns)
+        return self._analyses.average(
+            sources, commit, self.compress, path_text(path), weights, patterns
+        )

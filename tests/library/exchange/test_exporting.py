@@ -94,3 +94,49 @@ def test_a_folder_is_replaced_only_when_asked_and_never_with_other_folders_in_it
         local.export("run", ".", overwrite=True)
     local.export("run", "new.json/")
     assert (out / "new.json/sub/a.txt").read_text() == "a"
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, "float16", np.float32, np.dtype("float64")])
+def test_dtype_casts_as_torch_does(local, tmp_path, dtype):
+    import safetensors.torch
+
+    torch.manual_seed(0)
+    floats = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+    tree = {
+        f"{d}{n}": (torch.randn(n, 3).double() * 3e4).to(d) for d in floats for n in (2, 20_000)
+    }
+    tree["tie"] = torch.tensor([1 + 2**-11 + 2**-30], dtype=torch.float64)
+    tree["turned"] = torch.randn(3, 2).T
+    same = {"count": torch.arange(3), "step": torch.tensor(1001.0)}
+    local.save("run", tree | same, files={"config.json": b'{"dtype": "int8"}'})
+    name = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
+    wanted = {key: value.to(getattr(torch, name)) for key, value in tree.items()} | same
+    for file in ("a.pt", "a.safetensors", "folder"):
+        local.export("run", tmp_path / file, dtype=dtype)
+    torch.testing.assert_close(torch.load(tmp_path / "a.pt"), wanted, rtol=0, atol=0)
+    for file in ("a.safetensors", "folder/model.safetensors"):
+        got = safetensors.torch.load_file(tmp_path / file)
+        torch.testing.assert_close(got, wanted, rtol=0, atol=0)
+    assert name in (tmp_path / "folder/config.json").read_text()
+    with pytest.raises(InvalidInput, match="dtype is one of"):
+        local.export("run", tmp_path / "b.pt", dtype="int8")
+
+
+@pytest.mark.parametrize("mmap", [False, True])
+def test_a_torch_file_has_its_large_tensors_as_they_were_saved(local, tmp_path, mmap):
+    large = torch.randn(300, 400)
+    tree = {
+        "tied": [large, large],
+        "turned": torch.randn(300, 400).T,
+        "parameter": torch.nn.Parameter(large.bfloat16()),
+        "float8": large.to(torch.float8_e4m3fn),
+        "small": (torch.arange(5), torch.empty(0), torch.empty(0, 2), torch.eye(2).to_sparse()),
+    }
+    local.save("run", tree)
+    local.export("run", tmp_path / "a.pt")
+    got = torch.load(tmp_path / "a.pt", mmap=mmap)
+    torch.testing.assert_close(got, tree, rtol=0, atol=0, check_stride=False)
+    assert got["tied"][0].data_ptr() == got["tied"][1].data_ptr()
+    assert got["parameter"].data_ptr() % 64 == 0 and got["turned"].stride() == (1, 400)
+    assert type(got["parameter"]) is torch.nn.Parameter and got["parameter"].requires_grad
+    assert local.diff("run", local.import_file(tmp_path / "a.pt", "again")).same

@@ -272,7 +272,7 @@ def test_what_is_left_out_is_named(local, tmp_path, caplog):
         ({"checkpoint-5/model.safetensors": 1}, "", "no finished step: checkpoint-5"),
         ({"a.safetensors": 1, "b.safetensors": 2}, "", "several files of weights"),
         ({"config.json": {}, "tf_model.h5": b"x"}, "", "holds no model.*tf_model.h5"),
-        ({".metadata": b"x", "__0_0.distcp": b"x"}, "", "dcp_to_torch"),
+        ({".metadata": b"x", "__0_0.distcp": b"x"}, "", "DCP cannot read"),
     ],
 )
 def test_part_of_a_model_is_refused(local, tmp_path, files, name, cause):

@@ -14,11 +14,11 @@ WEIGHTS_FILE, WEIGHTS_PATH = "weights_file", "weights_path"
 """The keys of a checkpoint's meta that say what its weights are called, and where they are."""
 
 _TRANSFORMERS, _DIFFUSERS = "model.safetensors", "diffusion_pytorch_model.safetensors"
-_PEFT, _OPEN_CLIP = "adapter_model.safetensors", "open_clip_model.safetensors"
+ADAPTER_WEIGHTS, _OPEN_CLIP = "adapter_model.safetensors", "open_clip_model.safetensors"
 _SAFETENSORS_FOR = {
     "pytorch_model.bin": _TRANSFORMERS,
     "diffusion_pytorch_model.bin": _DIFFUSERS,
-    "adapter_model.bin": _PEFT,
+    "adapter_model.bin": ADAPTER_WEIGHTS,
     "open_clip_pytorch_model.bin": _OPEN_CLIP,
 }
 _INDEX = re.compile(r"(.+)(\.safetensors|\.bin)(\.[^.]+)?\.index(\.[^.]+)?\.json")
@@ -92,7 +92,7 @@ def parse_config(data: bytes) -> dict[str, Any]:
 def usual_name(names: Collection[str], config: dict[str, Any]) -> str:
     """Name the file in which the library that wrote these configs looks for the weights."""
     if ADAPTER_CONFIG in names:
-        return _PEFT
+        return ADAPTER_WEIGHTS
     if type(named := config.get("transformers_weights")) is str:
         return named
     if "_diffusers_version" in config:

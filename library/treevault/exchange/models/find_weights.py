@@ -11,7 +11,7 @@ from treevault_schemas.tree.nodes import DICT, Node, Tree, descendants, form_of
 from treevault_schemas.tree.paths import entry, locate
 
 _USUAL_KEYS = ("model", "model_state_dict")
-_LAST_KEY = re.compile(r"""(.*)\[['"]([^'"]+)['"]\]""")
+_LAST_KEY = re.compile(r"""(.*)\[['"]([^'"]+)['"]\]|(?:(.*)[./])?(\w+)""")
 
 
 def locate_weights(root: Tree, path: str) -> tuple[str, Tree]:
@@ -21,12 +21,12 @@ def locate_weights(root: Tree, path: str) -> tuple[str, Tree]:
     except PathNotFound:
         if not (parts := _LAST_KEY.fullmatch(path.strip())):
             raise
-        place, parent = locate_weights(root, parts[1])
-        prefix = f"{parts[2]}."
+        place, parent = locate_weights(root, parts[1] or parts[3] or "")
+        prefix = f"{parts[2] or parts[4]}."
         pairs = saved_items(parent).items() if _is_state_dict(parent) else ()
         if not (inner := {k.removeprefix(prefix): v for k, v in pairs if k.startswith(prefix)}):
             raise
-        return f"{place}[{parts[2]!r}]", Node(DICT, list(inner.values()), list(inner))
+        return f"{place}[{prefix[:-1]!r}]", Node(DICT, list(inner.values()), list(inner))
 
 
 def find_weights(root: Tree) -> tuple[str, Tree]:

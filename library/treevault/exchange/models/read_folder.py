@@ -1,16 +1,18 @@
-"""A model's folder, or a Trainer's, as a tree and the files beside it.
+"""A model's folder, or a trainer's, as a tree and the files beside it.
 
 A plain model's tree is its dict of tensors. Any other folder's maps the name of each file of
-tensors to what the file holds. `folder.py` goes the other way.
+tensors to what the file holds. `exchange/folder.py` goes the other way.
 """
 
-from collections.abc import Iterator, Mapping
+import os
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 
 from treevault.exchange import trainer
-from treevault.exchange.flax_msgpack import read_flax
 from treevault.exchange.foreign_errors import naming, read_by, require
 from treevault.exchange.imported import Imported, is_litter
+from treevault.exchange.jax_tools.flax_msgpack import read_flax
 from treevault.exchange.models.file_names import (
     CONFIG,
     FLAX_WEIGHTS,
@@ -32,29 +34,43 @@ from treevault.exchange.models.weight_files import (
     read_weights,
     shards_of,
 )
-from treevault.exchange.pickles.torch_file import read_torch
+from treevault.exchange.pickles import deepspeed
+from treevault.exchange.pickles.dcp_reader import DATA_SUFFIX, read_dcp
+from treevault.exchange.pickles.dcp_reader import METADATA as DCP_METADATA
+from treevault.exchange.pickles.torch_file import read_torch, store_torch
 from treevault.exchange.signatures import is_torch_file
-from treevault.exchange.suffixes import is_torch
+from treevault.exchange.suffixes import is_torch, step_in_name
 from treevault.formats.safetensors import METADATA, with_metadata
-from treevault.saving.capture import write_tree
 from treevault.transfer.files import is_hidden
 from treevault.transfer.writer import Writer
 from treevault_schemas.errors import InvalidInput, Unsupported
 from treevault_schemas.manifest.content import Content
 from treevault_schemas.tree.nodes import DICT, Node
 
+Only = Callable[[str], bool]
+"""Takes a file's relative name, or a DCP subfolder's name and then an item's: `optimizer_0/lr`."""
 
-def read_folder(folder: Path, writer: Writer) -> Imported:
+
+def read_folder(folder: Path, writer: Writer, only: Only | None = None) -> Imported:
+    """`only` picks the files of a trainer's folder that this rank reads; see `Only`."""
     imported = Imported(Content(None))
-    unread = dict(_listing(folder, "", imported.left_out))
-    _refuse_distributed(folder, unread)
-    if trainer.is_trainer_step(folder):
-        state = trainer.read_state(folder)
-        imported.step, imported.metrics = state["global_step"], trainer.metrics_of(state)
+    # DeepSpeed loads a folder by its name, which the file beside the folder gives.
+    tag = f"{folder.resolve().name}/" if deepspeed.is_tag(folder) else ""
+    unread = dict(_listing(folder, tag, imported.left_out))
+    if tag:
+        imported.files[deepspeed.LATEST] = tag[:-1].encode()
+    is_trainer = trainer.is_trainer_step(folder)
+    if (
+        is_trainer
+        or trainer.is_accelerate_step(folder)
+        or any(map(deepspeed.STATES.fullmatch, unread))
+    ):
+        imported.step = step_in_name(folder.resolve().name)
         unread.pop(trainer.UNFINISHED_MARK, None)
-        chosen = _weights_of_each_folder(unread)
-        contents = _read_each(chosen, unread, imported, writer)
-        imported.content = _by_name(contents | _read_training(unread, imported, writer))
+        imported.content = _by_name(_read_training(unread, imported, writer, only))
+        if is_trainer:
+            state = trainer.read_state(folder)
+            imported.step, imported.metrics = state["global_step"], trainer.metrics_of(state)
     elif PIPELINE not in unread and len(chosen := _weights_at_top(folder, unread)) == 1:
         _read_plain(chosen[0], unread, imported, writer)
     elif chosen := _weights_of_each_folder(unread):
@@ -62,7 +78,8 @@ def read_folder(folder: Path, writer: Writer) -> Imported:
     else:
         raise InvalidInput(
             f"{folder} holds no model (model.safetensors, pytorch_model.bin and the like), and no "
-            f"checkpoint of Orbax or the Trainer; it has {', '.join([*unread][:6]) or 'no files'}"
+            "checkpoint of a trainer, DCP or Orbax; it has "
+            f"{', '.join([*unread][:6]) or 'no files'}"
         )
     _keep_the_rest(unread, imported)
     return imported
@@ -85,16 +102,6 @@ def _listing(folder: Path, prefix: str, left_out: dict[str, str]) -> Iterator[tu
             left_out[name] = "a link to a folder that holds it"
         else:
             yield from _listing(entry, name, left_out)
-
-
-def _refuse_distributed(folder: Path, names: Mapping[str, Path]) -> None:
-    for name in names:
-        if name.endswith(".distcp") and ("/" not in name or trainer.is_trainer_step(folder)):
-            raise Unsupported(
-                f"{folder / name} is part of a torch.distributed.checkpoint, whose pickles a vault "
-                "does not hold; join it into one file with `python -m torch.distributed.checkpoint"
-                ".format_utils dcp_to_torch`, or train with state_dict_type='FULL_STATE_DICT'"
-            )
 
 
 def _main_weights(prefix: str, files: Mapping[str, Path]) -> list[str]:
@@ -128,7 +135,7 @@ def _weights_of_each_folder(files: Mapping[str, Path]) -> list[str]:
 
 def _read_plain(name: str, unread: dict[str, Path], imported: Imported, writer: Writer) -> None:
     if name == FLAX_WEIGHTS:  # Only flax writes such a file, so it is also kept as it is.
-        imported.content = write_tree(writer, read_flax(unread[name]))
+        imported.content = read_flax(unread[name], writer)
         imported.meta[WEIGHTS_FILE] = name
         return
     imported.content, metadata = read_weights(_take(name, unread, imported), writer)
@@ -151,11 +158,20 @@ def _read_each(
 
 
 def _read_training(
-    unread: dict[str, Path], imported: Imported, writer: Writer
+    unread: dict[str, Path], imported: Imported, writer: Writer, only: Only | None
 ) -> dict[str, Content]:
-    """Read the optimizer, the random states and whatever other tensors a callback has added."""
+    """Read the weights, the optimizer, the random states and any tensors that a callback added."""
+    contents = {}
+    for inside in {name[: name.rfind("/") + 1] for name in unread if name.endswith(DATA_SUFFIX)}:
+        files = [unread.pop(name) for name in list(unread) if name.startswith(inside)]
+        folder = next(file.parent for file in files if file.suffix == DATA_SUFFIX)
+        imported.left_out.pop(inside + DCP_METADATA, None)
+        contents[inside] = read_dcp(folder, writer, only and partial(_is_taken, only, inside))
+    for name in [name for name in unread if only and not only(name)]:
+        del unread[name]
+    contents |= _read_each(_weights_of_each_folder(unread), unread, imported, writer)
     whole = [name for name in best_of_each(unread).values() if name.endswith(".safetensors")]
-    contents = _read_each(whole, unread, imported, writer)
+    contents |= _read_each(whole, unread, imported, writer)
     for name, file in list(unread.items()):
         needed = trainer.is_resume_pickle(name)
         if needed or (is_torch(name) and name != trainer.PICKLED_ARGUMENTS and is_torch_file(file)):
@@ -165,10 +181,18 @@ def _read_training(
                 if needed:
                     raise
                 continue
+            if deepspeed.STATES.fullmatch(name) and not only:
+                deepspeed.check_partitions(file, tree, os.listdir(file.parent))
+                if imported.step is None and type(tree.get("global_steps")) is int:
+                    imported.step = tree["global_steps"]
             with naming(file):
-                contents[name] = write_tree(writer, tree)
+                contents[name] = store_torch(writer, tree, file)
             del unread[name]
     return contents
+
+
+def _is_taken(only: Only, inside: str, item: str) -> bool:
+    return only(inside + item)
 
 
 def _by_name(contents: Mapping[str, Content]) -> Content:

@@ -6,23 +6,23 @@ from typing import Any
 
 from treevault.exchange.foreign_errors import naming
 from treevault.exchange.models.file_names import ADAPTER_CONFIG, CONFIG, is_index, joined_name
-from treevault.exchange.pickles.torch_file import read_torch
+from treevault.exchange.pickles.torch_file import read_torch, store_torch
 from treevault.exchange.signatures import check_downloaded
 from treevault.formats.safetensors import read_apart
-from treevault.saving.capture import write_tree
 from treevault.transfer.writer import Writer
 from treevault_schemas.errors import InvalidInput
 from treevault_schemas.json.strict import parse_json
 from treevault_schemas.manifest.content import Content
-from treevault_schemas.tree.nodes import DICT, Node
+from treevault_schemas.tree.nodes import DICT, ORDERED_DICT, Node
 
 TORCH_METADATA = {"format": "pt"}
 
 
 def read_weights(file: Path, writer: Writer) -> tuple[Content, dict[str, str]]:
     """Give the tensors to the writer. Returns their tree, and the metadata of safetensors."""
-    if not joined_name(file.name).lower().endswith(".safetensors"):
-        return write_tree(writer, read_pickled_weights(file)), {}
+    is_safe = joined_name(file.name).lower().endswith(".safetensors")
+    if not (is_safe or is_index(file.name)):
+        return store_torch(writer, read_torch(file), file), {}
     if not is_index(file.name):
         # A model's weights are torch's unless they say otherwise, as transformers has it.
         in_model = any((file.parent / name).exists() for name in (CONFIG, ADAPTER_CONFIG))
@@ -30,9 +30,13 @@ def read_weights(file: Path, writer: Writer) -> tuple[Content, dict[str, str]]:
     metadata: dict[str, str] = {}
 
     def read_shard(shard: Path) -> dict[Any, Any]:
-        content, strings = _read_safetensors(shard, writer, TORCH_METADATA)
+        content, strings = (
+            _read_safetensors(shard, writer, TORCH_METADATA)
+            if is_safe
+            else read_weights(shard, writer)
+        )
         root = content.tree
-        if type(root) is not Node or root.type != DICT or content.types:
+        if type(root) is not Node or root.type not in (DICT, ORDERED_DICT) or content.types:
             raise InvalidInput(f"{shard} is no plain dict of tensors, as a shard has to be")
         for key, value in strings.items():
             if metadata.setdefault(key, value) != value:

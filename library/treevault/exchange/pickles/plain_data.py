@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from treevault.exchange.pickles import deepspeed
 from treevault_schemas.errors import Unsupported
 
 _CLASSES: list[type] = [
@@ -56,12 +57,13 @@ class PlainData:
             "collections.deque": self._deque,
             "torch.torch_version.TorchVersion": str,
         }
+        by_name |= deepspeed.STAND_INS
         return [(value, name) for name, value in by_name.items()]
 
     def finish(self, tree: Any) -> Any:
         """Put the real containers in the places of their stand-ins."""
-        if not self._stand_ins:
-            return tree
+        if isinstance(tree, deepspeed.StandIn):
+            return self.finish(tree.as_dict())
         if id(tree) in self._finished:
             return self._finished[id(tree)][1]
         result = tree

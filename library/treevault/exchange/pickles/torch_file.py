@@ -1,21 +1,28 @@
-"""torch's own files: the one pickle that treevault reads, and only with `weights_only=True`."""
+"""Reading torch's files, only ever with `weights_only=True` and a fixed list of plain classes."""
 
+import os
 import pickle
 import re
 import threading
 import warnings
 import zipfile
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import IO, Any
+
+import numpy as np
 
 from treevault.exchange.foreign_errors import read_by, require
 from treevault.exchange.pickles.plain_data import PlainData
 from treevault.exchange.signatures import check_downloaded, first_bytes, is_torch_file, is_zip
-from treevault.loading.load import load_from
-from treevault.loading.options import Options
-from treevault.transfer.reader import Reader
-from treevault.tree import instantiate_zeros
-from treevault_schemas.errors import InvalidInput, UnknownType, Unsupported
+from treevault.objects.flatten import flatten
+from treevault.saving.capture import capture, content_of
+from treevault.transfer.sources import Source
+from treevault.transfer.writer import Writer
+from treevault_schemas.chunks.chunk import CHUNK_SIZE, Buffer
+from treevault_schemas.errors import InvalidInput, Unsupported
+from treevault_schemas.manifest.content import Content
 
 _allowing = threading.Lock()
 """torch has one list of allowed names for the whole process."""
@@ -27,47 +34,70 @@ def read_torch(file: Path, device: Any = "cpu", *, lazily: bool = True) -> Any:
     check_downloaded(file)
     mappable = _check_container(file) and lazily
     require("torch", "torch", f"reading {file.name}")
+    with file.open("rb") as opened:
+        return unpickle(file if mappable else opened, file, device)
+
+
+def unpickle(source: Path | IO[bytes], name: Path | str, device: Any = "cpu") -> Any:
+    """Load from an open file, or map the file at a path. Errors call it `name`."""
     import torch
 
     plain = PlainData()
     with (
-        read_by("torch", file),
+        read_by("torch", name),
         _allowing,
         torch.serialization.safe_globals(list(plain.allowed())),
         warnings.catch_warnings(),
-        file.open("rb") as opened,
     ):
         warnings.filterwarnings("ignore", "Detected pickle protocol")
         try:
-            tree = torch.load(
-                file if mappable else opened, device, weights_only=True, mmap=mappable
-            )
+            tree = torch.load(source, device, weights_only=True, mmap=isinstance(source, Path))
         except pickle.UnpicklingError as error:
-            raise _refusal(file, str(error)) from None
+            raise _refusal(name, str(error)) from None
         except Unsupported as error:
-            raise Unsupported(f"{file} holds {error}; {_BY_HAND}") from None
+            raise Unsupported(f"{name} holds {error}; {_BY_HAND}") from None
         return plain.finish(tree)
 
 
-def write_torch(reader: Reader, path: str, file: BinaryIO, *, as_tensors: bool) -> None:
-    """Save the subtree at `path`. With `as_tensors`, NumPy's and JAX's arrays become torch's."""
-    require("torch", "torch", "writing a torch file")
-    import torch
+def store_torch(writer: Writer, tree: Any, file: Path) -> Content:
+    """Give the tree that `read_torch` made of `file` to the writer, in bounded memory.
 
-    options = Options(framework="torch" if as_tensors else None, device="cpu")
-    try:
-        tree = _fill_zeros(load_from(reader, path, None, False, options))
-    except UnknownType as error:
-        raise UnknownType(
-            f"{error}\n  A torch file holds classes; export a path without them, or another format",
-            path=error.path,
-        ) from None
-    try:
-        torch.save(tree, file)
-    except RuntimeError as error:  # torch wraps the OSError of a failed write.
-        raise error.__context__ if isinstance(error.__context__, OSError) else error from None
-    except (pickle.PicklingError, AttributeError, TypeError) as error:
-        raise Unsupported(f"torch.save cannot hold the tree: {error}") from None
+    Pages of a mapped file stay in the process once they are touched. So where the system says at
+    which address the file is mapped, a tensor's bytes are read from the file itself.
+    """
+    flat, mappings = flatten(tree), _mappings(file)
+    flat.refuse_faults()
+
+    def read(source: Source) -> Iterator[Buffer]:
+        for buffer in source.buffers:
+            address = np.frombuffer(buffer, np.uint8).ctypes.data
+            if not (starts := [address - span.start for span in mappings if address in span]):
+                yield buffer
+                continue
+            for at in range(0, len(buffer), CHUNK_SIZE):
+                yield os.pread(opened.fileno(), min(CHUNK_SIZE, len(buffer) - at), starts[0] + at)
+
+    arrays = {}
+    with file.open("rb") as opened:
+        for live in flat.arrays:
+            if not isinstance(captured := capture(live), Source):
+                raise Unsupported(
+                    f"{file} holds DTensors, which are one rank's part of a model; import a DCP "
+                    "folder, or save from all ranks with vault.save"
+                )
+            arrays[live] = writer.array(live.form, Source(read(captured)))
+    return content_of(flat, arrays)
+
+
+def _mappings(file: Path) -> list[range]:
+    """List the addresses at which this process has mapped the file from its start, on Linux."""
+    found, real = [], os.fsencode(file.resolve())
+    with suppress(FileNotFoundError):
+        for line in Path("/proc/self/maps").read_bytes().splitlines():
+            span, _, offset, _, _, *name = line.split(maxsplit=5)
+            if name == [real] and not int(offset, 16):
+                found.append(range(*(int(end, 16) for end in span.split(b"-"))))
+    return found
 
 
 def _check_container(file: Path) -> bool:
@@ -84,6 +114,9 @@ def _check_container(file: Path) -> bool:
     try:
         with zipfile.ZipFile(file) as archive:
             members = archive.infolist()
+            is_big_endian = any(
+                archive.read(m) == b"big" for m in members if m.filename.endswith("/byteorder")
+            )
     except zipfile.BadZipFile:
         raise InvalidInput(f"{file} is cut short or damaged: its zip has no directory") from None
     names = {member.filename.partition("/")[2] for member in members}
@@ -92,10 +125,10 @@ def _check_container(file: Path) -> bool:
     if "data.pkl" not in names:
         raise InvalidInput(f"{file} is a zip that torch.save did not write; unpack it first")
     # torch maps a member's bytes as they lie in the zip, even if they are compressed.
-    return all(member.compress_type == zipfile.ZIP_STORED for member in members)
+    return not is_big_endian and all(m.compress_type == zipfile.ZIP_STORED for m in members)
 
 
-def _refusal(file: Path, message: str) -> InvalidInput:
+def _refusal(file: Path | str, message: str) -> InvalidInput:
     """Find the cause in torch's message, which leads with how to switch the protection off."""
     if named := re.search(r"GLOBAL (\S+)", message):
         return Unsupported(
@@ -110,14 +143,3 @@ def _refusal(file: Path, message: str) -> InvalidInput:
     lines = [line for line in message.splitlines() if line.strip()]
     cause = lines[0 if " must be " in lines[0] else -2].removeprefix("Weights only load failed. ")
     return Unsupported(f"torch.load refuses {file} with weights_only=True: {cause}; {_BY_HAND}")
-
-
-def _fill_zeros(tree: Any) -> Any:
-    """Replace each Zero. Dicts change in place, so that a state dict keeps its `_metadata`."""
-    if type(tree) in (list, tuple):
-        return type(tree)(map(_fill_zeros, tree))
-    if not isinstance(tree, dict):
-        return instantiate_zeros(tree, framework="torch")
-    for key, child in tree.items():
-        tree[key] = _fill_zeros(child)
-    return tree

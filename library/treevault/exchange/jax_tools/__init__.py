@@ -1,0 +1,1 @@
+"""The checkpoints of Orbax and flax. Only reading Orbax's needs Orbax, and nothing needs flax."""

@@ -1,0 +1,215 @@
+"""A loop's checkpoint goes out as a folder that loads like the model's own `save_pretrained`."""
+
+import copy
+import random
+
+import peft
+import pytest
+import safetensors.torch
+import torch
+import transformers
+from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+from treevault.attrs import track
+from treevault_schemas.errors import Unsupported
+
+TOKENS = torch.arange(1, 9)[None]
+SIZES = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 32}
+WIDE = {**SIZES, "intermediate_size": 24}
+FAMILIES = {
+    "LlamaForCausalLM": (WIDE, ["v_proj"]),
+    "Qwen2Model": (WIDE | {"num_key_value_heads": 2}, ["v_proj"]),
+    "GPT2LMHeadModel": (SIZES | {"n_positions": 8}, ["c_attn"]),
+    "BertForSequenceClassification": (WIDE, ["value"]),
+    "T5EncoderModel": (SIZES | {"d_ff": 8}, ["v"]),
+}
+
+
+def attribute(name):
+    return lambda model: nn.ModuleDict({name: model})
+
+
+WRAPPERS = {
+    "plain": lambda model: model,
+    "parallel": nn.DataParallel,
+    "averaged": torch.optim.swa_utils.AveragedModel,
+    "checkpointed": lambda model: attribute("net")(checkpoint_wrapper(model)),
+    "compiled": attribute("_orig_mod"),
+    "self.net": attribute("net"),
+    "self.model": attribute("model"),
+    "nested": lambda model: nn.DataParallel(attribute("task")(attribute("encoder")(model))),
+}
+ADAPTERS = {
+    "lora": {},
+    "dora": {"use_dora": True},
+    "all biases": {"bias": "all"},
+    "own biases": {"bias": "lora_only"},
+}
+
+
+def base(family="LlamaForCausalLM", dtype=torch.float32):
+    torch.manual_seed(0)
+    cls = getattr(transformers, family)
+    return cls(cls.config_class(**FAMILIES[family][0])).to(dtype).eval()
+
+
+def trained(model):
+    for weight in model.parameters():
+        weight.data += 0.2 * torch.randn_like(weight) * weight.requires_grad
+    return model
+
+
+def assert_same_model(folder, other, cls):
+    got, wanted = (cls.from_pretrained(each).state_dict() for each in (folder, other))
+    torch.testing.assert_close(got, wanted, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_wrapped_model(local, tmp_path, family, wrapper):
+    choose = random.Random(family + wrapper).choice
+    model = base(family, choose([torch.float32, torch.bfloat16]))
+    model.save_pretrained(tmp_path / "base", max_shard_size=choose(["1GB", "2KB"]))
+    files = choose([tmp_path / "base", {"config.json": tmp_path / "base/config.json"}])
+    trained(model.to(choose([torch.float32, torch.float16]))).save_pretrained(tmp_path / "theirs")
+    local.save("run", {"model": track(WRAPPERS[wrapper](model)), "step": 1}, files=files)
+    local.export("run", tmp_path / "out")
+    assert_same_model(tmp_path / "out", tmp_path / "theirs", type(model))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("seed", range(30))
+def test_a_model_with_an_adapter(local, tmp_path, seed):
+    choose = random.Random(seed).choice
+    family, way = choose([*FAMILIES]), ["track", "peft", "added", "added peft", "merged"][seed % 5]
+    options = {"r": 2, "target_modules": FAMILIES[family][1], **choose([*ADAPTERS.values()])}
+    if family.startswith("Bert") and options.get("bias") != "all":
+        options["modules_to_save"] = ["classifier"]
+    elif family.startswith("Llama") and choose([True, False]):
+        options["target_modules"] = ["q_proj", "embed_tokens"]
+    config, model = peft.LoraConfig(**options), base(family)
+    model.config.save_pretrained(tmp_path / "files")
+    if way.startswith("added"):
+        model.add_adapter(config)
+    else:
+        model = peft.get_peft_model(model, config)
+    config.save_pretrained(tmp_path / "files")
+    model = trained(model).merge_and_unload() if way == "merged" else trained(model)
+    model.save_pretrained(tmp_path / "theirs")
+    wrap = WRAPPERS[choose(["plain", "parallel"] if way == "added" else [*WRAPPERS])]
+    state = peft.get_peft_model_state_dict(model) if way.endswith("peft") else track(wrap(model))
+    local.export(local.save("run", {"model": state}, files=tmp_path / "files"), tmp_path / "out")
+    if way == "merged":
+        assert not list(tmp_path.glob("out/adapter*"))
+        assert_same_model(tmp_path / "out", tmp_path / "theirs", type(model))
+        return
+    files = (tmp_path / side / "adapter_model.safetensors" for side in ("out", "theirs"))
+    torch.testing.assert_close(*map(safetensors.torch.load_file, files), rtol=0, atol=0)
+
+
+def test_each_adapter_goes_to_its_own_folder(local, tmp_path):
+    model = peft.get_peft_model(base(), peft.IA3Config(target_modules=["v_proj"]))
+    model.add_adapter("second", peft.IA3Config(target_modules=["k_proj"]))
+    model.save_pretrained(tmp_path / "files")
+    trained(model.requires_grad_()).save_pretrained(tmp_path / "theirs")
+    local.export(local.save("run", track(model), files=tmp_path / "files"), tmp_path / "out")
+    for name in ("adapter_model.safetensors", "second/adapter_model.safetensors"):
+        files = (tmp_path / side / name for side in ("out", "theirs"))
+        torch.testing.assert_close(*map(safetensors.torch.load_file, files), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        peft.LoHaConfig(r=2, target_modules=["v_proj"]),
+        peft.PrefixTuningConfig(num_virtual_tokens=2, task_type="CAUSAL_LM"),
+        peft.LoraConfig(target_modules=["v_proj"], trainable_token_indices=[1]),
+    ],
+    ids=["loha", "prefix", "tokens"],
+)
+def test_the_advice_for_other_kinds_of_adapter_works(local, tmp_path, config):
+    model = trained(peft.get_peft_model(base(), config))
+    model.save_pretrained(tmp_path / "theirs")
+    files = {"adapter_config.json": tmp_path / "theirs/adapter_config.json"}
+    with pytest.raises(Unsupported, match="get_peft_model_state_dict"):
+        local.export(local.save("run", track(model), files=files), tmp_path / "out")
+    state = peft.get_peft_model_state_dict(model)
+    local.export(local.save("run", state, files=files), tmp_path / "out")
+    files = (tmp_path / side / "adapter_model.safetensors" for side in ("out", "theirs"))
+    torch.testing.assert_close(*map(safetensors.torch.load_file, files), rtol=0, atol=0)
+
+
+def test_a_module_with_more_than_the_model_is_refused_with_a_path_that_works(local, tmp_path):
+    model = trained(base())
+    model.save_pretrained(tmp_path / "theirs")
+    files = {"config.json": tmp_path / "theirs/config.json"}
+    outer = nn.ModuleDict({"student": model, "teacher": base()})
+    local.save("run", {"state_dict": track(outer)}, files=files)
+    with pytest.raises(Unsupported, match=r"path=\['state_dict'\]\['student'\] or"):
+        local.export("run", tmp_path / "out")
+    for path in ("['state_dict']['student']", "state_dict.student"):
+        local.export("run", tmp_path / "out", path=path, overwrite=True)
+        assert_same_model(tmp_path / "out", tmp_path / "theirs", type(model))
+
+
+@pytest.mark.parametrize(
+    ("names", "kind", "cause"),
+    [
+        (["tok_embeddings.weight", "output.weight"], "llama", "would not find"),
+        (["net.tok.weight", "net.out.weight"], "newer", "whether 'net'"),
+        (["model.model.tok.weight", "model.lm_head.weight"], "newer", "whether 'model'"),
+        (["model.tok.weight", "lm_head.weight"], "newer", None),
+    ],
+)
+def test_names_that_are_not_the_familys(local, tmp_path, names, kind, cause):
+    config = b'{"model_type": "%s"}' % kind.encode()
+    local.save("run", dict.fromkeys(names, torch.ones(1)), files={"config.json": config})
+    if cause is None:
+        local.export("run", tmp_path / "out")
+        assert sorted(safetensors.torch.load_file(tmp_path / "out/model.safetensors")) == sorted(
+            names
+        )
+    else:
+        with pytest.raises(Unsupported, match=cause):
+            local.export("run", tmp_path / "out")
+
+
+def test_no_other_copy_of_the_base_goes_out(local, tmp_path, caplog):
+    model = base()
+    stale = ["consolidated.safetensors", "onnx/model.onnx", "original/a.pth", "tf_model.h5"]
+    kept = {"config.json": model.config.to_json_string().encode(), "value_head.safetensors": b"x"}
+    files = dict.fromkeys(stale, b"x") | kept | {"pruned.ckpt": bytes(9000)}
+    local.save("run", track(model), files=files)
+    with pytest.raises(Unsupported, match=r"whether the file pruned\.ckpt"):
+        local.export("run", tmp_path / "out")
+    local.export("run", tmp_path / "out", exclude_files="*.ckpt")
+    assert {file.name for file in tmp_path.glob("out/*")} == {*kept, "model.safetensors"}
+    assert all(name in caplog.text for name in stale)
+
+
+@pytest.mark.parametrize("narrow", ["lm_head", "model.embed_tokens"])
+@pytest.mark.parametrize("named", [True, False])
+def test_weights_of_two_dtypes_are_not_rounded(local, tmp_path, narrow, named):
+    model = trained(base())
+    config = copy.deepcopy(model.config)
+    config.dtype = "bfloat16" if named else None
+    model.get_submodule(narrow).bfloat16()
+    local.save("run", track(model), files={"config.json": config.to_json_string().encode()})
+    local.export("run", tmp_path / "out")
+    got = type(model).from_pretrained(tmp_path / "out").state_dict()
+    torch.testing.assert_close(got, model.float().state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_an_average_of_folders_is_the_average_of_their_models(local, tmp_path, family):
+    models = [base(family), trained(base(family))]
+    for step, model in enumerate(models):
+        model.save_pretrained(tmp_path / str(step), max_shard_size=["1GB", "2KB"][step])
+        model.save_pretrained(tmp_path / str(step), variant="ema")
+        local.import_file(tmp_path / str(step), "parts")
+    local.export(local.average(["parts@0", "parts@1"], "soup"), tmp_path / "out")
+    one, other = (model.state_dict() for model in models)
+    for variant in (None, "ema"):
+        got = type(model).from_pretrained(tmp_path / "out", variant=variant).state_dict()
+        torch.testing.assert_close(got, {name: (one[name] + other[name]) / 2 for name in one})

@@ -22,6 +22,13 @@ REMOVALS = {
     "retention": "removed by retention",
     "rollback": "removed by a rollback",
 }
+_PURGES = {
+    "age": "after seven days",
+    "gc": "by gc",
+    "limit": "as the oldest of the automatic deletions",
+    "room": "to make room for a save",
+}
+_STEPS_SHOWN = 6
 
 
 def size(nbytes: int) -> str:
@@ -153,6 +160,18 @@ def rules(retention: Retention) -> str:
     return ", ".join(part for part in parts if part) or "everything"
 
 
+def steps(numbers: Iterable[int]) -> str:
+    """List a few steps, or give the range of many.
+
+    >>> steps([300, 100]), steps(range(130))
+    ('100, 300', '0 to 129 (130 in all)')
+    """
+    ordered = sorted(numbers)
+    if len(ordered) > _STEPS_SHOWN:
+        return f"{ordered[0]} to {ordered[-1]} ({len(ordered):,} in all)"
+    return ", ".join(map(str, ordered))
+
+
 def happening(event: Event) -> str:
     """Say what an event did, apart from its run, its step and who did it.
 
@@ -160,6 +179,7 @@ def happening(event: Event) -> str:
     'made the latest by a copy'
     """
     details = event.details
+    several = f"steps {steps(event.steps)} " if len(event.steps) > 1 else ""
     match event.kind:
         case "saved":
             source = details.get("forked_from")
@@ -170,26 +190,39 @@ def happening(event: Event) -> str:
             moved = "" if details["from"] is None else f", which was at step {details['from']}"
             return f"got the tag {details['tag']}{moved}"
         case "labelled":
+            lost_metrics, lost_meta = details.get("lost_metrics", {}), details.get("lost_meta", {})
             metrics = [
-                f"{metric} removed" if value is None else f"{metric} = {exact(value)}"
+                (f"{metric} removed" if value is None else f"{metric} = {exact(value)}")
+                + (f" (was {exact(lost_metrics[metric])})" if metric in lost_metrics else "")
                 for metric, value in details.get("metrics", {}).items()
             ]
-            meta = [f"meta {plain(key)} changed" for key in details.get("meta", ())]
+            meta = [
+                f"meta {plain(key)} changed"
+                + (f" (was {plain(lost_meta[key]):.200})" if key in lost_meta else "")
+                for key in details.get("meta", ())
+            ]
             return ", ".join(metrics + meta + [f"{f} added" for f in details.get("files", ())])
         case "deleted":
-            return (
-                f"{REMOVALS[details['by']]}, {'to the trash' if details['trash'] else 'for good'}"
-            )
+            fate = "to the trash" if details["trash"] else "for good"
+            return f"{several}{REMOVALS[details['by']]}, {fate}"
+        case "purged":
+            return f"{several}purged from the trash {_PURGES[details['by']]}"
         case "restored":
             cause = details.get("by")
-            return f"made the latest by a {cause}" if cause else "restored from the trash"
+            return f"made the latest by a {cause}" if cause else f"{several}restored from the trash"
         case "renamed":
             return f"renamed from {details['from']} to {details['to']}"
         case "policy_changed":
             return f"retention now keeps {rules(Retention(**details['to']))}"
         case "quota_changed":
             return f"quota set to {size(details['quota'])}" if details["quota"] else "quota lifted"
-        case "token_created" | "token_revoked" | "project_created" | "project_removed":
+        case (
+            "token_created"
+            | "token_rotated"
+            | "token_revoked"
+            | "project_created"
+            | "project_removed"
+        ):
             what, done = event.kind.split("_")
             role = f", with the role {details['role']}" if "role" in details else ""
             return f"{done} the {what} {details['name']}{role}"

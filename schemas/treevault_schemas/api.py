@@ -40,14 +40,13 @@ def _page(name: str, item: Any) -> Any:
 
 
 Checkpoint = _reply(checkpoints.Checkpoint)
-Run = _reply(listing.Run)
 Event = _reply(events.Event, checkpoint=Checkpoint | None)
 News = _reply(events.News, events=list[Event])  # type: ignore[valid-type]
 Deletion = _reply(trash.Deletion, checkpoints=list[Checkpoint])  # type: ignore[valid-type]
 Verified = _reply(reports.Verified)
 Collected = _reply(reports.Collected)
 Summary = _reply(store.Summary)
-Checkpoints, Runs = _page("Checkpoints", Checkpoint), _page("Runs", Run)
+Checkpoints = _page("Checkpoints", Checkpoint)
 Events, Deletions = _page("Events", Event), _page("Deletions", Deletion)
 
 
@@ -134,6 +133,7 @@ class Commit(BaseModel):
     parents: list[StrictStr] = []
     attach: StrictBool = False
     original: Checkpoint | None = None  # type: ignore[valid-type]
+    replaces: StrictStr | None = None
 
 
 class Tag(BaseModel):
@@ -164,10 +164,17 @@ class Delete(BaseModel):
     trash: StrictBool = Field(True, description="With false, they cannot be brought back.")
 
 
+class Refs(BaseModel):
+    model_config = _example(refs=["gpt2@100", "gpt2@200"])
+    refs: list[StrictStr] = Field(max_length=10_000)
+
+
 class Undelete(BaseModel):
     model_config = _example(ref="gpt2@100")
     ref: StrictStr = Field(description="A checkpoint, or a run for its last deletion.")
     force: StrictBool = Field(False, description="Put what now has its step in the trash.")
+    deletion: StrictInt | None = Field(None, description="The id of the deletion to take it from.")
+    name: StrictStr | None = Field(None, description="Restore it as a run of this free name.")
 
 
 class Retention(BaseModel):
@@ -181,6 +188,8 @@ class Retention(BaseModel):
     mode: Literal["min", "max"] | None = "min"
 
 
+Run = _reply(listing.Run, retention=Retention)
+Runs = _page("Runs", Run)
 Removed = create_model("Removed", removed=(list[Checkpoint], ...), dry_run=(bool, ...))  # type: ignore[valid-type]
 
 

@@ -82,6 +82,9 @@ class Store(Protocol):
 
     The caller makes up the id of an upload or a lease (32 hex digits), so that any call can be
     retried. Each change happens whole or not at all.
+
+    A change can name what its caller saw, and is a Conflict if that has changed: a checkpoint by a
+    pinned ref, a run by its `id`, and a list to be removed by its `digest_of` as `expect`.
     """
 
     @property
@@ -125,6 +128,12 @@ class Store(Protocol):
 
     def manifest(self, ref: Ref) -> Manifest: ...
 
+    def damaged(self, refs: Sequence[Ref]) -> list[str]:
+        """List those of these checkpoints whose packs are gone or are known to be damaged."""
+
+    def run(self, name: str) -> Run:
+        """Return the run of this name or, for a free name, the run that was renamed from it."""
+
     def runs(self, after: str | None = None, limit: int = 1000) -> Page[Run]:
         """The runs that have a checkpoint, by name."""
 
@@ -137,9 +146,16 @@ class Store(Protocol):
         """The checkpoints that match, best first."""
 
     def events(
-        self, run: str | None = None, after: str | None = None, limit: int = 1000
+        self,
+        run: str | None = None,
+        after: str | None = None,
+        limit: int = 1000,
+        *,
+        kind: str | None = None,
+        actor: str | None = None,
+        newest_first: bool = False,
     ) -> Page[Event]:
-        """The history of one run or of all, oldest first, from after the event with that id."""
+        """List the history of one run or of all, continuing past the event with the id `after`."""
 
     def news(self, run: str | None, after: int, wait: float = 0) -> News:
         """The events after that id, waiting up to `wait` seconds for one. It never skips any."""
@@ -159,7 +175,7 @@ class Store(Protocol):
     def tag(self, ref: Ref, tag: str, expect: int | None = ANYWHERE) -> Checkpoint:
         """Point the run's `tag` at this checkpoint, if the tag is now at the step `expect`."""
 
-    def untag(self, run: str, tag: str) -> None: ...
+    def untag(self, run: str, tag: str, expect: int = ANYWHERE) -> None: ...
 
     def label(
         self, ref: Ref, metrics: Mapping[str, float | None], meta: Mapping[str, Any]
@@ -168,28 +184,49 @@ class Store(Protocol):
 
     def fork(self, ref: Ref, run: str) -> Checkpoint: ...
 
-    def rename(self, run: str, name: str) -> None: ...
+    def rename(self, run: str, name: str, *, id: str | None = None) -> None: ...
 
     def delete(
         self, refs: Sequence[Ref], force: bool = False, *, trash: bool = True
     ) -> list[Checkpoint]:
         """Remove all of these checkpoints or none. A tagged one needs `force`."""
 
-    def rollback(self, ref: Ref, force: bool = False) -> list[Checkpoint]:
+    def rollback(
+        self, ref: Ref, force: bool = False, *, expect: str | None = None
+    ) -> list[Checkpoint]:
         """Make this checkpoint the latest. Returns the later steps, which go to the trash."""
 
-    def delete_run(self, run: str, force: bool = False) -> list[Checkpoint]: ...
+    def delete_run(
+        self, run: str, force: bool = False, *, id: str | None = None, expect: str | None = None
+    ) -> list[Checkpoint]: ...
 
-    def undelete(self, ref: Ref, force: bool = False) -> list[Checkpoint]:
-        """Bring back one checkpoint or, for a bare run, its last deletion."""
+    def undelete(
+        self, ref: Ref, force: bool = False, *, deletion: int | None = None, name: str | None = None
+    ) -> list[Checkpoint]:
+        """Bring back one checkpoint or, for a bare run, a whole deletion, as the run `name`.
 
-    def set_retention(self, run: str, rules: Rules, dry_run: bool = False) -> list[Checkpoint]:
-        """Change the run's policy. Returns the checkpoints that it removed, or would remove."""
+        It comes from the `deletion` with that id, or else from the last one that has it.
+        """
+
+    def set_retention(
+        self,
+        run: str,
+        rules: Rules,
+        dry_run: bool = False,
+        *,
+        id: str | None = None,
+        expect: str | None = None,
+        apply: bool = True,
+    ) -> list[Checkpoint]:
+        """Change the run's policy. Returns the checkpoints that went to the trash, or would go.
+
+        Without `apply`, the policy first acts at the next new step.
+        """
 
     def verify(self, full: bool = True) -> Verified:
         """Check that every pack is there and unchanged and, if `full`, every chunk's hash."""
 
-    def gc(self) -> Collected:
+    def gc(self, *, expect: str | None = None) -> Collected:
         """Empty the trash, and free all that no checkpoint, upload or lease needs."""
 
     def close(self) -> None: ...
@@ -206,13 +243,13 @@ class Summary:
     """The id of the newest event, or 0."""
 
 
-def every_item(page_after: Callable[[str | None], Page[T]]) -> list[T]:
-    """All the pages of `runs`, `checkpoints` or `events`."""
+def every_item(page_after: Callable[[str | None], Page[T]], limit: int | None = None) -> list[T]:
+    """Join the pages of `runs`, `checkpoints` or `events`, up to `limit` items."""
     page = page_after(None)
     items = list(page.items)
-    while page.next is not None:
+    while page.next is not None and (limit is None or len(items) < limit):
         if ACCOUNT.get():  # A server has reserved for one page, and the list keeps them all.
             reserve(2000 * len(page.items) + weigh_json(repr(page.items)))
         page = page_after(page.next)
         items += page.items
-    return items
+    return items[:limit]

@@ -12,6 +12,8 @@ class Caller:
     key: str | None = None
     """An idempotency key: a change that is repeated with it happens once."""
     may_remove: bool = True
+    sees_projects: bool = True
+    """False hides the history's events about projects, which name them."""
     quota: int | None = None
     """The most bytes that the repository may store, with its running uploads."""
 

@@ -22,6 +22,7 @@ from treevault_storage.marker import (
     read_marker,
     write_marker,
 )
+from treevault_storage.old_formats import run_records
 from treevault_storage.upkeep import format1
 
 
@@ -69,6 +70,8 @@ def open_ledger(
             raise foreign_catalog(database.name, backend, head.location)
         ledger = Ledger(backend, catalog)
         ledger.check(thorough=True)
+        if ledger.read(lambda r: any("deletions" in run for _, run in r.scan("run/", limit=1))):
+            ledger.change(run_records.convert)
     except BaseException:
         catalog.close()
         raise

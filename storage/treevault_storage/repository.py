@@ -4,14 +4,14 @@ import copy
 import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from treevault_schemas.chunks.chunk import Span, check_pack, hash_of
-from treevault_schemas.errors import Damaged, Forbidden, StorageFull, Unavailable
+from treevault_schemas.errors import Damaged, Forbidden, NotFound, StorageFull, Unavailable
 from treevault_schemas.json.dataclasses import decode, encode
-from treevault_schemas.runs.checkpoints import Checkpoint
+from treevault_schemas.runs.checkpoints import Checkpoint, as_ref
 from treevault_schemas.runs.events import News
 from treevault_schemas.runs.refs import Ref, check_ref, check_run
 from treevault_schemas.runs.reports import Collected, Verified
@@ -29,8 +29,8 @@ from treevault_storage.opened import Opened
 from treevault_storage.opening import database_for, open_ledger
 from treevault_storage.packs import holds, soundness
 from treevault_storage.packs.manifests import Manifests
-from treevault_storage.packs.uses import Stored
-from treevault_storage.runs import receipts
+from treevault_storage.packs.uses import Stored, get_pack
+from treevault_storage.runs import purge, receipts
 from treevault_storage.runs.calls import RunCalls
 from treevault_storage.runs.change import Change
 from treevault_storage.settings import Settings
@@ -85,6 +85,10 @@ class Repository(RunCalls):
         view = copy.copy(self)
         view._caller = Caller(**caller)
         return view
+
+    @property
+    def sees_projects(self) -> bool:
+        return self._caller.sees_projects
 
     @property
     def scratch(self) -> Path:
@@ -172,7 +176,23 @@ class Repository(RunCalls):
     def verify(self, full: bool = True) -> Verified:
         return verify(self._opened, full)
 
-    def gc(self) -> Collected:
+    def damaged(self, refs: Sequence[Ref]) -> list[str]:
+        @cache
+        def is_lost(id: str) -> bool:
+            # gc may move the pack between the look at its record and the look at its file.
+            looks = (self._ledger.read(lambda records: get_pack(records, id)) for _ in range(2))
+            return all(soundness.is_lost(self._opened.packs, id, pack) for pack in looks)
+
+        found = []
+        for ref in map(check_ref, refs):
+            with suppress(NotFound):
+                checkpoint, manifest = self._opened.look(ref)
+                if any(map(is_lost, manifest.all_uses())):
+                    found.append(self.checkpoint(as_ref(checkpoint)).ref)  # Unless it just went.
+        return found
+
+    def gc(self, *, expect: str | None = None) -> Collected:
+        self._change(purge.empty_trash, expect, freeing=True)
         return self._housekeeping.gc()
 
     def ping(self) -> None:
@@ -242,5 +262,5 @@ class Repository(RunCalls):
             return results
 
         results = self._ledger.change(run, freeing=freeing)
-        self._housekeeping.sweep_soon()
+        self._housekeeping.sweep_soon(changed=True)
         return results

@@ -30,7 +30,7 @@ from treevault_storage.packs.ranges import Uses, union, uses_of
 from treevault_storage.packs.reuse import Reuse, Wanted
 from treevault_storage.packs.uses import Stored
 from treevault_storage.packs.writing import PackWriter
-from treevault_storage.runs import receipts, saving
+from treevault_storage.runs import purge, receipts, saving
 from treevault_storage.runs.change import Change
 from treevault_storage.runs.saving import Staged
 
@@ -162,11 +162,11 @@ class LocalUpload:
             done = apply(change, commit, Staged(manifest, content.nbytes, new))
             if done is None:
                 raise Overtaken
-            change.finish()
             receipts.put(records, self._id, request, [encode(done)])
             holds.end(records, self._id, committed=self._writer.finished.keys() <= new)
             if new:
-                self._check_quota(records, 0)
+                self._check_quota(records, 0, partial(purge.make_room, change))
+            change.finish()
             return done
 
         try:
@@ -177,7 +177,7 @@ class LocalUpload:
             return None
         if manifest.patchable and not content.parts:
             self._opened.manifests.note_slots(manifest, content, self._part)
-        self._opened.housekeeping.sweep_soon()
+        self._opened.housekeeping.sweep_soon(changed=True)
         return done
 
     def _admit(self, admission: Admission, content: Content) -> Stored:
@@ -225,7 +225,10 @@ class LocalUpload:
 
     def _reserve(self, size: int) -> None:
         def set_aside(records: Records) -> None:
-            self._check_quota(records, size)
+            # Only the commit knows that the save will fit, so only the commit purges.
+            self._check_quota(
+                records, size, lambda n: purge.deletions_to_free(records, n) is not None
+            )
             hold = holds.get(records, self._id) or Hold(writes=True)
             hold.reserved += size
             holds.keep(records, self._id, hold)
@@ -233,11 +236,13 @@ class LocalUpload:
         if size and self._caller.quota is not None and self._reuse.begun:
             self._with_room(lambda: self._ledger.change(set_aside))
 
-    def _check_quota(self, records: Records, more: int) -> None:
+    def _check_quota(self, records: Records, more: int, can_free: Callable[[int], bool]) -> None:
         if self._caller.quota is not None:
             running = sum(hold.reserved for hold in holds.every(records).values())
-            if (needed := records.head.stored + running + more) > self._caller.quota:
+            needed = records.head.stored + running + more
+            if needed > self._caller.quota and not can_free(needed - self._caller.quota):
                 raise StorageFull(
                     f"this save would bring the project to {needed:,} bytes or more, and its quota "
-                    f"is {self._caller.quota:,}; delete checkpoints, or have the quota raised"
+                    f"is {self._caller.quota:,}; delete checkpoints, or have the quota raised",
+                    option="quota",
                 )

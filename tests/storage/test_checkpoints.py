@@ -42,15 +42,6 @@ def test_deleting_a_tagged_checkpoint_needs_force_and_takes_its_tags(repository)
     assert save(repository, "r", TREE, 1).tags == ()
 
 
-def test_a_delete_by_id_spares_a_later_checkpoint_at_that_step(repository):
-    first = save(repository, "r", TREE, 1)
-    delete(repository, "r@1", id=first.id)
-    save(repository, "r", TREE, 1)
-    with pytest.raises(NotFound):
-        delete(repository, "r@1", id=first.id)
-    assert steps(repository, "r") == [1]
-
-
 def test_lists_are_paged_in_the_same_order_everywhere(repository):
     names = ["B", "_", "a", "a b", "ab", "é", "😀"]
     for step, name in enumerate(reversed(names)):

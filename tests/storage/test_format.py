@@ -65,7 +65,7 @@ def test_the_files_have_exactly_these_bytes(directory, monkeypatch):
     )
     checkpoint = (
         '{"ref":"\\u00e9@7","parent":null,"run":"\\u00e9","step":7,"tags":["prod"],'
-        f'{facts},"warnings":[]}}'
+        f'{facts},"ancestor_ids":[],"warnings":[]}}'
     )
     event = f'"run":"\\u00e9","step":7,"time":{created},"actor":null,"details":'
     body = f"""\
@@ -77,9 +77,10 @@ def test_the_files_have_exactly_these_bytes(directory, monkeypatch):
 "count":1}},
 "pack/{pack}":{{"file":"{key}","size":{len(data)},"kept":[0,{3 + size}],\
 "stamp":"{directory.files.stat(key).stamp}","checked":{NOW},"uses":[0,1,{3 + size},-1]}},
-"run/\\u00e9":{{"id":"{run}","count":1,"nbytes":3,"stored":3,"highest":7,"latest":{{"step":7,\
-"sequence":{NOW},"created":{created},{metrics},"manifest":"{id}","descent":[]}},"best":{{}},\
-"tags":{{"prod":7}},"rules":{{}},"contenders":null,"returned":null,"deletions":[],"events":[1,2]}},
+"run/\\u00e9":{{"id":"{run}","tags":{{"prod":7}},"contenders":null,"last_event":2,\
+"count":1,"nbytes":3,"highest":7,"latest":{{"step":7,\
+"sequence":{NOW},"created":{created},{metrics},"manifest":"{id}","descent":[]}},\
+"subtotal":null,"stored":3,"counted":0,"best":{{}}}},
 "step/{run}/0000000000000000007":{{"step":7,{facts},"manifest":"{id}"}}}}}}
 """
     assert directory.files.keys("log") == ["log/000000000001.json"]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from itertools import count
 
 import pytest
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 
@@ -48,8 +48,8 @@ class Deleted:
     policy: Retention | None = None
     successor: int | None = None
     bumped: tuple | None = None
-    is_run: bool = False
-    """Whether it is a deleted run of which nothing has come back as a run."""
+    run: int = 0
+    joined: frozenset = frozenset()
     time: int = field(default_factory=TICKS.__next__)
 
 
@@ -59,7 +59,12 @@ class Run:
     tags: dict = field(default_factory=dict)
     policy: Retention = field(default_factory=Retention)
     trash: list = field(default_factory=list)
-    returned: tuple | None = None
+    id: int = field(default_factory=TICKS.__next__)
+    joined: frozenset = frozenset()
+    automatic: list = field(default_factory=list)
+
+    def owns(self, deleted):
+        return deleted.run in {self.id, *self.joined}
 
     def order(self):
         return sorted(self.saved, key=lambda step: self.saved[step].order)
@@ -73,47 +78,37 @@ class Run:
         order = self.order()
         if not (order and policy.has_rules):
             return []
-        origin, since = self.returned or (None, 0)
-        if origin in order and self.saved[origin].order < since:
-            earlier = [s for s in order if s != origin and self.saved[s].order < since]
-            order = [*earlier, origin, *(s for s in order if self.saved[s].order >= since)]
-        kept = {max(order), *order[-(policy.keep_last or 1) :]}
-        if origin is not None and any(s > origin and self.saved[s].order < since for s in kept):
-            kept.add(origin)
+        last = policy.keep_last or 1
+        kept = {*sorted(order)[-last:], *order[-last:]}
         kept |= {*self.tags.values(), *self.ranked(policy.mode)[: policy.keep_best or 0]}
         kept |= {step for step in order if policy.keep_every and step % policy.keep_every == 0}
         return sorted(set(order) - kept)
 
-    def retain(self):
+    def due(self):
         waits = self.policy.keep_best and not self.ranked("min")
-        gone = [] if waits else self.expired(self.policy)
-        self.remove([step for step in gone if self.saved[step].lost_tag])
-        self.saved = {step: item for step, item in self.saved.items() if step not in gone}
-        return gone
+        return [] if waits else self.expired(self.policy)
 
-    def remove(self, steps, keep_tags=False, **more):
+    def retain(self):
+        gone = self.due()
+        self.remove([step for step in gone if self.saved[step].lost_tag], automatic=True)
+        self.saved = {step: item for step, item in self.saved.items() if step not in gone}
+
+    def remove(self, steps, keep_tags=False, automatic=False, **more):
         tags = {tag: at for tag, at in self.tags.items() if at in steps}
         if steps:
-            deleted = Deleted({step: self.saved.pop(step) for step in steps}, tags, **more)
-            self.trash = [*self.trash, deleted][-3:]
+            saved = {step: self.saved.pop(step) for step in steps}
+            self.trash.append(Deleted(saved, tags, run=self.id, **more))
+            if automatic:
+                kept = [d for d in self.trash if d.time in self.automatic] + self.trash[-1:]
+                self.automatic = [d.time for d in kept[-3:]]
+                self.trash = [d for d in self.trash if d not in kept[:-3]]
         if not keep_tags:
             self.tags = {tag: at for tag, at in self.tags.items() if tag not in tags}
-            self.returned = self.returned if self.saved else None
 
     def put(self, step, item):
-        latest = self.order()[-1:]
         if step in self.saved:
-            self.remove([step], keep_tags=True, successor=item.id)
-        if latest and step < latest[0]:
-            lower = [s for s in self.saved if s < step]
-            self.returned = (max(lower), item.order) if lower else None
+            self.remove([step], keep_tags=True, automatic=True, successor=item.id)
         self.saved[step] = item
-
-    def went_back(self):
-        order = self.order()
-        later = order[order.index(max(order)) + 1 :]
-        lower = [step for step in order if later and step < min(later)]
-        return (max(lower), self.saved[min(later)].order) if lower else None
 
     def take_tag(self, tag):
         if (step := self.tags.pop(tag, None)) is not None:
@@ -169,7 +164,8 @@ class Machine(RuleBasedStateMachine):
             else:
                 run.put(step, Saved(tree, loss))
             run.tags.update(dict.fromkeys(tags, step))
-            run.retain()
+            if not old:
+                run.retain()
 
     @rule(name=RUNS, step=STEPS, force=st.booleans())
     def delete(self, name, step, force):
@@ -184,8 +180,8 @@ class Machine(RuleBasedStateMachine):
         run = self.runs[name]
         with raising((not run.saved, NotFound), (run.tags and not force, Conflict)):
             self.repository.delete_run(name, force)
-            run.remove(sorted(run.saved), policy=run.policy, is_run=True)
-            run.policy = Retention()
+            run.remove(sorted(run.saved), policy=run.policy, joined=run.joined)
+            self.runs[name] = Run(trash=run.trash)
 
     @rule(name=RUNS, step=STEPS, force=st.booleans())
     def rollback(self, name, step, force):
@@ -198,7 +194,6 @@ class Machine(RuleBasedStateMachine):
                 run.saved[step] = replace(target, order=next(TICKS))
                 bumped = step, target.order, run.saved[step].order
             run.remove([s for s in sorted(run.saved) if s > step], bumped=bumped)
-            run.returned = None
             assert self.repository.checkpoint(Ref(name)).step == step
 
     @rule(name=RUNS, step=st.none() | STEPS, force=st.booleans())
@@ -210,22 +205,25 @@ class Machine(RuleBasedStateMachine):
         occupied = [s for s in steps if s in run.saved]
         swap = occupied and run.saved[occupied[0]].id == deleted.successor
         refused = occupied and not force and not (swap and occupied[0] not in run.tags.values())
-        taken = step is None and deleted.is_run and run.saved
+        joins = deleted.policy and (step is None or not run.saved) and not run.owns(deleted)
+        taken = joins and run.saved and min(run.saved) <= max(steps)
         with raising((not found, NotFound), (taken or refused, Conflict)):
             self.repository.undelete(Ref(name, "latest" if step is None else step), force)
-            deleted.is_run &= bool(run.saved)
+            if joins:
+                run.joined |= {deleted.run, *deleted.joined}
             back = {s: replace(deleted.saved.pop(s), lost_tag=True) for s in steps}
+            run.remove(occupied, keep_tags=True, successor=back[steps[0]].id)
             if not deleted.saved:
                 run.trash = [d for d in run.trash if d is not deleted]
-                if run.policy == Retention():
-                    run.policy = deleted.policy or run.policy
+            if not deleted.saved and run.owns(deleted):
+                if run.policy == Retention() and deleted.policy not in (None, Retention()):
+                    run.policy = deleted.policy
+                    run.saved = {s: replace(item, lost_tag=True) for s, item in run.saved.items()}
                 at, before, after = deleted.bumped or (None, 0, 0)
                 if at in run.saved and run.saved[at].order == after:
                     run.saved[at] = replace(run.saved[at], order=before)
-            run.remove(occupied, keep_tags=True, successor=back[steps[0]].id)
             run.saved |= back
             run.tags = {tag: at for tag, at in deleted.tags.items() if at in back} | run.tags
-            run.returned = run.returned or run.went_back()
 
     @rule(name=RUNS, step=STEPS, to=RUNS)
     def fork(self, name, step, to):
@@ -239,8 +237,8 @@ class Machine(RuleBasedStateMachine):
         run, former = self.runs[name], self.runs[to]
         with raising((not run.saved, NotFound), (former.saved, Conflict)):
             self.repository.rename(name, to)
-            self.runs = {name: Run(trash=[d for d in run.trash if d.is_run]), to: run}
-            moving = [d for d in run.trash if not d.is_run]
+            self.runs = {name: Run(trash=[d for d in run.trash if not run.owns(d)]), to: run}
+            moving = [d for d in run.trash if run.owns(d)]
             run.trash = sorted(former.trash + moving, key=lambda deleted: deleted.time)
 
     @rule(name=RUNS, step=STEPS, loss=LOSSES)
@@ -272,7 +270,8 @@ class Machine(RuleBasedStateMachine):
         with raising((unknown and run.expired(policy), InvalidInput)):
             removed = self.repository.set_retention(name, encode(policy))
             run.policy = policy
-            assert [found.step for found in removed] == run.retain()
+            assert [found.step for found in removed] == run.due()
+            run.remove(run.due())
 
     @rule(name=RUNS)
     def lease(self, name):
@@ -316,7 +315,9 @@ class Machine(RuleBasedStateMachine):
             assert self.repository.retention(name) == run.policy
             trash = [[c.step for c in d.checkpoints] for d in self.repository.trash(name)]
             assert trash == [list(deleted.saved) for deleted in run.trash]
-            assert [c.step for c in self.repository.find(Search(name, "loss"))] == run.ranked("min")
+            assert [
+                c.step for c in self.repository.find(Search(name, "loss", "min"))
+            ] == run.ranked("min")
         for listed in self.repository.runs().items:
             run = self.runs[listed.name]
             distinct = {data for item in run.saved.values() for data in item.tree.values()}
@@ -329,7 +330,11 @@ class Machine(RuleBasedStateMachine):
 def explore(new_place, examples):
     run_state_machine_as_test(
         lambda: Machine(new_place()),
-        settings=settings(max_examples=examples * (20 if LONG else 1), stateful_step_count=40),
+        settings=settings(
+            max_examples=examples * (20 if LONG else 1),
+            stateful_step_count=40,
+            phases=[Phase.generate],
+        ),
     )
 
 

@@ -75,7 +75,7 @@ def retention(
 ) -> None:
     """Show or change which checkpoints a run keeps.
 
-    A change applies at once. Rules that are not given stay as they are.
+    What a change removes goes to the trash. Rules that are not given stay as they are.
     """
     rules: dict[str, Any] = {
         "keep_last": keep_last,
@@ -98,3 +98,5 @@ def retention(
     say(f"{run} {'would keep' if dry_run else 'keeps'} {display.rules(policy)}")
     for checkpoint in removed:
         say(f"{'Would delete' if dry_run else 'Deleted'} {checkpoint.ref}")
+    if removed and not dry_run:
+        say("They are in the trash for seven days; `treevault undelete` brings them back", "dim")

@@ -22,8 +22,6 @@ from treevault_schemas.json.dataclasses import encode
 from treevault_schemas.runs.checkpoints import Checkpoint
 from treevault_schemas.runs.refs import Ref, parse_ref
 
-_STEPS_SHOWN = 6
-
 
 def rm(
     context: typer.Context,
@@ -87,18 +85,22 @@ def trash(
         return print_json(list(map(encode, deletions)))
     if not deletions:
         return say(f"The trash has nothing{f' of {run}' if run else ''}")
+    has_actors = any(deletion.actor for deletion in deletions)
     rows = [
         [
             deletion.run,
-            _steps(deletion.checkpoints),
+            display.steps(checkpoint.step for checkpoint in deletion.checkpoints),
             deletion.cause,
+            *[deletion.actor or ""] * has_actors,
             display.size(sum(checkpoint.nbytes for checkpoint in deletion.checkpoints)),
             display.moment(deletion.deleted),
             display.moment(deletion.expires),
         ]
         for deletion in deletions
     ]
-    print_table(["run", "steps", "by", ">size", "deleted", "kept until"], rows)
+    print_table(
+        ["run", "steps", "by", *["actor"] * has_actors, ">size", "deleted", "kept until"], rows
+    )
 
 
 def undelete(
@@ -109,13 +111,16 @@ def undelete(
     force: Annotated[
         bool, typer.Option("--force", help="Even if the step was saved again.")
     ] = False,
+    name: Annotated[
+        str | None, typer.Option(metavar="RUN", help="Restore it as a run of this name.")
+    ] = None,
     vault: Location,
     catalog: Catalog = None,
     json: AsJson = False,
 ) -> None:
     """Bring checkpoints back from the trash, with their labels and tags."""
     with open_vault(vault, catalog) as opened:
-        restored = opened.undelete(ref, force=force)
+        restored = opened.undelete(ref, force=force, name=name)
     if json:
         return print_json(list(map(encode, restored)))
     for checkpoint in restored:
@@ -144,10 +149,3 @@ def _same_vault(context: typer.Context) -> str:
     if catalog and catalog != os.environ.get("TREEVAULT_CATALOG"):
         options += " --catalog URL"  # Its value may hold a password.
     return options
-
-
-def _steps(checkpoints: Sequence[Checkpoint]) -> str:
-    steps = [str(step) for step in sorted(checkpoint.step for checkpoint in checkpoints)]
-    if len(steps) > _STEPS_SHOWN:
-        return f"{len(steps):,} from {steps[0]} to {steps[-1]}"
-    return ", ".join(steps)

@@ -1,6 +1,6 @@
 """`find` and `history`."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -15,8 +15,6 @@ from treevault_app.cli.options import (
 from treevault_app.cli.organise import Mode
 from treevault_app.cli.output import Styled, print_json, print_table, say
 from treevault_schemas.json.dataclasses import encode
-from treevault_schemas.runs.events import Event
-from treevault_schemas.runs.retention import Retention
 
 Limit = Annotated[int | None, typer.Option(min=1, metavar="N", help="Show at most this many.")]
 
@@ -29,7 +27,7 @@ def find(
     metric: Annotated[
         str | None, typer.Option(metavar="NAME", help="The metric to rank by.")
     ] = None,
-    mode: Annotated[Mode, typer.Option(help="Which end of the metric is best.")] = Mode.min,
+    mode: Annotated[Mode | None, typer.Option(help="Which end of the metric is best.")] = None,
     tag: Annotated[
         str | None, typer.Option("--tag", metavar="TAG", help="Only with this tag.")
     ] = None,
@@ -43,7 +41,12 @@ def find(
     wanted = parse_meta(meta)
     with open_vault(vault, catalog) as opened:
         found = opened.find(
-            pattern, metric=metric, mode=mode.value, tag=tag, meta=wanted, limit=limit
+            pattern,
+            metric=metric,
+            mode=mode.value if mode else None,
+            tag=tag,
+            meta=wanted,
+            limit=limit,
         )
     if json:
         return print_json(list(map(encode, found)))
@@ -66,6 +69,8 @@ def find(
 def history(
     run: Annotated[str | None, typer.Argument(metavar="[RUN]", help="Left out: all runs.")] = None,
     *,
+    kind: Annotated[str | None, typer.Option(help="Only this kind, such as deleted.")] = None,
+    actor: Annotated[str | None, typer.Option(help="Only this token's changes.")] = None,
     limit: Limit = None,
     vault: Location,
     catalog: Catalog = None,
@@ -73,7 +78,7 @@ def history(
 ) -> None:
     """List the changes, oldest first, and who made them. A limit takes the newest."""
     with open_vault(vault, catalog) as opened:
-        events = opened.history(run)[-(limit or 0) :]
+        events = opened.history(run, kind=kind, actor=actor, limit=limit)
     if json:
         return print_json(list(map(encode, events)))
     if not events:
@@ -86,23 +91,8 @@ def history(
             *[event.actor or ""] * has_actors,
             event.kind,
             (event.run or "") + ("" if event.step is None else f"@{event.step}"),
-            _details(event),
+            display.happening(event),
         ]
         for event in events
     ]
     print_table([">id", "time", *["actor"] * has_actors, "event", "ref", "details"], rows)
-
-
-def _details(event: Event) -> str:
-    details: dict[str, Any] = dict(event.details)
-    match event.kind:
-        case "tagged":
-            places = ["none" if details[end] is None else details[end] for end in ("from", "to")]
-            return f"{details['tag']}: {places[0]} → {places[1]}"
-        case "deleted":
-            return f"by {details['by']}{', to the trash' * details['trash']}"
-        case "renamed":
-            return f"from {details['from']}"
-        case "policy_changed":
-            return f"keeps {display.rules(Retention(**details['to']))}"
-    return ", ".join(f"{key} {display.plain(value)}" for key, value in details.items() if value)

@@ -60,7 +60,7 @@ def rollback(request: Request, store: Repo, ref: PinnedRef, form: Form) -> Respo
 @router.post("/runs/{run}/{at}/delete")
 @needs("write")
 def delete(request: Request, store: Repo, ref: PinnedRef, id: str, form: Form) -> Response:
-    store.delete([ref], bool(form["force"]), id=id)
+    store.delete([ref._replace(at=f"{ref.at}@{id}")], bool(form["force"]))
     return offer_undo(request, store, ref.run)
 
 

@@ -90,6 +90,15 @@ class Client:
     def manifest(self, ref: Ref) -> Manifest:
         return self._manifest(self._get(wire.checkpoint_path(check_ref(ref), "manifest")))
 
+    def damaged(self, refs: Sequence[Ref]) -> list[str]:
+        texts, found = list(map(str, map(check_ref, refs))), []
+        for at in range(0, len(texts), 1000):
+            found += self.ask("POST", "/v1/damaged", {"refs": texts[at : at + 1000]})["refs"]
+        return found
+
+    def run(self, name: str) -> Run:
+        return decode(Run, self._get(wire.run_path(check_run(name))))
+
     def runs(self, after: str | None = None, limit: int = 1000) -> Page[Run]:
         return _page(Run, self._get(_query("/v1/runs", after=after, limit=limit)))
 
@@ -104,9 +113,17 @@ class Client:
         return _page(Checkpoint, self._get(_query("/v1/find", **query))).items
 
     def events(
-        self, run: str | None = None, after: str | None = None, limit: int = 1000
+        self,
+        run: str | None = None,
+        after: str | None = None,
+        limit: int = 1000,
+        *,
+        kind: str | None = None,
+        actor: str | None = None,
+        newest_first: bool = False,
     ) -> Page[Event]:
-        return _page(Event, self._get(_query("/v1/history", run=run, after=after, limit=limit)))
+        wanted = {"run": run, "kind": kind, "actor": actor, "newest_first": newest_first}
+        return _page(Event, self._get(_query("/v1/history", after=after, limit=limit, **wanted)))
 
     def news(self, run: str | None, after: int, wait: float = 0) -> News:
         target = _query("/v1/events/next", run=run, after=after, wait=wait)
@@ -137,8 +154,9 @@ class Client:
         body = {"at": ref.at} | ({} if expect == ANYWHERE else {"expect": expect})
         return decode(Checkpoint, self._change("PUT", path, body))
 
-    def untag(self, run: str, tag: str) -> None:
-        self._change("DELETE", wire.run_path(check_run(run), "tags", check_tag(tag)))
+    def untag(self, run: str, tag: str, expect: int = ANYWHERE) -> None:
+        path = wire.run_path(check_run(run), "tags", check_tag(tag))
+        self._change("DELETE", _query(path, expect=None if expect == ANYWHERE else expect))
 
     def label(
         self, ref: Ref, metrics: Mapping[str, float | None], meta: Mapping[str, Any]
@@ -151,8 +169,9 @@ class Client:
         path = wire.checkpoint_path(check_ref(ref), "fork")
         return decode(Checkpoint, self._change("POST", path, {"run": check_run(run)}))
 
-    def rename(self, run: str, name: str) -> None:
-        self._change("POST", wire.run_path(check_run(run), "rename"), {"run": check_run(name)})
+    def rename(self, run: str, name: str, *, id: str | None = None) -> None:
+        target = _query(wire.run_path(check_run(run), "rename"), id=id)
+        self._change("POST", target, {"run": check_run(name)})
 
     def delete(
         self, refs: Sequence[Ref], force: bool = False, *, trash: bool = True
@@ -161,27 +180,50 @@ class Client:
         body = {"refs": named, "force": bool(force), "trash": bool(trash)}
         return _page(Checkpoint, self._change("POST", "/v1/delete", body)).items
 
-    def rollback(self, ref: Ref, force: bool = False) -> list[Checkpoint]:
-        target = _query(wire.checkpoint_path(check_ref(ref), "rollback"), force=bool(force))
+    def rollback(
+        self, ref: Ref, force: bool = False, *, expect: str | None = None
+    ) -> list[Checkpoint]:
+        path = wire.checkpoint_path(check_ref(ref), "rollback")
+        target = _query(path, force=bool(force), expect=expect)
         return _page(Checkpoint, self._change("POST", target)).items
 
-    def delete_run(self, run: str, force: bool = False) -> list[Checkpoint]:
-        target = _query(wire.run_path(check_run(run)), force=bool(force))
+    def delete_run(
+        self, run: str, force: bool = False, *, id: str | None = None, expect: str | None = None
+    ) -> list[Checkpoint]:
+        target = _query(wire.run_path(check_run(run)), force=bool(force), id=id, expect=expect)
         return _page(Checkpoint, self._change("DELETE", target)).items
 
-    def undelete(self, ref: Ref, force: bool = False) -> list[Checkpoint]:
-        body = {"ref": str(check_ref(ref)), "force": bool(force)}
+    def undelete(
+        self, ref: Ref, force: bool = False, *, deletion: int | None = None, name: str | None = None
+    ) -> list[Checkpoint]:
+        body = {
+            "ref": str(check_ref(ref)),
+            "force": bool(force),
+            "deletion": deletion,
+            "name": name,
+        }
         return _page(Checkpoint, self._change("POST", "/v1/undelete", body)).items
 
-    def set_retention(self, run: str, rules: Rules, dry_run: bool = False) -> list[Checkpoint]:
-        target = _query(wire.run_path(check_run(run), "retention"), dry_run=bool(dry_run))
+    def set_retention(
+        self,
+        run: str,
+        rules: Rules,
+        dry_run: bool = False,
+        *,
+        id: str | None = None,
+        expect: str | None = None,
+        apply: bool = True,
+    ) -> list[Checkpoint]:
+        path = wire.run_path(check_run(run), "retention")
+        target = _query(path, dry_run=bool(dry_run), id=id, expect=expect, apply=apply)
         return [decode(Checkpoint, item) for item in self._change("PUT", target, rules)["removed"]]
 
     def verify(self, full: bool = True) -> Verified:
         return decode(Verified, self.ask("POST", "/v1/verify", full=bool(full)))
 
-    def gc(self) -> Collected:
-        return decode(Collected, self.ask("POST", "/v1/gc"))
+    def gc(self, *, expect: str | None = None) -> Collected:
+        # With a key, a repeat does not purge what was deleted after the first try.
+        return decode(Collected, self.ask("POST", "/v1/gc", key=uuid.uuid4().hex, expect=expect))
 
     def close(self) -> None:
         self._session.close()

@@ -2,13 +2,14 @@
 
 import math
 import time
+from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from numbers import Real
 from operator import attrgetter, index
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from treevault_schemas.errors import InvalidInput, NotFound
 from treevault_schemas.runs.checkpoints import Checkpoint
@@ -22,7 +23,8 @@ After: TypeAlias = Checkpoint | int | str | None
 
 def watch(store: Store, ref: Ref, after: After, timeout: float | None) -> Iterator[Checkpoint]:
     """Start watching now, and not only at the first `next`, so that no save falls in between."""
-    if ref.at == BEST or isinstance(ref.at, int) or ref.at.startswith(("min:", "max:")):
+    at = ref.at
+    if at == BEST or isinstance(at, int) or at.startswith(("min:", "max:")) or "@" in at:
         raise InvalidInput(f"watch takes a run or a tag, such as {ref.run}@prod, and not {ref}")
     patience, seen = Patience(timeout), last_seen(store, ref, after)
     position = store.summary().last_event
@@ -68,7 +70,7 @@ def last_seen(store: Store, ref: Ref, after: After) -> Checkpoint | int | None:
 
 
 def is_same(checkpoint: Checkpoint, seen: Checkpoint | int | None) -> bool:
-    """Tell whether this checkpoint was seen. Its id would not tell: more files change that."""
+    """Tell whether this is the save that was seen, though it may have more files by now."""
     if isinstance(seen, Checkpoint):
         return (checkpoint.step, checkpoint.created) == (seen.step, seen.created)
     return checkpoint.step == seen
@@ -80,7 +82,7 @@ def _watch(
     for checkpoint in missed:
         yield _with_meta(store, checkpoint)
     patience.renew()
-    for _, checkpoint in _arrivals(_coming(store, ref.run, position, patience), ref):
+    for _, checkpoint in _arrivals(store, _coming(store, ref.run, position, patience), ref):
         yield _with_meta(store, checkpoint)
         patience.renew()
 
@@ -91,38 +93,59 @@ def _coming(store: Store, run: str, position: int, patience: Patience) -> Iterat
         yield from (event for event in news.events if event.run == run)
 
 
-def _arrivals(events: Iterable[Event], ref: Ref) -> Iterator[tuple[int, Checkpoint]]:
+def _arrivals(store: Store, events: Iterable[Event], ref: Ref) -> Iterator[tuple[int, Checkpoint]]:
     """Yield each checkpoint that the events bring to a watcher of `ref`, with its event's id."""
     last = None
     for event in events:
-        if event.checkpoint is None:
-            continue
-        if ref.at == LATEST:
-            arrives = event.kind == "saved"
-        elif event.kind == "tagged":  # A save that sets the tag is told twice in one change.
-            arrives = event.details["tag"] == ref.at and (event.time, event.step) != last
-        else:  # A step that is replaced keeps its tags, which then name other weights.
-            arrives = ref.at in event.checkpoint.tags and "by" not in event.details
-        if arrives:
-            last = event.time, event.step
-            yield event.id, replace(event.checkpoint, run=ref.run)
+        step = _arriving_step(event, ref)
+        if step is not None and (event.time, step) != last:  # A save with a tag has two events.
+            last = event.time, step
+            with suppress(NotFound):
+                checkpoint = event.checkpoint or store.checkpoint(Ref(ref.run, step))
+                yield event.id, replace(checkpoint, run=ref.run)
+
+
+def _arriving_step(event: Event, ref: Ref) -> Any:
+    details = event.details
+    if ref.at == LATEST:
+        return event.step if event.kind == "saved" else None
+    if event.kind == "tagged":
+        return details["to"] if details["tag"] == ref.at else None
+    if event.kind == "restored" and "tags" in details:
+        return details["tags"].get(ref.at)
+    # A step that is replaced keeps its tags, which then name other weights.
+    has_tag = event.checkpoint and ref.at in event.checkpoint.tags
+    return event.step if has_tag and "by" not in details else None
+
+
+def _backwards(store: Store, run: str, position: int) -> Iterator[Event]:
+    """Yield the run's events from `position` back, in pages that start small."""
+    after: str | None = str(position + 1)
+    size = 16
+    while after:
+        page = store.events(run, after, size, newest_first=True)
+        yield from page.items
+        after, size = page.next, min(4 * size, 1000)
 
 
 def _missed(store: Store, ref: Ref, seen: Checkpoint | int, position: int) -> list[Checkpoint]:
     """List what arrived after `seen`, up to the event at `position`."""
-    # Listed before the history is read, which then has every one that is newer than `position`.
+    history: deque[Event] = deque()
+    for event in _backwards(store, ref.run, position):
+        history.appendleft(event)
+        if any(is_same(checkpoint, seen) for _, checkpoint in _arrivals(store, [event], ref)):
+            return [found for id, found in _arrivals(store, history, ref) if id > event.id]
+    # The checkpoints are listed first, so that the events then cover any that are newer.
     stored = every_item(partial(store.checkpoints, ref.run))
-    history = every_item(partial(store.events, ref.run))
-    arrivals = list(_arrivals(history, ref))
+    history += every_item(lambda after: store.events(ref.run, after or str(position)))
+    arrivals = list(_arrivals(store, history, ref))
     past = [checkpoint for id, checkpoint in arrivals if id <= position]
-    if places := [place for place, checkpoint in enumerate(past) if is_same(checkpoint, seen)]:
-        return past[places[-1] + 1 :]
     step = seen.step if isinstance(seen, Checkpoint) else seen
-    for event in history:  # It got its tag before the history began, and a tag may move back.
+    for event in history:  # `seen` may have got its tag before the history begins.
         moved = event.kind == "tagged" and event.details["tag"] == ref.at
         if moved and event.details["from"] == step:
             return past
-    # It is older than the history, or was never saved. Those that are older too are still stored.
+    # `seen` is older than the history, or was never saved, so the stored checkpoints fill the gap.
     told = {(checkpoint.step, checkpoint.created) for _, checkpoint in arrivals}
     untold = [
         checkpoint

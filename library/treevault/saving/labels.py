@@ -6,6 +6,7 @@ from typing import Any, TypedDict
 
 from treevault_schemas.errors import InvalidInput
 from treevault_schemas.runs.checkpoints import Checkpoint, Commit, as_ref
+from treevault_schemas.runs.refs import SAVE_DIGITS
 from treevault_schemas.tree.scalars import decode_meta, encode_meta
 
 
@@ -30,7 +31,7 @@ def commit_for(
     metrics: Mapping[str, Any] | None = None,
     meta: Mapping[str, Any] | None = None,
     tags: Iterable[str] = (),
-    overwrite: bool = False,
+    overwrite: bool | Checkpoint = False,
     force: bool = False,
     parent: str | Checkpoint | None = None,
 ) -> Commit:
@@ -48,7 +49,8 @@ def commit_for(
         metrics=_flat_metrics(metrics or {}),
         meta=decode_meta(encode_meta(dict(meta or {}))),
         tags=(tags,) if isinstance(tags, str) else tuple(dict.fromkeys(tags or ())),
-        overwrite=overwrite,
+        overwrite=bool(overwrite),
+        replaces=overwrite.id[:SAVE_DIGITS] if isinstance(overwrite, Checkpoint) else None,
         force=force,
         parents=() if parent is None else (str(as_ref(parent)),),
     )

@@ -1,4 +1,4 @@
-"""Checkpoints from one store to another, with their labels, their tags and their order.
+"""Copying checkpoints from one store to another, with their labels, tags and order.
 
 A plain copy removes no checkpoint, and changes only what the destination got from this source.
 `mirror.py` builds on it to make the two equal.
@@ -24,7 +24,8 @@ from treevault_schemas.errors import (
 )
 from treevault_schemas.limits import UNLIMITED
 from treevault_schemas.runs.checkpoints import Checkpoint, Commit
-from treevault_schemas.runs.refs import Ref
+from treevault_schemas.runs.refs import Ref, parse_ref
+from treevault_schemas.runs.retention import Rules
 from treevault_schemas.store import Store, every_item
 
 _FAILURES_SHOWN = 50
@@ -44,7 +45,9 @@ def is_up_to_date(copy: Checkpoint, wanted: Checkpoint) -> bool:
     def kept(checkpoint: Checkpoint) -> str:
         labels = [sorted(map(repr, each.items())) for each in (checkpoint.metrics, checkpoint.meta)]
         rest = replace(checkpoint, metrics={}, meta={}, tags=(), new_bytes=0, warnings=())
-        return repr((labels, rest))
+        # Whether an ancestor's ref is pinned depends on what else the vault holds.
+        ancestors = [parse_ref(ref).unpinned()[0] for ref in (*rest.parents, *rest.descent)]
+        return repr((labels, ancestors, replace(rest, parents=(), descent=())))
 
     return kept(copy) == kept(wanted)
 
@@ -58,6 +61,7 @@ class Copy:
         self._destination_id = destination.summary().id
         self.failures: dict[str, TreevaultError] = {}
         self._copied: dict[str, Checkpoint] = {}
+        self._damaged: set[str] = set()
 
     def carry_out(self, refs: Sequence[Ref] | None) -> list[Checkpoint]:
         """Copy these checkpoints, or all. Returns them as the destination has them."""
@@ -65,13 +69,11 @@ class Copy:
 
     def _some(self, refs: Sequence[Ref]) -> list[Checkpoint]:
         originals = [self.source.checkpoint(ref) for ref in refs]
+        self._damaged.update(self.destination.damaged(list(map(ref_of, originals))))
         with self._reporting():
             for original in originals:
                 with self.going_on(original.ref):
                     self.bring(original, self._find(ref_of(original)))
-                    if self._find(ref_of(original)) is None:
-                        del self._copied[original.ref]
-                        raise Conflict("the destination's retention removed it as it arrived")
         return [self._copied[original.ref] for original in originals]
 
     def _everything(self) -> list[Checkpoint]:
@@ -102,6 +104,8 @@ class Copy:
     ) -> list[Checkpoint]:
         """Bring a run's checkpoints in the order of their commits. Returns those that it tried."""
         found = []
+        both = [ref_of(present[step]) for step in originals.keys() & present.keys()]
+        self._damaged.update(self.destination.damaged(both))
         ordered = sorted(originals.values(), key=lambda original: original.sequence)
         for original in ordered:
             with self.going_on(original.ref), suppress(NotFound):  # It went after it was listed.
@@ -117,7 +121,8 @@ class Copy:
         return found
 
     def bring(self, original: Checkpoint, present: Checkpoint | None) -> None:
-        if present and present.id == original.id:
+        """Copy one checkpoint. `present` is what the destination has at its step."""
+        if present and present.id == original.id and present.ref not in self._damaged:
             copied = self.update(present, self.merged(original, present))
         else:
             with Reader(self.source, ref_of(original)) as reader:
@@ -137,9 +142,7 @@ class Copy:
             Reader(self.destination, ref_of(present)) as reader,
             Writer(self.destination, limits=UNLIMITED) as writer,
         ):
-            if reader.checkpoint.id != present.id:
-                raise Conflict("it was saved again in the destination during the copy")
-            return writer.commit(_commit(replace(wanted, tags=()), overwrite=True), reader.content)
+            return writer.commit(_commit(replace(wanted, tags=()), present), reader.content)
 
     def merged(self, original: Checkpoint, present: Checkpoint) -> Checkpoint:
         """Work out what the destination's checkpoint of the same content is to be."""
@@ -152,10 +155,8 @@ class Copy:
             kept = {k: v for k, v in ours.items() if k in theirs or not was_removed(k)}
             return {**kept, **theirs}
 
-        # The destination's own checkpoint keeps its place and its labels. One made by an older
-        # `copy` has no source and an id of its own, but is known by being the younger.
-        is_older_kind = present.id != original.id and present.created >= original.created
-        is_copy = present.source is not None or is_older_kind
+        # A checkpoint that did not come from this source keeps its place and its labels.
+        is_copy = present.source == self.source_id
         base = replace(original, source=self.source_id) if is_copy else present
         return replace(base, metrics=labels("metrics"), meta=labels("meta"))
 
@@ -163,10 +164,7 @@ class Copy:
         """Tell whether the destination's checkpoint or type, if any, gives way to the source's."""
         if not isinstance(present, Checkpoint):
             return present is None
-        # A vault that was restored from this backup has had what its forerunner sent here.
-        return present.source == self.source_id or bool(
-            present.source and self._past.had_checkpoint(present.id)
-        )
+        return present.source == self.source_id
 
     def tags_to_set(self, original: Checkpoint, tags: Iterable[str]) -> tuple[str, ...]:
         """Leave out the tags that a restored checkpoint's own vault has put elsewhere since."""
@@ -195,7 +193,7 @@ class Copy:
 
     @contextmanager
     def going_on(self, what: str) -> Iterator[None]:
-        """Note a failure of this one thing. An outage or a full disk ends the whole copy."""
+        """Record a failure and carry on. An outage or a full disk ends the whole copy."""
         try:
             yield
         except (Conflict, Damaged, Forbidden, InvalidInput, NotFound) as error:
@@ -205,22 +203,25 @@ class Copy:
         original = replace(reader.checkpoint, source=self.source_id)
         if present is None:
             return _commit(original)
+        is_same = present.id == original.id
         with suppress(Damaged):
-            if self.destination.manifest(ref_of(present)).content.digest == reader.content.digest:
-                return _commit(self.merged(reader.checkpoint, present), overwrite=True)
+            digest = self.destination.manifest(ref_of(present)).content.digest
+            is_same = digest == reader.content.digest
+        if is_same:
+            return _commit(self.merged(reader.checkpoint, present), present)
         if not self.may_replace(present):
             raise Conflict(
                 "the destination has another checkpoint there, which it did not get from this "
-                "source; delete that one, or rename its run"
+                "source; delete that checkpoint, rename its run, or mirror"
             )
         # An overwrite leaves a step's tags, which would then vouch for other weights.
         for tag in set(present.tags) - set(original.tags):
             if not self.may_untag(present, tag):
                 raise Conflict(f"the source has replaced it, but the destination tagged it {tag!r}")
-        return _commit(original, overwrite=True)
+        return _commit(original, present)
 
     def _follow_latest(self, run: str, originals: Sequence[Checkpoint]) -> None:
-        """Put behind the source's latest what the source has deleted or rolled back."""
+        """Keep the steps that the source has deleted from being the destination's latest."""
         steps, latest = {original.step for original in originals}, originals[-1]
         ahead = [
             present
@@ -231,14 +232,15 @@ class Copy:
             self.update(present, replace(present, sequence=latest.sequence - 1))
 
     def _follow_ranking(self, run: str) -> None:
-        """Copy what `run@best` needs. The rules would have a backup delete what it was given."""
+        """Copy the metric and mode for `run@best`, but no rule, which would thin out a backup."""
         policy, own = self.source.retention(run), self.destination.retention(run)
         if policy.metric is None or (policy.metric, policy.mode) == (own.metric, own.mode):
             return
         if own.metric is None or (
             not own.keep_best and self._past.had_ranking(run, own.metric, own.mode)
         ):
-            self.destination.set_retention(run, {"metric": policy.metric, "mode": policy.mode})
+            ranking = Rules(metric=policy.metric, mode=policy.mode)
+            self.destination.set_retention(run, ranking, apply=False)
 
     def _generation(self, run: str) -> int:
         with suppress(NotFound):
@@ -268,14 +270,15 @@ class Copy:
             raise type(first)("\n  ".join([headline, *lines])) from first
 
 
-def _commit(original: Checkpoint, overwrite: bool = False) -> Commit:
+def _commit(original: Checkpoint, replaces: Checkpoint | None = None) -> Commit:
     return Commit(
         original.run,
         original.step,
         original.metrics,
         original.meta,
         original.tags,
-        overwrite=overwrite,
-        force=overwrite,
+        overwrite=bool(replaces),
+        force=bool(replaces),
         original=original,
+        replaces=replaces.id if replaces else None,
     )

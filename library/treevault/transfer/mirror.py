@@ -4,19 +4,16 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
 from typing import cast
 
-from treevault.transfer.copy import Copy, by_step, is_up_to_date, ref_of
+from treevault.transfer.copy import Copy, by_step, is_up_to_date
 from treevault_schemas.errors import InvalidInput
 from treevault_schemas.runs.checkpoints import Checkpoint
 from treevault_schemas.runs.refs import Ref
 from treevault_schemas.runs.retention import Retention, Rules
 from treevault_schemas.store import every_item
 
-_SINGLE_OVERWRITES = 2
-"""A run's trash keeps three deletions, and one is needed for the steps that the source lacks."""
-
 
 class Mirror(Copy):
-    """Removes nothing from a run until all of the source's checkpoints have arrived in it."""
+    """Replaces a step only in the commit of its successor, and deletes steps only at the end."""
 
     def carry_out(self, refs: Sequence[Ref] | None) -> list[Checkpoint]:
         if refs is not None:
@@ -58,18 +55,8 @@ class Mirror(Copy):
         ):
             # Retention would remove, past the trash, what the new checkpoints push out.
             self._set_policy(run, replace(policy, keep_last=None, keep_every=None, keep_best=None))
-        replaced = [c for s, c in present.items() if s in listed and listed[s].id != c.id]
-        together = replaced if len(replaced) > _SINGLE_OVERWRITES else []
-        if together:
-            self.destination.delete(list(map(ref_of, together)), force=True)
-            present = by_step(self.destination, run)
-        try:
-            originals = self.bring_all(listed, present)
-        finally:
-            arrived = by_step(self.destination, run)
-            for checkpoint in together:
-                if checkpoint.step not in arrived:
-                    self.destination.undelete(ref_of(checkpoint))
+        originals = self.bring_all(listed, present)
+        arrived = by_step(self.destination, run)
         if not originals:
             return
         if len(self.failures) == failed and (gone := arrived.keys() - {o.step for o in originals}):
@@ -80,16 +67,5 @@ class Mirror(Copy):
 
     def _set_policy(self, run: str, policy: Retention) -> None:
         """Set the policy without applying it: the source, too, applies it only at its next save."""
-        if self.destination.retention(run) == policy:
-            return
-        rules = cast(Rules, asdict(policy))
-        try:
-            spared = self.destination.set_retention(run, rules, dry_run=True)
-        except InvalidInput:  # Its metric ranks no checkpoint yet.
-            spared = list(by_step(self.destination, run).values())
-        tags = {f"mirror-{each.step}~{each.id[:10]}": each for each in spared}
-        for tag, checkpoint in tags.items():
-            self.destination.tag(ref_of(checkpoint), tag)
-        self.destination.set_retention(run, rules)
-        for tag in tags:
-            self.destination.untag(run, tag)
+        if self.destination.retention(run) != policy:
+            self.destination.set_retention(run, cast(Rules, asdict(policy)), apply=False)

@@ -1,4 +1,8 @@
-"""What a store's history says that it once had, so that a copy can tell withdrawn from foreign."""
+"""The tags and labels that a store once had, by its history.
+
+A copy uses this to tell a label that the source has withdrawn from one that the destination added.
+Which checkpoints a copy may replace never depends on it.
+"""
 
 from functools import cached_property, partial
 from typing import Any
@@ -7,13 +11,10 @@ from treevault_schemas.store import Store, every_item
 
 
 class Past:
-    """Reads the history when it is first asked. What that has forgotten counts as never had."""
+    """Reads the history at the first question. A label that it has forgotten is left alone."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
-
-    def had_checkpoint(self, id: str) -> bool:
-        return ("checkpoint", id) in self._facts
 
     def had_tag(self, run: str, tag: str) -> bool:
         return ("tag", run, tag) in self._facts
@@ -30,10 +31,7 @@ class Past:
         facts: set[tuple[Any, ...]] = set()
         for event in every_item(partial(self._store.events, None)):
             details = event.details
-            if event.checkpoint:
-                facts.add(("checkpoint", event.checkpoint.id))
             if event.kind == "deleted":
-                facts.add(("checkpoint", details["id"]))
                 facts |= {("tag", event.run, tag) for tag in details["tags"]}
             elif event.kind == "tagged":
                 facts.add(("tag", event.run, details["tag"]))

@@ -15,7 +15,7 @@ from treevault_schemas.store import Store
 
 
 def repair(store: Store, backup: Store, full: bool, compress: bool) -> Verified:
-    """Verify, and mend what the backup has the bytes for. Reports the damage that is left."""
+    """Verify, mend each checkpoint whose bytes the backup has, and report the damage left."""
     before = store.verify(full)
     if not before.damage:
         return before
@@ -33,6 +33,7 @@ def _mend(
 ) -> None:
     """Commit the same content again, which changes no label. Any other content is a Conflict."""
     commit = Commit(target.run, target.step, target.metrics, target.meta, original=target)
+    commit = replace(commit, replaces=target.id)  # A step that was deleted meanwhile stays so.
     runs = {target.run, *(parse_ref(ref).run for ref in (*target.parents, *target.descent))}
     runs |= {copy.run for copy in copies if copy.id == target.id}
     # A checkpoint that was never copied still shares chunks with its neighbours and ancestors.

@@ -1,40 +1,78 @@
-"""The methods of a vault that verify, collect and copy a vault."""
+"""The methods of a vault that verify it, free its space and copy it."""
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 from treevault.transfer.copy import Copy
 from treevault.transfer.mirror import Mirror
 from treevault.transfer.repair import repair
+from treevault.vault.handle import Handle
+from treevault.vault.runs import digest
 from treevault_schemas.runs.checkpoints import Checkpoint
 from treevault_schemas.runs.reports import Collected, Verified
-
-if TYPE_CHECKING:
-    pass
-
-from treevault.vault.handle import Handle
+from treevault_schemas.runs.trash import Deletion
 
 
 class Maintenance(Handle):
     def verify(self, *, full: bool = True, repair_from: Handle | None = None) -> Verified:
-        """Check every hash or, if not `full`, only the files that show a change.
+        """Look for damage before a load meets it.
 
-        With `repair_from`, mend the damage from that copy, and report what is left.
+        Args:
+            full: Check every hash. With False, read only the files that show a change.
+            repair_from: A vault with a copy of this one, from which to mend the damage.
+
+        Returns:
+            A report with each damaged checkpoint and its leaves, and those that were repaired.
+
+        >>> vault.verify().ok
+        True
         """
         if repair_from is not None:
             return repair(self.store, repair_from.store, full, self.compress)
         return self.store.verify(full)
 
-    def gc(self) -> Collected:
-        """Empty the trash, and free now what would be freed within a minute."""
-        return self.store.gc()
+    def gc(self, *, expect: Iterable[Deletion] | None = None) -> Collected:
+        """Empty the trash for good, and free all the space that no checkpoint needs.
+
+        Args:
+            expect: Go ahead only if the trash holds exactly this, as `trash()` listed it.
+
+        Returns:
+            The number of packs and bytes that were freed.
+
+        Raises:
+            Conflict: The trash holds something else than `expect` lists.
+
+        >>> _ = vault.delete("gpt2@100")
+        >>> vault.gc(expect=vault.trash()).nbytes > 0
+        True
+        """
+        return self.store.gc(expect=digest(expect))
 
     def copy(
-        self, destination: Handle, refs: Iterable[str] | None = None, *, mirror: bool = False
+        self,
+        destination: Handle,
+        refs: str | Checkpoint | Iterable[str | Checkpoint] | None = None,
+        *,
+        mirror: bool = False,
     ) -> list[Checkpoint]:
-        """Copy these checkpoints, or all, with their labels. Only missing chunks are sent.
+        """Copy checkpoints to another vault, sending only the chunks that it lacks.
 
-        `mirror` makes the destination's runs equal to this vault's, through its trash.
+        Args:
+            destination: The open vault to copy to.
+            refs: The checkpoints to copy. Left out, all are copied.
+            mirror: Make the destination's runs equal to this vault's. What that removes or
+                replaces goes to the destination's trash.
+
+        Returns:
+            The checkpoints as the destination has them.
+
+        Raises:
+            Conflict: The destination has another checkpoint at a step, which it did not get from
+                this vault. The copy goes on past such a failure, and the error names them all.
+
+        >>> with treevault.open("backup") as backup:
+        ...     len(vault.copy(backup))
+        4
         """
         self._background.wait()
         copy = (Mirror if mirror else Copy)(self.store, destination.store, destination.compress)

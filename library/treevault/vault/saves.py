@@ -26,7 +26,7 @@ class Saves(Handle):
         tags: Iterable[str] = (),
         files: GivenFiles | None = None,
         parent: str | Checkpoint | None = None,
-        overwrite: bool = False,
+        overwrite: bool | Checkpoint = False,
         force: bool = False,
         process_group: Any = None,
     ) -> Checkpoint:
@@ -43,6 +43,7 @@ class Saves(Handle):
             files: Files to keep beside the tree: a folder, or a dict from names to bytes or paths.
             parent: The checkpoint that this one was made from.
             overwrite: Whether to replace other content at this step, which goes to the trash.
+                A Checkpoint allows replacing that very checkpoint, and no other.
             force: Let `overwrite` replace a step that has a tag.
             process_group: A `torch.distributed` group, all of whose ranks make this call. The
                 checkpoint is the union of their trees, with the labels and files of the group's
@@ -83,7 +84,7 @@ class Saves(Handle):
         tags: Iterable[str] = (),
         files: GivenFiles | None = None,
         parent: str | Checkpoint | None = None,
-        overwrite: bool = False,
+        overwrite: bool | Checkpoint = False,
         force: bool = False,
         process_group: Any = None,
     ) -> Future[Checkpoint]:

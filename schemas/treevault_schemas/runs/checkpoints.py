@@ -21,6 +21,8 @@ MAX_PARENTS = 1000
 
 @dataclass(frozen=True, slots=True)
 class Checkpoint:
+    """One saved step of a run. Every call that takes a ref takes a Checkpoint too."""
+
     run: str
     step: int
     tags: tuple[str, ...]
@@ -28,21 +30,24 @@ class Checkpoint:
     meta: Mapping[str, Any]
     created: datetime
     nbytes: int
-    """The bytes of its arrays, tied ones counted once."""
+    """The bytes of the arrays, with tied arrays counted once."""
     new_bytes: int
-    """The bytes that its save added to the repository for its arrays and files."""
+    """The bytes that this save added to the repository, for arrays and files."""
     id: str
     """Names the content. The first half names the save, and stays when files are added."""
     sequence: int = 0
-    """Its place in the order of commits: a run's latest has the highest."""
+    """The place in the order of commits. A run's latest checkpoint has the highest."""
     parents: tuple[str, ...] = ()
-    """The checkpoints that it was made from, by their runs' present names."""
+    """The refs of the checkpoints that this one was made from, by their runs' present names.
+    If another checkpoint has taken a parent's step, the ref is pinned and loads nothing."""
     descent: tuple[str, ...] = ()
-    """The checkpoint that its run came from, the one that that run came from, and so on."""
+    """The refs of the run's ancestors, nearest first."""
     source: str | None = None
-    """The id of the repository that it was copied from."""
+    """For a copy, the id of the repository that it was copied from."""
+    ancestor_ids: tuple[str, ...] = ()
+    """The ids of the saves that `parents` and then `descent` mean."""
     warnings: tuple[str, ...] = field(default=(), compare=False)
-    """What its save has to tell the user. Only the reply to a save has any."""
+    """Warnings for the user. Only the reply to a save has any."""
 
     computed: ClassVar = ("ref", "parent")
 
@@ -78,6 +83,8 @@ class Commit:
     """Add the content's files to the checkpoint at `step`, whose tree stays as it is."""
     original: Checkpoint | None = None
     """The checkpoint that this is a copy of, whose id, time, sequence and descent it keeps."""
+    replaces: str | None = None
+    """The id of the checkpoint that the caller saw at `step`. Any other, or none, is a Conflict."""
 
     def __post_init__(self) -> None:
         check_run(self.run)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 from treevault_schemas.runs.checkpoints import Checkpoint
 
@@ -19,17 +19,33 @@ class Event:
 
     id: int
     kind: str
-    """`saved`, `labelled`, `tagged`, `deleted`, `restored`, `renamed`, `policy_changed`, or a
-    change to a project or a token."""
+    """`saved`, `labelled`, `tagged`, `deleted`, `restored`, `purged`, `renamed`, `policy_changed`,
+    or a change to a project or a token."""
     run: str | None
     """The run's name at that time."""
     step: int | None
+    """None if the event is about no step, or about several: see `steps`."""
     time: datetime
     actor: str | None = None
     """The name of the token that made the change."""
     details: Mapping[str, Any] = field(default_factory=dict)
     checkpoint: Checkpoint | None = None
-    """The checkpoint that was saved, tagged or restored, as it then was. Large meta is left out."""
+    """The checkpoint that was saved, tagged or restored, as it then was, without large meta.
+    Where one save sets several tags, only the first `tagged` event has it."""
+
+    @property
+    def steps(self) -> list[int]:
+        """All the steps that the event is about."""
+        return list(self.details.get("steps", ())) if self.step is None else [self.step]
+
+
+class EventFilter(NamedTuple):
+    """Which events to list, and in what order. None matches every value."""
+
+    run: str | None = None
+    kind: str | None = None
+    actor: str | None = None
+    newest_first: bool = False
 
 
 @dataclass(frozen=True, slots=True)

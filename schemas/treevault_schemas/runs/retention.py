@@ -48,7 +48,7 @@ class Retention:
         return bool(self.keep_last or self.keep_every or self.keep_best)
 
     def changed(self, rules: "Rules") -> "Retention":
-        """The policy with these rules in place of its own.
+        """Return the policy with these rules in place of its own.
 
         >>> Retention(keep_last=3, keep_every=10).changed({"keep_last": None}).keep_every
         10
@@ -57,6 +57,17 @@ class Retention:
         for name in rules.keys() - known:
             raise InvalidInput(f"a policy has no {name!r:.80}{did_you_mean(name, known)}")
         given: dict[str, Any] = {**rules}
+        metric = given.get("metric", self.metric)
+        # The old mode belongs to the old metric: with a new one it could keep the very worst.
+        if self.metric and metric != self.metric:
+            given.setdefault("mode", None)
+        is_unstated = given.get("mode") is None and ("mode" in given or metric != self.metric)
+        if is_unstated and isinstance(metric, str) and best_mode(metric) == "max":
+            raise InvalidInput(
+                f"a higher {metric!r:.220} is usually better, but the default is to keep the "
+                "lowest; pass mode='max', or mode='min' if you mean that",
+                option="mode",
+            )
         if given.get("mode", "") is None:
             given["mode"] = "min"
         return replace(self, **given)
@@ -74,9 +85,8 @@ class Rules(TypedDict, total=False):
 
 def check_rules(rules: Rules) -> Rules:
     """Check each rule by itself. Whether they fit together depends on the run's policy."""
-    Retention().changed(
-        {**rules, "metric": "any" if rules.get("metric") is None else rules["metric"]}
-    )
+    metric = "any" if rules.get("metric") is None else rules["metric"]
+    Retention().changed({**rules, "metric": metric, "mode": rules.get("mode") or "min"})
     return rules
 
 

@@ -10,7 +10,7 @@ from treevault_schemas.runs.checkpoints import Checkpoint
 
 @dataclass(frozen=True, slots=True)
 class Deletion:
-    """What one call took from one run, while it lies in the trash."""
+    """The checkpoints that one call moved from one run to the trash."""
 
     run: str
     cause: str
@@ -18,6 +18,10 @@ class Deletion:
     deleted: datetime
     expires: datetime
     checkpoints: tuple[Checkpoint, ...]
+    id: int = 0
+    """The id of the deletion's event in the history."""
+    actor: str | None = None
+    """The name of the token that deleted the checkpoints."""
 
 
 def digest_of(ids: Iterable[str]) -> str:

@@ -32,6 +32,15 @@ def recheck(packs: Packs, id: str, pack: Pack) -> Stat | None:
     return stat if stat and chunks and not packs.damaged(chunks) else None
 
 
+def is_lost(packs: Packs, id: str, pack: Pack | None) -> bool:
+    """Tell whether the pack is gone or damaged. It is hashed only if there is cause to doubt it."""
+    if pack is None:
+        return True
+    stat = packs.backend.stat(pack.file)
+    unchanged = pack.checked and stat and (stat.size, stat.stamp) == (pack.size, pack.stamp)
+    return not (unchanged or recheck(packs, id, pack))
+
+
 def record_checks(ledger: Ledger, results: Mapping[str, tuple[Pack, Stat | None]]) -> None:
     """Take what `recheck` found for each pack, unless its file has been replaced since."""
 

@@ -142,6 +142,35 @@ def drop_manifest(records: Records, id: str) -> None:
         _count_uses(records, manifest, -1)
 
 
+class Freeable:
+    """Works out how many bytes gc could free if some checkpoints went. It changes no record."""
+
+    def __init__(self, records: Records) -> None:
+        self._records, self.nbytes = records, 0
+        self._released: Counter[str] = Counter()
+        self._packs: dict[str, tuple[Pack, int]] = {}
+        for id in records.keys(SPARSE):
+            self._give_up(id, [])
+        for id in records.keys(UNUSED):
+            self.release(id, 0)
+
+    def release(self, manifest_id: str, checkpoints: int = 1) -> None:
+        manifest = get_manifest(self._records, manifest_id)
+        self._released[manifest_id] += checkpoints
+        if self._released[manifest_id] == manifest.count:
+            for id, ranges in manifest.all_uses().items():
+                self._give_up(id, ranges)
+
+    def _give_up(self, id: str, ranges: Ranges) -> None:
+        pack, before = self._packs.get(id) or (get_pack(self._records, id), 0)
+        if pack:
+            pack.count(ranges, -1)
+            live = length(pack.live())
+            gain = (length(pack.kept) - live) * is_sparse(id, pack) if live else pack.size
+            self._packs[id] = pack, gain
+            self.nbytes += gain - before
+
+
 def _count_uses(records: Records, manifest: Stored, by: int) -> None:
     for id, ranges in manifest.all_uses().items():
         pack = get_pack(records, id)

@@ -1,33 +1,46 @@
-"""The calls of a `Store` that read or change runs. Each checks its arguments first."""
+"""The methods of a `Store` that read or change runs. Each checks its arguments first."""
 
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from treevault_schemas.errors import InvalidInput
+from treevault_schemas.errors import Damaged, InvalidInput
 from treevault_schemas.runs.checkpoints import Checkpoint
-from treevault_schemas.runs.events import Event
+from treevault_schemas.runs.events import Event, EventFilter
 from treevault_schemas.runs.labels import check_labels
 from treevault_schemas.runs.listing import Page, Run, Search, check_limit
 from treevault_schemas.runs.refs import MAX_STEP, Ref, check_ref, check_run, check_step, check_tag
 from treevault_schemas.runs.retention import Retention, Rules
 from treevault_schemas.runs.trash import Deletion
 from treevault_schemas.store import ANYWHERE
+from treevault_storage.caller import Caller
 from treevault_storage.log.records import Records
-from treevault_storage.runs import labels, life, listing, retention, trash
+from treevault_storage.runs import labels, listing, operations, retention, trash
 from treevault_storage.runs.find import find
 from treevault_storage.runs.history import page_of_events
-from treevault_storage.runs.resolve import resolve
+from treevault_storage.runs.resolve import check_exists, renamed_run, resolve
 from treevault_storage.runs.state import RunState
+from treevault_storage.runs.undelete import undelete
 
 T = TypeVar("T")
 
 
 class RunCalls(ABC):
+    """See `Store` for what each method does."""
+
+    _caller: Caller
+
     def checkpoint(self, ref: Ref) -> Checkpoint:
         name, at = check_ref(ref)
         return self._of_run(name, lambda run: run.checkpoint(resolve(run, at)))
+
+    def run(self, name: str) -> Run:
+        def summary(run: RunState) -> Run:
+            check_exists(found := renamed_run(run) or run)
+            return found.summary()
+
+        return self._of_run(name, summary)
 
     def runs(self, after: str | None = None, limit: int = 1000) -> Page[Run]:
         start = check_run(after) if after else ""
@@ -43,24 +56,30 @@ class RunCalls(ABC):
         return self._read(lambda records: find(records, search))
 
     def events(
-        self, run: str | None = None, after: str | None = None, limit: int = 1000
+        self,
+        run: str | None = None,
+        after: str | None = None,
+        limit: int = 1000,
+        *,
+        kind: str | None = None,
+        actor: str | None = None,
+        newest_first: bool = False,
     ) -> Page[Event]:
-        name, start = _optional_run(run), _number(after, "events") or 0
-        return self._read(lambda r: page_of_events(r, name, start, check_limit(limit)))
+        wanted = EventFilter(_optional_run(run), kind, actor, newest_first)
+        start, limit = _number(after, "events"), check_limit(limit)
+        return self._read(lambda r: page_of_events(r, self._caller, wanted, start, limit))
 
     def trash(self, run: str | None = None) -> list[Deletion]:
-        return self._read(lambda records: trash.deletions(records, _optional_run(run)))
+        return self._read(lambda records: trash.listing(records, _optional_run(run)))
 
     def retention(self, run: str) -> Retention:
         return self._of_run(run, lambda state: state.policy)
 
     def tag(self, ref: Ref, tag: str, expect: int | None = ANYWHERE) -> Checkpoint:
-        if expect is not None and expect != ANYWHERE:
-            check_step(expect)
-        return self._change(labels.tag, check_ref(ref), check_tag(tag), expect)[0]
+        return self._change(labels.tag, check_ref(ref), check_tag(tag), _expected(expect))[0]
 
-    def untag(self, run: str, tag: str) -> None:
-        self._change(labels.untag, check_run(run), check_tag(tag), freeing=True)
+    def untag(self, run: str, tag: str, expect: int = ANYWHERE) -> None:
+        self._change(labels.untag, check_run(run), check_tag(tag), _expected(expect), freeing=True)
 
     def label(
         self, ref: Ref, metrics: Mapping[str, float | None], meta: Mapping[str, Any]
@@ -71,34 +90,62 @@ class RunCalls(ABC):
         return self._change(labels.label, check_ref(ref), metrics, meta)[0]
 
     def fork(self, ref: Ref, run: str) -> Checkpoint:
-        return self._change(life.fork, check_ref(ref), check_run(run))[0]
+        for damaged in self.damaged([check_ref(ref)]):
+            raise Damaged(
+                f"{damaged} has lost stored bytes, so a fork of it could not be loaded; "
+                "`verify` names the leaves, and can repair them from a backup"
+            )
+        return self._change(operations.fork, check_ref(ref), check_run(run))[0]
 
-    def rename(self, run: str, name: str) -> None:
-        self._change(life.rename, check_run(run), check_run(name))
+    def rename(self, run: str, name: str, *, id: str | None = None) -> None:
+        self._change(operations.rename, check_run(run), check_run(name), id)
 
     def delete(
-        self, refs: Sequence[Ref], force: bool = False, *, trash: bool = True, id: str | None = None
+        self, refs: Sequence[Ref], force: bool = False, *, trash: bool = True
     ) -> list[Checkpoint]:
-        """Delete these checkpoints. With an `id`, one that has been replaced is a NotFound."""
         checked = list(map(check_ref, refs))
-        return self._change(life.delete, checked, force, trash, id, freeing=True)
+        return self._change(operations.delete, checked, force, trash, freeing=True)
 
-    def rollback(self, ref: Ref, force: bool = False) -> list[Checkpoint]:
-        return self._change(life.rollback, check_ref(ref), force, freeing=True)
+    def rollback(
+        self, ref: Ref, force: bool = False, *, expect: str | None = None
+    ) -> list[Checkpoint]:
+        return self._change(operations.rollback, check_ref(ref), force, expect, freeing=True)
 
-    def delete_run(self, run: str, force: bool = False) -> list[Checkpoint]:
-        return self._change(life.delete_run, check_run(run), force, freeing=True)
+    def delete_run(
+        self, run: str, force: bool = False, *, id: str | None = None, expect: str | None = None
+    ) -> list[Checkpoint]:
+        return self._change(operations.delete_run, check_run(run), force, id, expect, freeing=True)
 
-    def undelete(self, ref: Ref, force: bool = False) -> list[Checkpoint]:
-        return self._change(trash.undelete, check_ref(ref), force)
+    def undelete(
+        self, ref: Ref, force: bool = False, *, deletion: int | None = None, name: str | None = None
+    ) -> list[Checkpoint]:
+        return self._change(undelete, check_ref(ref), force, deletion, _optional_run(name))
 
-    def set_retention(self, run: str, rules: Rules, dry_run: bool = False) -> list[Checkpoint]:
+    def set_retention(
+        self,
+        run: str,
+        rules: Rules,
+        dry_run: bool = False,
+        *,
+        id: str | None = None,
+        expect: str | None = None,
+        apply: bool = True,
+    ) -> list[Checkpoint]:
         if dry_run:
-            return self._of_run(run, lambda state: retention.preview(state, rules))
-        return self._change(retention.set_rules, check_run(run), rules, freeing=True)
+            return self._of_run(run, lambda state: retention.preview(state, rules, id))
+        if not rules:
+            raise InvalidInput(
+                "no rule was given, and rules that are not given stay; to switch retention off, "
+                f"call set_retention({run!r}, keep_last=None, keep_every=None, keep_best=None)"
+            )
+        arguments = check_run(run), rules, id, expect, apply
+        return self._change(retention.set_rules, *arguments, freeing=True)
 
     def _of_run(self, name: str, function: Callable[[RunState], T]) -> T:
         return self._read(lambda records: function(RunState.load(records, check_run(name))))
+
+    @abstractmethod
+    def damaged(self, refs: Sequence[Ref]) -> list[str]: ...
 
     @abstractmethod
     def _read(self, function: Callable[[Records], T]) -> T:
@@ -112,6 +159,10 @@ class RunCalls(ABC):
         freeing: bool = False,
     ) -> list[Checkpoint]:
         """Commit `function(change, *arguments)`, once for each idempotency key."""
+
+
+def _expected(step: int | None) -> int | None:
+    return step if step is None or step == ANYWHERE else check_step(step)
 
 
 def _optional_run(name: str | None) -> str | None:

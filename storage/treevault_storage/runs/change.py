@@ -1,5 +1,6 @@
-"""One change to runs: the states that it touches, and the events that tell of it."""
+"""One change to runs: the states that it touches, and the events that it adds to the history."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from treevault_schemas.json.dataclasses import encode
@@ -12,7 +13,7 @@ from treevault_storage.log.records import Records
 from treevault_storage.runs.state import RunState
 
 MAX_EVENTS = 100_000
-"""The history keeps the newest this many."""
+"""The history keeps this many of the newest events."""
 _MAX_EVENT_META = 4 * KiB
 
 
@@ -28,7 +29,7 @@ class Change:
         return self._runs[name]
 
     def touch(self, run: RunState) -> None:
-        """Have the run saved at the end. An event about it does so too."""
+        """Have `finish` save the run. An event about the run does so too."""
         self._runs[run.name] = run
         self._touched.add(run.name)
 
@@ -36,32 +37,39 @@ class Change:
         self,
         kind: str,
         run: RunState | None,
-        step: int | None = None,
+        steps: Sequence[int] = (),
         checkpoint: Checkpoint | None = None,
         /,
         **details: object,
-    ) -> None:
+    ) -> int:
+        """Add one event to the history, however many steps it is about. Returns the event's id."""
         id = self.records.head.event = self.records.head.event + 1
         if checkpoint and len(repr(checkpoint.meta)) > _MAX_EVENT_META:
             checkpoint = replace(checkpoint, meta={})
-        name, time = run.name if run else None, as_datetime(self.time)
+        if len(steps) > 1:
+            details["steps"] = list(steps)
+        name, step = run.name if run else None, steps[0] if len(steps) == 1 else None
+        time = as_datetime(self.time)
         event = Event(id, kind, name, step, time, self.caller.actor, details, checkpoint)
         self.records.put(f"event/{id:012}", encode(event) | {"run_id": run and run.id})
         if run:
-            run.events = [run.events[0] if run.events else id, id]
+            run.last_event = id
             self.touch(run)
         if id > MAX_EVENTS:
             self._forget(id - MAX_EVENTS)
+        return id
 
     def finish(self) -> None:
         for name in sorted(self._touched):
             self._runs[name].save()
 
     def _forget(self, id: int) -> None:
-        """Remove an event and, with its last event, the record of a run that is gone."""
+        """Remove an event. The last event of a run that is gone takes the run's record along."""
         event = self.records.get(key := f"event/{id:012}")
         self.records.put(key, None)
         if event and event["run"] and event["run"] not in self._runs:
             run = RunState.load(self.records, event["run"])
-            if run.events[1:] == [id] and not (run.count or run.rules or run.deletions):
+            is_gone = run.last_event == id and not (run.count or run.rules)
+            if is_gone and not any(self.records.scan_text(f"trash/{run.name}/", limit=1)):
+                run.set_meta({})
                 self.records.put(f"run/{run.name}", None)

@@ -4,6 +4,7 @@ import json
 import re
 from bisect import insort
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from fnmatch import translate
 
 from treevault_schemas.budget import weigh_json
@@ -12,6 +13,7 @@ from treevault_schemas.limits import MiB
 from treevault_schemas.manifest.content import dumps
 from treevault_schemas.runs.checkpoints import Checkpoint
 from treevault_schemas.runs.listing import Search
+from treevault_schemas.runs.retention import best_mode
 from treevault_schemas.tree.scalars import decode_meta, encode_meta
 from treevault_storage.log.records import Records
 from treevault_storage.runs.listing import every_run
@@ -34,6 +36,9 @@ def find(records: Records, search: Search) -> list[Checkpoint]:
         and (search.metric is None or search.metric in run.best)
         and (search.tag is None or search.tag in run.tags)
     ]
+    if search.metric and not search.mode:
+        policies = (run.policy for run in runs if run.rules)
+        search = replace(search, mode=best_mode(search.metric, policies))
     best = _Best(search)
     few = search.limit is not None and search.limit <= _FEW_RUNS and not search.meta
     if search.tag is None and len(runs) > _FEW_RUNS and not few:
@@ -49,6 +54,8 @@ def find(records: Records, search: Search) -> list[Checkpoint]:
 
 
 class _Best:
+    """The best matches so far, at most as many as the search's limit."""
+
     def __init__(self, search: Search) -> None:
         self._search, self._size = search, 0
         self._found: list[tuple[_Rank, RunState, Entry, int]] = []
@@ -93,15 +100,15 @@ def _texts(run: RunState, tag: str | None) -> Iterator[bytes]:
 def _rank(entry: Entry, search: Search) -> _Rank | None:
     if search.metric is None:
         return 0, -entry["sequence"]
-    value = score(entry, search.metric, search.mode)
+    value = score(entry, search.metric, search.mode or "min")
     return None if value is None else (value, entry["sequence"])
 
 
 def _bound(run: RunState, search: Search) -> _Rank:
-    """Give the rank of the run's best checkpoint."""
+    """Return the rank of the run's best checkpoint."""
     if search.metric is None:
         return 0, -(run.latest or {})["sequence"]
-    value, sequence, _ = run.best[search.metric][search.mode]
+    value, sequence, _ = run.best[search.metric][search.mode or "min"]
     return value, sequence
 
 

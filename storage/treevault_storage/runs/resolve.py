@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from treevault_schemas.errors import InvalidInput, NotFound, TreevaultError, did_you_mean
+from treevault_schemas.errors import Conflict, InvalidInput, NotFound, TreevaultError, did_you_mean
 from treevault_schemas.runs.refs import BEST, LATEST, Ref
 from treevault_storage.runs.state import Entry, RunState
 
@@ -10,20 +10,33 @@ _HINTS = 2000
 """How many names a "did you mean" looks through."""
 
 
-def resolve(run: RunState, at: int | str) -> Entry:
+def resolve(run: RunState, at: int | str, if_other: type[TreevaultError] = NotFound) -> Entry:
+    """Find a checkpoint. `if_other` is raised if `at` is pinned and another one is in its place."""
     ref, id = Ref(run.name, at).unpinned()
     step = _step(run, ref.at)
     entry = None if step is None else run.get(step)
     if entry is None:
         raise _why_not(run, ref.at)
     if not entry["id"].startswith(id):
-        raise NotFound(f"{ref} is another checkpoint by now; the one with the id {id} is gone")
+        raise if_other(f"{ref} is another checkpoint by now than the one with the id {id}")
     return entry
 
 
 def check_exists(run: RunState) -> None:
     if not run.count:
         raise _why_not(run, LATEST)
+
+
+def check_id(run: RunState, id: str | None) -> None:
+    if id is not None and id not in run.ids:
+        raise Conflict(f"{run.name!r} is another run by now than the one with the id {id:.40}")
+
+
+def renamed_run(run: RunState) -> RunState | None:
+    """For a name that no run has, find the run that had it before a rename."""
+    id = None if run.count else run.records.get(f"renamed/{run.name}")
+    found = RunState.load(run.records, run.records.get(f"name/{id}")) if id else None
+    return found if found and found.count and id in found.ids else None
 
 
 def _step(run: RunState, at: int | str) -> int | None:
@@ -38,7 +51,7 @@ def _step(run: RunState, at: int | str) -> int | None:
 
 
 def _ranking(run: RunState, at: str) -> tuple[str, str]:
-    """Give the mode and metric that `best` or `min:loss` ranks by, or else empty strings."""
+    """Return the mode and metric that `best` or `min:loss` ranks by, or two empty strings."""
     if at == BEST:
         return run.policy.mode, run.policy.metric or ""
     mode, _, metric = at.partition(":")
@@ -48,11 +61,18 @@ def _ranking(run: RunState, at: str) -> tuple[str, str]:
 def _why_not(run: RunState, at: int | str) -> TreevaultError:
     name = run.name
     if not run.count:
-        names = [key for key, found in run.records.scan("run/", limit=_HINTS) if found["count"]]
-        hint = "; `undelete` brings back its last deletion" if run.deletions else ""
-        return NotFound(f"the run {name!r} has no checkpoints{hint or did_you_mean(name, names)}")
+        if renamed := renamed_run(run):
+            hint = f"; it was renamed to {renamed.name!r}"
+        elif any(run.records.scan_text(f"trash/{name}/", limit=1)):
+            hint = "; `undelete` brings back its last deletion"
+        else:
+            runs = run.records.scan("run/", limit=_HINTS)
+            hint = did_you_mean(name, [other for other, found in runs if found["count"]])
+        return NotFound(f"the run {name!r} has no checkpoints{hint}")
     if isinstance(at, int):
-        steps = deque((int(key) for key in run.records.keys(f"step/{run.id}/")), 5)
+        # Only the end of a long run is read: the steps after its last subtotal but one.
+        start = run.subtotal and run.records.get(run.subtotal_key(run.subtotal))["subtotal"]
+        steps = deque((entry["step"] for entry in run.entries(after=start)), 5)
         shown = "…, " * (run.count > 5) + ", ".join(map(str, steps))
         return NotFound(f"the run {name!r} has no step {at}; it has {shown}")
     if metric := _ranking(run, at)[1]:

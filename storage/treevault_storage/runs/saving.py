@@ -3,17 +3,16 @@
 import uuid
 from dataclasses import dataclass, replace
 
-from treevault_schemas.errors import Conflict, NotFound
+from treevault_schemas.errors import Conflict
 from treevault_schemas.runs.checkpoints import Checkpoint, Commit
-from treevault_schemas.runs.refs import MAX_STEP, SAVE_DIGITS, parse_ref
-from treevault_schemas.tree.scalars import Json, decode_meta
+from treevault_schemas.runs.refs import MAX_STEP, SAVE_DIGITS
+from treevault_schemas.tree.scalars import decode_meta
 from treevault_storage.clock import as_datetime
 from treevault_storage.packs.ranges import Uses, covers, length
 from treevault_storage.packs.uses import Stored, count_manifest, get_manifest
-from treevault_storage.runs import retention, trash
+from treevault_storage.runs import lineage, purge, retention, trash
 from treevault_storage.runs.change import Change
-from treevault_storage.runs.labels import move_tag, set_labels
-from treevault_storage.runs.life import MAX_DESCENT, descent_from, link_to
+from treevault_storage.runs.labels import set_labels, set_tags
 from treevault_storage.runs.resolve import resolve
 from treevault_storage.runs.state import Entry, RunState, entry_of
 
@@ -25,7 +24,7 @@ class Staged:
     manifest: Stored
     nbytes: int
     new: frozenset[str]
-    """The packs that its upload wrote."""
+    """The packs that this save's upload wrote."""
 
     @property
     def new_bytes(self) -> int:
@@ -40,20 +39,20 @@ def save(change: Change, commit: Commit, staged: Staged) -> Checkpoint:
         if step > MAX_STEP:
             raise Conflict(f"the run {run.name!r} has reached the highest step; name a free one")
     occupant = run.get(step)
+    if commit.replaces and not (occupant and occupant["id"].startswith(commit.replaces)):
+        raise Conflict(f"{run.name}@{step} is no longer the checkpoint that was to be replaced")
     stored = occupant and get_manifest(change.records, occupant["manifest"])
-    is_same = stored and stored.digest == staged.manifest.digest
-    if occupant and is_same:
+    if occupant and stored and stored.digest == staged.manifest.digest:
         entry = _again(change, run, occupant, commit, staged)
     else:
         entry = _new(change, run, step, occupant, commit, staged)
-    for tag in commit.tags:
-        move_tag(change, run, tag, entry)
+    set_tags(change, run, commit.tags, entry)
     run.settle()
     checkpoint = run.checkpoint(entry)
-    if is_same and commit.original:  # A repair or a copy of labels adds nothing to make room for.
+    if occupant:  # Only a new step makes retention remove an older one.
         return checkpoint
     # In this transaction, so that nothing goes unless its successor is durable.
-    return replace(checkpoint, warnings=tuple(retention.apply(change, run)[1]))
+    return replace(checkpoint, warnings=tuple(retention.after_new_step(change, run, step)))
 
 
 def attach(
@@ -76,14 +75,14 @@ def attach(
     count_manifest(change.records, entry["manifest"], 1)
     if replaces:
         _check_may_replace(change, run, old, commit)
-        trash.remove(change, run, [old], "overwrite", successor=entry["id"])
+        trash.put(change, run, [old["step"]], "overwrite", successor=entry["id"])
         run.add(entry)
     else:
         count_manifest(change.records, old["manifest"], -1)
         run.replace(old, entry)
     change.touch(run)
     if added:
-        change.event("labelled", run, entry["step"], files=added[:100])
+        change.event("labelled", run, [entry["step"]], files=added[:100])
     return run.checkpoint(entry)
 
 
@@ -102,33 +101,30 @@ def _new(
         id=uuid.uuid4().hex,
         sequence=run.next_sequence(),
     )
-    entry = entry_of(checkpoint, staged.manifest.id) | _ancestry(change, run, commit)
+    entry = entry_of(checkpoint, staged.manifest.id) | lineage.of_save(change, run, commit.parents)
     entry |= _of_original(change, commit.original, entry["sequence"])
-    before = run.latest
     if occupant:
         _check_may_replace(change, run, occupant, commit)
-        trash.remove(change, run, [occupant], "overwrite", successor=entry["id"])
-    if before and step < before["step"] and entry["sequence"] > before["sequence"]:
-        run.returned = _returned_to(run, entry)
+        # A copy is a person's doing, so the trash keeps all that it replaces.
+        discard = trash.put if commit.original else purge.trash_automatically
+        discard(change, run, [step], "overwrite", successor=entry["id"])
     count_manifest(change.records, entry["manifest"], 1)
     run.add(entry, _bytes_new_to_run(run, staged))
-    if run.contenders is not None:
-        run.contenders = [*run.contenders, step, *(run.returned or [step])[:1]]
-        run.contenders = sorted(set(run.contenders))
-    change.event(
-        "saved", run, step, run.checkpoint(entry, sorted({*run.tags_at(step), *commit.tags}))
-    )
+    if commit.meta:
+        run.set_meta({**run.meta, **commit.meta})
+    tags = sorted({*run.tags_at(step), *commit.tags})
+    change.event("saved", run, [step], run.checkpoint(entry, tags))
     return entry
 
 
 def _again(change: Change, run: RunState, old: Entry, commit: Commit, staged: Staged) -> Entry:
     """Save a step's own content again, which merges its labels and never moves `latest`.
 
-    It takes the new manifest, whose chunks have just been found sound, and so mends any damage.
+    The checkpoint takes the new manifest, whose chunks were just found sound. That mends damage.
     """
     entry: Entry = old | {"manifest": staged.manifest.id}
     if commit.parents and not old["parents"]:
-        entry |= _ancestry(change, run, commit)
+        entry |= lineage.of_save(change, run, commit.parents)
     metrics, meta = dict(commit.metrics), dict(commit.meta)
     if commit.original and commit.overwrite and change.caller.may_remove:
         entry |= _of_original(change, commit.original, run.next_sequence())
@@ -140,7 +136,7 @@ def _again(change: Change, run: RunState, old: Entry, commit: Commit, staged: St
         run.replace(old, entry)
         change.touch(run)
     if entry["sequence"] != old["sequence"]:  # The run may have another latest now.
-        change.event("restored", run, entry["step"], run.checkpoint(entry), by="copy")
+        change.event("restored", run, [entry["step"]], run.checkpoint(entry), by="copy")
     return set_labels(change, run, entry, metrics, meta)
 
 
@@ -158,57 +154,19 @@ def _check_may_replace(change: Change, run: RunState, occupant: Entry, commit: C
     )
 
 
-def _ancestry(change: Change, run: RunState, commit: Commit) -> Entry:
-    """A checkpoint without a parent in another run descends from whatever its run does."""
-    inherited = run.latest["descent"] if run.latest else []
-    parents, descent = [], None
-    for ref in map(parse_ref, commit.parents):
-        source = change.run(ref.run)
-        try:
-            parent = resolve(source, ref.at)
-        except NotFound:
-            # A fine-tune that names its parent at every save goes on when the parent is gone.
-            _, name, step = inherited[0] if inherited else (None, None, None)
-            was_meant = ref.at == step or (isinstance(ref.at, str) and not source.count)
-            if not (ref.run == name and was_meant):
-                raise
-            parents.append(inherited[0])
-            continue
-        parents.append(link_to(source, parent["step"]))
-        if descent is None and source is not run:
-            descent = descent_from(source, parent)
-    return {"parents": parents, "descent": descent or inherited}
-
-
 def _of_original(change: Change, original: Checkpoint | None, sequence: int) -> Entry:
-    """Give what a copy keeps of its original. One without a sequence becomes the latest."""
+    """Return what a copy keeps of its original. A copy without a sequence becomes the latest."""
     if original is None:
         return {}
-
-    def links(refs: tuple[str, ...]) -> list[Json]:
-        found = [(change.run(ref.run), ref.at) for ref in map(parse_ref, refs)]
-        return [[run.id if run.count else None, run.name, step] for run, step in found]
-
-    kept = {
-        "created": original.created.isoformat(),
-        "parents": links(original.parents),
-        "descent": links(original.descent[:MAX_DESCENT]),
-    }
-    if change.caller.may_remove:  # These could otherwise pass one checkpoint off as another.
-        kept |= {"id": original.id, "source": original.source}  # type: ignore[dict-item]
-        return kept | {"sequence": original.sequence or sequence}
-    return kept
-
-
-def _returned_to(run: RunState, entry: Entry) -> list[int] | None:
-    """Find the step that a job must have resumed from, to save this one after a higher one."""
-    steps = [step for id, _, step in entry["parents"] if id == run.id]
-    steps = steps or [e["step"] for e in run.entries() if e["step"] < entry["step"]]
-    return [steps[-1], entry["sequence"]] if steps else None
+    kept = lineage.of_copy(change, original) | {"created": original.created.isoformat()}
+    if not change.caller.may_remove:  # With the rest, it could pass one checkpoint off as another.
+        return kept
+    sequence = original.sequence or sequence
+    return kept | {"id": original.id, "source": original.source, "sequence": sequence}
 
 
 def _bytes_new_to_run(run: RunState, staged: Staged) -> int | None:
-    """Count what the checkpoint adds to the run's stored bytes, if its latest is enough to tell."""
+    """Count the bytes that a save adds to its run. None if the latest is not enough to tell."""
     uses = staged.manifest.uses
     if not run.count:
         return sum(map(length, uses.values()))

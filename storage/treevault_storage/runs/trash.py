@@ -1,198 +1,155 @@
-"""Removing checkpoints from a run, and the trash from which they can be brought back."""
+"""Taking checkpoints out of a run and into the trash, and listing what the trash holds.
+
+A deletion is one small record, `trash/<run>/<id>`. Its checkpoints keep a record each, under the
+key prefix that the deletion names as its `shelf`.
+"""
 
 import json
-from collections.abc import Sequence
-from itertools import takewhile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from operator import itemgetter
 
-from treevault_schemas.errors import Conflict, NotFound
+from treevault_schemas.errors import Conflict
+from treevault_schemas.limits import MiB
 from treevault_schemas.runs.checkpoints import Checkpoint
-from treevault_schemas.runs.refs import LATEST, Ref
-from treevault_schemas.runs.trash import Deletion
-from treevault_schemas.tree.scalars import Json
-from treevault_storage.clock import DAY, as_datetime, now
+from treevault_schemas.runs.trash import Deletion, digest_of
+from treevault_schemas.tree.scalars import Json, encode_meta
+from treevault_storage.clock import DAY, as_datetime
 from treevault_storage.log.records import Records
-from treevault_storage.packs.uses import count_manifest
 from treevault_storage.runs.change import Change
-from treevault_storage.runs.labels import move_tag
-from treevault_storage.runs.state import Entry, RunState
+from treevault_storage.runs.state import Entry, RunState, tags_by_step
 
-KEPT_DELETIONS = 3
 KEPT_FOR = 7 * DAY
+_LISTED_META = 8 * MiB
 
 
-def check_untagged(run: RunState, entries: Sequence[Entry], action: str) -> None:
-    tagged = set(run.tags.values())
+def describe(run: RunState, entries: Iterable[Entry], tags: Mapping[str, int]) -> list[Checkpoint]:
+    """List the checkpoints of one deletion. To bound its memory, meta past 8 MiB is left out."""
+    listed, room, names = [], _LISTED_META, tags_by_step(tags)
     for entry in entries:
-        if entry["step"] in tagged:
-            tags = ", ".join(map(repr, run.tags_at(entry["step"])))
-            raise Conflict(f"{run.name}@{entry['step']} is tagged {tags}; pass force to {action}")
-
-
-def remove(
-    change: Change,
-    run: RunState,
-    entries: Sequence[Entry],
-    cause: str,
-    *,
-    trash: bool = True,
-    **undo: Json,
-) -> list[Checkpoint]:
-    """Take these checkpoints out of the run, as one deletion. An overwrite leaves their tags.
-
-    Without `trash`, only one that has lost a tag goes there. `undo` is kept for `undelete`.
-    """
-    id, removed, kept = change.records.head.event + 1, [], []
-    for entry in entries:
-        removed.append(checkpoint := run.checkpoint(entry))
-        run.remove(entry)
-        trashed = trash or "lost_tag" in entry
-        if trashed:
-            kept.append(entry | {"tags": checkpoint.tags})
-        else:
-            count_manifest(change.records, entry["manifest"], -1)
-        for tag in checkpoint.tags if cause != "overwrite" else ():
-            del run.tags[tag]
-        details = {"by": cause, "id": entry["id"], "tags": checkpoint.tags, "trash": trashed}
-        change.event("deleted", run, entry["step"], **details)
-    if kept:
-        deletion = {"run": run.name, "cause": cause, "time": change.time, "entries": kept}
-        change.records.put(_key(id), deletion | {"run_id": run.id, **undo})
-        run.deletions.append(id)
-        for old in run.deletions[:-KEPT_DELETIONS]:
-            _discard(change, run, old)
-    run.settle()
-    return removed
-
-
-def undelete(change: Change, ref: Ref, force: bool) -> list[Checkpoint]:
-    run = change.run(ref.run)
-    id, deletion, chosen = _find(run, ref)
-    whole = len(chosen) == len(deletion["entries"])
-    if deletion["cause"] == "delete_run" and deletion["run_id"] != run.id:
-        if not run.count:
-            run.id = deletion["run_id"]
-        elif ref.at == LATEST:
-            raise Conflict(f"a new run is named {run.name!r}; rename that one first")
-    occupants = list(filter(None, (run.get(entry["step"]) for entry in chosen)))
-    if occupants and not force:
-        if deletion.get("successor") != occupants[0]["id"]:
-            raise Conflict(
-                f"{run.name}@{occupants[0]['step']} has been saved again; "
-                "pass force to put that one in the trash instead"
-            )
-        check_untagged(run, occupants, "put it in the trash instead")
-
-    rest = [entry for entry in deletion["entries"] if entry not in chosen] if not whole else []
-    change.records.put(_key(id), deletion | {"entries": rest} if rest else None)
-    if whole:
-        run.deletions.remove(id)
-        _undo(run, deletion)
-    remove(change, run, occupants, "overwrite", successor=chosen[0]["id"])
-    restored = []
-    for trashed in chosen:
-        # Retention may remove it at the next save, and then it returns to the trash.
-        entry = {name: value for name, value in trashed.items() if name != "tags"}
-        run.add(entry := entry | {"lost_tag": True})
-        change.event("restored", run, entry["step"], run.checkpoint(entry))
-        for tag in trashed["tags"]:
-            if tag not in run.tags:  # One that has been put elsewhere since stays there.
-                move_tag(change, run, tag, entry)
-        restored.append(run.checkpoint(entry))
-    run.contenders = None
-    run.settle()
-    run.returned = run.returned or _went_back(run)
-    return restored
-
-
-def deletions(records: Records, name: str | None) -> list[Deletion]:
-    if name is None:
-        texts = (text for _, text in records.scan_text("trash/"))
-    else:
-        texts = (records.get_text(_key(id)) or b"" for id in RunState.load(records, name).deletions)
-    listed = []
-    for text in texts:
-        if not _is_expired(deletion := json.loads(text)):
-            run = RunState.load(records, deletion["run"])
-            deleted, expires = (as_datetime(deletion["time"] + later) for later in (0, KEPT_FOR))
-            checkpoints = tuple(run.checkpoint(e, e["tags"]) for e in deletion["entries"])
-            listed.append(Deletion(run.name, deletion["cause"], deleted, expires, checkpoints))
+        room -= len(repr(entry["meta"]))
+        shown = entry if room >= 0 else entry | {"meta": {}}
+        listed.append(run.checkpoint(shown, names.get(entry["step"], ())))
     return listed
 
 
-def has_expired(records: Records) -> bool:
-    return any(_is_expired(deletion) for _, deletion in records.scan("trash/", limit=1))
+def check_expected(ids: Iterable[str], expect: str | None) -> None:
+    """Refuse unless `expect`, if given, is the digest of the ids that a call is about to remove."""
+    if expect is not None and expect != digest_of(ids):
+        raise Conflict(
+            "this would now remove other checkpoints than those that were expected, so nothing "
+            "was changed; look at them again"
+        )
 
 
-def empty(change: Change, *, only_expired: bool) -> None:
-    """Discard deletions. They are in order of time, so only the expired ones have to be read."""
-    due = takewhile(
-        lambda item: not only_expired or _is_expired(item[1]), change.records.scan("trash/")
-    )
-    for name, id in [(deletion["run"], int(key)) for key, deletion in due]:
-        _discard(change, change.run(name), id)
+def check_untagged(run: RunState, steps: Iterable[int], action: str) -> None:
+    for step in sorted(set(run.tags.values()).intersection(steps)):
+        tags = ", ".join(map(repr, run.tags_at(step)))
+        message = f"{run.name}@{step} is tagged {tags}; pass force to {action}"
+        raise Conflict(message, option="force")
 
 
-def deleted_runs(run: RunState) -> dict[int, str]:
-    """Give the ids of the deleted runs that had this run's name, by their deletions."""
-    found = {id: run.records.get(_key(id))["run_id"] for id in run.deletions}
-    return {id: run_id for id, run_id in found.items() if run_id != run.id}
+def take_out(run: RunState, steps: Sequence[int]) -> Iterator[Entry]:
+    """Remove these steps from the run one by one, yielding each one's entry."""
+    for step in steps:
+        run.remove(entry := run.entry(step))
+        yield entry
+    run.settle()
 
 
-def hand_over(records: Records, ids: list[int], name: str) -> None:
-    """Make these deletions those of the run with this name."""
-    for id in ids:
-        records.put(_key(id), records.get(_key(id)) | {"run": name})
+def announce(
+    change: Change, run: RunState, steps: Sequence[int], cause: str, to_trash: bool
+) -> tuple[int, dict[str, int]]:
+    """Write a deletion's event, and take its tags off the run. Returns the event's id and the tags.
+
+    An overwrite leaves the tags at their step.
+    """
+    leaving = set(steps)
+    tags = {tag: step for tag, step in run.tags.items() if step in leaving}
+    if cause != "overwrite":
+        run.tags = {tag: step for tag, step in run.tags.items() if tag not in tags}
+        run.job_tags = [tag for tag in run.job_tags if tag not in tags]
+    which = {"id": run.entry(steps[0])["id"]} if len(steps) == 1 else {}
+    id = change.event("deleted", run, steps, by=cause, trash=to_trash, tags=sorted(tags), **which)
+    return id, tags
 
 
-def _find(run: RunState, ref: Ref) -> tuple[int, Json, list[Entry]]:
-    """Give the last deletion that has what `ref` names, with the checkpoints meant."""
-    steps = []
-    for id in reversed(run.deletions):
-        deletion = run.records.get(_key(id))
-        entries = [] if _is_expired(deletion) else deletion["entries"]
-        if chosen := [e for e in entries if ref.at in (LATEST, e["step"], *e["tags"])]:
-            return id, deletion, chosen
-        steps += [entry["step"] for entry in entries]
-    shown = ", ".join(map(str, sorted(set(steps))[-10:]))
-    has = f"of that run it has {'…, ' * (len(set(steps)) > 10)}{shown}" if steps else ""
-    raise NotFound(
-        f"{ref} is not in the trash; "
-        + (has or "that keeps a run's last three deletions for seven days, or until gc")
-    )
-
-
-def _undo(run: RunState, deletion: Json) -> None:
-    """Put back what else the deleting call changed."""
-    if deletion["run_id"] == run.id:  # Another run's policy would remove this one's checkpoints.
-        run.rules = run.rules or deletion.get("rules", {})
-    if bumped := deletion.get("bumped"):
-        step, before, after = bumped
-        if (entry := run.get(step)) and entry["sequence"] == after:
-            run.replace(entry, entry | {"sequence": before})
-            run.settle()
-
-
-def _went_back(run: RunState) -> list[int] | None:
-    """Work out `RunState.returned` for a run that has got its abandoned steps back."""
-    if not run.latest or run.latest["step"] == run.highest:
+def put(change: Change, run: RunState, steps: Sequence[int], cause: str, **undo: Json) -> Json:
+    """Move these steps to the trash as one deletion, and return it. `undo` is for `undelete`."""
+    if not steps:
         return None
-    *lower, highest = run.entries()
-    later = [entry for entry in lower if entry["sequence"] > highest["sequence"]]
-    before = [entry["step"] for entry in lower if later and entry["step"] < later[0]["step"]]
-    return [before[-1], later[0]["sequence"]] if before else None
+    deletion = _new_deletion(change, run, steps, cause) | undo
+    deletion["shelf"] = f"trashed/{deletion['id']:012}/"
+    for entry in take_out(run, steps):
+        change.records.put(shelf_key(deletion, entry["step"]), entry)
+    store(change.records, deletion)
+    return deletion
 
 
-def _discard(change: Change, run: RunState, id: int) -> None:
-    for entry in change.records.get(_key(id))["entries"]:
-        count_manifest(change.records, entry["manifest"], -1)
-    change.records.put(_key(id), None)
-    run.deletions.remove(id)
-    change.touch(run)
+def put_run(change: Change, run: RunState, steps: Sequence[int]) -> None:
+    """Move a whole run to the trash. Its checkpoints stay where they are, as the shelf."""
+    deletion = _new_deletion(change, run, steps, "delete_run") | {"shelf": f"step/{run.id}/"}
+    undo = {"rules": run.rules, "meta": encode_meta(run.meta), "joined": run.joined}
+    store(change.records, deletion | undo)
+    # The name gets a new id, so that a later run of this name is no parent of this run's forks.
+    change.touch(run.vacated())
 
 
-def _is_expired(deletion: Json) -> bool:
-    return bool(now() >= deletion["time"] + KEPT_FOR)
+def store(records: Records, deletion: Json) -> None:
+    records.put(key_of(deletion["run"], deletion["id"]), deletion)
 
 
-def _key(id: int) -> str:
-    return f"trash/{id:012}"
+def key_of(run: str, id: int) -> str:
+    return f"trash/{run}/{id:012}"
+
+
+def shelf_key(deletion: Json, step: int) -> str:
+    return f"{deletion['shelf']}{step:019}"
+
+
+def entries_of(records: Records, deletion: Json) -> Iterator[Entry]:
+    return (entry for _, entry in records.scan(deletion["shelf"]))
+
+
+def deletions(records: Records, run: str | None = None) -> list[Json]:
+    """Read the records of one run's deletions, or of all, oldest first."""
+    found = (deletion for _, deletion in records.scan(f"trash/{run}/" if run else "trash/"))
+    return sorted(found, key=itemgetter("id"))
+
+
+def deleted_run_ids(records: Records, name: str) -> list[str]:
+    """List the ids of the runs in the trash that had this name."""
+    texts = (text for _, text in records.scan_text(f"trash/{name}/"))
+    found = (json.loads(text) for text in texts if b'"delete_run"' in text)
+    return [id for deletion in found for id in (deletion["run_id"], *deletion.get("joined", ()))]
+
+
+def hand_over(records: Records, old: str, new: str, run_ids: Sequence[str]) -> None:
+    """File the deletions of the runs with these ids under a new name."""
+    for deletion in deletions(records, old):
+        if deletion["run_id"] in run_ids:
+            records.put(key_of(old, deletion["id"]), None)
+            store(records, deletion | {"run": new})
+
+
+def listing(records: Records, name: str | None) -> list[Deletion]:
+    listed = []
+    for found in deletions(records, name):
+        run = RunState.load(records, found["run"])
+        deleted, expires = as_datetime(found["time"]), as_datetime(found["time"] + KEPT_FOR)
+        checkpoints = tuple(describe(run, entries_of(records, found), found["tags"]))
+        who = found["id"], found["actor"]
+        listed.append(Deletion(run.name, found["cause"], deleted, expires, checkpoints, *who))
+    return listed
+
+
+def _new_deletion(change: Change, run: RunState, steps: Sequence[int], cause: str) -> Json:
+    id, tags = announce(change, run, steps, cause, to_trash=True)
+    return {
+        "id": id,
+        "run": run.name,
+        "run_id": run.id,
+        "cause": cause,
+        "time": change.records.now(),
+        "actor": change.caller.actor,
+        "tags": tags,
+    }

@@ -29,7 +29,7 @@ from treevault_storage.packs.uses import (
     is_sparse,
     put_pack,
 )
-from treevault_storage.runs import receipts, trash
+from treevault_storage.runs import purge, receipts
 from treevault_storage.runs.change import Change
 from treevault_storage.runs.state import UNCOUNTED
 from treevault_storage.threads import ask_each
@@ -37,18 +37,18 @@ from treevault_storage.threads import ask_each
 _STRAY = "stray"
 
 
-def has_work(records: Records) -> bool:
+def has_work(records: Records, expire: bool) -> bool:
     return bool(
         any(records.scan_text("gc/", limit=1))
-        or trash.has_expired(records)
+        or (expire and purge.expired(records))
         or receipts.expired(records, limit=1)
         or any(hold.expires < now() for hold in holds.every(records).values())
     )
 
 
-def collect(ledger: Ledger, packs: Packs, *, empty_trash: bool, strays: bool = False) -> Collected:
+def collect(ledger: Ledger, packs: Packs, *, expire: bool, strays: bool = False) -> Collected:
     """Remove and rewrite packs. With `strays`, also look for files that no record names."""
-    sparse, asked = ledger.change(partial(_give_up, empty_trash=empty_trash), freeing=True)
+    sparse, asked = ledger.change(partial(_give_up, expire=expire), freeing=True)
     if strays or asked:
         _give_up_strays(ledger, asked)
     count, nbytes = _remove_dead(ledger, packs)
@@ -64,10 +64,11 @@ def collect(ledger: Ledger, packs: Packs, *, empty_trash: bool, strays: bool = F
     return Collected(count, nbytes)
 
 
-def _give_up(records: Records, empty_trash: bool) -> tuple[dict[str, Pack], int | None]:
+def _give_up(records: Records, expire: bool) -> tuple[dict[str, Pack], int | None]:
     """Give up what nothing uses. Returns the packs to rewrite, and the STRAYS mark if it is set."""
     change = Change(records, Caller())
-    trash.empty(change, only_expired=not empty_trash)
+    if expire:
+        purge.expire(change)
     for name in records.keys(UNCOUNTED):
         records.put(UNCOUNTED + name, None)
         if (run := change.run(name)).count:

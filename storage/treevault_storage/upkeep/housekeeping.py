@@ -8,12 +8,16 @@ from typing import TypeVar
 
 from treevault_schemas.errors import Forbidden, StorageFull, TreevaultError
 from treevault_schemas.runs.reports import Collected
+from treevault_storage.caller import Caller
 from treevault_storage.clock import now
 from treevault_storage.layout import MARKER
 from treevault_storage.log.ledger import Ledger
 from treevault_storage.log.records import Head, Records
 from treevault_storage.packs.files import Packs
 from treevault_storage.packs.holds import STRAYS
+from treevault_storage.packs.uses import Freeable
+from treevault_storage.runs import purge
+from treevault_storage.runs.change import Change
 from treevault_storage.upkeep import gc, sweeper
 
 T = TypeVar("T")
@@ -32,21 +36,26 @@ class Housekeeping:
         self._marker = ledger.backend.get(MARKER)
         self._audited = time.monotonic()
         self._closed = False
+        self._may_expire = False  # A process that only reads purges nothing.
         self._complaint = ""
         sweeper.watch(self)
 
     def with_room(self, store: Callable[[], T]) -> T:
-        """Run `store`. If space is lacking, free what there is, and then the trash too."""
-        for empty_trash in (False, True):
+        """Run `store`. If space is lacking, free what there is, and then the oldest deletions."""
+        with suppress(StorageFull):
+            return store()
+        while True:
+            self._try(self._collect)
             try:
                 return store()
-            except StorageFull:
-                self._try(lambda: self._collect(empty_trash=empty_trash))  # noqa: B023
-        return store()
+            except StorageFull as error:
+                # A commit makes room within a quota by itself.
+                if error.option == "quota" or not self._ledger.change(_purge_more, freeing=True):
+                    raise
 
     def gc(self) -> Collected:
         self._audit()
-        collected = self._collect(empty_trash=True, strays=True)
+        collected = self._collect(strays=True)
         if self._entries(self._ledger.read(lambda records: records.head)) > 16:
             with suppress(StorageFull):
                 self._ledger.snapshot()
@@ -57,7 +66,8 @@ class Housekeeping:
         self._try(lambda: self._ledger.change(lambda r: r.put(STRAYS, now()), freeing=True))
         self.sweep_soon()
 
-    def sweep_soon(self) -> None:
+    def sweep_soon(self, *, changed: bool = False) -> None:
+        self._may_expire |= changed
         sweeper.sweep_soon(self)
 
     def sweep(self) -> None:
@@ -73,7 +83,8 @@ class Housekeeping:
     def _sweep(self) -> None:
         if self._ledger.backend.get(MARKER) != self._marker:
             return  # The directory was removed while it was open, and may be another's by now.
-        work, head = self._ledger.read(lambda records: (gc.has_work(records), records.head))
+        expire = self._may_expire
+        work, head = self._ledger.read(lambda r: (gc.has_work(r, expire), r.head))
         if not self._ledger.is_flushed(head):
             self._ledger.flush()
         # A process that dies in a small save leaves a pack and no word of it.
@@ -82,16 +93,16 @@ class Housekeeping:
             with suppress(StorageFull):  # The rest of the sweep may make room for it.
                 self._ledger.snapshot()
         if work or due:
-            self._collect(empty_trash=False, strays=due)
+            self._collect(strays=due)
 
     def _entries(self, head: Head) -> int:
         """Give the entries since the last snapshot, less an allowance for the size of the next."""
         return head.number - head.snapshot - head.rows // 32
 
-    def _collect(self, *, empty_trash: bool, strays: bool = False) -> Collected:
+    def _collect(self, *, strays: bool = False) -> Collected:
         if time.monotonic() > self._audited + _AUDIT_SECONDS:
             self._audit()
-        return gc.collect(self._ledger, self._packs, empty_trash=empty_trash, strays=strays)
+        return gc.collect(self._ledger, self._packs, expire=self._may_expire, strays=strays)
 
     def _audit(self) -> None:
         self._ledger.check(thorough=True)
@@ -107,3 +118,9 @@ class Housekeeping:
             if not self._closed and str(error) != self._complaint:
                 _log.warning("treevault will try its housekeeping again later: %s", error)
             self._complaint = str(error)
+
+
+def _purge_more(records: Records) -> bool:
+    found = purge.make_room(change := Change(records, Caller()), Freeable(records).nbytes + 1)
+    change.finish()
+    return found

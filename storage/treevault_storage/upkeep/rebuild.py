@@ -11,6 +11,7 @@ from treevault_storage.layout import REPACKED, is_blob, listing, pack_in
 from treevault_storage.log.files import Replayed, sealed, write_snapshot
 from treevault_storage.log.ledger import logged_records
 from treevault_storage.log.records import Head, Records
+from treevault_storage.old_formats import run_records
 from treevault_storage.packs.files import Packs
 from treevault_storage.packs.holds import STRAYS
 from treevault_storage.packs.uses import REWRITING, SPARSE, UNUSED, Pack, Stored, is_sparse
@@ -23,6 +24,8 @@ def rebuild(
 ) -> Records:
     """Fill the catalog with the replayed records. With `count_anew`, all that follows from other
     records is worked out again, and the result is written as a new snapshot."""
+    is_old = any("deletions" in v for k, v in state.records.items() if k.startswith("run/"))
+    count_anew |= is_old
     if count_anew:
         recount(state.records)
         _find_rewritten(packs, state.records)
@@ -44,11 +47,12 @@ def rebuild(
         elif kind == "pack":
             _add_pack(records, packs, id, Pack(**value))
     records.put(STRAYS, now())
+    if is_old:
+        run_records.convert(records)
     if count_anew:
         for run_name in records.keys("run/"):
             run = RunState.load(records, run_name)
-            run.settle(always=True)
-            run.stored, run.contenders = run.count_stored(), None
+            run.recount()
             run.save()
         snapshot = BytesIO(sealed(head.number, logged_records(records)))
         write_snapshot(packs.backend, head.number, snapshot)

@@ -11,26 +11,25 @@ from treevault_storage.packs.uses import Pack, Stored
 def recount(records: dict[str, Json]) -> None:
     """Drop the records that lack what they refer to, and count every use from the beginning."""
     manifests, runs = _under(records, "manifest/"), _under(records, "run/")
-    for key in _under(records, "step/"):
-        if records[f"step/{key}"]["manifest"] not in manifests:
-            del records[f"step/{key}"]
-    steps = _under(records, "step/")
-    _name_every_run(records, runs, {key[:32] for key in steps})
+    shelves = {deletion["shelf"] for deletion in _under(records, "trash/").values()}
+    entries = {key: e for key, e in records.items() if key.startswith(("step/", "trashed/"))}
+    for key, entry in entries.items():
+        is_stray = key.startswith("trashed/") and key[:-19] not in shelves
+        if is_stray or entry["manifest"] not in manifests:
+            del records[key]
+    entries = {key: entry for key, entry in entries.items() if key in records}
+    steps = _under(entries, "step/")
+    _name_every_run(records, runs, {k[:32] for k in steps if f"step/{k[:-19]}" not in shelves})
 
-    trashed = []
     for run in runs.values():
-        run["deletions"] = []
         tags = run.get("tags", {}).items()
         run["tags"] = {tag: step for tag, step in tags if f"{run['id']}/{step:019}" in steps}
-    for id, deletion in sorted(_under(records, "trash/").items()):
-        deletion["entries"] = [e for e in deletion["entries"] if e["manifest"] in manifests]
-        if deletion["entries"] and deletion["run"] in runs:
-            runs[deletion["run"]]["deletions"].append(int(id))
-            trashed += deletion["entries"]
-        else:
-            del records[f"trash/{id}"]
+    filled = {key[:-19] for key in entries} - {f"step/{run['id']}/" for run in runs.values()}
+    for key, deletion in _under(records, "trash/").items():
+        if deletion["shelf"] not in filled:
+            del records[f"trash/{key}"]
 
-    counts = Counter(entry["manifest"] for entry in [*steps.values(), *trashed])
+    counts = Counter(entry["manifest"] for entry in entries.values())
     packs = {id: Pack(**pack | {"uses": []}) for id, pack in _under(records, "pack/").items()}
     for id, manifest in manifests.items():
         manifest["count"] = counts[id]
@@ -45,7 +44,7 @@ def recount(records: dict[str, Json]) -> None:
 def _name_every_run(records: dict[str, Json], runs: dict[str, Json], ids: set[str]) -> None:
     """Give each run that has checkpoints exactly one name."""
     names: dict[str, str] = {}
-    for name, run in sorted(runs.items(), key=lambda item: item[1].get("events", [])[1:]):
+    for name, run in sorted(runs.items(), key=lambda item: item[1].get("last_event", 0)):
         if earlier := names.get(run["id"]):
             del runs[earlier], records[f"run/{earlier}"]
         names[run["id"]] = name

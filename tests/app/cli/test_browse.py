@@ -74,11 +74,12 @@ def test_history_tells_each_change_and_who_made_it(cli, filled):
         ana.delete("base@20")
         ana.store.change_settings(lambda settings: settings.event("token_created", name="ci"))
     assert [" ".join(line[4:]) for line in cli("history", "--limit", 6).words[1:]] == [
-        "tagged gpt2@10 warm: none → 10",
-        "ana labelled gpt2@20 metrics {'mmlu': 0.5}",
-        "ana policy_changed gpt2 keeps the last 5",
-        "ana renamed base from gpt2",
-        "ana deleted base@20 by delete, to the trash",
-        "ana token_created name ci",
+        "tagged gpt2@10 got the tag warm",
+        "ana labelled gpt2@20 mmlu = 0.5",
+        "ana policy_changed gpt2 retention now keeps the last 5",
+        "ana renamed base renamed from gpt2 to base",
+        "ana deleted base@20 deleted, to the trash",
+        "ana token_created created the token ci",
     ]
+    assert len(cli("history", "--kind", "deleted", "--actor", "ana", "--json").json) == 1
     assert cli("history", "gpt2", "--json").json[0]["kind"] == "saved"

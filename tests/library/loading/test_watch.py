@@ -59,6 +59,27 @@ def test_a_tag_yields_whenever_it_names_another_checkpoint(vault):
     assert steps(vault.watch("run@prod", after=promoted, timeout=0)) == [0, 0, 0]
 
 
+def test_a_tag_is_told_when_it_comes_back_from_the_trash_or_with_many_others(vault):
+    vault.save("run", 0), vault.save("run", 1)
+    watcher = vault.watch("run@prod", timeout=0)
+    vault.save("run", 0, step=0, tags=["first", "prod"])
+    vault.delete_run("run", force=True), vault.undelete("run")
+    assert steps(watcher) == [0, 0]
+
+
+def test_going_on_reads_only_what_was_missed(local, monkeypatch):
+    saved = [local.save("run", step) for step in range(40)]
+    read, events = [], local.store.events
+
+    def counted(*given, **options):
+        read.extend((page := events(*given, **options)).items)
+        return page
+
+    monkeypatch.setattr(local.store, "events", counted)
+    monkeypatch.setattr(local.store, "checkpoints", None)
+    assert list(local.watch("run", after=saved[-3], timeout=0)) == saved[-2:] and len(read) < 20
+
+
 def test_a_tag_that_moved_back_is_told_though_the_history_began_after_it_was_set(
     local, monkeypatch
 ):
@@ -86,6 +107,7 @@ def test_a_history_that_has_moved_on_is_never_skipped_in_silence(local, monkeypa
     [
         ("run@3", {}),
         ("run@best", {}),
+        ("run@3@0123456789abcdef", {}),
         ("run", {"timeout": -1}),
         ("run", {"timeout": "1"}),
         ("run", {"timeout": float("nan")}),

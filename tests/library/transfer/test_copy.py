@@ -76,7 +76,7 @@ def test_a_copy_follows_the_source_s_ranking_but_leaves_the_destination_s_own(lo
     backup = new("backup")
     for accuracy in (0.1, 0.9):
         local.save("run", accuracy, metrics={"accuracy": accuracy, "loss": 1.0})
-    local.set_retention("run", metric="accuracy"), local.copy(backup)
+    local.set_retention("run", metric="accuracy", mode="min"), local.copy(backup)
     local.set_retention("run", mode="max"), local.copy(backup)
     assert backup.load("run@best") == 0.9
     backup.set_retention("run", metric="loss"), local.copy(backup)
@@ -119,7 +119,7 @@ def test_a_withdrawn_model_stays_in_the_backup_but_is_not_restored_as_the_one_to
     assert list(tags(backup)) == [10, 20, 30, 40, 50] and backup.load("run") == 50
 
 
-def test_overwrites_are_followed_also_after_a_restore(local, new):
+def test_overwrites_are_followed_and_after_a_restore_once_a_mirror_has_run(local, new):
     backup, restored = new("backup"), new("restored")
     local.save("run", "first", step=1, tags=["prod"])
     local.copy(backup)
@@ -127,6 +127,7 @@ def test_overwrites_are_followed_also_after_a_restore(local, new):
     local.copy(backup)
     assert backup.load("run@prod") == "second" and backup.trash()[0].cause == "overwrite"
     backup.copy(restored)
+    restored.copy(backup, mirror=True)
     restored.save("run", "third", step=1, overwrite=True, force=True)
     restored.copy(backup)
     assert backup.load("run") == "third"
@@ -158,24 +159,38 @@ def test_what_the_destination_did_itself_stays_and_the_copy_goes_on(local, vault
     }
 
 
-def test_a_copy_of_refs_says_when_one_does_not_arrive(local, new):
+def test_a_copy_of_refs_arrives_whole_or_says_why_not(local, new):
     for step in (1, 2):
         local.save("run", step, step=step)
     (server := new("server")).set_retention("run", keep_last=1)
     with pytest.raises(NotFound):
         local.copy(server, ["run@2", "run@3"])
     assert server.runs() == []
-    with pytest.raises(Conflict, match="run@1: the destination's retention"):
-        local.copy(server, ["run@2", "run@1"])
+    assert local.copy(server, ["run@2", "run@1"])[::-1] == server.checkpoints("run")
 
 
-def test_a_backup_that_was_made_without_ids_is_taken_over(local, new):
-    local.save("run", "first", step=1)
-    (backup := new("backup")).save("run", "first", step=1)
-    local.copy(backup)
-    assert state(backup) == state(local)
+@pytest.mark.parametrize("origin", ["own", "copied"])
+def test_equal_content_does_not_make_a_checkpoint_the_source_s(local, new, origin):
+    local.save("run", "first", step=1, metrics={"acc": 0.1})
+    (team := new("team")).save("run", "first", step=1, metrics={"acc": 0.9})
+    if origin == "copied":
+        team.copy(team := new("shared"))
+    local.copy(team)
     local.save("run", "second", step=1, overwrite=True)
-    assert local.copy(backup)[0].id == local.checkpoints("run")[0].id
+    with pytest.raises(Conflict, match="did not get from this source"):
+        local.copy(team)
+    assert (team.load("run"), team.checkpoints("run")[0].metrics) == ("first", {"acc": 0.9})
+
+
+@pytest.mark.parametrize("options", [{}, {"mirror": True}, {"refs": ["run@0"]}])
+@pytest.mark.parametrize("size", [3, 50_000])
+def test_a_copy_sends_what_the_backup_has_lost(local, vault, tmp_path, options, size):
+    root = tmp_path / ("served" if hasattr(vault.store, "url") else "vault")
+    local.save("run", noise(0, size), tags=["prod"])
+    before = local.copy(vault)
+    pack_file(root, chunk_at(vault, "run", "")).unlink()
+    assert local.copy(vault, **options) == before
+    assert (vault.load("run") == noise(0, size)).all() and vault.trash() == []
 
 
 def test_a_mirror_removes_only_through_the_trash(local, vault):
@@ -189,12 +204,7 @@ def test_a_mirror_removes_only_through_the_trash(local, vault):
     local.save("run", 4, step=4)
     local.copy(vault, mirror=True)
     assert state(vault) == state(local)
-    assert [each.step for deletion in vault.trash("run")[-2:] for each in deletion.checkpoints] == [
-        1,
-        2,
-        3,
-        0,
-    ]
+    assert [gone.checkpoints[0].step for gone in vault.trash("run")[-4:]] == [1, 2, 3, 0]
     assert vault.undelete("own")[0].tags == ("mine",)
 
 

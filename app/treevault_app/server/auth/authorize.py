@@ -73,7 +73,11 @@ async def repository_of(request: Request) -> Repository:
         repository = pool.take_if_open(folder) or await to_thread.run_sync(pool.take, folder)
         _exchange(request).at_end.callback(pool.give_back, folder)
     return repository.acting(
-        actor=caller.name, key=key_of(request), may_remove=caller.may("write"), quota=quota
+        actor=caller.name,
+        key=key_of(request),
+        may_remove=caller.may("write"),
+        sees_projects=caller.may("service"),
+        quota=quota,
     )
 
 

@@ -7,10 +7,11 @@ from fastapi import Query, Request, Response
 from treevault_app.server.auth.roles import needs
 from treevault_app.server.http.replies import JsonReply, created, manifest_reply, page_reply
 from treevault_app.server.http.routing import After, Limit, RefInPath, Repo, RunInPath, api_router
+from treevault_app.server.routes.runs import Expect
 from treevault_schemas import api
 from treevault_schemas.json.dataclasses import encode
 from treevault_schemas.runs.labels import decode_metrics
-from treevault_schemas.runs.refs import check_run
+from treevault_schemas.runs.refs import check_run, make_ref
 from treevault_schemas.tree.scalars import decode_meta
 from treevault_schemas.tree.treespec import encode_treespec
 
@@ -63,7 +64,7 @@ def delete_checkpoint(
     ] = None,
 ) -> None:
     """Put the checkpoint in the trash."""
-    repository.delete([ref], force, id=id)
+    repository.delete([ref if id is None else make_ref(ref.run, f"{ref.at}@{id}")], force)
 
 
 @router.post("/v1/runs/{run}/checkpoints/{at}/label", response_model=api.Checkpoint)
@@ -83,6 +84,8 @@ def fork(request: Request, repository: Repo, ref: RefInPath, name: api.Name) -> 
 
 @router.post("/v1/runs/{run}/checkpoints/{at}/rollback", response_model=api.Checkpoints)
 @needs("write")
-def rollback(repository: Repo, ref: RefInPath, force: Force = False) -> Response:
+def rollback(
+    repository: Repo, ref: RefInPath, force: Force = False, expect: Expect = None
+) -> Response:
     """Make the checkpoint its run's latest. The later steps go to the trash, and are listed."""
-    return page_reply(repository.rollback(ref, force))
+    return page_reply(repository.rollback(ref, force, expect=expect))

@@ -26,7 +26,7 @@ def find(
     repository: Repo,
     pattern: Annotated[str, Query(description="The runs' names, such as `sweep-*`.")] = "*",
     metric: Annotated[str | None, Query(description="Without one, the newest is first.")] = None,
-    mode: Mode = "min",
+    mode: Annotated[Mode | None, Query(description="Default: by policy or by name.")] = None,
     tag: str | None = None,
     meta: Annotated[str, Query(description="A JSON object of keys that it must have.")] = "{}",
     limit: Annotated[int | None, Query(ge=1)] = None,
@@ -39,10 +39,16 @@ def find(
 @router.get("/v1/history", response_model=api.Events)
 @needs("read")
 def history(
-    repository: Repo, run: OneRun = None, after: After = None, limit: Limit = 1000
+    repository: Repo,
+    run: OneRun = None,
+    after: After = None,
+    limit: Limit = 1000,
+    kind: Annotated[str | None, Query(description="Only this kind, such as `deleted`.")] = None,
+    actor: Annotated[str | None, Query(description="Only this token's changes.")] = None,
+    newest_first: bool = False,
 ) -> Response:
-    """List the changes, oldest first. `after` is an event's id."""
-    page = repository.events(run, after, limit)
+    """List the changes. `after` is the id of the event to go on from."""
+    page = repository.events(run, after, limit, kind=kind, actor=actor, newest_first=newest_first)
     return page_reply(page.items, page.next)
 
 
@@ -65,7 +71,16 @@ def delete(repository: Repo, asked: api.Delete) -> Response:
 @needs("write")
 def undelete(repository: Repo, asked: api.Undelete) -> Response:
     """Bring checkpoints back from the trash, with their labels and tags."""
-    return page_reply(repository.undelete(parse_ref(asked.ref), asked.force))
+    ref = parse_ref(asked.ref)
+    restored = repository.undelete(ref, asked.force, deletion=asked.deletion, name=asked.name)
+    return page_reply(restored)
+
+
+@router.post("/v1/damaged", response_model=api.Refs)
+@needs("read")
+def damaged(repository: Repo, asked: api.Refs) -> Response:
+    """List those of these checkpoints whose packs are gone or are known to be damaged."""
+    return JsonReply({"refs": repository.damaged(list(map(parse_ref, asked.refs)))})
 
 
 @router.get("/v1/summary", response_model=api.Summary)

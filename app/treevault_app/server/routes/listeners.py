@@ -54,7 +54,8 @@ _audiences: dict[str, _Audience] = {}
 
 async def next_news(repository: Repository, run: str | None, after: int, seconds: float) -> News:
     """Do what `repository.news` does, on the event loop."""
-    audience = _audiences.get(key := repr(repository))
+    # Listeners share one look at the history, so they must be allowed to see the same events.
+    audience = _audiences.get(key := f"{repository!r} {repository.sees_projects}")
     if not (seconds and audience and 0 <= audience.position - after <= _NEAR):
         news = await _look(repository, run, after)
         if news.events or not seconds:

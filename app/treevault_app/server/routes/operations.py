@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import asdict
+from functools import partial
 from typing import Annotated
 
 from anyio import move_on_after, to_thread
@@ -16,6 +17,7 @@ from treevault_app.server.auth.roles import needs
 from treevault_app.server.http.replies import JsonReply
 from treevault_app.server.http.routing import Repo, api_router
 from treevault_app.server.monitoring import metrics
+from treevault_app.server.routes.runs import Expect
 from treevault_schemas import api
 from treevault_schemas.errors import TreevaultError, Unavailable
 
@@ -43,9 +45,10 @@ async def verify(
 
 @router.post("/v1/gc", response_model=api.Collected)
 @needs("write")
-async def gc(request: Request, repository: Repo) -> Response:
+async def gc(request: Request, repository: Repo, expect: Expect = None) -> Response:
     """Empty the trash, and free all that no checkpoint, upload or lease needs."""
-    return JsonReply(asdict(await request.app.state.capacity.long(repository.gc)))
+    collect = partial(repository.gc, expect=expect)
+    return JsonReply(asdict(await request.app.state.capacity.long(collect)))
 
 
 @router.get("/healthz", response_model=api.Health)

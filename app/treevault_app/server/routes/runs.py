@@ -16,6 +16,14 @@ from treevault_schemas.store import ANYWHERE
 router = api_router("runs")
 
 TagInPath = Annotated[str, Path(examples=["prod"])]
+RunId = Annotated[str | None, Query(description="Only if the run has this id; any other is a 409.")]
+Expect = Annotated[
+    str | None,
+    Query(
+        description="Only if exactly these checkpoints would go: the SHA-256 of their ids, sorted, "
+        "each on a line. Any other list is a 409."
+    ),
+]
 
 
 @router.get("/v1/runs", response_model=api.Runs)
@@ -26,11 +34,18 @@ def list_runs(repository: Repo, after: After = None, limit: Limit = 1000) -> Res
     return page_reply(page.items, page.next)
 
 
+@router.get("/v1/runs/{run}", response_model=api.Run)
+@needs("read")
+def get_run(repository: Repo, run: RunInPath) -> Response:
+    """Get one run. A name that was given up in a rename leads to the renamed run."""
+    return JsonReply(encode(repository.run(run)))
+
+
 @router.post("/v1/runs/{run}/rename", status_code=204)
 @needs("write")
-def rename(repository: Repo, run: RunInPath, name: api.Name) -> None:
+def rename(repository: Repo, run: RunInPath, name: api.Name, id: RunId = None) -> None:
     """Give the run another name. Its history, its trash and its children follow."""
-    repository.rename(run, name.run)
+    repository.rename(run, name.run, id=id)
 
 
 @router.delete("/v1/runs/{run}", response_model=api.Checkpoints)
@@ -39,9 +54,11 @@ def delete_run(
     repository: Repo,
     run: RunInPath,
     force: Annotated[bool, Query(description="Needed for a run that has tags.")] = False,
+    id: RunId = None,
+    expect: Expect = None,
 ) -> Response:
     """Put the run in the trash, with its tags and its policy."""
-    return page_reply(repository.delete_run(run, force))
+    return page_reply(repository.delete_run(run, force, id=id, expect=expect))
 
 
 @router.put("/v1/runs/{run}/tags/{tag}", response_model=api.Checkpoint)
@@ -55,9 +72,14 @@ def put_tag(repository: Repo, run: RunInPath, tag: TagInPath, target: api.Tag) -
 
 @router.delete("/v1/runs/{run}/tags/{tag}", status_code=204)
 @needs("write")
-def delete_tag(repository: Repo, run: RunInPath, tag: TagInPath) -> None:
+def delete_tag(
+    repository: Repo,
+    run: RunInPath,
+    tag: TagInPath,
+    expect: Annotated[int | None, Query(ge=0, description="Only if it is at this step.")] = None,
+) -> None:
     """Remove the tag, not its checkpoint."""
-    repository.untag(check_run(run), check_tag(tag))
+    repository.untag(run, tag, ANYWHERE if expect is None else expect)
 
 
 @router.get("/v1/runs/{run}/retention", response_model=api.Retention)
@@ -74,8 +96,11 @@ def put_retention(
     run: RunInPath,
     policy: api.Retention,
     dry_run: Annotated[bool, Query(description="Change nothing; show what would go.")] = False,
+    apply: Annotated[bool, Query(description="With false, it first acts at the next step.")] = True,
+    id: RunId = None,
+    expect: Expect = None,
 ) -> Response:
-    """Change the rules that are given. The policy applies now and after each commit."""
+    """Change the rules that are given. What the new policy does not keep goes to the trash."""
     rules = cast(Rules, policy.model_dump(exclude_unset=True))
-    removed = repository.set_retention(run, rules, dry_run)
+    removed = repository.set_retention(run, rules, dry_run, id=id, expect=expect, apply=apply)
     return JsonReply({"removed": list(map(encode, removed)), "dry_run": dry_run})

@@ -52,12 +52,13 @@ async def save(
     meta: Annotated[str, Query(description="A JSON object.")] = "{}",
     overwrite: Annotated[bool, Query(description="Replace the step's other content.")] = False,
     force: Annotated[bool, Query(description="Overwrite a tagged checkpoint too.")] = False,
+    replaces: Annotated[str | None, Query(description="Only if the step has this id.")] = None,
     format: Annotated[FormatName | None, Query(description="Overrides Content-Type.")] = None,
 ) -> Response:
     """Save the body as a checkpoint. The reply comes once it is durable."""
     limits: Limits = request.app.state.settings.limits
     labels = _metrics(metric), decode_meta(parse_json(meta, "meta", nan=True)), tuple(tag)
-    commit = Commit(run, step, *labels, overwrite, force, tuple(parent))
+    commit = Commit(run, step, *labels, overwrite, force, tuple(parent), replaces=replaces)
     chosen = body_format(request, format)
     if chosen.name == "json":
         body = Body(request, limits.json_bytes, " for JSON; msgpack has room for more")

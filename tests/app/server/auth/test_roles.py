@@ -22,7 +22,7 @@ EXPECTED = {
     "anyone": r"GET /(healthz|v1/version|assets/.*)|\w+ /sign-(in|out)",
     "service": r"\w+ (/v1)?/projects.*",
     "admin": r"\w+ (/v1)?/tokens.*",
-    "read": r"(GET|HEAD) .*|\w+ /v1/(leases|holds|packs)/.*|POST /api/models/.*",
+    "read": r"(GET|HEAD) .*|\w+ /v1/(leases|holds|packs)/.*|POST /api/models/.*|POST /v1/damaged",
     "save": r"\w+ /v1/uploads/.*|POST /v1/runs/{run}/(checkpoints|average)|PUT .*/tags/{tag}"
     r"|POST .*/(label|fork|tag)|PUT .*/files/{name}",
     "write": r".*",

@@ -43,7 +43,10 @@ def test_a_tag_moves_and_protects(http, run, checkpoints):
 def test_a_delete_by_id_spares_another_checkpoint_at_that_step(http, checkpoints):
     old = http.post(checkpoints, json="old").json()["id"]
     new = http.post(f"{checkpoints}?step=0&overwrite=true", json="new").json()["id"]
-    problem(http.delete(f"{checkpoints}/0?id={old}"), 404, "not_found")
+    problem(http.delete(f"{checkpoints}/0?id={old}"), 409, "conflict")
+    problem(
+        http.post(f"{checkpoints}?step=0&overwrite=true&replaces={old}", json=1), 409, "conflict"
+    )
     assert http.delete(f"{checkpoints}/0?id={new}").status_code == 204
 
 

@@ -102,21 +102,42 @@ def test_a_new_metric_does_not_inherit_the_mode_of_the_old(repository):
     assert steps(repository, "r") == [1, 7]
 
 
-@pytest.mark.parametrize(
-    ("rules", "after_310", "after_330"),
-    [
-        ({"keep_last": 3}, [300, 310, 500], [300, 310, 320, 330, 500]),
-        ({"keep_last": 3, "keep_every": 7}, [300, 310, 500], [300, 310, 320, 330, 500]),
-        ({"keep_last": 4}, [300, 310, 400, 500], [300, 310, 320, 330, 500]),
-    ],
-)
-def test_abandoned_steps_never_outlast_the_one_that_the_job_went_back_to(
-    repository, rules, after_310, after_330
-):
-    repository.set_retention("r", rules)
+def test_a_job_that_went_back_keeps_its_last_steps_beside_the_highest(repository):
+    repository.set_retention("r", {"keep_last": 2})
     kept = {}
-    for step in (300, 400, 500, 310, 320, 330, 510, 520, 530, 540):
+    for step in (300, 400, 500, 310, 320, 330, 510, 520):
         save(repository, "r", {"w": b"%d" % step}, step, inline=True)
         kept[step] = steps(repository, "r")
-    assert (kept[310], kept[330]) == (after_310, after_330)
-    assert kept[540] == [510, 520, 530, 540][-rules["keep_last"] :]
+    assert (kept[330], kept[520]) == ([320, 330, 400, 500], [510, 520])
+
+
+@pytest.mark.parametrize("old", [(100, 200, 300), (10, 20, 30)])
+def test_overwriting_or_importing_old_steps_costs_no_recent_one(repository, old):
+    repository.set_retention("r", {"keep_last": 3, "keep_every": 100})
+    for step in (100, 200, 300, 310, 320, 330):
+        save(repository, "r", {"w": b"%d" % step}, step, inline=True)
+    for step in old:
+        save(repository, "r", {"w": b"smaller"}, step, overwrite=True, inline=True)
+    assert steps(repository, "r")[-3:] == [310, 320, 330]
+
+
+def test_what_a_change_of_policy_removes_goes_to_the_trash(vault):
+    vault.set_retention("r", keep_best=1, metric="accuracy", mode="max")
+    for accuracy, loss in [(0.9, 0.5), (0.6, 0.3)]:
+        vault.save("r", accuracy, metrics={"accuracy": accuracy, "loss": loss})
+    (removed,) = vault.set_retention("r", metric="loss")
+    for _ in range(5):
+        vault.save("r", 0, step=1, overwrite=True), vault.save("r", 1, step=1, overwrite=True)
+    assert vault.undelete("r@0") == [removed]
+
+
+def test_a_policy_that_would_surprise_is_refused(vault):
+    vault.set_retention("r", keep_last=1, metric="loss")
+    with pytest.raises(InvalidInput, match="keep_last=None, keep_every=None, keep_best=None"):
+        vault.set_retention("r")
+    for run, rules in [("r", {}), ("new", {"keep_best": 1}), ("new", {"mode": None})]:
+        with pytest.raises(InvalidInput, match="pass mode='max'"):
+            vault.set_retention(run, metric="val/accuracy", **rules)
+    vault.set_retention("r", metric="val/accuracy", mode="min")
+    vault.set_retention("r", metric="val/accuracy", keep_best=2)
+    assert vault.retention("r") == Retention(1, None, 2, "val/accuracy", "min")

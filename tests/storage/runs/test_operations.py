@@ -126,7 +126,7 @@ def test_a_deleted_run_comes_back_whole_once_its_name_is_free(vault):
     assert vault.delete_run("gpt2", force=True) == before
     assert (vault.runs(), vault.retention("gpt2").keep_last) == ([], None)
     train(vault, at=[1])
-    with pytest.raises(Conflict, match="rename that one first"):
+    with pytest.raises(Conflict, match="a new run is named 'gpt2'"):
         vault.undelete("gpt2")
     vault.rename("gpt2", "newer")
     assert vault.undelete("gpt2") == vault.checkpoints("gpt2") == before
@@ -147,15 +147,6 @@ def test_a_new_run_with_a_deleted_run_s_name_is_not_the_parent_of_its_forks(vaul
         "child": 1,
         "unrelated": 1,
     }
-
-
-def test_abandoned_steps_that_are_brought_back_do_not_push_out_the_one_gone_back_to(local):
-    train(local)
-    local.set_retention("gpt2", keep_last=3), local.rollback("gpt2@300")
-    train(local, at=[310])
-    local.undelete("gpt2")
-    train(local, at=[320])
-    assert [step for step, _ in listed(local, "gpt2")] == [300, 310, 320, 500]
 
 
 def test_an_overwrite_is_undone_by_a_swap_and_other_work_only_with_force(vault):
@@ -190,7 +181,7 @@ def test_what_is_refused_changes_nothing(vault):
         (NotFound, lambda: vault.untag("gpt2", "prdo")),
         (Conflict, lambda: vault.tag("gpt2@500", "prod", expect=300)),
         (Conflict, lambda: vault.tag("gpt2@500", "prod", expect=None)),
-        (InvalidInput, lambda: vault.set_retention("gpt2", keep_lats=1)),
+        (InvalidInput, lambda: vault.store.set_retention("gpt2", {"keep_lats": 1})),
         (InvalidInput, lambda: vault.set_retention("gpt2", keep_best=1)),
     ]:
         with pytest.raises(error):
@@ -211,11 +202,11 @@ def test_the_history_tells_every_change_in_order(vault):
     assert [(event.kind, event.step) for event in events] == [
         *[("policy_changed", None), ("saved", 1), ("tagged", 1), ("labelled", 1), ("saved", 2)],
         *[("tagged", 2), ("saved", 3), ("deleted", 1), ("restored", 1)],
-        *[("deleted", 1), ("deleted", 2), ("deleted", 3)],
+        ("deleted", None),
     ]
     assert events[5].details == {"tag": "prod", "from": 1, "to": 2}
     assert [events[n].details["by"] for n in (7, 9)] == ["retention", "delete_run"]
-    assert [event.id for event in vault.history()] == list(range(1, 14))
+    assert [event.id for event in vault.history()] == list(range(1, 12))
 
 
 def test_find_ranks_across_runs_and_filters(vault):
@@ -233,6 +224,13 @@ def test_find_ranks_across_runs_and_filters(vault):
     assert refs(meta={"run": "sweep-b", "lr": 0.1}) == ["sweep-b@1", "sweep-b@0"]
     vault.label("sweep-b@1", metrics={"val/loss": -1})
     assert refs(metric="val/loss", limit=1) == ["sweep-b@1"]
+
+
+def test_find_knows_which_end_of_a_metric_is_best(local):
+    for value in (1, 2):
+        local.save("r", value, metrics=dict.fromkeys(["accuracy", "score", "lr"], value))
+    local.set_retention("r", metric="score", mode="max")
+    assert [local.find(metric=name)[0].step for name in ("accuracy", "score", "lr")] == [1, 1, 0]
 
 
 def test_a_save_warns_that_its_policy_ranks_nothing(vault):
@@ -266,7 +264,7 @@ def trashed(repository):
     return [[found.step for found in deletion.checkpoints] for deletion in repository.trash()]
 
 
-def test_the_trash_keeps_three_deletions_for_seven_days(place, repository, clock):
+def test_the_trash_keeps_deletions_for_seven_days(place, repository, clock):
     for step in range(7):
         save(repository, "r", {"w": large(step)})
     for gone in ([0], [1], [2, 3], [4]):
@@ -274,13 +272,13 @@ def test_the_trash_keeps_three_deletions_for_seven_days(place, repository, clock
         clock.ahead += 3600
     delete(repository, "r@5", trash=False)
     repository._housekeeping.sweep()
-    assert (trashed(repository), len(place.large_chunks())) == ([[1], [2, 3], [4]], 5)
+    assert (trashed(repository), len(place.large_chunks())) == ([[0], [1], [2, 3], [4]], 6)
     repository.undelete(Ref("r", 2))
     clock.ahead += trash.KEPT_FOR / 1e6 - 1.5 * 3600
+    repository._housekeeping.sweep()
     assert trashed(repository) == [[4]]
     with pytest.raises(NotFound, match="not in the trash; of that run it has 4"):
         repository.undelete(Ref("r", 3))
-    repository._housekeeping.sweep()
     assert len(place.large_chunks()) == 3
     repository.gc()
     assert (trashed(repository), len(place.large_chunks())) == ([], 2)
@@ -378,6 +376,19 @@ def test_a_caller_that_may_only_add_cannot_get_anything_removed(repository):
     assert steps(repository, "r") == [0, 1]
 
 
+def test_a_caller_that_may_only_add_moves_only_the_tags_that_such_a_caller_set(repository):
+    adder = repository.acting(may_remove=False)
+    save(repository, "r", {"w": b"0"}, tags=("prod",))
+    save(adder, "r", {"w": b"1"}, tags=("best-model", "claimed", "prod2"))
+    adder.tag(Ref("r", 0), "prod")  # Which is where it is, so the tag stays a person's.
+    repository.tag(Ref("r", 1), "claimed")
+    repository.untag("r", "prod2"), repository.tag(Ref("r", 0), "prod2")
+    assert save(adder, "r", {"w": b"2"}, tags=("best-model",)).tags == ("best-model",)
+    for tag in ("prod", "claimed", "prod2"):
+        with pytest.raises(Forbidden, match=f"moving '{tag}', which no `save` token set"):
+            adder.tag(Ref("r", 2), tag)
+
+
 @pytest.mark.parametrize("step", [0, 1])
 def test_a_caller_that_may_only_add_cannot_give_other_bytes_a_chunk_s_hash(repository, step):
     save(repository, "r", tree := {"w": large(0)}), save(repository, "other", {"w": large(1)})
@@ -391,7 +402,7 @@ def test_a_caller_that_may_only_add_cannot_give_other_bytes_a_chunk_s_hash(repos
 
 
 @pytest.mark.parametrize("inline", [False, True])
-def test_a_save_past_the_quota_empties_the_trash_and_is_then_refused(place, repository, inline):
+def test_a_save_past_the_quota_purges_the_trash_and_is_then_refused(place, repository, inline):
     capped = repository.acting(quota=int(2.5 * len(large(0))))
     for step in range(2):
         save(capped, "r", {"w": large(step)})

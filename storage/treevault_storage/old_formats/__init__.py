@@ -1,0 +1,1 @@
+"""Converting what earlier releases stored. No other code knows their formats."""

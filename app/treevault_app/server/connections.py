@@ -1,6 +1,6 @@
-"""What an ASGI app cannot see: the true peer, a request that never comes, a reply left unread.
+"""Handling what an ASGI app cannot see: the socket's peer, idle connections and unread replies.
 
-uvicorn has no public hook for a connection, so this file alone leans on its protocol class.
+uvicorn has no public hook for a connection, so this file alone extends its protocol class.
 """
 
 import asyncio
@@ -15,7 +15,7 @@ _MAX_HEAD_BYTES = 512 * KiB
 
 
 class WatchedConnection(HttpToolsProtocol):
-    """A connection that is dropped once the peer has kept it still for a keep-alive period."""
+    """A connection that is dropped if its peer neither sends nor reads for a keep-alive period."""
 
     _head_bytes: int | None = None
     _drains = 0

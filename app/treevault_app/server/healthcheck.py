@@ -1,9 +1,10 @@
 """The container's health check, for an image that has no curl. It exits with 0 if all is well."""
 
-import os
 import ssl
 import sys
 from http.client import HTTPConnection, HTTPSConnection
+
+from treevault_app.server.settings import read_settings
 
 
 def is_healthy(port: int, tls: bool) -> bool:
@@ -20,4 +21,5 @@ def is_healthy(port: int, tls: bool) -> bool:
 
 
 if __name__ == "__main__":
-    sys.exit(not is_healthy(int(sys.argv[1]), bool(os.environ.get("TREEVAULT_SSL_CERTFILE"))))
+    settings = read_settings()
+    sys.exit(not is_healthy(settings.port, bool(settings.ssl_certfile)))

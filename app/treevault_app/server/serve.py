@@ -12,6 +12,8 @@ from typing import Any
 
 import uvicorn
 
+from treevault.client.tokens import read_token_file
+from treevault_app.server.auth.authenticate import open_oidc
 from treevault_app.server.connections import WatchedConnection
 from treevault_app.server.monitoring.logs import log_config
 from treevault_app.server.settings import Settings, read_settings
@@ -28,8 +30,9 @@ def serve(**given: Any) -> None:
             "this address needs a token, and there is no data directory to keep one in; "
             "set TREEVAULT_TOKEN, to the same value for every replica"
         )
+    # These are tried here first, so that a fault is one clear error and not one for each worker.
     _check_certificate(settings)
-    # Once here, so that a repository that cannot be used is one clear error, not one per worker.
+    open_oidc(settings)
     with closing(Repository(settings.data, settings.catalog)):
         pass
     if makes_token:
@@ -66,7 +69,7 @@ def _kept_token(file: Path) -> str:
             os.fsync(draft.fileno())
             with suppress(FileExistsError):
                 os.link(draft.name, file)
-    return file.read_text()
+    return read_token_file(file)
 
 
 def _run(settings: Settings) -> None:

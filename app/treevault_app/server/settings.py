@@ -4,6 +4,7 @@ import re
 from functools import cached_property
 from ipaddress import ip_address
 from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
 from pydantic import (
     AfterValidator,
@@ -23,9 +24,11 @@ from treevault_app.server.urls import PREFIX
 from treevault_schemas.errors import InvalidInput
 from treevault_schemas.limits import DEFAULT_LIMITS, Limits, MiB
 
+DEFAULT_PORT = 8700
+
 
 def _whole_size(given: object) -> object:
-    """Refuse what pydantic would read only the start of: it takes "2,5TB" for 2 bytes."""
+    """Refuse a size that pydantic would misread, such as "2,5TB", which it takes for 2 bytes."""
     if not re.fullmatch(r"\s*[0-9]*\.?[0-9]+\s*([kKMmGgTtPp]i?[Bb]?|B)?\s*", str(given)):
         raise ValueError("a size is a number with a unit, such as 2TB, 1.5GB or 256MiB")
     return given
@@ -38,6 +41,21 @@ def _plain_prefix(given: str) -> str:
     return prefix
 
 
+def _secure_url(given: str) -> str:
+    parts = urlsplit(given)
+    if not parts.hostname or not (
+        parts.scheme == "https" or (parts.scheme == "http" and is_loopback(parts.hostname))
+    ):
+        raise ValueError("an issuer is an https:// URL, since its keys decide who gets in")
+    return given
+
+
+def _own_port(given: object) -> object:
+    """Ignore the TREEVAULT_PORT=tcp://… that Kubernetes sets for a Service named treevault."""
+    return DEFAULT_PORT if str(given).startswith("tcp://") else given
+
+
+IssuerUrl = Annotated[str, AfterValidator(_secure_url)]
 Token = Annotated[str, StringConstraints(strip_whitespace=True, pattern=r"^[ -~]+$")]
 Size = Annotated[ByteSize, BeforeValidator(_whole_size), Field(gt=0, lt=2**63)]
 
@@ -48,7 +66,7 @@ class Settings(BaseSettings):
     data: str = "checkpoints"
     catalog: str | None = Field(None, repr=False)
     host: str = "127.0.0.1"
-    port: int = Field(8700, ge=0, le=65535)
+    port: Annotated[int, BeforeValidator(_own_port)] = Field(DEFAULT_PORT, ge=0, le=65535)
     workers: PositiveInt = 1
     log_level: Literal["debug", "info", "warning", "error"] = "info"
 
@@ -58,6 +76,13 @@ class Settings(BaseSettings):
     prefix: Annotated[str, AfterValidator(_plain_prefix)] = ""
     ssl_certfile: FilePath | None = None
     ssl_keyfile: FilePath | None = None
+
+    oidc_issuer: IssuerUrl | None = None
+    oidc_audience: str | None = None
+    oidc_rules: FilePath | None = None
+    oidc_client_id: str | None = None
+    oidc_client_secret: Token | None = Field(None, repr=False)
+    oidc_scopes: str = "openid email profile"
 
     # Trees are walked by recursion, which Python bounds.
     max_depth: int = Field(DEFAULT_LIMITS.depth, ge=1, le=128)
@@ -81,6 +106,9 @@ class Settings(BaseSettings):
             raise ValueError("read_token must differ from token")
         if self.ssl_keyfile and not self.ssl_certfile:
             raise ValueError("ssl_keyfile needs ssl_certfile")
+        oidc = self.oidc_issuer, self.oidc_audience
+        if any((*oidc, self.oidc_rules, self.oidc_client_id)) and not all(oidc):
+            raise ValueError("OIDC needs both oidc_issuer and oidc_audience")
         return self
 
     @cached_property
@@ -101,7 +129,9 @@ class Settings(BaseSettings):
 
     @property
     def needs_token(self) -> bool:
-        return not is_loopback(self.host) or bool(self.public_names or self.read_token)
+        return not is_loopback(self.host) or bool(
+            self.public_names or self.read_token or self.oidc_issuer
+        )
 
 
 def read_settings(**given: Any) -> Settings:
@@ -110,11 +140,13 @@ def read_settings(**given: Any) -> Settings:
     try:
         return Settings(**given)
     except ValidationError as error:
-        # Without the values, which pydantic's own message shows: one may be a token.
-        faults = [": ".join([*map(str, fault["loc"]), fault["msg"]]) for fault in error.errors()]
-        raise InvalidInput(
-            f"bad settings: {'; '.join(faults)}".replace("Value error, ", "")
-        ) from None
+        raise InvalidInput(f"bad settings: {describe_faults(error)}") from None
+
+
+def describe_faults(error: ValidationError) -> str:
+    """Name each fault but not its value, which may be a token and which pydantic would show."""
+    faults = [": ".join([*map(str, fault["loc"]), fault["msg"]]) for fault in error.errors()]
+    return "; ".join(faults).replace("Value error, ", "")
 
 
 def is_loopback(host: str) -> bool:

@@ -11,13 +11,13 @@ from treevault_schemas.errors import InvalidInput
 
 PREFIX = re.compile(r"(/[\w~@+-][\w~@+.-]*)*", re.ASCII)
 PROJECT_NAME = re.compile(r"(?!resolve(?![\w-]))[a-z0-9][a-z0-9_-]{0,39}")
-"""`/p/resolve/…` is no project's, since it is the Hub's route to the files of a run named `p`."""
+"""No project is named "resolve": `/p/resolve/…` is the Hub's route for a run named "p"."""
 _PROJECT = re.compile(rf"/p/({PROJECT_NAME.pattern})(/.*)?", re.DOTALL)
 _FILE_NAME = re.compile(rb"(/checkpoints/[^/]+/files/).*")
 
 
 class Place(NamedTuple):
-    """Where a request is aimed. `project` is "" for the root."""
+    """The part of a URL before the route's own path. `project` is "" for the root."""
 
     prefix: str = ""
     project: str = ""
@@ -42,6 +42,14 @@ def locate(scope: Scope, headers: Headers, prefix: str) -> Place:
     _check_text(scope, path)
     scope["root_path"], scope["path"] = place.base_path, place.base_path + path
     return place
+
+
+def project_in(path: str) -> str:
+    """
+    >>> project_in("/p/vision/runs"), project_in("/runs")
+    ('vision', '')
+    """
+    return found[1] if (found := _PROJECT.fullmatch(path)) else ""
 
 
 def _check_text(scope: Scope, path: str) -> None:

@@ -68,6 +68,7 @@ def render(
         root=base_path(request, ""),
         project=project_of(request),
         visitor=caller_of(request),
+        has_oidc=bool(request.app.state.settings.oidc_issuer),
         has_tokens=bool(request.app.state.settings.token or project_of(request)),
         **values,
     )

@@ -1,6 +1,7 @@
-"""One server's address, and the connections to it that are kept for the next request.
+"""One server's address, and a pool of idle connections to it.
 
-They are `http.client`'s, whose replies can be read straight into an array's memory.
+The connections are `http.client`'s, which reads a reply straight into an array's memory. urllib3
+would copy every byte once more.
 """
 
 import os
@@ -35,9 +36,9 @@ class Address:
         self._tls = ssl.create_default_context() if secure else None
         self._proxy = proxy_for(parts.scheme, self._host, self._port)
         self.prefix = quote(parts.path.rstrip("/"), safe="/%")
-        """What goes before the target of each request."""
+        """The text before the target of each request."""
         self.headers: dict[str, str] = {}
-        """What each request carries for the proxy. With HTTPS, only the tunnel's start does."""
+        """The proxy's headers for each request. With HTTPS they go only with the CONNECT."""
         if self._proxy and not secure:
             host = f"[{self._host}]" if ":" in self._host else self._host
             self.prefix = f"http://{host}:{self._port}{self.prefix}"

@@ -1,6 +1,5 @@
 """Each method of a Store as requests that are safe to repeat."""
 
-import os
 import uuid
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -11,6 +10,7 @@ from urllib.parse import quote, urlencode
 from treevault.client import wire
 from treevault.client.copies import CopiesByRun
 from treevault.client.session import Request, Session, read_json
+from treevault.client.tokens import Token, token_source
 from treevault.client.upload import RemoteUpload
 from treevault_schemas.chunks.chunk import Span
 from treevault_schemas.json.dataclasses import decode, encode
@@ -39,16 +39,15 @@ _HOLD_PATIENCE = 2.0
 class Client:
     """A Store at `url`, or at any of several comma-separated URLs of one repository.
 
-    `token` defaults to TREEVAULT_TOKEN. `timeout` is how many seconds a connection may be silent,
-    and also for how long a request that has failed is tried again before Unavailable is raised.
+    A connection may be silent for `timeout` seconds, and a failed request is tried again for as
+    long before Unavailable is raised.
     """
 
     wants_tickets = False
 
-    def __init__(self, url: str, token: str | None = None, *, timeout: float = 120) -> None:
-        token = os.environ.get("TREEVAULT_TOKEN", "") if token is None else token
+    def __init__(self, url: str, token: Token | None = None, *, timeout: float = 120) -> None:
         self.url = url
-        self._session = Session(url, token.strip(), timeout)
+        self._session = Session(url, token_source(token), timeout)
         self._copies = CopiesByRun()
 
     def upload(

@@ -1,6 +1,7 @@
-"""Requests to a server or its replicas: one try, what its reply means, and the tries after it."""
+"""Sending a request to a server or its replicas, checking the reply, and retrying."""
 
 import json
+import logging
 import random
 import ssl
 import time
@@ -14,7 +15,13 @@ import zstandard
 from treevault.client import wire
 from treevault.client.address import Address
 from treevault_schemas.chunks.chunk import Buffer
-from treevault_schemas.errors import BY_CODE, InvalidInput, TreevaultError, Unavailable
+from treevault_schemas.errors import (
+    BY_CODE,
+    InvalidInput,
+    TreevaultError,
+    Unauthorized,
+    Unavailable,
+)
 from treevault_schemas.limits import KiB
 from treevault_schemas.tree.scalars import Json
 
@@ -23,10 +30,15 @@ T = TypeVar("T")
 API_VERSION = "2"
 """The version of the protocol, which the client and the server send as `wire.API_HEADER`."""
 
+_HEADERS = {"Accept-Encoding": "identity", wire.API_HEADER: API_VERSION}
 _WORTH_A_RETRY = frozenset({408, 429, 502, 503, 504})
-_FIRST_CONTACT_SECONDS = 3.0
-"""An address that has never answered is more likely mistyped than restarting."""
+_ROUTE_IS_GONE = frozenset({404, 500})
+"""A proxy answers with these too while the server behind it restarts."""
+_QUIET_SECONDS = 3.0
+"""A longer wait is logged, since a mistyped address looks the same as a restart."""
 _LONGEST_PAUSE = 2.0
+_random = random.SystemRandom()
+"""The global generator is left alone, since a training job saves its state."""
 
 
 class Request(NamedTuple):
@@ -35,7 +47,7 @@ class Request(NamedTuple):
     body: Sequence[Buffer] = ()
     headers: Mapping[str, str] = {}
     wait: float = 0
-    """Seconds that the server may work on it, on top of the timeout."""
+    """Seconds that the server may work on the request, on top of the timeout."""
 
 
 class _Failed(Exception):
@@ -68,19 +80,14 @@ def _advice(reply: HTTPResponse) -> str:
 class Session:
     """Sends requests. It is safe from any thread and after a fork, and starts no threads."""
 
-    def __init__(self, urls: str, token: str | None, timeout: float) -> None:
-        if token and not (token.isascii() and token.isprintable()):
-            raise InvalidInput("a token has only printable ASCII characters")
+    def __init__(self, urls: str, token: Callable[[], str], timeout: float) -> None:
         if not timeout > 0:
             raise InvalidInput("timeout is a number of seconds above 0")
         self._addresses = [Address(url.strip()) for url in urls.split(",")]
-        self._current = 0
-        self._answered = False
+        # Each client starts at a random replica, and stays there until it fails.
+        self._current = _random.randrange(len(self._addresses))
         self._same_version: set[Address] = set()
-        self._headers = {"Accept-Encoding": "identity", wire.API_HEADER: API_VERSION}
-        if token:
-            self._headers["Authorization"] = f"Bearer {token}"
-        self.timeout = timeout
+        self._token, self.timeout = token, timeout
 
     def call(self, request: Request) -> Json:
         """Send a request that is safe to repeat, and return its JSON reply."""
@@ -89,36 +96,38 @@ class Session:
 
     def retry(self, attempt: Callable[[bool], T], patience: float | None = None) -> T:
         """Call `attempt(again)` until the requests that it sends get through."""
-        failures, since = 0, 0.0
+        failures, since, logged = 0, 0.0, False
         while True:
             try:
                 return attempt(failures > 0)
             except _Failed as failure:
                 failures, since = failures + 1, since or time.monotonic()
                 limit = self.timeout if patience is None else min(patience, self.timeout)
-                if not self._answered:
-                    limit = min(limit, _FIRST_CONTACT_SECONDS)
                 left = since + limit - time.monotonic()
-                # No pause at first: a kept connection may just be stale, and a replica be fine.
+                # Each address is tried once without a pause: a kept connection may just be stale.
                 rounds = failures - len(self._addresses)
                 if rounds <= 0:
                     time.sleep(max(0, min(left, failure.retry_after)))
                     continue
                 if left <= 0:
                     raise Unavailable(f"{failure} (tried {failures} times)") from None
+                if not logged and limit - left > _QUIET_SECONDS:
+                    logging.getLogger(__name__).warning("%s; trying for %.0f s more", failure, left)
+                    logged = True
                 pause = max(failure.retry_after, min(_LONGEST_PAUSE, 0.05 * 2 ** min(rounds, 9)))
-                # Not the global generator, whose state is part of what a training job saves.
-                time.sleep(min(left, pause * random.SystemRandom().uniform(0.75, 1.25)))
+                time.sleep(min(left, pause * _random.uniform(0.75, 1.25)))
 
     def send(self, request: Request, read: Callable[[HTTPResponse], T]) -> T:
-        """Make one try, from within `retry`. `read` takes all of a successful reply."""
+        """Send the request once, from within `retry`. `read` consumes a successful reply."""
         index = self._current
-        address = self._addresses[index]
+        address, token = self._addresses[index], self._token()
         try:
-            # A server of another version could carry out a change, and mean another thing by it.
-            if request.method != "GET" and address not in self._same_version:
-                self._exchange(address, Request("GET", "/v1/version"), read_json)
-            return self._exchange(address, request, read)
+            try:
+                return self._send_as(token, address, request, read)
+            except Unauthorized:
+                if (newer := self._token()) == token:
+                    raise
+                return self._send_as(newer, address, request, read)  # It expired on the way.
         except ssl.SSLCertVerificationError as error:
             raise Unavailable(
                 f"{address} has a certificate that fails: {error.verify_message}; "
@@ -134,6 +143,15 @@ class Session:
     def close(self) -> None:
         for address in self._addresses:
             address.close()
+
+    def _send_as(
+        self, token: str, address: Address, request: Request, read: Callable[[HTTPResponse], T]
+    ) -> T:
+        login = {"Authorization": f"Bearer {token}"} if token else {}
+        # A server of another version could misread a change and still carry it out.
+        if request.method != "GET" and address not in self._same_version:
+            self._exchange(address, Request("GET", "/v1/version", headers=login), read_json)
+        return self._exchange(address, request._replace(headers={**request.headers, **login}), read)
 
     def _exchange(self, address: Address, request: Request, read: Callable[[HTTPResponse], T]) -> T:
         connection = address.take(self.timeout + request.wait)
@@ -151,13 +169,13 @@ class Session:
     def _write(self, connection: HTTPConnection, address: Address, request: Request) -> None:
         size, target = sum(map(len, request.body)), address.prefix + request.target
         connection.putrequest(request.method, target, skip_accept_encoding=True)
-        for name, value in {**self._headers, **address.headers, **request.headers}.items():
+        for name, value in {**_HEADERS, **address.headers, **request.headers}.items():
             connection.putheader(name, value)
         if request.method != "GET":
             connection.putheader("Content-Length", str(size))
         connection.endheaders()
         # A peer that refuses the request may hang up before its end; its reply says why.
-        with suppress(BrokenPipeError, ConnectionResetError):
+        with suppress(ConnectionError, ssl.SSLError):
             for buffer in [b"".join(request.body)] if size < 128 * KiB else request.body:
                 view = memoryview(buffer)
                 while view:  # Not `sendall`, whose timeout would also end a slow but live link.
@@ -166,7 +184,6 @@ class Session:
     def _check(self, reply: HTTPResponse, address: Address, request: Request) -> None:
         version = reply.getheader(wire.API_HEADER)
         ours = version is not None
-        self._answered |= ours or reply.status in _WORTH_A_RETRY
         if version == API_VERSION:
             self._same_version.add(address)
         elif ours:
@@ -191,7 +208,7 @@ class Session:
             after = reply.getheader("retry-after", "")
             raise _Failed(detail, float(after) if after.isdecimal() else 0)
         if not problem:
-            # Above all never NotFound, on which a job would start again from scratch.
-            advice = _advice(reply)
-            raise TreevaultError(f"{detail}, which is no treevault server's reply; {advice}")
+            # This is never NotFound, on which a job would start again from scratch.
+            kind = _Failed if reply.status in _ROUTE_IS_GONE else TreevaultError
+            raise kind(f"{detail}, which is no treevault server's reply; {_advice(reply)}")
         raise BY_CODE.get(problem["code"], TreevaultError)(detail, path=problem.get("path"))

@@ -1,4 +1,4 @@
-"""What the client and the server say to each other, defined once for both.
+"""The messages between the client and the server, defined once for both.
 
 An upload's requests are frames: the length of a zstd frame, that frame with a JSON document, and
 then the bytes of each piece that the document lists, one after the other.
@@ -22,7 +22,7 @@ from treevault_schemas.runs.refs import Ref
 from treevault_schemas.tree.scalars import Json
 
 API_HEADER = "treevault-api"
-"""Every reply has it, so that one from a proxy or another program is never taken for ours."""
+"""Every reply of a server has this header, which tells it from a proxy's own reply."""
 FRAMES = "application/vnd.treevault.frames"
 HEAD = struct.Struct("<Q")
 MAX_PIECES = 16_384

@@ -1,4 +1,4 @@
-"""JSON at the edges of treevault.
+"""JSON in and out.
 
-`strict.py` parses JSON from outside, and `dataclasses.py` converts values to and from JSON.
+`strict.py` parses JSON that comes from outside, and `dataclasses.py` converts our own records.
 """

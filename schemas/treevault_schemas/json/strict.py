@@ -22,12 +22,12 @@ _SLIPS = {
     "['\u2018\u201c]": "strings take plain double quotes",
     r"True|False|None|nan|-?inf": "JSON spells these true, false, null, NaN and Infinity",
 }
-"""The mistakes that people type, by the text at which the parser stops."""
+"""Hints for common mistakes, by a pattern of the text at which the parser stops."""
 
 
 @dataclass(frozen=True, slots=True)
 class Fault:
-    """A marker in the place of a bad value, so that whoever meets it can name its path."""
+    """Stands in for a bad value, so that code that walks the tree can name the value's path."""
 
     cause: str
 

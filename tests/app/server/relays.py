@@ -4,6 +4,7 @@ import json
 import select
 import shutil
 import socket
+import ssl
 import subprocess
 import threading
 from contextlib import closing, contextmanager, suppress
@@ -19,8 +20,11 @@ from tests.servers import free_port
 
 
 @contextmanager
-def traefik(server, folder, prefix):
-    """The URL of `server` behind the stock middlewares that strip a prefix and compress."""
+def traefik(server, folder, prefix, tls=None, most_bytes=0):
+    """The URL of `server` behind the stock middlewares that strip a prefix and compress.
+
+    `tls` is what `certify` returns, and `most_bytes` limits the size of a request's body.
+    """
     program = shutil.which("traefik") or pytest.skip("`traefik` is not on PATH (conda-forge)")
     route = {"rule": f"PathPrefix(`{prefix}`)", "service": "vault", "middlewares": ["cut", "zip"]}
     routes = {
@@ -28,7 +32,15 @@ def traefik(server, folder, prefix):
         "middlewares": {"cut": {"stripPrefix": {"prefixes": [prefix]}}, "zip": {"compress": {}}},
         "services": {"vault": {"loadBalancer": {"servers": [{"url": server.url}]}}},
     }
-    (folder / "routes.yml").write_text(json.dumps({"http": routes}))
+    if most_bytes:
+        routes["middlewares"]["limit"] = {"buffering": {"maxRequestBodyBytes": most_bytes}}
+        route["middlewares"].append("limit")
+    dynamic, scheme, trusted = {"http": routes}, "http", True
+    if tls:
+        pair = {"certFile": str(tls["ssl_certfile"]), "keyFile": str(tls["ssl_keyfile"])}
+        dynamic["tls"], route["tls"] = {"stores": {"default": {"defaultCertificate": pair}}}, {}
+        scheme, trusted = "https", ssl.create_default_context(cafile=tls["ssl_certfile"])
+    (folder / "routes.yml").write_text(json.dumps(dynamic))
     address = f"127.0.0.1:{free_port()}"
     options = [
         f"--entrypoints.web.address={address}",
@@ -39,12 +51,12 @@ def traefik(server, folder, prefix):
 
     def answers():
         with suppress(httpx.TransportError):
-            return httpx.get(f"http://{address}{prefix}/healthz").is_success
+            return httpx.get(f"{scheme}://{address}{prefix}/healthz", verify=trusted).is_success
 
     with subprocess.Popen([program, *options], cwd=folder) as process:
         try:
             eventually(answers)
-            yield f"http://{address}{prefix}"
+            yield f"{scheme}://{address}{prefix}"
         finally:
             process.kill()
 

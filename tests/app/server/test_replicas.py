@@ -68,6 +68,7 @@ def test_an_upload_finishes_through_the_other_replica(first, second, run, way):
         with treevault.open(
             proxy.url if way == "balancer" else f"{proxy.url},{second.url}"
         ) as vault:
+            vault.store._session._current = 0
             saved = vault.save(run, array)
         assert proxy.all_happened
     first.start()

@@ -5,6 +5,7 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from types import SimpleNamespace
 
 import httpx
 import numpy as np
@@ -283,15 +284,39 @@ def test_threads_and_forked_children_share_a_client(server, run):
 
 def test_the_next_url_takes_over(server, proxy):
     proxy.down = True
-    assert Client(f"{proxy.url}, {server.url}/").checkpoints("none").items == []
+    for _ in range(10):
+        assert Client(f"{proxy.url}, {server.url}/").checkpoints("none").items == []
+
+
+def test_clients_spread_over_the_urls(server, proxy):
+    def uses_the_proxy():
+        before = proxy.sent
+        Client(f"{server.url},{proxy.url}").checkpoints("none")
+        return proxy.sent > before
+
+    assert {uses_the_proxy() for _ in range(40)} == {True, False}
+
+
+@pytest.mark.parametrize("status", [None, 404, 500, 502])
+def test_a_new_client_waits_for_its_whole_timeout(monkeypatch, caplog, status):
+    clock = SimpleNamespace(now=1.0, monotonic=lambda: clock.now)
+    clock.sleep = lambda seconds: setattr(clock, "now", clock.now + seconds)
+    monkeypatch.setattr(treevault.client.session, "time", clock)
+    with other_program(status) if status else socket.socket() as peer:
+        if not status:
+            peer.bind(("127.0.0.1", 0))
+            peer = f"http://127.0.0.1:{peer.getsockname()[1]}"
+        with pytest.raises(Unavailable):
+            Client(peer, timeout=20).runs()
+    assert clock.now >= 21 and caplog.text.count("s more") == 1
 
 
 def test_no_other_404_becomes_not_found(server):
     with other_program(404, b'{"code": "not_found", "detail": "x"}') as other:
         for url in other, f"{server.url}/wrong/prefix":
             with pytest.raises(TreevaultError) as refused:
-                Client(url).checkpoint(Ref("run"))
-            assert type(refused.value) is TreevaultError
+                Client(url, timeout=0.2).checkpoint(Ref("run"))
+            assert type(refused.value) in (TreevaultError, Unavailable)
 
 
 def test_another_programs_page_is_no_answer():

@@ -67,6 +67,18 @@ def test_checkpoints_pass_through_traefik(server, tmp_path):
         round_trip(url)
 
 
+@pytest.mark.slow
+def test_a_proxys_limit_on_bodies_is_reported_over_tls(server, tmp_path, monkeypatch):
+    tls = certify(tmp_path, "IP:127.0.0.1")
+    monkeypatch.setenv("SSL_CERT_FILE", str(tls["ssl_certfile"]))
+    with (
+        traefik(server, tmp_path, "/vault", tls, MiB) as url,
+        treevault.open(url, TOKEN, timeout=30) as vault,
+        pytest.raises(TreevaultError, match=r"413.*bodies of any size"),
+    ):
+        vault.save("large", noise(32 * MiB, 7))
+
+
 @pytest.mark.parametrize("variable", ["http_proxy", "HTTP_PROXY", "ALL_PROXY"])
 def test_http_goes_through_the_proxy_of_the_environment(server, monkeypatch, variable):
     with Relay(server) as relay:

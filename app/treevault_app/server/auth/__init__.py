@@ -1,4 +1,5 @@
 """Who sent a request, and what that caller may do.
 
-`authenticate.py` finds the caller, and `authorize.py` checks the role that a route needs.
+Start with `authenticate.py`, which finds the caller from a token, a session or an OIDC provider's
+JWT. `authorize.py` then checks the role that the route needs.
 """

@@ -1,24 +1,35 @@
-"""Who sent a request: the holder of a token, or on a server without one, its own account."""
+"""Finding who sent a request. A server without a token serves only the account that runs it."""
 
 import getpass
 import logging
 import os
+import re
 from base64 import b64decode
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import replace
 from hashlib import sha256
 from hmac import compare_digest
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from starlette.requests import Request
 
-from treevault_app.server.auth import cookies
+from treevault_app.server.auth import sessions
 from treevault_app.server.auth.roles import Caller
+from treevault_app.server.auth.rules import caller_with
 from treevault_app.server.projects.service import Service
 from treevault_app.server.projects.tokens import SECRET, use_token
 from treevault_app.server.settings import Settings
-from treevault_schemas.errors import Forbidden, ProjectNotFound, TreevaultError, Unauthorized
+from treevault_schemas.errors import (
+    Forbidden,
+    InvalidInput,
+    ProjectNotFound,
+    TreevaultError,
+    Unauthorized,
+)
+
+if TYPE_CHECKING:
+    from treevault_app.server.auth.oidc import Oidc
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -26,6 +37,7 @@ log = logging.getLogger(__name__)
 ADMINISTRATOR = Caller("TREEVAULT_TOKEN", "service")
 READER = Caller("TREEVAULT_READ_TOKEN", "read")
 
+_JWT = re.compile(r"eyJ[\w-]+\.[\w-]+\.[\w-]*")
 _WRONG = (
     "the token is absent or wrong: set TREEVAULT_TOKEN, or send it as "
     "'Authorization: Bearer <token>'"
@@ -34,7 +46,7 @@ _WRONG = (
 
 class Authenticator:
     def __init__(self, settings: Settings, service: Service) -> None:
-        self._service = service
+        self._service, self.oidc = service, open_oidc(settings)
         tokenless = settings.token is None and not settings.needs_token
         self._owner = Caller(_account_name(), "service") if tokenless else None
         configured = (settings.token, ADMINISTRATOR), (settings.read_token, READER)
@@ -43,16 +55,17 @@ class Authenticator:
     async def identify(self, request: Request) -> Caller:
         """Return the caller, or raise Unauthorized or Forbidden."""
         scheme, token = _authorization(request)
+        project = request.state.exchange.place.project
         # A proxy's own password box also makes a browser send Basic.
-        if scheme != "bearer" and (cookie := cookies.cookie_of(request)):
+        if scheme != "bearer" and (cookie := sessions.cookie_of(request)):
             try:
-                behind = await self._look_up(cookies.token_behind, self._service.root, cookie)
-                return replace(await self.holder(behind), signed_in=True)
+                session = await self._look_up(sessions.find_session, self._service.root, cookie)
+                return replace(await self.holder(session, project), signed_in=True)
             except Unauthorized:
                 if not (token or self._owner):
                     raise
         if self._owner is None or SECRET.fullmatch(token):
-            return await self.holder(token)
+            return await self.holder(sessions.Session(token), project)
         if not await request.state.peer.is_owner():
             raise Forbidden(
                 "this server has no token, so only the account that runs it may use it; to let "
@@ -60,15 +73,18 @@ class Authenticator:
             )
         return self._owner
 
-    async def holder(self, token: str) -> Caller:
-        """Return the caller whom the token stands for, or raise Unauthorized."""
-        # Digests, so that the time taken does not even tell a token's length.
+    async def holder(self, session: sessions.Session, project: str) -> Caller:
+        """Return the caller whom a secret stands for. With OIDC, the role depends on `project`."""
+        token, claims = session
+        # Comparing digests hides even a token's length from a caller who measures the time.
         given = _digest(token)
         for digest, caller in self._configured:
             if compare_digest(given, digest):
                 return caller
         if named := SECRET.fullmatch(token):
             return await self._look_up(self._named, named["project"], named["name"], token)
+        if self.oidc and (claims or _JWT.fullmatch(token)):
+            return caller_with(claims or await self.oidc.claims_of(token), self.oidc.rules, project)
         raise Unauthorized(_WRONG)
 
     async def _look_up(self, read: Callable[..., T], *arguments: Hashable) -> T:
@@ -87,6 +103,16 @@ class Authenticator:
             if token := use_token(repository, project, name, secret):
                 return Caller(token.name, token.role, token.project)
         raise Unauthorized(_WRONG)
+
+
+def open_oidc(settings: Settings) -> "Oidc | None":
+    if settings.oidc_issuer is None:
+        return None
+    try:
+        from treevault_app.server.auth.oidc import Oidc
+    except ModuleNotFoundError as error:
+        raise InvalidInput(f"OIDC needs {error.name}: pip install 'treevault[oidc]'") from None
+    return Oidc(settings, settings.oidc_issuer)
 
 
 def _authorization(request: Request) -> tuple[str, str]:

@@ -1,4 +1,4 @@
-"""Refusing other sites: a browser sends a page's requests wherever it says, with any session."""
+"""Refusing requests from other sites' pages, to which a browser would add the user's session."""
 
 from urllib.parse import urlsplit
 

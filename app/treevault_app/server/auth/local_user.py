@@ -15,7 +15,7 @@ _LOOKS = 3
 
 
 class Peer:
-    """The two ends of one connection, as its socket has them: no header can change these."""
+    """The two ends of a connection. They come from the socket, so no header can forge them."""
 
     def __init__(self, theirs: End, ours: End) -> None:
         self._theirs, self._ours, self._is_owner = theirs, ours, False
@@ -28,7 +28,7 @@ class Peer:
 
 
 def owns_in_proc(theirs: End, ours: End) -> bool:
-    """Look the socket up in the lists of Linux, which name the account of each."""
+    """Look the socket up in Linux's /proc/net, which names each socket's account."""
     for table in ("tcp", "tcp6") * _LOOKS:
         ends = f" {_as_in_proc(theirs, table)} {_as_in_proc(ours, table)} "
         with suppress(FileNotFoundError), open(f"/proc/net/{table}") as sockets:
@@ -41,7 +41,7 @@ def owns_in_proc(theirs: End, ours: End) -> bool:
 
 
 def owns_in_processes(theirs: End, ours: End) -> bool:
-    """Look for the socket among those of this account's processes, as macOS allows."""
+    """Look for the socket in this account's processes, which works on macOS."""
     import psutil
 
     for process in psutil.process_iter():

@@ -1,4 +1,4 @@
-"""The roles, the caller who has one, and how a route declares the one that it needs."""
+"""Roles, callers, and the decorator with which a route declares the role that it needs."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeVar, get_args
 Endpoint = TypeVar("Endpoint", bound=Callable[..., Any])
 
 Role = Literal["anyone", "read", "save", "write", "admin", "service"]
-"""Each has the rights of those before it. `service` administers the root and every project."""
+"""A role includes the roles before it. `service` administers the root and every project."""
 ROLES: tuple[Role, ...] = get_args(Role)
 
 
@@ -24,7 +24,7 @@ class Caller:
     role: Role
     project: str = ""
     signed_in: bool = False
-    """The request came with a browser's session, which signing out would end."""
+    """True if the request came with a browser's session."""
 
     def may(self, role: Role) -> bool:
         return ROLES.index(self.role) >= ROLES.index(role)

@@ -45,7 +45,7 @@ class Body:
         return buffer
 
     async def whole(self) -> BinaryIO:
-        """Receive all of a small body, so that no thread waits for the network."""
+        """Receive a small body completely, so that no thread has to wait for the network."""
         buffer = memoryview(bytearray(self.at_most))
         return io.BytesIO(await self.exactly(buffer, "its declared length"))
 
@@ -63,7 +63,7 @@ class _Blocking(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         view = memoryview(buffer).cast("B")
-        # A large read is filled in one trip to the loop; reading ahead waits for nothing more.
+        # A large read is filled in one trip to the loop. A read-ahead takes whatever has arrived.
         wanted = len(view) if len(view) > _READ_AHEAD else min(1, len(view))
         return asyncio.run_coroutine_threadsafe(self._body.fill(view, wanted), self._loop).result()
 

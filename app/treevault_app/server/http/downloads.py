@@ -39,7 +39,7 @@ def pinned_reader(store: Store, ref: Ref, id: str | None, reply: Response) -> It
 
 
 def etag_of(layout: VirtualFile) -> str:
-    """Hub clients take 64 digits for a SHA-256 of the bytes, so this has 40, like a Git id."""
+    """Return an ETag of 40 digits. Hub clients would take 64 digits for a SHA-256."""
     return layout.digest[:40]
 
 
@@ -56,7 +56,9 @@ def answer(request: Request, reply: Response, layout: VirtualFile) -> Iterable[B
         {"etag": etag, "accept-ranges": "bytes", "cache-control": "private, no-cache"}
     )
     if (wanted := _etags(request, "if-match")) and wanted.isdisjoint((etag, "*")):
-        raise Problem(412, "precondition_failed", f"it has changed: its ETag is now {etag}")
+        raise Problem(
+            412, "precondition_failed", f"the download has changed: its ETag is now {etag}"
+        )
     if not _etags(request, "if-none-match").isdisjoint((etag, f"W/{etag}", "*")):
         reply.status_code = 304
         return ()
@@ -77,7 +79,7 @@ def _etags(request: Request, header: str) -> set[str]:
 
 
 def _range(header: str, size: int) -> tuple[int, int] | None:
-    """The start and stop that a header asks for. Several ranges, or a bad one, mean the whole.
+    """Return the start and stop of a Range header, or None for several or malformed ranges.
 
     >>> [_range(f"bytes={text}", 10) for text in ("2-4", "7-", "-3", "8-99", "0-1,5-6", "4-2")]
     [(2, 5), (7, 10), (7, 10), (8, 10), None, None]

@@ -15,12 +15,12 @@ from treevault_schemas.manifest.content import dumps
 PROBLEM_JSON = "application/problem+json"
 INTERNAL = "internal"
 
-# An address that leads nowhere is not `not_found`, which tells a job that it has no checkpoint.
+# A wrong URL must not give `not_found`, which would tell a job that it has no checkpoint.
 _CODES = {404: "no_route", 405: "method_not_allowed"}
 
 
 class Problem(HTTPException):
-    """A failure as HTTP tells it. FastAPI lets this kind through while it reads a body."""
+    """An error reply. It is an HTTPException, so FastAPI passes it on while reading a body."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""The middleware that checks and bounds each request, answers it even if it fails, and logs it."""
+"""The middleware that checks, bounds and logs each request, and replies if the request fails."""
 
 import asyncio
 import logging
@@ -28,7 +28,7 @@ from treevault_schemas.limits import KiB, MiB
 _REQUEST_ID = re.compile(r"[A-Za-z0-9._-]{1,64}")
 _CHECK_SECONDS = 1.0
 _PROGRESS_BYTES = 16 * KiB
-"""A body that brings less than this has stalled, so that a trickle cannot hold a turn for ever."""
+"""A body must bring this much within the stall time, so that a trickle cannot go on for ever."""
 _REPLY_HEADERS = [
     (API_HEADER.encode(), API_VERSION.encode()),
     (
@@ -60,7 +60,7 @@ class Exchange(RequestState):
         self._checked = time.monotonic()
 
     def allow(self, limit: int, advice: str = "") -> None:
-        """Take a body of up to `limit` bytes, where the default suits only small JSON."""
+        """Allow a body of up to `limit` bytes. The default limit suits only small JSON."""
         self._limit, self._advice = limit, advice
         self._check_size()
 
@@ -81,7 +81,10 @@ class Exchange(RequestState):
         moved = self.received // _PROGRESS_BYTES > before // _PROGRESS_BYTES
         self._waited = 0 if moved else self._waited + time.monotonic() - began
         self._check_size()
-        await self._check_caller()
+        try:
+            await self._check_caller()
+        except TreevaultError as error:
+            raise problem_of(error) from None  # FastAPI would report any other kind as a bad body.
         return message
 
     async def send(self, message: Message) -> None:
@@ -101,11 +104,8 @@ class Exchange(RequestState):
         """End a long upload, download or stream of events once its token is revoked."""
         if self.check_again and time.monotonic() - self._checked > _CHECK_SECONDS:
             self._checked = time.monotonic()
-            try:
-                with suppress(Unavailable):  # An outage of the catalog revokes nothing.
-                    await self.check_again()
-            except TreevaultError as error:
-                raise problem_of(error) from None
+            with suppress(Unavailable):  # An outage revokes nothing.
+                await self.check_again()
 
     def _check_size(self) -> None:
         if max(self.size or 0, self.received) > self._limit:
@@ -152,12 +152,12 @@ class Exchanges:
 
 
 def _wants_page(method: str, headers: Headers) -> bool:
-    """Say whether a browser shows the reply. It states an Origin when it sends a form."""
+    """True if a browser will show the reply. A browser states an Origin when it sends a form."""
     return "text/html" in headers.get("accept", "") and (method == "GET" or "origin" in headers)
 
 
 def _check_version(headers: Headers) -> None:
-    """Refuse a Python client of another version, which would misread what it is sent."""
+    """Refuse a Python client of another protocol version, which would misread the replies."""
     version = headers.get(API_HEADER, API_VERSION)
     if version != API_VERSION:
         raise InvalidInput(
@@ -178,7 +178,7 @@ def _record(
     metrics.SECONDS.labels(method, route).observe(seconds)
     metrics.RECEIVED.inc(exchange.received)
     metrics.SENT.inc(exchange.sent)
-    # Neither headers nor the query, where someone may have put a secret.
+    # Headers and the query are left out, since they may hold a secret.
     fields = {
         "request_id": exchange.id,
         "client": (scope["client"] or [None])[0],
@@ -191,7 +191,7 @@ def _record(
         "received": exchange.received,
         "sent": exchange.sent,
     }
-    level = logging.DEBUG if route in ("/healthz", "/metrics") else logging.INFO
+    level = logging.DEBUG if route in ("/healthz", "/livez", "/metrics") else logging.INFO
     if problem:
         metrics.ERRORS.labels(problem.code).inc()
         fields["code"] = problem.code

@@ -1,4 +1,4 @@
-"""Which format a body is in, and which one a reply is wanted in."""
+"""Choosing the format of a request's body and of its reply."""
 
 from enum import StrEnum
 from typing import TYPE_CHECKING

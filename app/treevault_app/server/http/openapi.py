@@ -103,7 +103,7 @@ def downloads(description: str, content: dict[str, Any]) -> dict[int | str, dict
     return {
         200: {"description": description, "content": content},
         206: {"description": "The bytes that `Range` asks for.", "content": content},
-        304: {"description": "It still has the ETag in `If-None-Match`."},
+        304: {"description": "The download still has the ETag in `If-None-Match`."},
     }
 
 

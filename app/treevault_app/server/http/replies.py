@@ -56,11 +56,10 @@ def compressible_reply(request: Request, data: bytes) -> Response:
 
 
 class Streamed(Response):
-    """A reply of what `produce` yields while `turn` is held. It may set the status and the headers
-    until it first yields.
+    """A reply whose bytes `produce` yields in a thread, while the request holds `turn`.
 
-    An error within the first MiB still becomes a problem document; a later one leaves the reply
-    unfinished, which breaks the connection.
+    `produce` may set the status and the headers until it first yields. An error within the first
+    MiB still becomes a problem document. A later error breaks the connection.
     """
 
     def __init__(
@@ -101,7 +100,7 @@ class Streamed(Response):
 
     async def _abandon(self, capacity: Capacity) -> None:
         if not self._ended:
-            await capacity.transfer(self._buffers.close)  # Ending a lease waits for the catalog.
+            await capacity.transfer(self._buffers.close)  # Ending a lease waits for storage.
 
     def _next_piece(self) -> Buffer:
         parts, size = [], 0
@@ -119,10 +118,12 @@ def download(
     request: Request,
     prepare: Callable[[Response], AbstractContextManager[Iterable[Buffer]]],
     media_type: str = "application/octet-stream",
+    when_whole: Callable[[VirtualFile, Iterable[Buffer]], Iterable[Buffer]] | None = None,
 ) -> Response:
     """Answer a GET or a HEAD. `prepare` sets the headers and gives the bytes, in a thread.
 
-    If they are a VirtualFile, the request's conditions and range apply.
+    If it gives a VirtualFile, the request's conditions and range apply, and the bytes of a reply
+    with the whole file pass through `when_whole`.
     """
 
     def produce(reply: Streamed) -> Generator[Buffer, None, None]:
@@ -130,6 +131,8 @@ def download(
             buffers = (
                 answer(request, reply, content) if isinstance(content, VirtualFile) else content
             )
+            if when_whole and isinstance(content, VirtualFile) and reply.status_code == 200:
+                buffers = when_whole(content, buffers)
             if request.method != "HEAD":
                 yield from buffers
 

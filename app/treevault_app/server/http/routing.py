@@ -1,4 +1,4 @@
-"""What the API's routes share: strictness about what they are sent, and common parameters."""
+"""The router of the API, which refuses unknown input, and the parameters that routes share."""
 
 from collections.abc import Callable, Coroutine
 from typing import Annotated, Any, get_origin
@@ -33,7 +33,7 @@ After = Annotated[str | None, Query(description="The `next` of the page before."
 Limit = Annotated[int, Query(ge=1, le=10_000, description="Items on a page.")]
 
 _PARSED_AT_ONCE = 64 * KiB
-"""A longer body could hold up the event loop, so a thread parses it."""
+"""Parsing a longer body would hold up the event loop, so a thread does that."""
 _PROBLEM = {"content": {PROBLEM_JSON: {"schema": {"$ref": "#/components/schemas/Problem"}}}}
 
 
@@ -91,10 +91,10 @@ class _StrictRoute(APIRoute):
         takes_body = self.body_field is not None or "requestBody" in (self.openapi_extra or {})
 
         async def handle_strictly(request: Request) -> Response:
-            await admit(request)  # FastAPI would read the body before it asks.
+            await admit(request)  # FastAPI would read the body before running its dependencies.
             if request.scope["query_string"]:
                 _check_query(request, repeatable)
-            # `{}` and `null` say nothing, and some libraries send them.
+            # Some libraries send `{}` or `null` in place of no body.
             if not takes_body and (request.state.exchange.size or 0) > len("null"):
                 given = f"; its parameters {list(repeatable)} go in the URL" * bool(repeatable)
                 raise InvalidInput(f"this route takes no body{given}")

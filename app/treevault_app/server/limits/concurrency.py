@@ -1,4 +1,4 @@
-"""How much one worker takes on at a time. What does not fit waits its turn, then gets a 503."""
+"""Limits on a worker's concurrent requests. A request waits for its turn, or gets a 503."""
 
 import asyncio
 import math
@@ -17,9 +17,9 @@ from treevault_schemas.limits import KiB
 T = TypeVar("T")
 
 SMALL_BODY = 256 * KiB
-"""A connection's buffers hold this much anyway, so such a body never waits behind large ones."""
+"""A connection buffers this much anyway, so a body of this size never waits for a turn."""
 SLOW_SECONDS = 0.5
-"""Chunks that take longer than this to pass give up their turn, and keep only their memory."""
+"""A transfer of chunks gives up its turn after this time, so a slow link blocks no other."""
 _LONG_JOBS = 4
 
 
@@ -33,7 +33,7 @@ class Budget:
 
     @asynccontextmanager
     async def take(self, amount: int = 1, seconds: float | None = None) -> AsyncIterator[None]:
-        """Borrow `amount` for the block, or for its first `seconds`. Too much means all of it."""
+        """Borrow `amount`, or at most the total, for the block or for its first `seconds`."""
         if amount <= self._free_up_to:
             yield
             return
@@ -88,7 +88,7 @@ class Capacity:
             await self.transfer(budget.reserve, nbytes)
 
     async def transfer(self, function: Callable[..., T], *args: Any) -> T:
-        """Run work that a budget bounds, apart from the threads that small requests share."""
+        """Run work in a thread of its own. The caller holds a turn, which bounds the threads."""
         return await to_thread.run_sync(function, *args, limiter=self._transfer_threads)
 
     async def small(self, function: Callable[..., T], *args: Any) -> T:
@@ -96,7 +96,7 @@ class Capacity:
         return await to_thread.run_sync(function, *args)
 
     async def parse(self, function: Callable[..., T], *args: Any) -> T:
-        """Run work that never waits. It holds the GIL, so one thread does all of it."""
+        """Run work that holds the GIL throughout. More threads than one would gain nothing."""
         return await to_thread.run_sync(function, *args, limiter=self._parser_thread)
 
     async def long(self, function: Callable[..., T], *args: Any) -> T:

@@ -1,4 +1,4 @@
-"""What an operator sees of a server: health checks, logs and Prometheus metrics.
+"""What an operator sees of a server: the health check, the log and Prometheus metrics.
 
-Each has a file of its own.
+`routes/operations.py` serves them, and `deploy/alerts.yaml` has alerts on the metrics.
 """

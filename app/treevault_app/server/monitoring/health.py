@@ -1,4 +1,4 @@
-"""The health check, which answers at once even while the catalog is busy with other requests."""
+"""The readiness check, which answers at once even while storage is slow."""
 
 import asyncio
 import time
@@ -13,7 +13,7 @@ _WAIT_SECONDS = 0.3
 
 
 class Health:
-    """Runs one `ping` at a time. A slow one leaves the last verdict for `patience` seconds."""
+    """Runs one `ping` at a time. The last result stands while a ping takes under `patience`."""
 
     def __init__(self, ping: Callable[[], None], patience: float) -> None:
         self._ping, self._patience = ping, patience

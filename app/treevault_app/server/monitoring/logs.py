@@ -24,13 +24,23 @@ class JsonLines(logging.Formatter):
         return without_secrets(json.dumps(line))
 
 
+class _NoRepeats(logging.Filter):
+    """Drops uvicorn's error about a reply that we broke off. The request's line has the cause."""
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        return record.msg != "ASGI callable returned without completing response."
+
+
 def log_config(level: str) -> dict[str, Any]:
     ours = {"level": level.upper()}
     return {
         "version": 1,
         "disable_existing_loggers": False,
         "formatters": {"json": {"()": JsonLines}},
-        "handlers": {"stderr": {"class": "logging.StreamHandler", "formatter": "json"}},
+        "handlers": {
+            "stderr": {"class": "logging.StreamHandler", "formatter": "json", "filters": ["new"]}
+        },
+        "filters": {"new": {"()": _NoRepeats}},
         "root": {"handlers": ["stderr"], "level": "WARNING"},
         "loggers": {"treevault": ours, "treevault_app": ours, "uvicorn.error": ours},
     }

@@ -9,6 +9,7 @@ from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.registry import Collector
 
 from treevault_app.server.projects.service import Project
+from treevault_schemas.errors import BY_CODE
 
 REQUESTS = Counter("treevault_requests", "Finished requests.", ["method", "route", "status"])
 ERRORS = Counter("treevault_errors", "Failed requests, broken transfers included.", ["code"])
@@ -20,6 +21,9 @@ SECONDS = Histogram(
     ["method", "route"],
     buckets=(0.002, 0.01, 0.05, 0.25, 1, 5, 30, 120, 600),
 )
+# Prometheus's increase() misses a series whose first sample is 1.
+for _code in (*BY_CODE, "internal"):
+    ERRORS.labels(_code)
 
 
 def traffic() -> bytes:

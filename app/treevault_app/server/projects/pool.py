@@ -1,4 +1,4 @@
-"""The projects' repositories that are open. One thread closes those that have fallen idle."""
+"""The open repositories of projects. A thread closes each one that has become idle."""
 
 import logging
 import threading
@@ -23,7 +23,7 @@ class _Open:
 
 
 class Pool:
-    """`open_folder` opens the repository of a project's folder."""
+    """Shares one repository for each project's folder, which `open_folder` opens."""
 
     def __init__(self, open_folder: Callable[[str], Repository]) -> None:
         self._open_folder = open_folder
@@ -34,7 +34,7 @@ class Pool:
         self._closer.start()
 
     def take_if_open(self, folder: str) -> Repository | None:
-        """Like `take`, but it never blocks."""
+        """Take the repository if it is open already. This never blocks."""
         with self._changed:
             if found := self._open.get(folder):
                 found.users += 1

@@ -14,7 +14,7 @@ _FOLDER = "project/"
 
 @dataclass(frozen=True)
 class Entry:
-    """A line of the list. It stays when its project is removed, and counts the name's uses."""
+    """A project's record. It stays after removal, so `generation` can count the name's uses."""
 
     name: str
     generation: int
@@ -25,7 +25,7 @@ class Entry:
 
     @property
     def folder(self) -> str:
-        """Give each use of a name its own folder, which no late write of the last can reach."""
+        """A reused name gets a new folder, which a late write to the old project cannot reach."""
         return self.name if self.generation == 1 else f"{self.name}.{self.generation}"
 
 
@@ -47,7 +47,7 @@ def next_entry(root: Repository, name: str, key: str | None) -> Entry:
     """Return the entry that a new project would get, or the one that this `key` has made."""
     if not PROJECT_NAME.fullmatch(name):
         raise InvalidInput(
-            f"{name!r:.80} cannot be a project's name: that has up to 40 small letters, digits, "
+            f"{name!r:.80} cannot be a project's name: a name has up to 40 small letters, digits, "
             "_ and -, starts with a letter or a digit, and is not 'resolve'"
         )
     return _after(_decode(root.setting(_FOLDER + name)), name, key)

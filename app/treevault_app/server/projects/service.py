@@ -189,6 +189,14 @@ class Service:
             acting = repository.acting(actor=actor)
             return tokens.create_token(acting, project, name, role, expires, key)
 
+    def rotate_token(
+        self, actor: str, project: str, name: str, overlap: timedelta, key: str | None = None
+    ) -> tuple[Token, str]:
+        with self.repository(project) as repository:
+            made = tokens.rotate_token(repository.acting(actor=actor), project, name, overlap, key)
+        self.forget()
+        return made
+
     def revoke_token(self, actor: str, project: str, name: str) -> None:
         with self.repository(project) as repository:
             tokens.revoke_token(repository.acting(actor=actor), name)

@@ -1,4 +1,4 @@
-"""Named tokens. Each is a setting of its project's repository, which holds only its hash."""
+"""Named tokens. A token is a setting of its project's repository, which keeps only a hash."""
 
 import re
 import secrets
@@ -6,7 +6,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from hashlib import sha256
-from hmac import compare_digest
 from typing import Literal, get_args
 
 from treevault_app.server.urls import PROJECT_NAME
@@ -28,7 +27,7 @@ NAME = re.compile(r"(?!TREEVAULT_)[A-Za-z0-9][\w.@-]{0,63}", re.ASCII)
 SECRET = re.compile(
     rf"tv\.(?P<project>{PROJECT_NAME.pattern}|)\.(?P<name>{NAME.pattern})\.[0-9a-f]{{48}}", re.ASCII
 )
-"""A token says whose it is, so one look finds its hash, and a scanner can find it in a file."""
+"""A secret names its project and token, so one lookup finds its hash, and scanners spot a leak."""
 LONGEST_LIFE = timedelta(days=36500)
 _USE_NOTED_EVERY = timedelta(minutes=15)
 FOLDER = "token/"
@@ -47,12 +46,12 @@ class Token:
 
 
 def without_secrets(text: str) -> str:
-    """Cut the random part off each token, such as one that was pasted in place of a name."""
+    """Hide the random part of each secret in the text, such as a secret pasted as a name."""
     return SECRET.sub(r"tv.\g<project>.\g<name>.***", text)
 
 
 def list_tokens(settings: dict[str, Json], project: str) -> list[Token]:
-    """List by name the tokens among the settings of `FOLDER` that were not revoked."""
+    """List the tokens that are not revoked, by name. `settings` are those below `FOLDER`."""
     records = sorted(settings.items())
     return [_decode(record, project) for _, record in records if not record["revoked"]]
 
@@ -67,7 +66,7 @@ def create_token(
 ) -> tuple[Token, str]:
     """Return the token and its secret. A repeat with the same `key` replaces the lost secret."""
     _check(name, role, life)
-    secret, now = f"tv.{project}.{name}.{secrets.token_hex(24)}", datetime.now(UTC)
+    secret, now = _new_secret(project, name), datetime.now(UTC)
     record = {
         "name": name,
         "role": role,
@@ -92,15 +91,41 @@ def create_token(
     return _decode(record, project), secret
 
 
+def rotate_token(
+    repository: Repository, project: str, name: str, overlap: timedelta, key: str | None = None
+) -> tuple[Token, str]:
+    """Give the token a new secret and a new life of the same length. Return the token and secret.
+
+    Every older secret stays valid for at most `overlap`. A repeat with the same `key` replaces
+    the secret whose reply was lost.
+    """
+    secret, now = _new_secret(project, name), datetime.now(UTC)
+
+    def rotate(settings: Settings) -> Json:
+        record = _find(settings, name)
+        if record["revoked"]:
+            raise Conflict(f"the token {name!r} was revoked; create it again")
+        if not (key and record["key"] == _hash(key)):
+            old, until = _decode(record, project), now + overlap
+            ends = {hash: min(end or until, until) for hash, end in _secrets(record).items()}
+            record = record | {
+                "older": {hash: end.isoformat() for hash, end in ends.items() if end > now},
+                "created": now.isoformat(),
+                "expires": old.expires and (now + (old.expires - old.created)).isoformat(),
+                "key": key and _hash(key),
+            }
+            settings.event("token_rotated", name=name, role=old.role, until=until.isoformat())
+        settings.put(FOLDER + name, record := record | {"hash": _hash(secret)})
+        return record
+
+    return _decode(repository.change_settings(rotate), project), secret
+
+
 def revoke_token(repository: Repository, name: str) -> None:
     """Revoke the token. Revoking it again changes nothing."""
 
     def revoke(settings: Settings) -> None:
-        record = NAME.fullmatch(name) and settings.get(FOLDER + name)
-        if not record:
-            names = [known.removeprefix(FOLDER) for known in settings.list(FOLDER)]
-            shown = without_secrets(name)
-            raise NotFound(f"there is no token named {shown!r:.100}{did_you_mean(shown, names)}")
+        record = _find(settings, name)
         if not record["revoked"]:
             settings.put(FOLDER + name, {**record, "revoked": True})
             settings.event("token_revoked", name=name, role=record["role"])
@@ -111,23 +136,41 @@ def revoke_token(repository: Repository, name: str) -> None:
 def use_token(repository: Repository, project: str, name: str, secret: str) -> Token | None:
     """Return the token and note its use, or None if the secret is wrong."""
     record = repository.setting(FOLDER + name)
-    if not (record and compare_digest(record["hash"], _hash(secret))):
+    if not record or _hash(secret) not in (ends := _secrets(record)):
         return None
     token, now = _decode(record, project), datetime.now(UTC)
     if record["revoked"]:
         raise Unauthorized(f"the token {name!r} was revoked")
-    if token.expires and token.expires <= now:
-        raise Unauthorized(f"the token {name!r} expired at {token.expires:%Y-%m-%d %H:%M} UTC")
+    if (end := ends[_hash(secret)]) and end <= now:
+        raise Unauthorized(f"the token {name!r} expired at {end:%Y-%m-%d %H:%M} UTC")
 
     def note_use(settings: Settings) -> None:
         if settings.get(FOLDER + name) == record:
             settings.put(FOLDER + name, {**record, "last_used": now.isoformat()})
 
-    # Each note is a write to the log, and a repository that takes none must still be readable.
+    # Noting a use writes to the log, so it is rare, and a read-only repository may refuse it.
     if not token.last_used or now - token.last_used > _USE_NOTED_EVERY:
         with suppress(TreevaultError):
             repository.change_settings(note_use)
     return token
+
+
+def _find(settings: Settings, name: str) -> Json:
+    if record := NAME.fullmatch(name) and settings.get(FOLDER + name):
+        return record
+    names = [known.removeprefix(FOLDER) for known in settings.list(FOLDER)]
+    shown = without_secrets(name)
+    raise NotFound(f"there is no token named {shown!r:.100}{did_you_mean(shown, names)}")
+
+
+def _new_secret(project: str, name: str) -> str:
+    return f"tv.{project}.{name}.{secrets.token_hex(24)}"
+
+
+def _secrets(record: Json) -> dict[str, datetime | None]:
+    """Map the hash of each of the token's secrets to the time at which that secret expires."""
+    ends = {**record.get("older", {}), record["hash"]: record["expires"]}
+    return {hash: end and datetime.fromisoformat(end) for hash, end in ends.items()}
 
 
 def _check(name: str, role: str, life: timedelta | None) -> None:

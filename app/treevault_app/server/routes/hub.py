@@ -4,7 +4,7 @@ Clients differ in the parameters that they add, so unknown ones are ignored here
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import UTC
 from functools import partial
 from urllib.parse import parse_qs, quote
@@ -18,6 +18,7 @@ from treevault_app.server.http.downloads import attach, etag_of
 from treevault_app.server.http.errors import Problem
 from treevault_app.server.http.replies import JsonReply, download
 from treevault_app.server.http.routing import Repo
+from treevault_app.server.routes.checksums import noting_sha256, sha256_of
 from treevault_app.server.routes.revisions import (
     MAIN,
     Revision,
@@ -26,7 +27,7 @@ from treevault_app.server.routes.revisions import (
     open_revision,
 )
 from treevault_schemas.chunks.chunk import hash_of
-from treevault_schemas.errors import Unsupported
+from treevault_schemas.errors import Damaged, Unsupported
 from treevault_schemas.store import every_item
 from treevault_schemas.tree.scalars import Json
 
@@ -40,8 +41,8 @@ _models, _files = APIRouter(), APIRouter()
 @_files.api_route("/{run}/resolve/{revision}/{name:path}", methods=["GET", "HEAD"])
 @needs("read")
 async def resolve(request: Request, store: Repo, run: str, revision: str, name: str) -> Response:
-    """Send one file. A revision that can move is first redirected to its present commit, so that
-    a client's GET and its resumptions get what its HEAD described."""
+    """Send one file. A revision that can move is redirected to its present commit, so that a
+    client downloads the bytes that its HEAD request described."""
 
     @contextmanager
     def prepare(reply: Response) -> Iterator[VirtualFile | tuple[()]]:
@@ -59,7 +60,7 @@ async def resolve(request: Request, store: Repo, run: str, revision: str, name: 
                 reply.headers["cache-control"] = "no-store"
                 yield ()
 
-    return download(request, prepare)
+    return download(request, prepare, when_whole=partial(noting_sha256, store))
 
 
 @_models.get("/{run}")
@@ -83,14 +84,18 @@ def model_info(store: Repo, run: str, revision: str = MAIN) -> Response:
 def list_tree(
     store: Repo, run: str, revision: str, folder: str = "", recursive: bool = False
 ) -> Response:
-    with open_revision(store, run, revision) as found:
-        entries = _entries(found)
     start = f"{folder.strip('/')}/".lstrip("/")
-    below = [
-        entry
-        for path, entry in entries.items()
-        if path.startswith(start) and (recursive or "/" not in path[len(start) :])
-    ]
+    with open_revision(store, run, revision) as found:
+        below = [
+            entry
+            for path, entry in _entries(found).items()
+            if path.startswith(start) and (recursive or "/" not in path[len(start) :])
+        ]
+        # Only a recursive listing is used to verify. Damage is left for the download to report.
+        for entry in below if recursive else ():
+            with suppress(Damaged):
+                if (file := found.files.get(entry["path"])) and (known := sha256_of(store, file)):
+                    entry["lfs"] = {"oid": known, "size": file.size, "pointerSize": 0}
     if start and not below:
         raise found.missing(folder)
     return JsonReply(below)
@@ -112,7 +117,7 @@ async def paths_info(request: Request, store: Repo, run: str, revision: str) -> 
 @_models.get("/{run}/refs")
 @needs("read")
 def list_refs(store: Repo, run: str) -> Response:
-    """List the run's tags, and `main`. Those of checkpoints that make no folder are left out."""
+    """List the run's tags, and `main`. A tag is left out if its checkpoint is no model."""
 
     def refs(kind: str, names: list[str]) -> Iterator[Json]:
         for name in names:

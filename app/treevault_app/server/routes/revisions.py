@@ -1,7 +1,7 @@
 """A checkpoint as a Hub client sees it: a folder of files under a commit hash.
 
 The hash is the step in 16 hex digits, then 24 of a hash of every file's name and digest. So any
-replica can look one up, and it never comes to mean other bytes.
+replica can resolve a commit hash, and a commit hash always means the same bytes.
 """
 
 import re
@@ -21,7 +21,7 @@ from treevault_schemas.store import Store
 
 MAIN = "main"
 _COMMIT = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
-"""Clients cache such a revision for good, so it is never taken for a tag, which could move."""
+"""Clients cache such a revision for ever, so it is never looked up as a tag, which could move."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Saving a request's body: its turn, its memory, and the thread that reads it."""
+"""Saving a request's body in a thread, once the request has a turn and memory."""
 
 from collections.abc import Callable
 from contextlib import closing
@@ -30,7 +30,7 @@ async def save_body(
     read: Callable[[BinaryIO, Writer], Content],
     inflates: bool = False,
 ) -> Checkpoint:
-    """Commit what `read` makes of the body. One that `inflates` may unpack to any size."""
+    """Commit what `read` makes of the body. A body that `inflates` may unpack to any size."""
     capacity: Capacity = request.app.state.capacity
     limits = request.app.state.settings.limits
     buffers = _BUFFERS if inflates else min(_BUFFERS, 3 * body.at_most)

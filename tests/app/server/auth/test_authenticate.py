@@ -174,3 +174,8 @@ def test_tls_needs_a_certificate_that_the_client_trusts(tmp_path, monkeypatch):
             vault.save("run", noise(9 * MiB))
             np.testing.assert_array_equal(vault.load("run"), noise(9 * MiB))
         assert is_healthy(server.port, tls=True)
+
+
+def test_the_port_that_kubernetes_sets_for_a_service_is_not_taken_for_a_setting(monkeypatch):
+    monkeypatch.setenv("TREEVAULT_PORT", "tcp://127.0.0.1:80")
+    assert (read_settings().port, read_settings(port=9000).port) == (8700, 9000)

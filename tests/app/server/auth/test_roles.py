@@ -19,7 +19,7 @@ from treevault_schemas.runs.checkpoints import Commit
 from treevault_schemas.runs.refs import Ref
 
 EXPECTED = {
-    "anyone": r"GET /(healthz|v1/version|assets/.*)|\w+ /sign-(in|out)",
+    "anyone": r"GET /(healthz|livez|v1/version|assets/.*|sign-in/.*)|\w+ /sign-(in|out)",
     "service": r"\w+ (/v1)?/projects.*",
     "admin": r"\w+ (/v1)?/tokens.*",
     "read": r"(GET|HEAD) .*|\w+ /v1/(leases|holds|packs)/.*|POST /api/models/.*|POST /v1/damaged",

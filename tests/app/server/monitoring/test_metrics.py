@@ -39,3 +39,7 @@ def test_the_workers_counts_are_added_up(tmp_path):
         eventually(lambda: len(server.requests()) == len(saves))
         assert sample(server, "treevault_requests_total", status="201") == len(saves)
         assert sample(server, "treevault_request_seconds_count", method="POST") == len(saves)
+
+
+def test_error_series_start_at_zero(http):
+    assert 'treevault_errors_total{code="unreadable"} 0' in http.get("/metrics").text

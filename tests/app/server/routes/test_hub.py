@@ -19,7 +19,7 @@ from huggingface_hub.errors import (
 )
 
 import treevault
-from tests.app.server.probes import problem
+from tests.app.server.probes import MiB, noise, problem
 from tests.servers import Server
 
 TOKEN = "secret"
@@ -213,3 +213,13 @@ def test_from_pretrained_gives_equal_outputs(hub, run, tmp_path):
     command = [sys.executable, "-c", PROGRAM, hub.endpoint, run]
     subprocess.run(command, env=environment, cwd=tmp_path, check=True)
     assert "libtorch" not in Path(f"/proc/{hub.pid}/maps").read_text()
+
+
+def test_the_clients_checksums_pass_a_download_and_find_a_changed_file(api, store, run, tmp_path):
+    store.save(run, {"w": noise(33 * MiB)}, files=FILES)
+    folder = Path(api.snapshot_download(run, local_dir=tmp_path / "model"))
+    found = api.verify_repo_checksums(run, local_dir=folder)
+    assert (found.checked_count, found.mismatches) == (len(FILES) + 1, [])
+    (folder / "config.json").write_text("{}")
+    [changed] = api.verify_repo_checksums(run, local_dir=folder).mismatches
+    assert changed["path"] == "config.json"

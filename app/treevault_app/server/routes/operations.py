@@ -51,6 +51,13 @@ async def gc(request: Request, repository: Repo, expect: Expect = None) -> Respo
     return JsonReply(asdict(await request.app.state.capacity.long(collect)))
 
 
+@router.get("/livez", response_model=api.Health)
+@needs("anyone")
+async def liveness() -> Response:
+    """Answer 200 while the process runs, even if storage is away. It needs no token."""
+    return JsonReply({"status": "ok"})
+
+
 @router.get("/healthz", response_model=api.Health)
 @needs("anyone")
 async def health(request: Request) -> Response:

@@ -16,6 +16,19 @@ from treevault_schemas.errors import Forbidden
 router = api_router("service")
 
 
+NameInPath = Annotated[str, Path(description="The token's name.", examples=["ci"])]
+
+
+class Rotation(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+    overlap: int = Field(
+        strict=True,
+        ge=0,
+        le=LONGEST_LIFE.total_seconds(),
+        description="Seconds for which the old secret stays valid.",
+    )
+
+
 class NewToken(BaseModel):
     model_config = ConfigDict(extra="forbid")
     name: str = Field(examples=["ci"])
@@ -59,10 +72,22 @@ def create_token(request: Request, reply: Response, new: NewToken) -> CreatedTok
     return CreatedToken(**vars(token), token=secret)
 
 
+@router.post("/v1/tokens/{name}/rotate")
+@needs("admin")
+def rotate_token(
+    request: Request, reply: Response, name: NameInPath, rotation: Rotation
+) -> CreatedToken:
+    """Give the token a new secret. If the token expires, its life starts again."""
+    overlap = timedelta(seconds=rotation.overlap)
+    token, secret = service_of(request).rotate_token(
+        caller_of(request).name, project_of(request), name, overlap, key_of(request)
+    )
+    reply.headers["cache-control"] = "no-store"
+    return CreatedToken(**vars(token), token=secret)
+
+
 @router.delete("/v1/tokens/{name}", status_code=204)
 @needs("admin")
-def revoke_token(
-    request: Request, name: Annotated[str, Path(description="The token's name.", examples=["ci"])]
-) -> None:
+def revoke_token(request: Request, name: NameInPath) -> None:
     """Revoke the token. It stops working on every replica within 5 seconds."""
     service_of(request).revoke_token(caller_of(request).name, project_of(request), name)

@@ -1,6 +1,7 @@
 import json
 import select
 import time
+from contextlib import closing
 from http.client import IncompleteRead
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import pytest
 import safetensors.numpy
 
 from tests.app.server.probes import MiB, bearer, begin, eventually, noise, problem, reply_on
-from tests.app.server.services import ADMIN
+from tests.app.server.services import ADMIN, Administered
 from tests.servers import Server
 from treevault_app.server.projects.service import FRESH_SECONDS
 
@@ -165,3 +166,42 @@ def test_a_server_without_a_token_holds_a_named_one_to_its_role(tmp_path):
         assert http.post("/v1/gc", headers=bearer("for-another-server")).is_success
         http.delete("/v1/tokens/ci").raise_for_status()
         problem(http.get("/v1/runs", headers=bearer(token)), 401, "unauthorized")
+
+
+def test_a_rotated_secret_holds_for_the_overlap_and_no_longer(service):
+    project = service.project()
+    first = service.token(project, "read", "ci", expires_in=3600)
+
+    def rotate(overlap, **headers):
+        path = f"/p/{project}/v1/tokens/ci/rotate"
+        return service.http.post(path, json={"overlap": overlap}, headers=headers).json()["token"]
+
+    def valid(*secrets):
+        return [service.get(project, secret).is_success for secret in secrets]
+
+    lost, second = (rotate(600, **{"idempotency-key": "once"}) for _ in range(2))
+    third = rotate(600)
+    assert valid(first, lost, second, third) == [True, False, True, True]
+    fourth = rotate(0)
+    assert valid(first, second, third, fourth) == [False, False, False, True]
+    assert listed(service, project)["ci"]["expires"]
+    fifth = rotate(600)
+    service.http.delete(f"/p/{project}/v1/tokens/ci")
+    assert valid(fourth, fifth) == [False, False]
+
+
+def test_a_revocation_ends_an_open_pages_stream_without_an_internal_error(tmp_path):
+    with Server(tmp_path / "data", token=ADMIN) as server:
+        service = Administered(server)
+        login = f"Authorization: Bearer {service.token('', 'read', 'ana')}"
+        with closing(service.http), begin(server, "GET /v1/events", login) as stream:
+            assert reply_on(stream).status == 200
+            service.http.delete("/v1/tokens/ana").raise_for_status()
+
+            def ended():
+                service.http.post("/v1/runs/run/checkpoints", json=1)
+                return [r for r in server.requests() if r["path"] == "/v1/events"]
+
+            assert eventually(ended)[0]["code"] == "unauthorized"
+        server.stop()
+        assert '"level": "error"' not in server.log

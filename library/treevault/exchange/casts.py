@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal, get_args
 
 import numpy as np
 
@@ -18,7 +18,8 @@ from treevault_schemas.tree.dtypes import NDArray, is_floating, numpy_dtype
 from treevault_schemas.tree.nodes import Node, Tree, form_of, zero_node
 from treevault_schemas.tree.paths import entry
 
-DTYPES = ("bfloat16", "float16", "float32", "float64")
+CastTo = Literal["bfloat16", "float16", "float32", "float64"]
+DTYPES = get_args(CastTo)
 
 
 def cast(reader: Reader, dtype: Any) -> Reader:

@@ -9,6 +9,7 @@ from typing import Annotated, BinaryIO
 from fastapi import Path, Query, Request, Response
 from pydantic import BaseModel
 
+from treevault.exchange.casts import CastTo, cast
 from treevault.exchange.folder import folder_of
 from treevault.formats.body import read_file
 from treevault.formats.virtual_file import VirtualFile, stored_file
@@ -119,6 +120,7 @@ async def get_folder(
     repository: Repo,
     ref: RefInPath,
     path: Annotated[str, Query(description="The model's weights, such as `['ema']`.")] = "",
+    dtype: Annotated[CastTo | None, Query(description="Cast floating-point arrays.")] = None,
     id: PinnedId = None,
 ) -> Response:
     """Get the folder that `export` writes and `from_pretrained` loads, as one tar archive."""
@@ -126,7 +128,7 @@ async def get_folder(
     @contextmanager
     def prepare(reply: Response) -> Iterator[Iterator[Buffer]]:
         with pinned_reader(repository, ref, id, reply) as reader:
-            files = folder_of(reader, path)
+            files = folder_of(cast(reader, dtype), path)
             attach(reply, f"{folder_name(reader.checkpoint)}.tar")
             yield _tar(reader.checkpoint, files)
 

@@ -7,6 +7,7 @@ from typing import Any
 from torch.distributed.checkpoint.planner import WriteItem, WriteItemType
 
 from treevault.adapters.torch import dtensor, memory
+from treevault.exchange.pickles.dcp_reader import nested
 from treevault.objects.adapters import framework_named
 from treevault.saving.capture import write_tree
 from treevault.saving.layouts import Held, lay_out
@@ -15,7 +16,7 @@ from treevault.transfer.writer import Writer
 from treevault_schemas.manifest.content import Content, decode_content, dumps, encode_content
 from treevault_schemas.manifest.parts import Box
 from treevault_schemas.tree.arrays import Array, Form, Sharded
-from treevault_schemas.tree.nodes import DICT, LIST, Node, Tree
+from treevault_schemas.tree.nodes import DICT, Node, Tree
 from treevault_schemas.tree.scalars import Json
 from treevault_schemas.tree.types import Description
 
@@ -80,24 +81,8 @@ def join_items(
     writer.hear([report[4] for report in reports if report])
     parts = [report[3] if report else write_part(writer, []) for report in reports]
     attach_parts(parts, writer.store.fetch, [by_name[name] for name in names], layouts)
-    root: dict[Any, Any] = {}
-    for name, path in paths.items():
-        level = root
-        for key in path[:-1]:
-            level = level.setdefault(key, {})
-        level[path[-1]] = by_name[name]
-    return Content(_nested(root), types)
+    return Content(nested({name: by_name[name] for name in paths}, paths), types)
 
 
 def _dict(items: Mapping[str, Tree]) -> Node:
     return Node(DICT, list(items.values()), list(items))
-
-
-def _nested(level: Any) -> Tree:
-    """Turn DCP's paths into nodes: a string is a dict's key, and an int a list's index."""
-    if type(level) is not dict:
-        return level
-    if level and all(type(key) is int for key in level):
-        # DCP leaves out an empty dict, which in a list would move the items after it.
-        return Node(LIST, [_nested(level.get(index, {})) for index in range(max(level) + 1)])
-    return _dict({str(key): _nested(child) for key, child in level.items()})

@@ -5,6 +5,9 @@ import pytest
 
 import treevault
 
+# Importing torchtitan may patch torch for the whole process.
+collect_ignore = ["treevault/integrations/torchtitan.py"]
+
 
 @pytest.fixture(autouse=True)
 def example_vault(request, doctest_namespace, tmp_path, monkeypatch):

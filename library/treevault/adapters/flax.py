@@ -1,4 +1,4 @@
-"""flax: FrozenDict, nnx.State and variables, and names for the rest."""
+"""flax: FrozenDict, nnx's states, modules and variables, and stable names for its classes."""
 
 from dataclasses import replace
 from typing import Any
@@ -17,8 +17,7 @@ from treevault_schemas.tree.types import Description
 
 
 def _refine(codec: NodeCodec) -> NodeCodec:
-    """Load as `nnx.update` does: variables and arrays change, in the objects that hold them, and
-    sharing, modes, metadata and other static attributes stay the template's."""
+    """Make nnx's classes load as `nnx.update` does: in place, and shared as in the template."""
     if not issubclass(codec.cls, (nnx.Variable, nnx.Pytree)):
         return codec
 

@@ -18,7 +18,7 @@ def _to_data(config: Any) -> Any:
     if place is None:
         raise Unsupported("this config interpolates from a parent that does not hold it any more")
     flags = [(keys, OmegaConf.is_struct(part), OmegaConf.is_readonly(part)) for keys, part in parts]
-    # The cache has what resolvers such as Hydra's `now` gave, which they would not give again.
+    # The cache holds the results of resolvers such as Hydra's `now`, which would differ next time.
     cache = {name: dict(held) for name, held in OmegaConf.get_cache(root).items() if held}
     return OmegaConf.to_container(root), place, flags, cache
 

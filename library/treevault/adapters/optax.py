@@ -6,5 +6,5 @@ from treevault.adapters.stable_names import stable_names
 from treevault.objects.codecs import Adapter
 
 name_of, class_named = stable_names(["optax.contrib", "optax"])
-# MultiSteps stands where a pair of functions does, and keeps its state outside as they do.
+# A MultiSteps object takes the place of an optimizer's two functions, and holds no state.
 ADAPTER = Adapter(name_of=name_of, class_named=class_named, function_classes=(optax.MultiSteps,))

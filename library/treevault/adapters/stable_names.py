@@ -27,7 +27,7 @@ def stable_names(
             name for name in list(sys.modules) if f"{name}.".startswith(f"{packages[-1]}.")
         )
         found: dict[str, type] = {}
-        # Shallow modules first: of two classes with one name, the public one gets it.
+        # Shallow modules first: if two classes have the same name, the public class gets it.
         for module in sorted(modules, key=lambda name: (name not in packages, name.count("."))):
             for cls in list(vars(sys.modules[module]).values()):
                 if isinstance(cls, type) and (package := package_of(cls)) and _is_node(cls):

@@ -1,5 +1,6 @@
 """`track` and `track_rng`: markers that put the state of live objects into a tree."""
 
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -26,7 +27,7 @@ def track(obj: Any, *names: str, model: Any = None) -> Tracked:
 
     Args:
         obj: The object. With no `names`, it needs `state_dict` and `load_state_dict`, or
-            `get_state` and `set_state`.
+            `get_state` and `set_state`, or is Accelerate's `Accelerator`.
             A list of torch modules, such as a rank's pipeline stages, is saved as one module, and
             a list of optimizers as one optimizer.
         *names: Attributes to track in place of the `state_dict()`.
@@ -51,9 +52,10 @@ def track(obj: Any, *names: str, model: Any = None) -> Tracked:
             f"track takes the names of attributes, not a {type(wrong[0]).__name__}; "
             "an optimizer's model goes in model="
         )
-    for adapter in () if names else adapters.in_use():
-        if isinstance(known := adapter.tracked(obj), Tracked):
-            return known
+    if not names and isinstance(obj, getattr(sys.modules.get("accelerate"), "Accelerator", ())):
+        from treevault.attrs.accelerator import track_accelerator
+
+        return track_accelerator(obj)
     read: Callable[[], Any]
     prepare: Callable[[Tree, LoadRules], StateTemplate]
     if names and model is not None:

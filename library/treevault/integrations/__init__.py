@@ -1,1 +1,5 @@
-"""Hooks for training frameworks. Each module imports its own framework, and this one none."""
+"""Hooks for Lightning, the Hugging Face Trainer, torchtitan and DCP.
+
+Each hook imports its own framework, and this package imports none. Start with `destination.py`,
+which says what a training's start does to its run.
+"""

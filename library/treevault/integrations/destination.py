@@ -1,7 +1,7 @@
 """The run that a trainer saves to, and what the start of a training does to it.
 
-A training from step 0 needs an empty run. One that resumes from another run forks it. One that
-resumes from an earlier step rolls the run back, but only once it has new work to save.
+A training from step 0 needs an empty run. A resume from another run forks that run. A resume from
+an earlier step rolls the run back, but only when the training has new work to save.
 """
 
 import os
@@ -20,9 +20,9 @@ _BEFORE_ALL_STEPS = -1
 
 
 class Destination:
-    """A run in a vault. A location is opened again after `close` and in a spawned process.
+    """A run in a vault. A vault given by location is reopened after `close` and after a spawn.
 
-    `own_tags` is a pattern for the tags that the hook sets itself, which never bar a rollback.
+    `own_tags` is a pattern for the tags that the hook sets itself, which never stop a rollback.
     """
 
     def __init__(self, vault: Vault | Location, run: str, overwrite: bool, own_tags: str) -> None:
@@ -97,7 +97,7 @@ class Destination:
         return later
 
     def rank_by(self, metric: str, mode: Mode) -> None:
-        """Give `run@best` its meaning, unless it has one. This removes no checkpoint."""
+        """Set the metric that `run@best` ranks by, unless one is set. This removes nothing."""
         if self.vault.retention(self.run).metric is None:
             with suppress(Forbidden):  # A token that may only save cannot set a policy.
                 self.vault.set_retention(self.run, metric=metric, mode=mode)

@@ -1,4 +1,4 @@
-"""The fixed list of adapters. Each module has an `ADAPTER`, and loads only once its library has."""
+"""The fixed list of adapters. An adapter is imported only after the program has its library."""
 
 import sys
 from functools import cache

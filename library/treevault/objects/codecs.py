@@ -35,6 +35,8 @@ class Parts(NamedTuple):
 
 @dataclass(frozen=True)
 class NodeCodec:
+    """How a class is saved as a node: a container whose children are saved in turn."""
+
     cls: type
     name: str
     description: Description
@@ -42,30 +44,32 @@ class NodeCodec:
     """Takes an instance apart. Raises Unsupported for one that could not be built again."""
     build: Callable[[Parts], Any]
     assign: Callable[[Any, Parts], object] | None = None
-    """Gives a mutable instance these children."""
+    """Puts new children into an existing instance. None for an immutable class."""
     dump_context: Callable[[Any], Json] | None = None
     load_context: Callable[[Json, Thaw], Any] | None = None
-    """This pair replaces `encode_context` and `decode_context`."""
+    """With `dump_context`, replaces the usual `encode_context` and `decode_context`."""
     adopt: Callable[[Any, Any, bool], Any] | None = None
-    """Set for a node that users think of as one value, such as a sparse tensor or a generator. Its
-    children load as they were saved, and a template must have the same context. Called with the
-    template, the loaded value and whether to work in place; returns the result."""
+    """Set for a node that users think of as one value, such as a sparse tensor or a generator.
+    Such a node loads as it was saved, and a template must have the same context.
+    `adopt(template, loaded, in_place)` then returns the value that the user gets."""
     context_from: Literal["saved", "template", "both"] = "saved"
-    """Whose context a load with a template gives. With "both", they must agree, and the children
-    are the parts of one array, which no option may leave out or convert."""
+    """Whose context a load with a template gives. With "both" the two must be equal, and the
+    children are the parts of one array, which no option may leave out or convert."""
     settings: Callable[[Any], Collection[Any]] | None = None
-    """Lists the keys of the children that are no state, such as a mode. A template keeps them."""
+    """Lists the keys of the children that stay the template's, such as a model's mode."""
     keeps_identity: bool = False
-    """Whether an instance that a template holds in two places is one in the result too."""
+    """True if an instance that a template holds in two places is also shared in the result."""
     static_fields: Callable[[Any], Collection[Any]] | None = None
     """Set for a node of JAX's. Lists the keys of the children that JAX takes for static. Those
     children and the context stay the template's in a load, and need not be storable."""
     stores_only_arrays: bool = False
-    """Whether those tools store None for each leaf below it that is no array."""
+    """True if the class's own library stores None for leaves that are no arrays, like equinox."""
 
 
 @dataclass(frozen=True)
 class ValueCodec:
+    """How a class is saved as a value: a leaf without arrays, which can also be a key."""
+
     cls: type
     name: str
     to_data: Callable[[Any], Any]
@@ -90,7 +94,7 @@ class Destination(NamedTuple):
     parts: Sequence[tuple[NDArray | Sink, Selection | None]]
     """Where each selection goes; None selects all."""
     finish: Callable[[], Any]
-    """Called once they are filled. Returns the array."""
+    """Called once the parts are filled. Returns the array."""
     staged: int = 0
     """How many bytes `finish` frees."""
 
@@ -109,7 +113,8 @@ class Region(NamedTuple):
 class Framework(Protocol):
     """The arrays of NumPy, torch or JAX."""
 
-    def owns(self, cls: type) -> bool: ...
+    def owns(self, cls: type) -> bool:
+        """Tell whether instances of the class are this framework's arrays."""
 
     def special(self, value: Any) -> NodeCodec | None:
         """Return the codec of an instance that is more than a dense array, such as a sparse one."""
@@ -117,31 +122,35 @@ class Framework(Protocol):
     def form(self, value: Any, attributes: bool = True) -> Form:
         """Describe an array, concrete or abstract, or raise Unsupported.
 
-        An array that is only written into keeps its `attributes`, so they may be anything."""
+        With `attributes=False`, Python attributes on the array are neither checked nor listed.
+        """
 
     def is_abstract(self, value: Any) -> bool:
-        """Whether it has a shape and a dtype but no values."""
+        """Tell whether the array has a shape and a dtype but no values."""
 
     def identity(self, value: Any) -> Hashable | None:
         """Return a key that is equal for tied arrays, or None for one that is tied to nothing."""
 
-    def capture(self, value: Any) -> Source | Shards: ...
+    def capture(self, value: Any) -> Source | Shards:
+        """Return the source of the array's bytes, or this process's shards of it."""
 
-    def spans_processes(self, value: Any) -> bool: ...
+    def spans_processes(self, value: Any) -> bool:
+        """Tell whether other processes hold parts or replicas of the array."""
 
     def placement(self, like: Any) -> Hashable:
-        """How a template's array is spread over devices, beyond what its form says."""
+        """Return a key that is equal for arrays which are spread over devices in the same way."""
 
     def check(self, form: Form, like: Any, device: Any) -> None:
-        """Raise Unsupported if `allocate` could not give exactly that."""
+        """Raise Unsupported if `allocate` could not make an array of exactly this form."""
 
     def allocate(self, form: Form, like: Any, device: Any) -> Destination:
-        """Allocate a new array, placed as `like` is unless that is None."""
+        """Allocate a new array, on the devices of the template array `like` if there is one."""
 
     def is_writable(self, value: Any) -> bool:
-        """Whether `overwrite` takes it. Others are replaced in their parents."""
+        """Tell whether a load can write into the array. If not, the load replaces the array."""
 
-    def overwrite(self, value: Any) -> Destination: ...
+    def overwrite(self, value: Any) -> Destination:
+        """Return the array's own memory, for a load to fill."""
 
     def alias(self, value: Any, form: Form) -> Any:
         """Return an array on the same memory as `value`, with the flags of `form`."""
@@ -180,7 +189,7 @@ class Zeros(NamedTuple):
     """How a framework makes arrays of zeros."""
 
     arrays: type
-    """The class of all that `like` takes, with subclasses and tracers."""
+    """The base class of the framework's arrays, which includes JAX's tracers."""
     like: Callable[[Any], Any]
     of_form: Callable[[Form], Any]
 
@@ -206,8 +215,6 @@ class Adapter:
     """Adds what the library knows of a class to the codec that was found for it."""
     region_of: Callable[[Any], Region | None] = lambda array: None
     """Locates one of the framework's writable arrays."""
-    tracked: Callable[[Any], Any] = lambda obj: None
-    """Makes the `Tracked` marker for an object that has no `state_dict`."""
     state_of: Callable[[Any], Any] = lambda obj: None
     """Reads a tracked object whose `state_dict()` does not give all of its state."""
     live_arrays_of: Callable[[Any], Any] = lambda obj: None

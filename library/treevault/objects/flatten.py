@@ -40,10 +40,10 @@ class Flat:
     types: dict[str, Description] = field(default_factory=dict)
     arrays: list[Live] = field(default_factory=list)
     per_rank: list[str] = field(default_factory=list)
-    """The paths of the lists that hold one item, this process's, and are to hold one for each."""
+    """The path of each PerRank. It is a list of this process's item, for the ranks to extend."""
     faults: list[tuple[str, str]] = field(default_factory=list)
     tracked: bool = False
-    """Whether any of it was read from a tracked object."""
+    """True if a part of the tree was read from a tracked object."""
 
     def refuse_faults(self) -> None:
         if self.faults:
@@ -51,7 +51,7 @@ class Flat:
 
 
 class Splitter(Freezer):
-    """Tells what one object is, for a save and for a template alike."""
+    """Classifies one object as an array, a node or a value. Saves and loads share it."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -111,7 +111,7 @@ class _Flattener(Splitter):
         self._parents: list[Node] = []
         self._open: set[int] = set()
         self._tied: dict[tuple[Hashable, bool], list[Live]] = {}
-        self._forms: dict[Form, Form] = {}  # Many arrays have the same, and one copy will do.
+        self._forms: dict[Form, Form] = {}  # Many arrays have equal forms, which can share one.
         self._per_rank = False
 
     def visit(self, value: Any, known: bool = False, static: bool = False) -> Tree:
@@ -219,7 +219,7 @@ class _Flattener(Splitter):
 
 
 def flatten(tree: Any, limits: Limits = DEFAULT_LIMITS) -> Flat:
-    """Take a tree apart. A limit that it passes raises; other faults are listed in the result."""
+    """Take a tree apart. A tree past a limit raises TooLarge; the result lists all other faults."""
     flattener = _Flattener(limits)
     with together(tree):
         flattener.flat.tree = flattener.visit(tree)

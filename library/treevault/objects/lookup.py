@@ -1,4 +1,4 @@
-"""Which codec saves a class, and which one loads a type name. Dispatch is on the exact type."""
+"""Finding the codec for a class or a type name. A subclass never gets its base class's codec."""
 
 from collections.abc import Callable
 from typing import TypeAlias
@@ -51,7 +51,7 @@ def framework_for(cls: type) -> Framework | None:
 def class_named(name: str) -> type:
     """Find the class that a type name stands for, or raise UnknownType.
 
-    The name picks among the adapters, but is never itself imported.
+    The name only selects among the fixed adapters. No module is imported because a name says so.
     """
     if registration := registry.by_name(name):
         return registration.cls

@@ -10,7 +10,7 @@ from treevault_schemas.tree.types import Types
 
 @dataclass(frozen=True, repr=False)
 class Opaque:
-    """A node or a value without its class. Saved again, it is what it was.
+    """A node or a value whose class the program lacks. Saving it stores the original again.
 
     A node's children are loaded as usual, and reached by field name, key or position.
     """

@@ -32,8 +32,10 @@ PartitionLike: TypeAlias = Partition | list[str]
 class PartitionSpec:
     """For each array axis, the mesh axes that split it, the outermost first.
 
-    The array is the sum of its parts along the `unreduced` mesh axes. Along the `reduced` ones it
-    is replicated, and its cotangent is unreduced.
+    Args:
+        partitions: For each array axis: None, a mesh axis, a tuple of them, or `UNCONSTRAINED`.
+        unreduced: The mesh axes along which the array is the sum of its parts.
+        reduced: The mesh axes along which the array is replicated and its cotangent is unreduced.
 
     >>> PartitionSpec(("data",), (), ["x", "y"])
     PartitionSpec('data', None, ('x', 'y'))
@@ -118,7 +120,7 @@ class PartitionSpec:
         )
 
     def padded(self, rank: int) -> "PartitionSpec":
-        """The same layout with one partition for each axis of an array.
+        """Return the same layout with one partition for each axis of an array.
 
         >>> PartitionSpec("data").padded(3)
         PartitionSpec('data', None, None)
@@ -129,12 +131,14 @@ class PartitionSpec:
 
     @classmethod
     def from_jax(cls, spec: "jax.sharding.PartitionSpec") -> "PartitionSpec":
+        """Make the equal of one of JAX's specs."""
         # JAX 0.10 refuses to iterate over a spec with unreduced or reduced axes.
         bare = spec.update(unreduced=frozenset(), reduced=frozenset())  # type: ignore[no-untyped-call]
         parts = [cls.UNCONSTRAINED if part is spec.UNCONSTRAINED else part for part in bare]
         return cls(*parts, unreduced=spec.unreduced, reduced=spec.reduced)
 
     def to_jax(self) -> "jax.sharding.PartitionSpec":
+        """Return JAX's equal of this spec."""
         import jax
 
         theirs: Any = jax.sharding.PartitionSpec
@@ -151,8 +155,21 @@ class PartitionSpec:
         mesh_dim_names: Sequence[str],
         mesh_shape: Sequence[int] | None = None,
     ) -> "PartitionSpec":
-        """The layout of a DTensor. Strided shards, as FSDP2 makes over tensor parallelism, only
-        have a meaning together with `mesh_shape`."""
+        """Make the spec of a DTensor.
+
+        Args:
+            placements: The DTensor's placement on each mesh axis.
+            mesh_dim_names: The names of the mesh axes.
+            mesh_shape: Their sizes. Only strided shards need them, as FSDP2 makes over tensor
+                parallelism.
+
+        Raises:
+            Unsupported: A placement has no equal in a spec, such as a partial maximum.
+
+        >>> from torch.distributed.tensor import Replicate, Shard
+        >>> PartitionSpec.from_placements([Replicate(), Shard(0)], ["data", "model"])
+        PartitionSpec('model')
+        """
         from torch.distributed.tensor import Partial, Replicate, Shard
         from torch.distributed.tensor.placement_types import _StridedShard
 
@@ -183,8 +200,16 @@ class PartitionSpec:
     def to_placements(
         self, mesh_dim_names: Sequence[str], mesh_shape: Sequence[int] | None = None
     ) -> tuple["Placement", ...]:
-        """One DTensor placement for each mesh axis; a reduced axis is replicated. Axes that split
-        against the mesh's order become strided shards, which need `mesh_shape`."""
+        """Return one DTensor placement for each mesh axis. A reduced axis is replicated.
+
+        Args:
+            mesh_dim_names: The names of the mesh axes.
+            mesh_shape: Their sizes. Only axes that split against the mesh's order need them,
+                since those become strided shards.
+
+        >>> PartitionSpec("model").to_placements(["data", "model"])
+        (Replicate(), Shard(dim=0))
+        """
         from torch.distributed.tensor import Partial, Replicate, Shard
         from torch.distributed.tensor.placement_types import _StridedShard
 
@@ -225,7 +250,7 @@ def _axes(partition: Partition) -> tuple[str, ...]:
 
 
 def _sizes(names: Sequence[str], shape: Sequence[int] | None) -> dict[str, int]:
-    """Each mesh axis with its size, or with 0, which no split factor equals, if that is unknown."""
+    """Map each mesh axis to its size. An unknown size is 0, which equals no split factor."""
     if not isinstance(names, tuple | list) or len(set(names)) < len(names):
         raise InvalidInput(f"a mesh needs a name of its own for each axis, not {names!r:.200}")
     if shape is not None and len(shape) != len(names):

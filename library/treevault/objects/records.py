@@ -29,7 +29,7 @@ def record_codec(cls: type, name: str) -> Codec | None:
 
 
 def check_fields(codec: NodeCodec, saved: Description) -> None:
-    """Refuse a class that has changed since it was saved. Fields go by name, so may move."""
+    """Refuse a class that has changed since it was saved. The fields' order may change."""
     kind, fields, _ = codec.description
     records = ("dataclass", "namedtuple")
     if kind != saved.kind and not (kind in records and saved.kind in records):
@@ -99,7 +99,7 @@ def _dataclass_codec(cls: Any, name: str) -> NodeCodec:
 
     def split(obj: Any) -> Parts:
         held = attributes_of(obj)
-        held.pop("__orig_class__", None)  # typing's note that it was made as `Box[int](…)`.
+        held.pop("__orig_class__", None)  # typing sets this in `Box[int](…)`.
         if unset := [field for field in fields if field not in held and not hasattr(obj, field)]:
             raise Unsupported(f"this {cls.__name__} has no value for its field {unset[0]}")
         values = {field: held[field] if field in held else getattr(obj, field) for field in fields}
@@ -150,7 +150,7 @@ def custom_codec(cls: type, name: str, functions: NodeFunctions) -> NodeCodec:
 
 
 def keyed_parts(children: list[Any], entries: Sequence[Any], context: Any) -> Parts:
-    """Key the children by their path entries (torch's, JAX's or ours), if all are of one sort."""
+    """Key the children by their path entries, if all entries are names or all are dict keys."""
     for attribute in ("name", "key"):
         keys = [getattr(entry, attribute) for entry in entries if hasattr(entry, attribute)]
         if children and len(keys) == len(children) and keys != list(range(len(keys))):

@@ -28,7 +28,7 @@ class Registration(NamedTuple):
     name: str
     aliases: tuple[str, ...] = ()
     functions: NodeFunctions | None = None
-    """How to take it apart and build it, or None for a class that describes itself."""
+    """How to split and build an instance. None for a dataclass, a namedtuple or an enum."""
 
 
 Listener = Callable[[Registration | None, Registration | None], None]
@@ -48,8 +48,19 @@ def register(
 ) -> C | Callable[[C], C]:
     """Let checkpoints that name this dataclass, namedtuple, enum or tensor subclass load.
 
-    It is also a decorator. `name` defaults to `module.qualname`; `aliases` are names that it was
-    saved under before.
+    Saving needs no registration, and neither does a load with a template that has the class.
+
+    Args:
+        cls: The class. Leave it out to use the call as a decorator.
+        name: The name in checkpoints. Defaults to `module.qualname`.
+        aliases: Names under which the class was saved before.
+
+    Returns:
+        The class.
+
+    Raises:
+        InvalidInput: The class is of another kind, which needs `tree.register_pytree_node`.
+        Conflict: Another class has one of the names.
 
     >>> @register(name="demo.Point", aliases=["old.Point"])
     ... class Point(NamedTuple):
@@ -76,8 +87,18 @@ def register(
 
 
 def register_module(module: ModuleType) -> list[type]:
-    """Register the dataclasses, namedtuples and enums of a module, its classes and the submodules
-    that it has imported. Returns them."""
+    """Register every dataclass, namedtuple and enum that a module defines.
+
+    Args:
+        module: The module. Its nested classes and its imported submodules are searched too.
+
+    Returns:
+        The classes that were registered.
+
+    >>> import graphlib
+    >>> register_module(graphlib)  # It defines none.
+    []
+    """
     found: dict[type, None] = {}
     seen: set[int] = set()
     pending: list[Any] = [module]

@@ -1,4 +1,4 @@
-"""The stand-ins that a stored tree has in place of functions, which a template must supply."""
+"""The stand-ins that a stored tree has in place of functions and unstorable static values."""
 
 from treevault_schemas.tree.nodes import Node, Tree, descendants
 from treevault_schemas.tree.scalars import FUNCTION, Json

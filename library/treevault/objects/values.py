@@ -151,7 +151,7 @@ def stand_in(value: Any) -> Value:
 
 
 def freeze(value: Any, types: dict[str, Description] | None = None) -> Scalar:
-    """The scalar for a value. A description of each type that it names is added to `types`.
+    """Turn a value into a scalar, and add to `types` a description of each type in it.
 
     >>> freeze(({3, 1}, range(2)))
     (set(1, 3), range(0, 2, 1))
@@ -221,7 +221,7 @@ def decode_context(data: Json, thaw: Thaw = thaw) -> Any:
 
 
 def is_function(value: Any) -> bool:
-    """Whether the value is code, and not a callable object with state, such as a model."""
+    """Tell whether the value is code, and not a callable object with state, such as a model."""
     if type(value) is functools.partial:
         arguments = (*value.args, *value.keywords.values())
         return is_function(value.func) and not any(framework_for(type(a)) for a in arguments)

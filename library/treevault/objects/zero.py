@@ -16,7 +16,9 @@ from treevault_schemas.tree.dtypes import RAW, dtype_name
 class Zero:
     """Zeros of this shape and dtype. In a tree it is a node with no leaves.
 
-    `dtype` is a name, or a dtype of NumPy, torch or JAX; `.dtype` is always the name.
+    Args:
+        shape: The sizes of the axes.
+        dtype: A name, or a dtype of NumPy, torch or JAX. The attribute is always the name.
 
     >>> Zero([2, 3], np.float32)
     Zero(shape=(2, 3), dtype='float32')

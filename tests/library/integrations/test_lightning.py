@@ -449,3 +449,24 @@ def test_spawned_processes_fork_a_run_and_go_on(local, tmp_path):
     trainer.fit(model, loader(), ckpt_path=io.latest() or "base")
     assert refs(local) == ["base@2", "fork@2", "fork@4"]
     assert_same(local.load("fork")["state_dict"], model.state_dict())
+
+
+def test_what_could_not_be_saved_is_refused_before_the_first_step(local, tmp_path):
+    def refusal(model, error, match):
+        io = VaultCheckpointIO(local, "run")
+        trainer = lightning.Trainer(max_epochs=1, plugins=io, default_root_dir=tmp_path, **QUIET)
+        with pytest.raises(error, match=match):
+            trainer.fit(model, loader())
+        assert model.first_step is None
+
+    refusal(Model(lr=torch.nn.ReLU()), treevault.Unsupported, r"(?s)ignore=.*\['lr'\]")
+    fit(tmp_path / "out", VaultCheckpointIO(local, "run"), epochs=1)
+    refusal(Model(), treevault.Conflict, "starts from step 0")
+
+
+@pytest.mark.slow
+def test_deepspeeds_strategy_is_refused(local):
+    strategy = lightning.pytorch.strategies.DeepSpeedStrategy()
+    strategy.checkpoint_io = VaultCheckpointIO(local, "run")
+    with pytest.raises(treevault.Unsupported, match="the vault would stay empty"):
+        strategy.setup(None)

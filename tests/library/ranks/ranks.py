@@ -25,7 +25,12 @@ def launch(parent, module, size, location, *scenes, **environment):
         processes = [
             exits.enter_context(
                 parent.start(
-                    *("-m", f"tests.library.ranks.{module}", location, *scenes),
+                    *(
+                        "-m",
+                        module if "." in module else f"tests.library.ranks.{module}",
+                        location,
+                        *scenes,
+                    ),
                     env=os.environ | shared | environment | {"RANK": str(rank)},
                     cwd=Path(__file__).parents[3],
                     stdout=file,

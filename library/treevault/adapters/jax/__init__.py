@@ -1,4 +1,4 @@
-"""JAX."""
+"""The adapter for JAX. Start with `arrays.py`; `pytree.py` has the classes registered as nodes."""
 
 import jax
 import jax.numpy as jnp

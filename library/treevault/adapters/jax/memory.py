@@ -32,7 +32,7 @@ def is_addressable(array: Any) -> bool:
 
 
 def downloads(array: Any) -> Iterator[Buffer]:
-    """Yield the array's bytes in C order, in pieces of one shape, so one program cuts them all."""
+    """Yield the array's bytes in C order, in pieces of equal shape, so that JAX compiles once."""
     shape, most = array.shape, PIECE_BYTES // array.dtype.itemsize
     # A program can cut only what is in device memory, and takes its indexes as int32.
     if array.size <= most or array.sharding.memory_kind != "device" or max(shape) >= 2**31:

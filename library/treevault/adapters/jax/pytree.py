@@ -15,7 +15,7 @@ from treevault_schemas.tree.types import Description
 
 
 def class_named(name: str) -> type | None:
-    # The last is the newest definition.
+    # Search backwards: a class that was defined again, as in a notebook, is registered last.
     return next((cls for cls in reversed(list(NODE_TYPES)) if default_name(cls) == name), None)
 
 

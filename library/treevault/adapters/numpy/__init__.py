@@ -1,4 +1,4 @@
-"""NumPy."""
+"""The adapter for NumPy. Start with `arrays.py`."""
 
 import numpy as np
 

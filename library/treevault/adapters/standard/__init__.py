@@ -1,4 +1,4 @@
-"""Python's own containers and values, and treevault's."""
+"""The adapter for the standard library, with Zero and PartitionSpec. Start with `containers.py`."""
 
 import random
 

@@ -55,7 +55,7 @@ def _build_ordered(parts: Parts) -> OrderedDict[Any, Any]:
 
 
 def _dump_factory(factory: Any) -> Json:
-    """Encode a defaultdict's factory: a known class by name, and any other as a stand-in."""
+    """Encode a defaultdict's factory: a known class by name, and anything else as a stand-in."""
     if factory is None:
         return None
     frozen = Freezer().freeze(factory, functions=True) if isinstance(factory, type) else None
@@ -100,7 +100,7 @@ def stateful_codec(
 ) -> NodeCodec:
     """Make the codec for an object that is loaded whole, such as a random generator.
 
-    `build(**state(obj))` duplicates it, and `copy_state(target, loaded)` sets one that exists.
+    `build(**state(obj))` makes a copy, and `copy_state(target, loaded)` updates an existing object.
     """
 
     def split(obj: Any) -> Parts:

@@ -1,4 +1,8 @@
-"""Lightning's checkpoints in a vault, for the packages `lightning` and `pytorch_lightning`."""
+"""Lightning's checkpoints in a vault, for the packages `lightning` and `pytorch_lightning`.
+
+Start with `plugin.py`. `runs.py` and `pointers.py` map Lightning's paths to checkpoints, and
+`strategies.py` adds the sharded strategies.
+"""
 
 from treevault.integrations.lightning.plugin import VaultCheckpointIO
 

@@ -23,6 +23,13 @@ _PLUGINS = [
 ]
 if not _PLUGINS:
     raise ModuleNotFoundError("VaultCheckpointIO needs the package lightning or pytorch_lightning")
+STRATEGIES = [
+    import_module(f"{package}.strategies")
+    for package in _FABRICS
+    if find_spec(package.partition(".")[0])
+]
+SHARDED_OPTIMIZER = re.compile(r"optimizer_\d+")
+"""The key under which Lightning's own folder of shards has an optimizer."""
 
 if TYPE_CHECKING:
     from lightning.fabric.plugins import CheckpointIO as CheckpointIO
@@ -40,14 +47,29 @@ def accept_everywhere(plugin: type) -> None:
 def calling_trainer() -> Any:
     """Find the Trainer on whose behalf this thread calls the plugin, or return None.
 
-    A CheckpointIO is told only a path. From that it could not tell a resume, after which the run
-    is rolled back, from a load for a test, after which nothing may change.
+    A CheckpointIO is told only a path. That does not tell a resume, which rolls the run back, from
+    a load for `trainer.test`, which must change nothing.
     """
     modules = [f"{package}.trainer.trainer" for package in _FABRICS]
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if frame.f_globals.get("__name__") in modules and "self" in frame.f_locals:
             return frame.f_locals["self"]
     return None
+
+
+def is_fitting(trainer: Any) -> bool:
+    return bool(trainer.state.fn == "fit" and not trainer.state.finished)
+
+
+def saves_shards(strategy: Any) -> bool:
+    """Tell whether each rank of an FSDP or model-parallel strategy saves only its own shards."""
+    is_sharded_fsdp = getattr(strategy, "_state_dict_type", None) == "sharded"
+    return is_sharded_fsdp or getattr(strategy, "_save_distributed_checkpoint", False)
+
+
+def edits_checkpoints(module: Any) -> bool:
+    """Tell whether a LightningModule overrides `on_save_checkpoint`."""
+    return not module.on_save_checkpoint.__module__.endswith(".core.hooks")
 
 
 def is_scratch(path: str | Path) -> bool:

@@ -8,9 +8,9 @@ from typing import Any, cast
 
 import torch
 
-from treevault.integrations.lightning import internals, pointers, top_k
+from treevault.integrations.lightning import internals, pointers, strategies, top_k
 from treevault.integrations.lightning.internals import CheckpointIO, Module, TorchCheckpointIO
-from treevault.integrations.lightning.runs import Runs
+from treevault.integrations.lightning.runs import Runs, Save
 from treevault.vault import Location, Vault
 from treevault_schemas.errors import Conflict, InvalidInput, NotFound
 from treevault_schemas.runs.checkpoints import Checkpoint
@@ -19,10 +19,17 @@ log = logging.getLogger("treevault")
 
 
 class VaultCheckpointIO(CheckpointIO):
-    """`Trainer(plugins=VaultCheckpointIO("checkpoints", "mnist"))` saves to the run `mnist`.
+    """The plugin with which Lightning's Trainer saves to a run, each checkpoint at its global step.
 
-    `vault` is a Vault, or a directory or URL to open. A checkpoint's step is `global_step`. A
-    training that starts from step 0 refuses a run that has checkpoints, unless `overwrite` is set.
+    Args:
+        vault: A Vault, or a directory or URL to open.
+        run: The name of the run.
+        overwrite: Let a training from step 0 move the run's checkpoints to the trash. Without
+            it, such a training is refused.
+
+    >>> io = VaultCheckpointIO("checkpoints", "mnist")  # For Trainer(plugins=io).
+    >>> io.latest() is None  # For trainer.fit(model, ckpt_path=io.latest()).
+    True
     """
 
     def __init__(self, vault: Vault | Location, run: str, *, overwrite: bool = False) -> None:
@@ -32,8 +39,12 @@ class VaultCheckpointIO(CheckpointIO):
         self._trainer: weakref.ref[Any] | None = None
         self._paths_elsewhere: set[str] = set()
 
+    @property
+    def vault(self) -> Vault:
+        return self._runs.vault
+
     def latest(self) -> str | None:
-        """Give the ref to resume from, for `ckpt_path=`. It is None at a job's first start."""
+        """Return the ref to resume from, for `ckpt_path=`, or None at a job's first start."""
         found = self._runs.newest_resumable()
         self._found_nothing = found is None
         return found.ref if found else None
@@ -41,17 +52,25 @@ class VaultCheckpointIO(CheckpointIO):
     def load_model(
         self,
         cls: type[Module],
-        ref: str | Path | None = None,
+        ref: str | Path | Checkpoint | None = None,
         /,
         *,
         map_location: str | torch.device = "cpu",
         **arguments: Any,
     ) -> Module:
-        """Do as `cls.load_from_checkpoint` does, for a ref or a pointer, or else the run's latest.
+        """Build a model from a checkpoint, as `cls.load_from_checkpoint` does from a file.
 
-        `arguments` are `strict` and the hyperparameters to replace.
+        Args:
+            cls: The class of a LightningModule or a LightningDataModule.
+            ref: A ref, a Checkpoint or the path of a pointer. Defaults to the run's latest.
+            map_location: The device to put the model on.
+            **arguments: `strict`, and the hyperparameters to replace.
+
+        Raises:
+            NotFound: The vault has no such checkpoint.
         """
         package = internals.package_of(cls)
+        ref = ref.pinned if isinstance(ref, Checkpoint) else ref
         checkpoint = self.load_checkpoint(self._runs.run if ref is None else ref)
         built = internals.build(package, cls, checkpoint, arguments)
         if isinstance(built, torch.nn.Module):
@@ -59,7 +78,7 @@ class VaultCheckpointIO(CheckpointIO):
         return built
 
     def restore_pointers(self, dirpath: str | Path) -> None:
-        """Write the missing pointers of `dirpath`, with one that `ckpt_path="last"` finds."""
+        """Write the pointer files that `dirpath` has lost, so that `ckpt_path="last"` works."""
         for checkpoint in self._runs.checkpoints():  # Oldest first: Lightning compares their times.
             for tag in checkpoint.tags:
                 path = os.path.join(dirpath, tag.rpartition("~")[0])
@@ -71,17 +90,24 @@ class VaultCheckpointIO(CheckpointIO):
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None
     ) -> None:
+        """Save the checkpoint in the vault, and leave a pointer to it at `path`."""
         if storage_options is not None:
             raise InvalidInput("VaultCheckpointIO takes no storage_options")
         if internals.is_scratch(path):
             return TorchCheckpointIO().save_checkpoint(checkpoint, path)
+        self.save_with(self.vault.save, checkpoint, path)
+
+    def save_with(self, save: Save, checkpoint: dict[str, Any], path: str | Path) -> None:
+        """Do the work of `save_checkpoint`, with `save` in place of `Vault.save`."""
         trainer = internals.calling_trainer()  # None on the thread of an AsyncCheckpointIO.
-        fitting = trainer is None or _is_fitting(trainer)
+        fitting = trainer is None or internals.is_fitting(trainer)
         known = self._started and (trainer is None or self._is_training(trainer))
         if fitting and not known and "loops" in checkpoint:
-            self._start_anew(trainer, path)
-        # What the run resumes from is not changed by a Trainer that has not trained it, or by one
-        # whose resume failed and that now saves its fresh weights on the exception.
+            self.check_new_training([os.path.dirname(path)])
+            self._started, self._first_step, self._paths_elsewhere = True, 0, set()
+            self._trainer = weakref.ref(trainer) if trainer else None
+        # Two saves must not become what the job resumes from, and go aside: that of a Trainer
+        # which has not trained the run, and the fresh weights saved when a resume has failed.
         if known:
             aside = checkpoint.get("global_step", self._first_step) < self._first_step
         else:
@@ -90,10 +116,10 @@ class VaultCheckpointIO(CheckpointIO):
             self._runs.roll_back()
         scores = top_k.scores(checkpoint, path)
         metrics = {score.metric: score.value for score in scores}
-        saved = self._runs.save(checkpoint, path, metrics, fitting and not aside, aside)
+        saved = self._runs.save(save, checkpoint, path, metrics, fitting and not aside, aside)
         if aside:
             log.warning("%s is saved as %s, beside the training's run", path, saved.ref)
-        # Monitoring the step is how a ModelCheckpoint keeps the last few.
+        # A ModelCheckpoint that monitors the step only keeps the last few, and ranks nothing.
         if ranked := [s for s in scores if s.metric not in ("step", "global_step", "epoch")]:
             self._runs.rank_by(ranked[0].metric, ranked[0].mode)
         if not aside and (named := top_k.named_paths(checkpoint)):
@@ -113,16 +139,30 @@ class VaultCheckpointIO(CheckpointIO):
         device, found = map_location or "cpu", None
         if pointers.holds_weights(path):
             checkpoint = pointers.load_file(path, device)
-        elif found := self._runs.behind(path) or self._runs.find(path):
-            checkpoint = self._runs.vault.load(found.ref, device=device)
         else:
-            raise NotFound(f"{path} is no ref or path of a checkpoint that the vault has")
-        trainer = internals.calling_trainer()
-        if trainer and _is_fitting(trainer) and trainer.ckpt_path == path:
-            self._resume(trainer, checkpoint, found)
+            found = self.get(path)
+            checkpoint = self.vault.load(found.pinned, device=device)
+        self.note_load(path, checkpoint, found)
         return cast(dict[str, Any], checkpoint)
 
+    def find(self, path: str | Path) -> Checkpoint | None:
+        """Return the checkpoint that a pointer's path or a ref names, or None."""
+        return self._runs.behind(path) or self._runs.find(path)
+
+    def get(self, path: str | Path) -> Checkpoint:
+        """Return the checkpoint that a pointer's path or a ref names, or raise NotFound."""
+        if found := self.find(path):
+            return found
+        raise NotFound(f"{path} is no ref or path of a checkpoint that the vault has")
+
+    def note_load(self, path: str | Path, loaded: dict[str, Any], found: Checkpoint | None) -> None:
+        """Take a load for the start of a training if a Trainer resumes from it."""
+        trainer = internals.calling_trainer()
+        if trainer and internals.is_fitting(trainer) and trainer.ckpt_path == path:
+            self._resume(trainer, loaded, found)
+
     def remove_checkpoint(self, path: str | Path) -> None:
+        """Remove the pointer, and its checkpoint unless another path or a tag still needs it."""
         TorchCheckpointIO().remove_checkpoint(path)
         self._runs.release(path)
 
@@ -135,16 +175,15 @@ class VaultCheckpointIO(CheckpointIO):
     def _is_training(self, trainer: Any) -> bool:
         return self._trainer is None or self._trainer() is trainer
 
-    def _start_anew(self, trainer: Any, path: str | Path) -> None:
-        if self._found_nothing and not self._runs.overwrite:
-            for file in filter(pointers.holds_weights, pointers.last_files(os.path.dirname(path))):
+    def check_new_training(self, dirpaths: list[str]) -> None:
+        """Raise Conflict if a training from step 0 would take the place of earlier work."""
+        for dirpath in dirpaths if self._found_nothing and not self._runs.overwrite else ():
+            for file in filter(pointers.holds_weights, pointers.last_files(dirpath)):
                 raise Conflict(
                     f"this training started from step 0, though {file} is there; to go on from "
                     'it pass ckpt_path=io.latest() or "last", and otherwise use another dirpath'
                 )
         self._runs.start_anew("pass ckpt_path=io.latest()")
-        self._started, self._first_step, self._paths_elsewhere = True, 0, set()
-        self._trainer = weakref.ref(trainer) if trainer else None
 
     def _resume(self, trainer: Any, checkpoint: dict[str, Any], origin: Checkpoint | None) -> None:
         def is_ours(path: str) -> bool:
@@ -163,7 +202,4 @@ class VaultCheckpointIO(CheckpointIO):
 
 
 internals.accept_everywhere(VaultCheckpointIO)
-
-
-def _is_fitting(trainer: Any) -> bool:
-    return bool(trainer.state.fn == "fit" and not trainer.state.finished)
+strategies.wrap_strategies(VaultCheckpointIO)

@@ -62,16 +62,18 @@ def write_pointer(path: str | Path, checkpoint: Checkpoint) -> None:
     filesystem.makedirs(directory, exist_ok=True)
     staged = f"{directory}/.{name}.{os.getpid()}.tmp"
     filesystem.pipe_file(staged, data.getvalue())
+    if _is_folder_of_shards(path):  # Lightning's own save would replace it too.
+        filesystem.rm(full, recursive=True)
     filesystem.mv(staged, full)
 
 
 def is_missing(path: str | Path) -> bool:
-    """An empty file, as a power cut may leave it, counts as missing."""
-    return not _head(path)
+    """Tell whether the path holds nothing. An empty file, as a power cut leaves it, is nothing."""
+    return not (_head(path) or _is_folder_of_shards(path))
 
 
 def holds_weights(path: str | Path) -> bool:
-    """Tell a whole checkpoint file, which Lightning wrote without the plugin, from a pointer."""
+    """Tell a file or folder that Lightning wrote without the plugin from a pointer."""
     return not is_missing(path) and read_pointer(path) is None
 
 
@@ -91,6 +93,11 @@ def last_files(directory: str | Path) -> list[str]:
     names = map(posixpath.basename, filesystem.ls(full, False) if filesystem.isdir(full) else [])
     paths = [os.path.join(directory, n) for n in names if re.fullmatch(r"last.*\.ckpt", n)]
     return [path for path in paths if not is_missing(path)]
+
+
+def _is_folder_of_shards(path: str | Path) -> bool:
+    filesystem, full = url_to_fs(str(path))
+    return bool(filesystem.isfile(f"{full}/meta.pt"))
 
 
 def _head(path: str | Path) -> bytes:

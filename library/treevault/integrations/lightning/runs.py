@@ -5,16 +5,20 @@ and a weights-only one. The second goes to the side run `run~1`, the third to `r
 """
 
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from treevault.integrations.destination import Destination
 from treevault.integrations.lightning.pointers import PATH_TAG, read_pointer, tag_for, write_pointer
 from treevault.vault import Location, Vault
 from treevault_schemas.errors import Conflict, NotFound, PathNotFound
 from treevault_schemas.runs.checkpoints import Checkpoint
+
+Save: TypeAlias = Callable[..., Checkpoint]
+"""`Vault.save`, or a function that calls it on all ranks."""
 
 _OUTSIDE_FIT = "outside_fit"
 """The key in `meta` that marks a checkpoint of a side run which is no part of the training."""
@@ -51,7 +55,13 @@ class Runs(Destination):
         return max(self._tagged(path), key=lambda checkpoint: checkpoint.created, default=None)
 
     def save(
-        self, tree: Any, path: str | Path, metrics: dict[str, float], fitting: bool, aside: bool
+        self,
+        save: Save,
+        tree: Any,
+        path: str | Path,
+        metrics: dict[str, float],
+        fitting: bool,
+        aside: bool,
     ) -> Checkpoint:
         """Save in the first run that has room at this step, skipping the run itself if `aside`."""
         step, tag, previous = tree.get("global_step"), tag_for(path), self._tagged(path)
@@ -60,7 +70,7 @@ class Runs(Destination):
             run = f"{self.run}~{number}" if number else self.run
             replaces = (run, step, (tag,)) in [(old.run, old.step, old.tags) for old in previous]
             try:
-                saved = self.vault.save(
+                saved = save(
                     run,
                     tree,
                     step=step,
@@ -74,14 +84,14 @@ class Runs(Destination):
             except Conflict:
                 if self.find(f"{run}@{step}") is None:
                     raise
-        # What the run resumes from outlasts a save that is no part of its training.
+        # A save that goes aside does not release the checkpoint that the job resumes from.
         held = {saved.ref, *(old.ref for old in previous if aside and old.run == self.run)}
         if number and fitting and metrics:
             # The run's own checkpoint of this step has the same weights, and `run@best` needs it.
             held.add(self.vault.tag(f"{self.run}@{step}", tag).ref)
             self.vault.label(f"{self.run}@{step}", metrics=metrics)
         write_pointer(path, saved)
-        # The previous ones go last, so that the path has a checkpoint at every moment.
+        # The path's earlier checkpoints go last, so that the path has a checkpoint at every moment.
         self._release([old for old in previous if old.ref not in held], tag)
         return saved
 

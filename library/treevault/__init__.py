@@ -12,6 +12,8 @@ from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from treevault.adapters.lazy import LazyArray
+from treevault.loading.lazy import at
 from treevault.objects.markers import PerRank
 from treevault.objects.opaque import Opaque
 from treevault.objects.partition import PartitionSpec
@@ -46,6 +48,7 @@ __all__ = [
     "Damaged",
     "Forbidden",
     "InvalidInput",
+    "LazyArray",
     "NotFound",
     "Opaque",
     "PartitionSpec",
@@ -62,6 +65,7 @@ __all__ = [
     "Unsupported",
     "Vault",
     "Zero",
+    "at",
     "attrs",
     "open",
     "recover",

@@ -1,5 +1,6 @@
 """`ls` and `show`."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import TYPE_CHECKING, Annotated, Any
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from treevault.analysis.outline import Row
     from treevault_schemas.runs.checkpoints import Checkpoint
     from treevault_schemas.runs.listing import Run
+    from treevault_schemas.store import Store
 
 _METRIC_COLUMNS = 6
 
@@ -45,6 +47,10 @@ def show(
     *,
     path: Subtree = "",
     depth: Annotated[int | None, typer.Option(min=1, help="Show this many levels.")] = None,
+    index: Annotated[
+        str | None,
+        typer.Option("--slice", metavar="INDEX", help="Print these values of the array at --path."),
+    ] = None,
     vault: Location,
     catalog: Catalog = None,
     json: AsJson = False,
@@ -54,6 +60,8 @@ def show(
     from treevault_schemas.tree.paths import locate
 
     with open_vault(vault, catalog) as opened:
+        if index is not None:
+            return _print_slice(opened.store, ref, path, index, json)
         inspection = opened.inspect(ref)
     checkpoint = inspection.checkpoint
     place, tree = locate(inspection.content.tree, path)
@@ -87,6 +95,25 @@ def show(
     if files:
         say("")
         print_table(["file", ">size"], [[name, display.size(size)] for name, size in files.items()])
+
+
+def _print_slice(store: "Store", ref: str, path: str, index: str, as_json: bool) -> None:
+    import numpy as np
+
+    from treevault.formats import FORMATS
+    from treevault.formats.view import View
+    from treevault.transfer.reader import Reader
+    from treevault_schemas.runs.refs import parse_ref
+    from treevault_schemas.tree.dtypes import numpy_dtype
+
+    with Reader(store, parse_ref(ref)) as reader:
+        if as_json:
+            sys.stdout.buffer.writelines(FORMATS["json"].write(reader, path, index))
+            return print()
+        view = View(reader, path, index)
+        form, data = view.tree.form, b"".join(next(view.contents([view.tree])))
+    say(str(form), "cyan")
+    print(np.ndarray(form.shape, numpy_dtype(form.dtype), data))
 
 
 def _print_runs(runs: Sequence["Run"]) -> None:

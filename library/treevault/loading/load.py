@@ -1,14 +1,17 @@
 """One load, from a leased checkpoint to the tree that the caller gets."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 from treevault.loading.agreement import Team, agreed
+from treevault.loading.lazy import OpenCheckpoint
 from treevault.loading.match import Matcher
 from treevault.loading.options import Options
 from treevault.loading.rebuild import Plan, Rebuilder
 from treevault.loading.rename import renamed
+from treevault.loading.transform import Transformer, TransformFailed
 from treevault.objects.companions import together
 from treevault.transfer.cycle_collector import collector_paused
 from treevault.transfer.progress import progress
@@ -17,7 +20,9 @@ from treevault_schemas.errors import InvalidInput, TreeMismatch, TreevaultError
 from treevault_schemas.runs.refs import Ref
 from treevault_schemas.store import Store
 from treevault_schemas.tree.nodes import Tree
-from treevault_schemas.tree.paths import locate, path_text
+from treevault_schemas.tree.paths import locate
+
+_PARTLY_WRITTEN = "The target is partly written: load into it again before using it."
 
 
 def load(
@@ -30,10 +35,20 @@ def load(
     rank_timeout: float = 600,
     process_group: Any = None,
 ) -> Any:
-    (template, in_place), path = template_of(like, into), path_text(path)
+    template, in_place = template_of(like, into)
     opened = agreed(store, ref, path, template, process_group, rank_timeout)
     with collector_paused(), opened as (reader, team):
         return load_from(reader, path, template, in_place, options, team)
+
+
+def load_lazily(store: Store, ref: Ref, path: str, options: Options) -> tuple[OpenCheckpoint, Any]:
+    """Return the lazy tree, and the open checkpoint that its arrays keep alive."""
+    with collector_paused(), ExitStack() as on_failure:
+        reader = on_failure.enter_context(Reader(store, ref, always_lease=True))
+        opened = OpenCheckpoint(reader, options)
+        tree = opened.tree(_subtree(reader, path, options)[1])
+        on_failure.pop_all()
+        return opened, tree
 
 
 def template_of(like: Any, into: Any) -> tuple[Any, bool]:
@@ -52,41 +67,48 @@ def load_from(
     team: Team | None = None,
 ) -> Any:
     """Load the subtree at `path` of an open checkpoint; as it was saved, if `template` is None."""
-    path, saved = locate(reader.content.tree, path)
-    if options.rename is not None:
-        saved = renamed(saved, path, options.rename, reader.content.types)
+    path, saved = _subtree(reader, path, options)
     rebuilder = Rebuilder(reader.content.types, options, template)
     if template is None:
+        if options.transform:
+            raise InvalidInput("transform= fills a template; pass like= or into=, or lazy=True")
         if team:
             team.take_all(saved, path)
-        return _run(reader, rebuilder, rebuilder.rebuild(saved, path))
-    matcher = Matcher(rebuilder, in_place, partial(_fill_now, reader))
-    matcher.unpaired.for_others = [] if team else None
-    with together(template, saved), matcher.unpaired.something_must_match(path, "the template"):
-        plan = matcher.match(saved, template, path)
+        return _read_and_build(reader, rebuilder, rebuilder.rebuild(saved, path))
+    with _reporting_partial_writes(rebuilder):
+        transformer = Transformer(reader, rebuilder, path, saved) if options.transform else None
+        matcher = Matcher(rebuilder, in_place, partial(_fill_now, reader), transformer)
+        unpaired = matcher.unpaired
+        unpaired.for_others = [] if team else None
+        with (
+            together(template, saved),
+            unpaired.something_must_match(path, "the template"),
+            transformer.at_work(unpaired) if transformer else nullcontext(),
+        ):
+            plan = matcher.match(saved, template, path)
 
-    def check() -> None:
-        matcher.unpaired.explain()
-        _raise_faults(reader, rebuilder)
+        def check() -> None:
+            unpaired.explain()
+            _raise_faults(reader, rebuilder)
 
-    def check_with_team() -> None:
-        check()  # This rank's own faults go first, so that no other rank begins to write.
-        if team:
-            left_out = matcher.unpaired.for_others or ()
-            matcher.unpaired.on_no_rank(team.unaccounted(saved, path, left_out))
-            check()
+        def check_with_team() -> None:
+            check()  # This rank's own faults go first, so that no other rank begins to write.
+            if team:
+                unpaired.on_no_rank(team.unaccounted(saved, path, unpaired.for_others or ()))
+                check()
 
-    def build() -> Any:
-        result = plan()
-        check_with_team()  # A module with loading code of its own finds its misfits only now.
-        return result
+        def build() -> Any:
+            rebuilder.pending.touched |= in_place
+            result = plan()
+            check_with_team()  # A module with loading code of its own finds its misfits only now.
+            return result
 
-    check()
-    for place, cause in rebuilder.pending.conflicts(reader):
-        rebuilder.fault(place, TreeMismatch(cause))
-    check_with_team()
-    result = _run(reader, rebuilder, build, in_place)
-    matcher.unpaired.log(reader.checkpoint.ref)
+        check()
+        for place, cause in rebuilder.pending.conflicts(reader):
+            rebuilder.fault(place, TreeMismatch(cause))
+        check_with_team()
+        result = _read_and_build(reader, rebuilder, build)
+    unpaired.log(reader.checkpoint.ref)
     return result
 
 
@@ -94,7 +116,14 @@ def load_subtrees(reader: Reader, subtrees: Sequence[tuple[str, Tree]]) -> list[
     """Load several (path, subtree) pairs of an open checkpoint as they were saved, in one read."""
     rebuilder = Rebuilder(reader.content.types, Options())
     plans = [rebuilder.rebuild(tree, path) for path, tree in subtrees]
-    return list(_run(reader, rebuilder, lambda: [plan() for plan in plans]))
+    return list(_read_and_build(reader, rebuilder, lambda: [plan() for plan in plans]))
+
+
+def _subtree(reader: Reader, path: str, options: Options) -> tuple[str, Tree]:
+    path, saved = locate(reader.content.tree, path)
+    if options.rename is not None:
+        saved = renamed(saved, path, options.rename, reader.content.types)
+    return path, saved
 
 
 def _fill_now(reader: Reader, saved: Tree, path: str, array: Any) -> None:
@@ -113,18 +142,23 @@ def _raise_faults(reader: Reader, rebuilder: Rebuilder) -> None:
         raise errors[0].at_each(f"{ref} cannot be loaded", causes)
 
 
-def _run(reader: Reader, rebuilder: Rebuilder, plan: Plan, in_place: bool = False) -> Any:
+def _read_and_build(reader: Reader, rebuilder: Rebuilder, plan: Plan) -> Any:
     _raise_faults(reader, rebuilder)
-    touched = rebuilder.pending.overwrites
+    with progress(f"loading {reader.checkpoint.ref}", rebuilder.pending.nbytes) as reader.progress:
+        rebuilder.pending.read(reader)
+    reader.progress = None  # What a module reads while it loads was not counted.
+    return plan()
+
+
+@contextmanager
+def _reporting_partial_writes(rebuilder: Rebuilder) -> Iterator[None]:
     try:
-        with progress(
-            f"loading {reader.checkpoint.ref}", rebuilder.pending.nbytes
-        ) as reader.progress:
-            rebuilder.pending.read(reader)
-        touched, reader.progress = in_place, None
-        return plan()
+        yield
+    except TransformFailed as failed:
+        if rebuilder.pending.touched:
+            failed.error.add_note(_PARTLY_WRITTEN)
+        raise failed.error from failed.error.__cause__
     except TreevaultError as error:
-        if not touched:
+        if not rebuilder.pending.touched:
             raise
-        message = f"{error}\nThe target is partly written: load into it again before using it."
-        raise type(error)(message, path=error.path) from error
+        raise type(error)(f"{error}\n{_PARTLY_WRITTEN}", path=error.path) from error

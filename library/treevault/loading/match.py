@@ -8,7 +8,7 @@ from operator import is_
 from typing import Any
 
 from treevault.loading.foreign import Respeller, unboxed, unwrapped
-from treevault.loading.match_leaf import ABSENT, KEPT, LeafMatcher, summary
+from treevault.loading.match_leaf import ABSENT, KEPT, TRANSFORM_ADVICE, LeafMatcher, summary
 from treevault.loading.match_marker import MARKERS, is_same_container, match_marker
 from treevault.loading.match_node import (
     check_one_value,
@@ -20,6 +20,7 @@ from treevault.loading.match_node import (
 from treevault.loading.optimizer_ids import for_plain_template
 from treevault.loading.rebuild import Plan, Rebuilder, constant
 from treevault.loading.statics import context_differences, static_differences
+from treevault.loading.transform import Transformer
 from treevault.loading.unpaired import Unpaired
 from treevault.objects.codecs import NodeCodec, Parts
 from treevault.objects.flatten import Splitter, flatten_static
@@ -51,8 +52,14 @@ class _Shared:
 
 
 class Matcher:
+    """Walks a template and the stored tree together, and plans each part of the result."""
+
     def __init__(
-        self, rebuilder: Rebuilder, in_place: bool, fill_now: Callable[[Tree, str, Any], None]
+        self,
+        rebuilder: Rebuilder,
+        in_place: bool,
+        fill_now: Callable[[Tree, str, Any], None],
+        transformer: Transformer | None = None,
     ) -> None:
         self.rebuilder, self.in_place, self.fill_now = rebuilder, in_place, fill_now
         self.splitter = Splitter()
@@ -60,6 +67,8 @@ class Matcher:
         self.unpaired = Unpaired(rebuilder)
         self.tracked_paths: set[str] = set()
         self._respeller = Respeller(self.splitter, rebuilder.types)
+        self._transformer = transformer
+        self._left_over = transformer.left_over if transformer else self.unpaired.only_in_checkpoint
         self._shared: dict[int, _Shared] = {}
 
     def match(self, saved: Tree, template: Any, path: str, depth: int = 0) -> Plan:
@@ -91,6 +100,10 @@ class Matcher:
             codec, Parts([plan() for plan in plans], keys, saved.named, context), path
         )
 
+    def transformed(self, path: str, target: Any) -> Plan | None:
+        """Plan an array of the template from what `transform=` returns for it, if anything."""
+        return self._transformer.plan(path, target, self.leaves) if self._transformer else None
+
     def _match(self, saved: Tree, template: Any, path: str, depth: int) -> Plan:
         if type(template) in MARKERS and saved is not KEPT:
             return match_marker(self, saved, template, path, depth)
@@ -100,6 +113,12 @@ class Matcher:
         framework = self.splitter.framework_for(type(template))
         if framework or type(template) is Zero:
             saved = unboxed(saved)
+            if self._transformer and (plan := self.transformed(path, template)):
+                self.unpaired.note_array(path, tuple(template.shape), is_saved=True)
+                self.unpaired.note_supplied()
+                if _is_node(saved):
+                    self._left_over(path, saved, False)
+                return plan
             self.unpaired.note_array(path, tuple(template.shape), saved is not ABSENT)
             if framework is None:
                 return self.leaves.zero(saved, template, path)
@@ -107,7 +126,7 @@ class Matcher:
                 return self.leaves.array(saved, template, framework, path)
         if codec is None:
             saved = unwrapped(saved)
-            self.unpaired.note_leaf(saved is not ABSENT)
+            self.unpaired.note_leaf(saved is not ABSENT, is_state=type(template) in (int, float))
             if type(saved) is Value and self._supplies(saved, template):
                 return constant(template)
             return self.leaves.scalar(saved, template, path)
@@ -134,7 +153,7 @@ class Matcher:
             shared = self._shared.setdefault(id(template), _Shared(template, saved, path, plan))
             shared.saved, shared.path, shared.plan = saved, path, plan
         elif saved is ABSENT or saved is KEPT:
-            self.unpaired.note_shared()
+            self.unpaired.note_supplied()
         elif not same_values(shared.saved, saved):
             raise TreeMismatch(
                 f"it is tied to {shared.path} in the target, but their saved values differ"
@@ -153,11 +172,16 @@ class Matcher:
         if saved is not ABSENT and saved is not KEPT:
             saved = self._respeller.respell(saved, template, codec, wanted)
             if saved is not KEPT and not _is_node(saved):
-                raise TreeMismatch(f"saved {summary(saved)}, template {codec.name}")
+                return self._not_a_container(saved, template, codec, path, depth)
         if not _is_node(saved):
+            settings = _settings(codec, template)
             plans = [
-                self.match(saved, child, path + entry(wanted, index), depth + 1)
-                for index, child in enumerate(parts.children)
+                self.match(
+                    KEPT if key in settings else saved, child, path + entry(wanted, i), depth + 1
+                )
+                for i, (key, child) in enumerate(
+                    zip(self._keys(wanted), parts.children, strict=True)
+                )
             ]
             return partial(self._build, template, codec, parts, plans, path)
         if codec.adopt or codec.context_from == "both":
@@ -179,6 +203,18 @@ class Matcher:
             context = loaded_context(saved, wanted, codec, parts, self.rebuilder)
         return partial(self._build, template, codec, parts, plans, path, context=context)
 
+    def _not_a_container(
+        self, saved: Tree, template: Any, codec: NodeCodec, path: str, depth: int
+    ) -> Plan:
+        """A leaf was saved where the template has a container, as for layers that were stacked."""
+        can_convert = form_of(saved) and not codec.adopt
+        if not (can_convert and self._transformer):
+            advice = f"; {TRANSFORM_ADVICE}" if can_convert else ""
+            raise TreeMismatch(f"saved {summary(saved)}, template {codec.name}{advice}")
+        self._left_over(path, saved, False)
+        with self.unpaired.only_in_template(path):
+            return self._container(ABSENT, template, codec, path, depth)
+
     def _checking_weights(self, template: Any, path: str) -> AbstractContextManager[None]:
         if not is_state_dict(template) or path in self.tracked_paths:
             return nullcontext()
@@ -194,9 +230,7 @@ class Matcher:
         self, saved: Node, template: Any, codec: NodeCodec, wanted: Node, path: str, depth: int
     ) -> list[Plan]:
         places = {key: index for index, key in enumerate(self._keys(saved))}
-        listers = filter(None, (codec.settings, codec.static_fields))
-        settings = {repr(key) for lister in listers for key in lister(template)}
-        plans = []
+        settings, plans = _settings(codec, template), []
         for index, (key, child) in enumerate(zip(self._keys(wanted), wanted.children, strict=True)):
             below = path + entry(wanted, index)
             stored = saved.children[places.pop(key)] if key in places else ABSENT
@@ -210,7 +244,7 @@ class Matcher:
                 plans.append(self.match(stored, child, below, depth + 1))
         for index in places.values():
             below = path + entry(saved, index)
-            self.unpaired.only_in_checkpoint(below, saved.children[index], not wanted.children)
+            self._left_over(below, saved.children[index], not wanted.children)
         return plans
 
     def _has_same_keys(self, saved: Node, wanted: Node) -> bool:
@@ -243,6 +277,12 @@ class Matcher:
 
     def _keys(self, node: Node) -> list[str]:
         return spelled_keys(node, self.rebuilder, self.splitter)
+
+
+def _settings(codec: NodeCodec, template: Any) -> set[str]:
+    """Spell the keys of the template's children that are no state, and stay as they are."""
+    listers = filter(None, (codec.settings, codec.static_fields))
+    return {repr(key) for lister in listers for key in lister(template)}
 
 
 def _is_node(saved: Tree) -> bool:

@@ -1,11 +1,12 @@
-"""One stored leaf against one leaf of a template."""
+"""Matching one stored leaf with one leaf of a template: its shape, its dtype and its place."""
 
 from collections.abc import Hashable
 from typing import Any, Final
 
 import numpy as np
 
-from treevault.loading.pending import Values
+from treevault.adapters.lazy import LazyArray
+from treevault.loading.pending import Computed, Values
 from treevault.loading.rebuild import Plan, Rebuilder, constant
 from treevault.objects.codecs import Framework
 from treevault.objects.flatten import Splitter
@@ -23,6 +24,7 @@ ABSENT: Final[Tree] = object()
 """Stands for the saved side of a path that only the template has."""
 KEPT: Final[Tree] = object()
 """Stands for the saved side of a part of the template that is no state, and stays as it is."""
+TRANSFORM_ADVICE = "transform= can resize, stack, fuse or transpose saved arrays"
 _NUMBERS = (bool, int, float, complex)
 
 
@@ -68,7 +70,7 @@ class LeafMatcher:
         if isinstance(values, Array) and values.form.framework == form.framework:
             form = form._replace(weak_type=values.form.weak_type)
         converted = self._rebuilder.converted(form)
-        like = template if converted is form else None
+        like = template if converted is form and type(template) is not LazyArray else None
         return self._pending.new(values, converted, like, _owner(template, framework, form))
 
     def zero(self, saved: Tree, template: Zero, path: str) -> Plan:
@@ -128,17 +130,25 @@ class LeafMatcher:
         dtype = numpy_dtype(wanted.dtype)
         if saved is ABSENT:
             return np.zeros((), dtype)
-        misfit = f"saved {summary(saved)}, template {wanted}"
+        if type(saved) is Array and saved.form[:2] == wanted[:2]:
+            return saved
+        is_computed = type(saved) is Computed
+        form = saved.form if is_computed else form_of(saved)
+        what = f"transform= gave {form}" if is_computed else f"saved {summary(saved)}"
+        misfit = f"{what}, template {wanted}"
         if type(saved) in _NUMBERS and not wanted.shape and wanted.dtype in NUMERIC:
             return self._number(saved, wanted, misfit)
-        form = form_of(saved)
         if form is None or form.shape != wanted.shape:
-            raise TreeMismatch(misfit)
+            can_convert = form is not None and not self._options.transform
+            raise TreeMismatch(f"{misfit}; {TRANSFORM_ADVICE}" if can_convert else misfit)
         if form.dtype != wanted.dtype:
             if not _can_cast(form.dtype, wanted.dtype):
                 raise TreeMismatch(misfit)
             if not self._options.cast:
                 raise TreeMismatch(f"{misfit}; pass cast=True to convert it")
+        if is_computed:
+            with np.errstate(all="ignore"):
+                return saved.values.astype(dtype, copy=False)  # type: ignore[no-any-return]
         return saved if type(saved) is Array else np.zeros((), dtype)
 
     def _number(self, saved: Any, wanted: Form, misfit: str) -> NDArray:

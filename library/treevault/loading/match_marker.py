@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import starmap
 from typing import Any, Protocol
 
 from treevault.loading.match_leaf import ABSENT, LeafMatcher, summary
@@ -14,7 +15,7 @@ from treevault.objects.markers import AsSaved, Deferred, PerRank, Tracked
 from treevault.objects.stand_ins import needs_functions
 from treevault_schemas.errors import TreeMismatch, TreevaultError
 from treevault_schemas.tree.arrays import Array
-from treevault_schemas.tree.nodes import LIST, Node, Tree, descendants, form_of, map_leaves
+from treevault_schemas.tree.nodes import DICT, LIST, Node, Tree, descendants, form_of, map_leaves
 from treevault_schemas.tree.types import BUILT_IN
 
 MARKERS = (Tracked, PerRank, AsSaved, Deferred)
@@ -34,6 +35,8 @@ class Walk(Protocol):
 
     def match(self, saved: Tree, template: Any, path: str, depth: int) -> Plan: ...
 
+    def transformed(self, path: str, target: Any) -> Plan | None: ...
+
     def alongside(self, saved: Tree, current: Any, path: str, depth: int) -> Plan: ...
 
 
@@ -49,9 +52,17 @@ def match_marker(walk: Walk, saved: Tree, marker: Any, path: str, depth: int) ->
 
 
 def _tracked(walk: Walk, saved: Tree, tracked: Tracked, path: str, depth: int) -> Plan:
+    options = walk.rebuilder.options
+
+    def transforms(below: str, target: Any) -> bool:
+        return walk.transformed(path + below, target) is not None
+
+    if saved is ABSENT and options.transform and any(starmap(transforms, _arrays(walk, tracked))):
+        saved = Node(DICT, [], [])
     if saved is ABSENT:
-        arrays = _named_arrays(walk, tracked)
-        if arrays and walk.rebuilder.options.missing == "zeros":
+        listed = _arrays(walk, tracked) if options.missing != "keep" else []
+        arrays: Arrays = [(below, tuple(array.shape)) for below, array in listed]
+        if arrays and options.missing == "zeros":
             raise TreeMismatch(
                 'only in the template, and missing="zeros" cannot zero a tracked object that was '
                 'not saved at all; pass missing="keep" to leave it as it is'
@@ -60,9 +71,9 @@ def _tracked(walk: Walk, saved: Tree, tracked: Tracked, path: str, depth: int) -
             walk.unpaired.note_array(path + below, shape, is_saved=False)
         return constant(tracked)
     walk.tracked_paths.add(path)
-    options = walk.rebuilder.options
     extra = options.extra if walk.unpaired.for_others is None else "ignore"
-    rules = LoadRules(walk.in_place, options.missing, extra, options.cast)
+    asks = transforms if options.transform else None
+    rules = LoadRules(walk.in_place, options.missing, extra, options.cast, asks)
     with walk.unpaired.something_must_match(path, "this object", even_without_arrays=True):
         state = tracked.prepare(saved, rules)
         for below, cause in state.faults:
@@ -93,15 +104,12 @@ def _tracked(walk: Walk, saved: Tree, tracked: Tracked, path: str, depth: int) -
     return load if walk.in_place else filled
 
 
-def _named_arrays(walk: Walk, tracked: Tracked) -> Arrays:
-    """List the arrays of an object that was not saved here, so that the error can look for them."""
-    if tracked.live_arrays and walk.rebuilder.options.missing != "keep":
-        with suppress(Exception):  # The load fails anyway, with a better cause than this one.
-            return [
-                (f"[{key!r}]", tuple(value.shape))
-                for key, value in tracked.live_arrays().items()
-                if walk.splitter.framework_for(type(value))
-            ]
+def _arrays(walk: Walk, tracked: Tracked) -> list[tuple[str, Any]]:
+    """List the paths and the arrays at the top level of a tracked object that was not saved."""
+    with suppress(Exception):  # Some objects have no state before a load, or none by name.
+        if tracked.live_arrays:
+            items = tracked.live_arrays().items()
+            return [(f"[{k!r}]", v) for k, v in items if walk.splitter.framework_for(type(v))]
     return []
 
 
@@ -130,6 +138,8 @@ def _as_saved(walk: Walk, saved: Tree, template: AsSaved, path: str, depth: int)
     has_arrays, current = any(map(form_of, descendants(saved))), template.otherwise
     if has_arrays:
         walk.unpaired.note_array(path, None, is_saved=True)
+    if type(saved) is Array and (plan := walk.transformed(path, current)):
+        return plan
     if framework := walk.splitter.framework_for(type(template.beside)):
         return walk.leaves.beside(saved, template.beside, framework)
     if type(saved) is Array and (plan := walk.leaves.in_place_of(saved, current, walk.splitter)):

@@ -1,4 +1,4 @@
-"""How a load may differ from what was saved."""
+"""How a load may differ from what was saved. `Vault.load` describes each option."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -6,8 +6,14 @@ from typing import Any, Literal, TypeAlias, TypedDict
 
 from treevault_schemas.errors import InvalidInput
 
+FrameworkName: TypeAlias = Literal["numpy", "torch", "jax"]
+Missing: TypeAlias = Literal["error", "keep", "zeros"]
+Extra: TypeAlias = Literal["error", "ignore"]
+Unknown: TypeAlias = Literal["error", "opaque"]
 Rename: TypeAlias = Mapping[str, str | None] | Callable[[str], str | None]
 """From saved names to the template's: key prefixes, or a function of the path. None drops one."""
+Transform: TypeAlias = Callable[[str, Any, Any], Any]
+"""Takes a path of the template, the lazy checkpoint and the template's array there."""
 
 _CHOICES = {
     "framework": (None, "numpy", "torch", "jax"),
@@ -31,13 +37,14 @@ class LoadOptions(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Options:
-    framework: Literal["numpy", "torch", "jax"] | None = None
+    framework: FrameworkName | None = None
     device: Any = None
-    missing: Literal["error", "keep", "zeros"] = "error"
-    extra: Literal["error", "ignore"] = "error"
+    missing: Missing = "error"
+    extra: Extra = "error"
     cast: bool = False
     rename: Rename | None = None
-    unknown: Literal["error", "opaque"] = "error"
+    unknown: Unknown = "error"
+    transform: Transform | None = None
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -48,6 +55,10 @@ class Options:
             raise InvalidInput(
                 "rename is a dict from key prefixes to new ones or None, or a function of the "
                 f"path, not {self.rename!r:.200}"
+            )
+        if not (self.transform is None or callable(self.transform)):
+            raise InvalidInput(
+                f"transform is a function of (path, saved, target), not {self.transform!r:.200}"
             )
 
 

@@ -3,30 +3,38 @@
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from treevault.loading.overlaps import Written, conflicts
 from treevault.objects.adapters import adapter, framework_named
 from treevault.objects.codecs import Destination, Framework
-from treevault.transfer.boxes import Selection, Slices, pieces, shape_of, view
+from treevault.transfer.boxes import Selection, Slices, pieces, view
 from treevault.transfer.plan import Sink, Target
 from treevault.transfer.reader import Reader
-from treevault.transfer.sources import as_raw
-from treevault_schemas.chunks.chunk import CHUNK_SIZE
+from treevault.transfer.sources import as_raw, bytes_of
+from treevault_schemas.chunks.chunk import CHUNK_SIZE, hash_of
 from treevault_schemas.errors import TreeMismatch
 from treevault_schemas.limits import KiB, MiB
 from treevault_schemas.tree.arrays import Array, Form
 from treevault_schemas.tree.dtypes import NDArray, numpy_dtype
 
-Values: TypeAlias = Array | NDArray
-"""A stored array, or one item that stands for all, such as a zero."""
+Values: TypeAlias = Array | NDArray | str
+"""A stored array; or values in memory, of which one item may stand for all, such as a zero; or the
+hash of values in memory that have been written and freed."""
 
 _STAGED_BYTES = 96 * MiB
 """So much host memory may wait to move to a device."""
 _OVERHEAD_BYTES = 16 * KiB
 """What each array counts for besides, since the views of very many small ones add up."""
+
+
+class Computed(NamedTuple):
+    """What `transform=` has returned in place of a stored array."""
+
+    form: Form
+    values: NDArray
 
 
 @dataclass(eq=False, slots=True)
@@ -37,7 +45,7 @@ class PendingArray:
     form: Form
     """The form of the resulting array, which need not be the stored one."""
     prepare: Callable[[Any], Destination]
-    """Gives the memory, given `like`. PendingArrays of one form share it, since closures add up."""
+    """Gives the memory, given `like`. Arrays of one form share the function, to save memory."""
     like: Any
     result: Any = None
 
@@ -54,6 +62,8 @@ class PendingArrays:
         self._allocators: dict[Form, Callable[[Any], Destination]] = {}
         self._forms: dict[Form, Form] = {}
         self._overlap = False
+        self.touched = False
+        """Whether writing into the program's own arrays has begun."""
 
     @property
     def nbytes(self) -> int:
@@ -61,22 +71,27 @@ class PendingArrays:
             pending.form.nbytes for pending in self._pending if type(pending.values) is Array
         )
 
-    @property
-    def overwrites(self) -> bool:
-        return bool(self._overwritten)
+    def allocator(self, form: Form, like: Any = None) -> Callable[[Any], Destination]:
+        """Check that such an array can be made, and return the function that makes one."""
+        if form.framework == "bytes":
+            return partial(_bytes_destination, form)
+        known = self._allocators.get(form)
+        if like is not None or known is None:
+            framework = framework_named(form.framework)
+            framework.check(form, like, self._device)
+            if known is None:
+                known = partial(framework.allocate, form, device=self._device)
+                self._allocators[form] = known
+        return known
 
     def new(
         self, values: Values, form: Form, like: Any = None, owner: Hashable = None
     ) -> Callable[[], Any]:
         """Ask for a new array. Those that were saved tied and have one `owner` share memory."""
+        prepare = self.allocator(form, like)
         if form.framework == "bytes":
-            return self._add(values, form, _bytes_destination, form)
+            return self._add(values, form, prepare, like)
         framework = framework_named(form.framework)
-        if like is not None or form not in self._allocators:
-            framework.check(form, like, self._device)
-        prepare = self._allocators.setdefault(
-            form, partial(framework.allocate, form, device=self._device)
-        )
         # JAX programs share arrays freely, since none can change. Elsewhere that would be a tie.
         if type(values) is not Array or (values.form.framework == "jax" != form.framework):
             return self._add(values, form, prepare, like)
@@ -118,11 +133,25 @@ class PendingArrays:
                 Written(path, pending.form, region, partial(self._try_out, reader, pending))
                 for pending, path in self._overwritten.values()
                 if pending.form.nbytes
+                and type(pending.values) is not str
                 and (region := adapter(pending.form.framework).region_of(pending.like))
             )
         )
 
+    def free_computed(self, write: bool) -> None:
+        """Free the values that are in memory. Without `write` the load is going to fail."""
+        for pending in self._pending:
+            if isinstance(values := pending.values, np.ndarray) and values.ndim:
+                if write:
+                    self.touched |= bool(self._overwritten)
+                    destination = pending.prepare(pending.like)
+                    fill_from(values, destination, pending.form)
+                    pending.result = destination.finish()
+                pending.values = _digest(values)
+
     def read(self, reader: Reader) -> None:
+        self.touched |= bool(self._overwritten)
+        self._pending = [pending for pending in self._pending if type(pending.values) is not str]
         # Patches that were applied to overlapping targets would be applied twice.
         lasting = (
             {pending for pending, _ in self._overwritten.values()}
@@ -149,8 +178,8 @@ class PendingArrays:
         self._overlap = True
         if isinstance(pending.values, Array):
             reader.fill([target(pending.values, pending.form.dtype, scratch, None)])
-        else:
-            _spread(pending.values, scratch, pending.form, None)
+        elif isinstance(pending.values, np.ndarray):
+            fill_from(pending.values, Destination(((scratch, None),), object), pending.form)
 
     def _add(
         self, values: Values, form: Form, prepare: Callable[[Any], Destination], like: Any
@@ -165,16 +194,16 @@ class PendingArrays:
 def _targets(
     arrays: Iterator[PendingArray], unfinished: list[tuple[PendingArray, Callable[[], Any]]]
 ) -> Iterator[Target]:
-    """Prepare one pending after the other, until enough memory is waiting for a device."""
+    """Prepare one array after the other, until enough memory is waiting for a device."""
     staged = 0
     for pending in arrays:
         destination, values = pending.prepare(pending.like), pending.values
         unfinished.append((pending, destination.finish))
-        for out, selection in destination.parts:
-            if isinstance(values, Array):
+        if isinstance(values, Array):
+            for out, selection in destination.parts:
                 yield target(values, pending.form.dtype, out, selection)
-            else:
-                _spread(values, out, pending.form, selection)
+        elif isinstance(values, np.ndarray):
+            fill_from(values, destination, pending.form)
         staged += destination.staged + _OVERHEAD_BYTES
         if staged >= _STAGED_BYTES:
             return
@@ -193,12 +222,14 @@ def _assign(out: NDArray | Sink, index: Slices, values: NDArray) -> None:
         out[index] = values
 
 
-def _spread(item: NDArray, out: NDArray | Sink, form: Form, selection: Selection | None) -> None:
-    if item.itemsize:
-        for piece in pieces(
-            form.shape if selection is None else shape_of(selection), CHUNK_SIZE // item.itemsize
-        ):
-            _assign(out, piece, item)
+def fill_from(values: NDArray, destination: Destination, form: Form) -> None:
+    """Copy values that are in memory, and have the form's dtype, into a destination."""
+    for out, selection in destination.parts if values.itemsize else ():
+        part = np.broadcast_to(values, form.shape)
+        if selection is not None:
+            part = view(part, (slice(axis.start, axis.stop) for axis in selection))
+        for piece in pieces(part.shape, CHUNK_SIZE // values.itemsize):
+            _assign(out, piece, view(part, piece))
 
 
 @dataclass(frozen=True)
@@ -215,7 +246,7 @@ class _Cast:
         _assign(self.out, index, converted)
 
 
-def _bytes_destination(form: Form) -> Destination:
+def _bytes_destination(form: Form, like: Any) -> Destination:
     array = np.empty(form.shape, np.uint8)
     return Destination(((array, None),), array.tobytes, array.nbytes)
 
@@ -223,8 +254,8 @@ def _bytes_destination(form: Form) -> Destination:
 def _equal(first: Values, second: Values) -> bool:
     if isinstance(first, Array) and isinstance(second, Array):
         return first is second or first.same_bytes(second)
-    return (
-        not isinstance(first, Array)
-        and not isinstance(second, Array)
-        and first.tobytes() == second.tobytes()
-    )
+    return Array not in (type(first), type(second)) and _digest(first) == _digest(second)
+
+
+def _digest(values: Any) -> str:
+    return values if type(values) is str else hash_of(bytes_of(values))

@@ -95,23 +95,26 @@ class Rebuilder:
                 path, f"the stored data does not make a {codec.name}: {error}"
             ) from error
 
+    def open_node(self, node: Node) -> tuple[NodeCodec, Parts]:
+        """Return a stored node's codec, and its keys and context as Python objects."""
+        codec = self._codec(node.type)
+        keys = node.keys
+        if keys and not all(type(key) is str for key in keys):
+            keys = [self.value(key) for key in keys]
+        return codec, Parts([], keys, node.named, self.context(codec, node))
+
+    def opaque(self, node: Node, children: list[Any]) -> Opaque:
+        types = self._descriptions({node.type} | type_names(tuple(node.keys or ())))
+        return Opaque(node.type, replace(node, children=children), types)
+
     def _node(self, node: Node, path: str, convert: bool, owner: Hashable) -> Plan:
         try:
-            codec = self._codec(node.type)
-            parts = Parts(
-                [],
-                node.keys and [self.value(key) for key in node.keys],
-                node.named,
-                self.context(codec, node),
-            )
+            codec, parts = self.open_node(node)
         except InvalidInput as error:
-            plans = self.children(node, path, convert, owner)
+            plans = self.children(node, path, convert, owner)  # Their faults are reported too.
             if not (isinstance(error, UnknownType) and self.options.unknown == "opaque"):
                 raise
-            types = self._descriptions({node.type} | type_names(tuple(node.keys or ())))
-            return lambda: Opaque(
-                node.type, replace(node, children=[plan() for plan in plans]), types
-            )
+            return lambda: self.opaque(node, [plan() for plan in plans])
         is_one_value = codec.adopt is not None or codec.context_from == "both"
         plans = self.children(node, path, convert and not is_one_value, owner)
         return lambda: self.build(codec, parts._replace(children=[plan() for plan in plans]), path)

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import combinations, islice, takewhile
 
+from treevault.loading.match_leaf import TRANSFORM_ADVICE
 from treevault.loading.rebuild import Rebuilder
 from treevault.objects.state_dicts import WRAPPERS
 from treevault_schemas.errors import TreeMismatch
@@ -49,15 +50,16 @@ class Unpaired:
         self._faults, self._options = rebuilder.faults, rebuilder.options
         self._tally = _Tally()
         self._unsaved: Arrays = []
-        self._shared = 0
+        self._supplied = self._unsaved_numbers = 0
         self.statics: list[str] = []
         """The static values in which the template differs from the checkpoint, for the log."""
         self._resized: list[str] = []
         self.for_others: list[str] | None = None
         """In a collective load, the saved paths that this rank leaves for the other ranks."""
 
-    def note_leaf(self, is_saved: bool) -> None:
+    def note_leaf(self, is_saved: bool, is_state: bool = False) -> None:
         self._tally.paired += is_saved
+        self._unsaved_numbers += is_state and not is_saved
 
     def note_array(self, path: str, shape: Shape | None, is_saved: bool) -> None:
         self._tally.arrays += 1
@@ -68,16 +70,17 @@ class Unpaired:
     def note_resized(self, path: str, saved_by: int, loaded_by: int) -> None:
         self._resized.append(f"{path} (saved by {saved_by} ranks, loaded by {loaded_by})")
 
-    def note_shared(self) -> None:
-        """Count a part of the template that was not saved here, but loads from another path."""
-        self._shared += 1
+    def note_supplied(self) -> None:
+        """Count a part of the template that loads from another path, or from `transform=`."""
+        self._supplied += 1
 
     @contextmanager
     def only_in_template(self, path: str) -> Iterator[None]:
         """Wraps the walk over a part of the template that the checkpoint lacks."""
-        first, shared = len(self._unsaved), self._shared
+        first, supplied, numbers = len(self._unsaved), self._supplied, self._unsaved_numbers
         yield
-        if self._shared == shared or len(self._unsaved) > first:
+        lacks_some = len(self._unsaved) > first or self._unsaved_numbers > numbers
+        if lacks_some or self._supplied == supplied:
             advice = 'pass missing="keep" to leave it as it is'
             self._add(_Place(path, True, self._unsaved[first:], advice), self._options.missing)
 
@@ -138,10 +141,16 @@ class Unpaired:
         """Word the faults, now that both sides are known."""
         places = self._tally.places
         hints = _hints(places) if self._faults else {}
+        # Arrays that are left over on both sides may be the same weights in another arrangement.
+        sides = {place.in_template for place in places if place.arrays and place not in hints}
+        rearranged = len(sides) == 2 and not self._options.transform
         for place in places:
             if place.fault is not None:
                 side = "only in the template" if place.in_template else "only in the checkpoint"
-                cause = "; ".join(filter(None, [side, hints.get(place, place.advice)]))
+                advice = [hints.get(place, place.advice)]
+                if rearranged and place.in_template and place.arrays and place not in hints:
+                    advice.insert(0, TRANSFORM_ADVICE)
+                cause = "; ".join(filter(None, [side, *advice]))
                 self._faults[place.fault] = place.path, TreeMismatch(cause)
 
     def log(self, ref: str) -> None:

@@ -10,6 +10,7 @@ from treevault_schemas.errors import InvalidInput, UnknownType
 LIBRARIES = {
     "builtins": "treevault.adapters.standard",
     "numpy": "treevault.adapters.numpy",
+    "treevault": "treevault.adapters.lazy",
     "optax": "treevault.adapters.optax",
     "flax": "treevault.adapters.flax",
     "equinox": "treevault.adapters.equinox",

@@ -9,7 +9,7 @@ from treevault.transfer.boxes import Selection
 from treevault.transfer.plan import Sink
 from treevault.transfer.sources import Source
 from treevault_schemas.tree.arrays import Form, Shape, Sharded
-from treevault_schemas.tree.dtypes import NDArray
+from treevault_schemas.tree.dtypes import NDArray, numpy_dtype
 from treevault_schemas.tree.nodes import Tree
 from treevault_schemas.tree.scalars import Json, Scalar
 from treevault_schemas.tree.types import Description
@@ -163,6 +163,8 @@ class LoadRules(NamedTuple):
     missing: str
     extra: str
     cast: bool
+    transforms: Callable[[str, Any], bool] | None = None
+    """Offers an array, with its path below the object, to `transform=`. True if it is supplied."""
 
 
 class UnpairedKeys(NamedTuple):
@@ -213,6 +215,8 @@ class Adapter:
     """Makes a codec for a class that has no other, given the name that the class goes by."""
     refine: Callable[[NodeCodec], NodeCodec] = lambda codec: codec
     """Adds what the library knows of a class to the codec that was found for it."""
+    dtype_named: Callable[[str], Any] = numpy_dtype
+    """Gives the framework's own dtype for a stored dtype's name."""
     region_of: Callable[[Any], Region | None] = lambda array: None
     """Locates one of the framework's writable arrays."""
     state_of: Callable[[Any], Any] = lambda obj: None

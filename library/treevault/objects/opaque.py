@@ -12,7 +12,7 @@ from treevault_schemas.tree.types import Types
 class Opaque:
     """A node or a value whose class the program lacks. Saving it stores the original again.
 
-    A node's children are loaded as usual, and reached by field name, key or position.
+    A node's children are loaded as usual, and reached or replaced by field name, key or position.
     """
 
     type: str
@@ -29,6 +29,17 @@ class Opaque:
 
     def __getitem__(self, key: Any) -> Any:
         return self.children[key]
+
+    def __setitem__(self, key: Any, child: Any) -> None:
+        place = {known: place for place, known in enumerate(self.children)}[key]
+        assert isinstance(self.stored, Node)
+        self.stored.children[place] = child
+
+    def __getattr__(self, name: str) -> Any:
+        node = vars(self).get("stored")
+        if not (isinstance(node, Node) and node.named and name in (node.keys or ())):
+            raise AttributeError(f"this opaque node has no field {name!r}")
+        return self[name]
 
     def __repr__(self) -> str:
         inner = repr(self.children) if isinstance(self.stored, Node) else show(self.stored)

@@ -57,6 +57,8 @@ class Snapshots:
         self._memory = np.empty(0, np.uint8)
 
     def _keep(self, source: Source, size: int, copies: _Copies) -> Source:
+        if source.origin:
+            return source
         if size < SMALL_LEAF:
             return Source((b"".join(source.buffers),), borrowed=True)
         start = self._used
@@ -73,8 +75,8 @@ class Snapshots:
 
 def _sizes(form: Form, held: Captured) -> list[int]:
     if isinstance(held, Shards):
-        return [form._replace(shape=shape).nbytes for _, shape, _ in held.held]
-    return [form.nbytes]
+        return [form._replace(shape=shape).nbytes for _, shape, s in held.held if not s.origin]
+    return [] if held.origin else [form.nbytes]
 
 
 def _copy_in_parallel(copies: _Copies) -> None:

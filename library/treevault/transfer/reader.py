@@ -34,15 +34,28 @@ _SMALL_BYTES, _SMALL_CHUNKS = 8 * MiB, 8192
 class Reader:
     """Use it in a `with` block, from one thread at a time. Damage raises, naming the leaves."""
 
-    def __init__(self, store: Store, what: Ref | Manifest, shared_lease: str | None = None) -> None:
-        """A manifest that is at hand gets no lease, but keeps another process's alive."""
+    def __init__(
+        self,
+        store: Store,
+        what: Ref | Manifest,
+        shared_lease: str | None = None,
+        *,
+        always_lease: bool = False,
+    ) -> None:
+        """Lease the checkpoint that a ref names, or copy all of it if it is small.
+
+        A manifest that is at hand gets no lease, but keeps another process's `shared_lease` alive.
+        """
         self.store = store
         self.progress: Callable[[int], None] | None = None
         self.held: HeldChunks | None = None
         """Set by a follower, for which only what it lacks is fetched."""
         self._exits = ExitStack()
         self._copies: dict[Chunk, memoryview] = {}
-        manifest = what if isinstance(what, Manifest) else self._copy(what) or self._lease(what)
+        if isinstance(what, Manifest):
+            manifest = what
+        else:
+            manifest = (None if always_lease else self._copy(what)) or self._lease(what)
         self.shared_lease = shared_lease
         if shared_lease:
             self._exits.enter_context(renewing(store, shared_lease))

@@ -7,7 +7,18 @@ import numpy as np
 
 from treevault.transfer.boxes import pieces, view
 from treevault_schemas.chunks.chunk import CHUNK_SIZE, Buffer
+from treevault_schemas.runs.checkpoints import Checkpoint
+from treevault_schemas.store import Store
+from treevault_schemas.tree.arrays import Chunks
 from treevault_schemas.tree.dtypes import NDArray
+
+
+class Origin(NamedTuple):
+    """Where the bytes of a lazy array are stored. A lease keeps them there."""
+
+    store: Store
+    checkpoint: Checkpoint
+    chunks: Chunks
 
 
 class Source(NamedTuple):
@@ -21,6 +32,8 @@ class Source(NamedTuple):
     """Whether they are views of memory that exists anyway, so that holding many costs nothing."""
     stable: bool = False
     """Whether borrowed memory is treevault's own, which no thread of the program can change."""
+    origin: Origin | None = None
+    """Set if the bytes are stored already, and so never change. Iterating `buffers` reads them."""
 
 
 def bytes_of(array: NDArray) -> memoryview:

@@ -6,18 +6,18 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Self
 
-from treevault.transfer.sources import Source
+from treevault.transfer.sources import Origin, Source
 from treevault.transfer.threads import renewing, settle, workers
 from treevault_schemas.chunks.chunk import CHUNK_SIZE, SMALL_LEAF, Buffer, Chunk, Piece, chunk_hash
 from treevault_schemas.chunks.slots import Slots
-from treevault_schemas.errors import InvalidInput, TooLarge, TreevaultError
+from treevault_schemas.errors import InvalidInput, NotFound, TooLarge, TreevaultError
 from treevault_schemas.limits import DEFAULT_LIMITS, Limits, MiB
 from treevault_schemas.manifest.content import Content
 from treevault_schemas.manifest.files import file_form
-from treevault_schemas.runs.checkpoints import Checkpoint, Commit
+from treevault_schemas.runs.checkpoints import MAX_PARENTS, Checkpoint, Commit, as_ref
 from treevault_schemas.store import Store, Upload
 from treevault_schemas.tree.arrays import Array, Form, Shape, Shard, Sharded
 from treevault_schemas.tree.dtypes import numpy_dtype
@@ -78,6 +78,8 @@ class Writer:
         self._running: deque[tuple[Future[list[Chunk]], _Batch]] = deque()
         self._chunks: dict[Array, list[Chunk]] = {}
         self._sharded: list[tuple[Array, Sharded, list[tuple[Shape, Array]]]] = []
+        self._origins: dict[tuple[int, str], tuple[bool, str | None]] = {}
+        """For each lazy tree's checkpoint: whether it is in this store, and its ref as a parent."""
         self._begun = False
         self._exits = ExitStack()
 
@@ -130,6 +132,11 @@ class Writer:
             raise TooLarge(
                 f"the checkpoint passes the limit of {self.limits.checkpoint_bytes} bytes"
             )
+        if source.origin and self._is_here(source.origin):
+            if nbytes >= SMALL_LEAF:
+                self._slots.next(nbytes, start)  # The arrays after it keep their slots.
+            array.data = source.origin.chunks
+            return array
         if nbytes < SMALL_LEAF:
             data = b"".join(source.buffers)
             _check_size(form, nbytes, len(data))
@@ -180,6 +187,9 @@ class Writer:
 
     def commit(self, commit: Commit, content: Content) -> Checkpoint:
         assert self._upload
+        if not commit.parents:
+            parents = dict.fromkeys(ref for here, ref in self._origins.values() if here and ref)
+            commit = replace(commit, parents=tuple(parents)[:MAX_PARENTS])
         inline: list[Piece] = []
         if not self._begun and not self._large.pieces and self._small.nbytes <= SMALL_LEAF:
             # Asking what is stored would cost more than sending.
@@ -198,6 +208,21 @@ class Writer:
         """Flush, and leave the upload open on exit: whoever shares its id will commit it."""
         self.flush()
         self._begun = False
+
+    def _is_here(self, origin: Origin) -> bool:
+        """Tell whether the chunks of a lazy array lie in this store, so that none has to move."""
+        key = id(origin.store), origin.checkpoint.id
+        if key not in self._origins:
+            parent = None
+            with suppress(NotFound):  # It is another vault's, or was deleted under its lease.
+                parent = self.store.checkpoint(as_ref(origin.checkpoint)).pinned
+            # Another handle counts only if it sees the checkpoint: a folder copied by hand has the
+            # same id, but lacks the packs that were written afterwards.
+            here = origin.store is self.store or (
+                parent is not None and origin.store.summary().id == self.store.summary().id
+            )
+            self._origins[key] = here, parent
+        return self._origins[key][0]
 
     def _add(self, batch: _Batch, array: Array, piece: Piece, copied: int) -> None:
         batch.pieces.append(piece)

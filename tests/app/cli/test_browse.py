@@ -1,3 +1,5 @@
+import numpy as np
+
 import treevault
 
 
@@ -40,6 +42,14 @@ def test_show_takes_a_depth_and_a_path(cli, filled):
     assert cli("show", "gpt2", "--path", '["model"]["b"]', "--json").json["tree"] == [
         {"path": "['model']['b']", "dtype": "float64", "shape": [4], "nbytes": 32}
     ]
+
+
+def test_show_prints_a_slice(cli):
+    with treevault.open("checkpoints") as vault:
+        vault.save("run", {"model": {"fc.weight": np.arange(12).reshape(3, 4)}})
+    words = "show", "run", "--path", "model.fc.weight", "--slice"
+    assert cli(*words, "1:,::2").out == "int64[2, 2]\n[[ 4  6]\n [ 8 10]]\n"
+    assert cli(*words, "-1", "--json").json["$array"] == [8, 9, 10, 11]
 
 
 def test_show_has_the_line_of_descent_and_the_files(cli, filled):

@@ -54,7 +54,8 @@ def test_every_misfit_is_reported_before_anything_is_touched(local):
         local.load("run", into=target)
     assert [" ".join(line.split()) for line in str(error.value).splitlines()] == [
         "run@0 does not fit the template in 5 places:",
-        "['shape'] saved float32[2], template float32[3]",
+        "['shape'] saved float32[2], template float32[3]; transform= can resize, stack, fuse or "
+        "transpose saved arrays",
         "['dtype'] saved float32[2], template float16[2]; pass cast=True to convert it",
         "['new'] only in the template; pass missing=\"keep\" to leave it as it is",
         "['node'] saved builtins.list, template 1",

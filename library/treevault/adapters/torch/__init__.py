@@ -3,6 +3,8 @@
 Start with `arrays.py` for tensors, and with `tracking.py` for modules and optimizers.
 """
 
+from functools import partial
+
 import torch
 
 from treevault.adapters.torch import pytree, special, subclasses, tracking, values
@@ -19,6 +21,7 @@ ADAPTER = Adapter(
         torch.zeros_like,
         lambda form: torch.zeros(form.shape, dtype=getattr(torch, form.dtype)),
     ),
+    dtype_named=partial(getattr, torch),
     region_of=region_of,
     state_of=tracking.state_of,
     name_of=pytree.name_of,

@@ -51,7 +51,10 @@ def module_template(module: Module, saved: Tree, rules: LoadRules) -> StateTempl
     for key in state | stored:
         value, leaf = state.get(key), stored.get(key)
         handed_over = not own_code.isdisjoint(_prefixes(key))
-        if key in stored and (
+        can_take = _is_shaped(value) and key not in offloaded
+        if can_take and rules.transforms and rules.transforms(f"[{key!r}]", value):
+            template[key] = value
+        elif key in stored and (
             cause := _misfit(key, value, leaf, handed_over, key in offloaded, rules)
         ):
             faults.append((f"[{key!r}]", cause))
@@ -143,7 +146,8 @@ def _misfit(
         return None
     return (
         f"saved {leaf.form}, template {_dtype_name(value)}{list(value.shape)}; if it was resized "
-        f'on purpose, pass rename={ {key: None}!r} and missing="keep"'
+        f'on purpose, pass rename={ {key: None}!r} and missing="keep", or convert it with '
+        "transform="
     )
 
 

@@ -49,6 +49,13 @@ def entry_template(form: Form | None, held: Any, parameter: torch.Tensor) -> Any
     return AsSaved(beside=parameter.detach())
 
 
+def transform_target(form: Form, held: Any, parameter: torch.Tensor) -> torch.Tensor:
+    """Make the array that `transform=` is asked to fill for one entry. A new optimizer has none."""
+    if isinstance(held, torch.Tensor) and NAMES.get(held.dtype) == form.dtype:
+        return held
+    return torch.zeros_like(parameter.detach(), dtype=DTYPES.get(form.dtype))
+
+
 def fits(key: Any, form: Form, is_zero: bool, parameter: torch.Tensor, optimizer: Any) -> bool:
     if is_lazy(parameter):
         return not is_zero

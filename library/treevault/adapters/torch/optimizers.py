@@ -233,10 +233,15 @@ class _Resume:
         template = {}
         for name, leaf in saved_items(self.entries[key]).items():
             form, is_zero = form_of(leaf), type(leaf) is not Array
+            if self.rules.transforms and form and form.shape and not is_lazy(parameter):
+                target = optimizer_state.transform_target(form, held.get(name), parameter)
+                if self.rules.transforms(f"['state'][{show(key)}][{name!r}]", target):
+                    template[name] = target
+                    continue
             template[name] = optimizer_state.entry_template(form, held.get(name), parameter)
             if form and not optimizer_state.fits(name, form, is_zero, parameter, self.inner):
                 shape = "no shape yet" if is_lazy(parameter) else list(parameter.shape)
-                cause = f"saved {form}, but the parameter has {shape}"
+                cause = f"saved {form}, but the parameter has {shape}; transform= can resize it"
                 faults.append((f"['state'][{show(key)}][{name!r}]", cause))
         return template or AsSaved()
 

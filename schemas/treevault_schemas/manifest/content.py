@@ -21,7 +21,7 @@ from treevault_schemas.chunks.chunk import (
 )
 from treevault_schemas.errors import InvalidInput, TooLarge
 from treevault_schemas.json.strict import write_json
-from treevault_schemas.limits import DEFAULT_LIMITS, Limits
+from treevault_schemas.limits import DEFAULT_LIMITS, UNLIMITED, Limits
 from treevault_schemas.manifest.files import check_file_names
 from treevault_schemas.manifest.layouts import LayoutReader, encode_layouts, encode_texts
 from treevault_schemas.manifest.leaves import Rows
@@ -239,6 +239,10 @@ def decode_content(
     if reader.taken < len(data["chunks"]):
         raise InvalidInput("a manifest lists more chunks than its arrays and files have")
     content = Content(tree, types, files, by_rank)
+    if "parts" not in data:
+        vars(content)["parted"] = {}  # Finding that out would take a walk over all the leaves.
+    if limits is UNLIMITED:
+        return content
     if (nbytes := content.nbytes + sum(data["files"].values())) > limits.checkpoint_bytes:
         raise TooLarge(f"the checkpoint has {nbytes} bytes; the limit is {limits.checkpoint_bytes}")
     return content

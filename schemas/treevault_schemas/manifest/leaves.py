@@ -1,7 +1,13 @@
 """The rows of a manifest, turned into leaves. They may come from anyone."""
 
+import re
+from itertools import repeat
+
 from treevault_schemas.chunks.chunk import (
     CHUNK_SIZE,
+    MAX_OFFSET,
+    SMALL_LEAF,
+    Chunk,
     check_pack,
     decode_chunk,
 )
@@ -22,6 +28,8 @@ from treevault_schemas.tree.scalars import Json, decode_scalar, is_text
 from treevault_schemas.tree.shards import check_cover
 from treevault_schemas.tree.types import Types, check_scalar
 
+_HEX = re.compile("[0-9a-f]*")
+
 
 class Rows:
     """Turns rows into leaves, one after the other."""
@@ -33,6 +41,7 @@ class Rows:
         self.packs = [pack if pack == "" else check_pack(pack) for pack in data["packs"]]
         self.chunks, self.taken = data["chunks"], 0
         self.read: list[Tree] = []
+        self._small = _small_chunks(self.chunks, self.packs)
 
     def file(self, size: Json) -> Array:
         if not _is_index(size, 2**63):
@@ -53,11 +62,19 @@ class Rows:
         return found
 
     def next(self) -> Tree:
-        if len(self.read) == len(self.rows):
+        read = self.read
+        if len(read) == len(self.rows):
             raise InvalidInput(f"the treespec has more leaves than the {len(self.rows)} given")
-        leaf = self._leaf(self.rows[len(self.read)])
-        self.read.append(leaf)
-        return leaf
+        row = self.rows[len(read)]
+        # Where the leaves are many, most are one small chunk each, and those were checked together.
+        if (small := self._small.get(self.taken)) and type(row) is list and len(row) == 1:
+            form, nbytes = self.forms[row[0]] if _is_index(row[0], len(self.forms)) else (None, 0)
+            if form and small.size == nbytes:
+                self.taken += 1
+                read.append(Array(form, (small,)))
+                return read[-1]
+        read.append(self._leaf(row))
+        return read[-1]
 
     def _leaf(self, row: Json) -> Tree:
         if type(row) is list:
@@ -125,6 +142,29 @@ class Rows:
             for start, shape in boxes
         ]
         return Sharded(tuple(shards), *axes)
+
+
+def _small_chunks(rows: list[Json], packs: list[str]) -> dict[int, Chunk]:
+    """Decode the small chunks that are stored as they are, by number, a column at a time.
+
+    If any of them is malformed this gives none, and `decode_chunk` finds the cause.
+    """
+    numbers = [
+        number
+        for number, row in enumerate(rows)
+        if type(row) is list and len(row) == 4 and type(row[0]) is str and len(row[0]) == 32
+    ]
+    if not numbers:
+        return {}
+    hashes, indexes, offsets, sizes = zip(*map(rows.__getitem__, numbers), strict=True)
+    bounds = (indexes, 0, len(packs)), (offsets, 0, MAX_OFFSET), (sizes, 1, SMALL_LEAF)
+    if not _HEX.fullmatch("".join(hashes)) or not all(
+        set(map(type, column)) == {int} and low <= min(column) and max(column) < end
+        for column, low, end in bounds
+    ):
+        return {}
+    fields = zip(hashes, sizes, map(packs.__getitem__, indexes), offsets, sizes, repeat(None))
+    return dict(zip(numbers, map(tuple.__new__, repeat(Chunk), fields), strict=False))
 
 
 def _is_index(value: Json, length: int) -> bool:

@@ -48,7 +48,7 @@ def entry(node: Node, index: int) -> str:
 
 def check_key_lengths(keys: Sequence[Scalar] | None, limits: Limits) -> None:
     for key in keys or ():
-        if _length(key) > limits.key_length:
+        if (len(key) if type(key) is str else _length(key)) > limits.key_length:
             raise TooLarge(
                 f"the key {shorten(show(key), 80)} has {_length(key)} characters; the limit is "
                 f"{limits.key_length}, so keep long text in a leaf"

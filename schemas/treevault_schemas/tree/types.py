@@ -154,8 +154,8 @@ def check_scalar(value: Scalar, types: Types) -> None:
 
 def check_keys(keys: Sequence[Scalar]) -> None:
     """Refuse keys that one dict could not hold apart, or that would share a path."""
-    texts = keys if all(type(key) is str for key in keys) else [show(key) for key in keys]
-    for spelling in (keys, texts):
+    all_text = set(map(type, keys)) <= {str}
+    for spelling in (keys,) if all_text else (keys, [show(key) for key in keys]):
         if len(set(spelling)) < len(keys):
             seen: set[Scalar] = set()
             for key, spelled in zip(keys, spelling, strict=True):

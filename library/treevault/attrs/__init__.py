@@ -1,4 +1,7 @@
-"""State that lives in object attributes: saving it, and differentiating through it with JAX."""
+"""State that lives in object attributes: saving it, and differentiating through it with JAX.
+
+`track.py` has `track` and `track_rng`. `autodiff.py` has the derivatives, which need JAX.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -26,9 +26,20 @@ def jvp(
     tangents: Sequence[Any],
     attr_tangents: Given = (),
 ) -> tuple[Any, Any, list[Triple]]:
-    """Call `f`, and give `(out, out_tangent, [(obj, name, tangent)])`.
+    """Call `f` and compute its directional derivative, as `jax.jvp` does, through attributes too.
 
-    The list has the attributes of `attr_tangents`, then any others that `f` has set.
+    Args:
+        f: A function that reaches attributes with `jax_getattr` and `jax_setattr`.
+        primals: The arguments of `f`.
+        tangents: A tangent for each argument. A `Zero` stands for zeros.
+        attr_tangents: `(obj, name, tangent)` for each attribute to differentiate by.
+
+    Returns:
+        `(out, out_tangent, [(obj, name, tangent)])`. The list has the attributes of
+        `attr_tangents`, and then any others that `f` has set.
+
+    Raises:
+        TreeMismatch: A tangent has another structure or shape than its value.
 
     >>> from types import SimpleNamespace
     >>> box = SimpleNamespace(x=3.0)
@@ -51,10 +62,25 @@ def jvp(
 def linearize(
     f: Callable[..., Any], *primals: Any, attrs: Iterable[Attribute] = ()
 ) -> tuple[Any, Callable[..., tuple[Any, ByAttribute]]]:
-    """Call `f`, and give `(out, linear)`.
+    """Call `f` and return its linear approximation, as `jax.linearize` does.
 
-    `linear(*tangents, attr_tangents={(obj, name): tangent})` takes tangents for any of `attrs`, and
-    gives `(out_tangent, {(obj, name): tangent})` for those and for the others that `f` has set.
+    Args:
+        f: A function that reaches attributes with `jax_getattr` and `jax_setattr`.
+        *primals: The arguments of `f`.
+        attrs: `(obj, name)` for each attribute to differentiate by.
+
+    Returns:
+        `(out, linear)`. `linear(*tangents, attr_tangents={(obj, name): tangent})` returns
+        `(out_tangent, {(obj, name): tangent})`, for `attrs` and for all that `f` has set.
+
+    Raises:
+        InvalidInput: `linear` is given a tangent for an attribute that is not in `attrs`.
+
+    >>> from types import SimpleNamespace
+    >>> box = SimpleNamespace(x=3.0)
+    >>> _, linear = linearize(lambda: jax_getattr(box, "x") ** 2, attrs=[(box, "x")])
+    >>> float(linear(attr_tangents=[(box, "x", 1.0)])[0])
+    6.0
     """
     explicit = _Explicit(f, attrs)
     (out, after), push = jax.linearize(explicit, primals, list(explicit.before.values()))
@@ -71,11 +97,26 @@ def linearize(
 def vjp(
     f: Callable[..., Any], *primals: Any, attrs: Iterable[Attribute] = ()
 ) -> tuple[Any, Callable[..., tuple[tuple[Any, ...], ByAttribute]]]:
-    """Call `f`, and give `(out, pullback)`.
+    """Call `f` and return its pullback, as `jax.vjp` does.
 
-    `pullback(cotangent, attr_cotangents={(obj, name): cotangent})` takes cotangents for what the
-    attributes hold after the call, and gives `(arg_cotangents, {(obj, name): cotangent})` for what
-    `attrs` held before it.
+    Args:
+        f: A function that reaches attributes with `jax_getattr` and `jax_setattr`.
+        *primals: The arguments of `f`.
+        attrs: `(obj, name)` for each attribute to differentiate by.
+
+    Returns:
+        `(out, pullback)`. `pullback(cotangent, attr_cotangents={(obj, name): cotangent})` takes
+        cotangents for the attributes' values after the call. It returns
+        `(arg_cotangents, {(obj, name): cotangent})`, for the values of `attrs` before the call.
+
+    Raises:
+        TreeMismatch: `pullback` is given a cotangent of another structure or shape than its value.
+
+    >>> from types import SimpleNamespace
+    >>> box = SimpleNamespace(x=3.0)
+    >>> _, pullback = vjp(lambda: jax_getattr(box, "x") ** 2, attrs=[(box, "x")])
+    >>> float(pullback(1.0)[1][box, "x"])
+    6.0
     """
     explicit = _Explicit(f, attrs)
     (out, after), pull = jax.vjp(explicit, primals, list(explicit.before.values()))
@@ -110,7 +151,7 @@ class _Explicit:
             return out, [getattr(*key) for key in self._changed]
 
     def finish(self, values: Sequence[Any]) -> ByAttribute:
-        """Make the writes of `f` for real, all or none. Gives each attribute's new value."""
+        """Apply all the writes of `f` to the objects, or none. Returns the new values."""
         after = ByAttribute(zip(self._changed, values, strict=True))
         writes = [(*key, _snapshot(value)) for key, value in after.items() if self._changed[key]]
         for write in writes:
@@ -121,7 +162,7 @@ class _Explicit:
 
 
 def _snapshot(tree: Any) -> Any:
-    return jax.tree.map(lambda leaf: leaf, tree)
+    return jax.tree.map(lambda leaf: leaf, tree)  # New containers around the same leaves.
 
 
 def _by_attribute(given: Given) -> ByAttribute:

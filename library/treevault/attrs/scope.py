@@ -49,7 +49,7 @@ class Scope:
         self._lent = ByAttribute()
 
     def lend(self, key: Attribute, value: Any) -> None:
-        """Put `value` in the attribute's place, in containers that the function may change."""
+        """Set the attribute to a copy of `value`'s containers, which the function may change."""
         leaves, treespec = self._lent[key] = tree_flatten(value)
         self.write(key, treespec.unflatten(leaves))
 
@@ -71,7 +71,7 @@ _current: ContextVar[Scope | None] = ContextVar("scope", default=None)
 
 @contextmanager
 def open_scope() -> Iterator[Scope]:
-    """However the block ends, each attribute then holds what it held before."""
+    """Open a scope. However the block ends, the attributes get their old values back."""
     scope = Scope()
     token = _current.set(scope)
     try:
@@ -86,12 +86,26 @@ def open_scope() -> Iterator[Scope]:
 
 
 def jax_getattr(obj: Any, name: str) -> Any:
-    """`getattr`, for a function given to `jvp`, `linearize` or `vjp`."""
+    """Read an attribute in a function that is given to `jvp`, `linearize` or `vjp`.
+
+    Args:
+        obj: Any object.
+        name: The attribute's name.
+
+    Returns:
+        The attribute's value, which is a tracer while the function is differentiated by it.
+
+    Raises:
+        Unsupported: JAX is compiling the function, and would keep the present value for good.
+
+    >>> jax_getattr(3.0, "real")
+    3.0
+    """
     scope = _current.get()
     if not (scope and scope.compiling) and _is_compiling():
         raise Unsupported(
             f"{label(obj, name)} is read in a function that JAX compiles, which would keep "
-            "today's value for good; read it outside and pass it in"
+            "the present value for good; read it outside and pass it in"
         )
     if scope and (obj, name) not in scope.originals:
         scope.lend((obj, name), getattr(obj, name))
@@ -99,7 +113,21 @@ def jax_getattr(obj: Any, name: str) -> Any:
 
 
 def jax_setattr(obj: Any, name: str, value: Any) -> None:
-    """`setattr`, for a function given to `jvp`, `linearize` or `vjp`."""
+    """Set an attribute in a function that is given to `jvp`, `linearize` or `vjp`.
+
+    Args:
+        obj: Any object.
+        name: The attribute's name.
+        value: A tree of arrays.
+
+    Raises:
+        Unsupported: The call is under `jit`, `scan` or `vmap`, which would leave a tracer behind.
+
+    >>> from types import SimpleNamespace
+    >>> jax_setattr(box := SimpleNamespace(), "x", 2.0)
+    >>> box.x
+    2.0
+    """
     check_write(obj, name, value)
     if scope := _current.get():
         scope.write((obj, name), value)

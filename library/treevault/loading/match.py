@@ -1,4 +1,4 @@
-"""A stored tree laid over a template (`like=`) or a live tree (`into=`), path by path."""
+"""Matching a stored tree with a template (`like=`) or a live tree (`into=`), path by path."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -39,7 +39,7 @@ from treevault_schemas.tree.types import type_names
 
 @dataclass(slots=True)
 class _Shared:
-    """A container that the template may hold at several paths, and that is loaded once."""
+    """The plan for a container that the template may hold at several paths. It runs only once."""
 
     template: Any
     saved: Tree
@@ -248,7 +248,7 @@ class Matcher:
         return plans
 
     def _has_same_keys(self, saved: Node, wanted: Node) -> bool:
-        """Whether the saved context fits the template's children. Most depend on their order."""
+        """Tell whether the stored context can describe the template's children, in their order."""
         arrange: Any = set if wanted.type == ORDERED_DICT else list
         return bool(arrange(self._keys(saved)) == arrange(self._keys(wanted)))
 

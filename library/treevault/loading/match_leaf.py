@@ -48,7 +48,8 @@ class LeafMatcher:
         plan = self._array(saved, template, framework, path)
         if self._in_place or self._options.missing != "keep" or not framework.is_writable(template):
             return plan
-        # Files leave out tied weights. Kept as it is, one would undo the load of its twin.
+        # A file may have a tied weight under one name only. Keeping the template's values under the
+        # other name would overwrite the loaded ones in `load_state_dict`.
         memory = framework.identity(template) or object()
         if saved is ABSENT:
             return lambda: self._by_memory.get(memory, plan)()
@@ -74,7 +75,7 @@ class LeafMatcher:
         return self._pending.new(values, converted, like, _owner(template, framework, form))
 
     def zero(self, saved: Tree, template: Zero, path: str) -> Plan:
-        """Plan the array for a Zero in a template, which says its shape and dtype only."""
+        """Plan the array for a Zero in the template, which gives only a shape and a dtype."""
         if saved is ABSENT and self._options.missing != "zeros":
             return constant(template)
         form = Form(template.dtype, template.shape)
@@ -111,6 +112,7 @@ class LeafMatcher:
     def scalar(self, saved: Tree, template: Any, path: str) -> Plan:
         if saved is ABSENT:
             return constant(template)
+        # A stored array fits a scalar if it is a 0-d array for a number, or a long `bytes`.
         cls = type(template)
         if type(saved) is Array:
             fits = (
@@ -163,8 +165,10 @@ class LeafMatcher:
 
 
 def _owner(template: Any, framework: Framework, form: Form) -> Hashable:
-    """Say whose memory an array may share. JAX cannot donate one buffer twice, so its arrays are
-    shared only as the template's are."""
+    """Return a key such that only arrays with equal keys may share memory.
+
+    JAX cannot donate one buffer twice, so JAX arrays are shared only where the template's are.
+    """
     if form.framework != "jax":
         return None
     return object() if framework.is_abstract(template) else id(template)

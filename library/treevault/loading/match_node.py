@@ -1,4 +1,4 @@
-"""One saved node against one container of a template: their keys, contexts and lengths."""
+"""Matching one stored node with one container of a template: keys, contexts and lengths."""
 
 from typing import Any
 
@@ -18,8 +18,11 @@ from treevault_schemas.tree.types import BUILT_IN
 
 
 def spelled_keys(node: Node, rebuilder: Rebuilder, splitter: Splitter) -> list[str]:
-    """Spell a node's keys so that a field matches the dict key of its name, and a key of a class
-    that was renamed matches its new spelling."""
+    """Spell a node's keys as text, so that the stored keys and the template's can be compared.
+
+    A field is spelled like the dict key of its name. A key whose class was renamed since the save,
+    such as an enum member, gets the class's new name.
+    """
 
     def current(key: Any) -> Any:
         try:
@@ -33,7 +36,7 @@ def spelled_keys(node: Node, rebuilder: Rebuilder, splitter: Splitter) -> list[s
 
 
 def check_one_value(saved: Node, wanted: Node, same_parts: bool) -> None:
-    """Refuse a node that is one value, such as a quantized tensor, of another kind or shape."""
+    """Refuse a node that is one value, such as a sparse tensor, if its kind or shape differs."""
     if (saved.type, saved.context) != (wanted.type, wanted.context):
         raise _misfit(saved, wanted)
     if same_parts and saved.keys != wanted.keys:
@@ -51,13 +54,13 @@ def _misfit(saved: Node, wanted: Node) -> TreeMismatch:
 def loaded_context(
     saved: Node, wanted: Node, codec: NodeCodec, parts: Parts, rebuilder: Rebuilder
 ) -> Any:
-    """Return the context of the result: as a rule the saved one, with the template's functions."""
+    """Choose the result's context: usually the stored one, with the template's functions."""
     if saved.type != wanted.type:
         return parts.context
     if without_functions(saved.context) == without_functions(wanted.context):
         return parts.context
     if saved.keys is None and saved.children and saved.type not in BUILT_IN:
-        raise _misfit(saved, wanted)  # Its context may be what says which child is which.
+        raise _misfit(saved, wanted)  # Only the context may say which child is which.
     if codec.context_from == "template":
         return parts.context
     functions = None
@@ -74,8 +77,10 @@ def loaded_context(
 
 
 def is_history(saved: Node, wanted: Node, codec: NodeCodec, extra: str) -> bool:
-    """Whether a container of plain data, such as a list of losses, has another length than it was
-    saved with, and so takes the saved items. A dict does only while it is empty."""
+    """Tell whether the template is plain data that grows, and so takes all the saved items.
+
+    That holds for a list without arrays, such as a list of losses, and for an empty dict.
+    """
     if len(saved.children) == len(wanted.children) or not codec.assign:
         return False
     kinds = {

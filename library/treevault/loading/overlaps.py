@@ -1,7 +1,7 @@
 """Targets that share memory without being the same array, such as `w` and `w.T`.
 
-They can all be filled only if their saved values agree where they meet. That is tried out in
-scratch memory, before any of them is written.
+Such targets can be filled only if their saved values agree where the memory overlaps. The load is
+tried out in scratch memory first, so that a conflict changes nothing.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -22,7 +22,7 @@ class Written(NamedTuple):
     form: Form
     region: Region
     fill: Callable[[NDArray], None]
-    """Puts its saved values into other memory."""
+    """Reads the array's saved values into other memory."""
 
     def bounds(self) -> tuple[int, int]:
         reaches = [
@@ -69,7 +69,7 @@ def _in_memory(target: Written) -> NDArray:
 
 
 def _overlapping(targets: Iterable[Written]) -> Iterator[list[Written]]:
-    """Group the targets whose spans of memory meet, each group by address."""
+    """Group the targets whose memory overlaps. Each group is sorted by address."""
     group: list[Written] = []
     end = 0
     for target in sorted(targets, key=lambda target: (target.region.device, target.bounds())):
@@ -83,6 +83,7 @@ def _overlapping(targets: Iterable[Written]) -> Iterator[list[Written]]:
 
 
 def _if_crowded(group: list[Written], end: int) -> Iterator[list[Written]]:
+    # A single array overlaps itself if its items need more bytes than it spans.
     if len(group) > 1 or (group and group[0].form.nbytes > end - group[0].bounds()[0]):
         yield group
 

@@ -1,4 +1,4 @@
-"""A stored tree as it was saved, with classes from the registry."""
+"""Rebuilding a stored tree as it was saved, with its classes from the registry."""
 
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
@@ -29,7 +29,7 @@ def constant(value: Any) -> Plan:
 
 
 class Rebuilder:
-    """Plans a load. It reads and changes nothing, and collects every fault that it meets."""
+    """Plans a load, and collects all its faults. Planning reads no array and changes nothing."""
 
     def __init__(self, types: Types, options: Options, template: Any = None) -> None:
         self.types, self.options = types, options
@@ -39,8 +39,10 @@ class Rebuilder:
         self._codecs: dict[str, NodeCodec] = {}
 
     def rebuild(self, saved: Tree, path: str, convert: bool = True, owner: Hashable = None) -> Plan:
-        """Plan a subtree as it was saved. `convert` says whether `framework=` applies to it, and
-        its arrays share no memory with those of another `owner`."""
+        """Plan a subtree as it was saved.
+
+        `convert` says whether `framework=` applies. Arrays with different `owner`s share no memory.
+        """
         try:
             if type(saved) is Array:
                 form = self.converted(saved.form) if convert else saved.form

@@ -1,4 +1,4 @@
-"""`rename=`: a stored tree under other names, before anything is matched or read."""
+"""`rename=`: giving a stored tree other names, before anything is matched or read."""
 
 import ast
 import re
@@ -29,10 +29,10 @@ _Trail = tuple[tuple[Node, Any], ...]
 
 @dataclass
 class _Branch:
-    """A node of the renamed tree, while its children come in."""
+    """A node of the renamed tree that is still being filled."""
 
     source: Node | None
-    """The saved node that it takes its type from, if it has one."""
+    """The stored node whose type the branch takes, if there is one."""
     children: dict[Any, Any] = field(default_factory=dict)
     new_keys: dict[str, str] = field(default_factory=dict)
 
@@ -110,7 +110,7 @@ def _by_function(
 
 
 def _parse(path: str, trail: _Trail) -> list[Any]:
-    """Return the keys of a path, or none if it is no path. New keys are strings or integers."""
+    """Return the keys of a path, or [] for other text. A new key is a string or an integer."""
     known = {f"[{show(key)}]": key for _, key in trail}
     entries = list(_ENTRY.finditer(path))
     if "".join(found[0] for found in entries) != path:
@@ -145,8 +145,10 @@ def _insert(branch: _Branch, keys: list[Any], trail: _Trail, leaf: Tree, path: s
 
 
 def _source(keys: list[Any], trail: _Trail, depth: int) -> Node | None:
-    """Find the saved node for a depth of a new path: the one with the same path, or else the one
-    that is as far from the leaf."""
+    """Find the stored node that a level of the new path stands for.
+
+    That is the node with the same path, or else the node at the same distance from the leaf.
+    """
     if depth < len(trail) and keys[:depth] == [key for _, key in trail[:depth]]:
         return trail[depth][0]
     from_end = depth - len(keys)

@@ -27,18 +27,20 @@ Arrays = list[tuple[str, Shape | None]]
 
 @dataclass(eq=False)
 class _Place:
-    """The root of a subtree that one side has."""
+    """The root of a subtree that only the template or only the checkpoint has."""
 
     path: str
     in_template: bool
     arrays: Arrays
     advice: str
     fault: int | None = None
-    """Its place among the load's faults, unless an option lets it pass."""
+    """The index among the load's faults, or None if an option lets the place pass."""
 
 
 @dataclass
 class _Tally:
+    """The counts of one subtree: its arrays, those that were saved, and other saved leaves."""
+
     arrays: int = 0
     paired_arrays: int = 0
     paired: int = 0
@@ -46,6 +48,8 @@ class _Tally:
 
 
 class Unpaired:
+    """Hears of each leaf that the walk pairs or cannot pair, and turns the latter into faults."""
+
     def __init__(self, rebuilder: Rebuilder) -> None:
         self._faults, self._options = rebuilder.faults, rebuilder.options
         self._tally = _Tally()
@@ -118,7 +122,7 @@ class Unpaired:
     def something_must_match(
         self, path: str, what: str, even_without_arrays: bool = False
     ) -> Iterator[None]:
-        """Wraps the walk over a subtree of which a load that takes nothing is a fault."""
+        """Wraps the walk over a subtree. Loading nothing into that subtree is then a fault."""
         outer, inner = self._tally, _Tally()
         self._tally, first_fault = inner, len(self._faults)
         try:
@@ -138,7 +142,7 @@ class Unpaired:
         self._refuse(path, what, places, said=False)
 
     def explain(self) -> None:
-        """Word the faults, now that both sides are known."""
+        """Write the text of each fault, with advice that needs both sides to be known."""
         places = self._tally.places
         hints = _hints(places) if self._faults else {}
         # Arrays that are left over on both sides may be the same weights in another arrangement.
@@ -236,7 +240,7 @@ def _spelled(
 
 
 def _shortened(words: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
-    """Yield the words, then what is left of them without any one run before the last."""
+    """Yield the words, and then the words with each possible stretch left out but the last word."""
     yield words
     for start, end in combinations(range(len(words)), 2):
         yield words[:start] + words[end:]

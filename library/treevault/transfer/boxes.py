@@ -26,7 +26,7 @@ def box(start: Shape, shape: Shape) -> Selection:
 
 
 def view(array: NDArray, index: Iterable[slice]) -> NDArray:
-    """`array[index]`, which stays an array even if it has no axes."""
+    """Return `array[index]` as a view, even if the array has no axes."""
     part: NDArray = array[cast(Any, (*index, ...))]
     return part
 
@@ -36,7 +36,7 @@ def shape_of(selection: Selection) -> Shape:
 
 
 def parse_slice(text: str, shape: Shape) -> tuple[Selection, Shape]:
-    """What NumPy's basic indexing selects, and the shape of the result.
+    """Parse a NumPy index of integers and slices. Returns the selection and the result's shape.
 
     >>> parse_slice("-1, ::4", (3, 10))
     ((range(2, 3), range(0, 10, 4)), (3,))
@@ -74,7 +74,7 @@ def parse_slice(text: str, shape: Shape) -> tuple[Selection, Shape]:
 
 
 def boxes_between(shape: Shape, first: int, end: int) -> Iterator[Selection]:
-    """Boxes that hold exactly the elements `first` to `end - 1`, in order.
+    """Yield boxes that hold exactly the elements `first` to `end - 1`, in order.
 
     >>> list(boxes_between((3, 4), 2, 12))
     [(range(0, 1), range(2, 4)), (range(1, 3), range(0, 4))]
@@ -99,7 +99,7 @@ def boxes_between(shape: Shape, first: int, end: int) -> Iterator[Selection]:
 
 
 def pieces(shape: Shape, elements: int) -> Iterator[Slices]:
-    """Boxes of at most that many elements which, one after the other, are the array in C order."""
+    """Cut an array into boxes of at most so many elements, in C order."""
     size, elements = math.prod(shape), max(1, elements)
     for first in range(0, size, elements):
         for part in boxes_between(shape, first, min(size, first + elements)):
@@ -107,7 +107,7 @@ def pieces(shape: Shape, elements: int) -> Iterator[Slices]:
 
 
 def overlap(selection: Selection, within: Selection) -> tuple[Selection, Slices] | None:
-    """What an ascending selection takes from a box: in the box's own indexes, and in the result."""
+    """Intersect an ascending selection with a box. Returns indexes into the box and the result."""
     taken, placed = [], []
     for axis, bounds in zip(selection, within, strict=True):
         low = max(0, -((axis.start - bounds.start) // axis.step))
@@ -121,7 +121,7 @@ def overlap(selection: Selection, within: Selection) -> tuple[Selection, Slices]
 
 
 def span(selection: Selection, shape: Shape) -> tuple[int, int]:
-    """The first element of an ascending selection, and one past its last, counted in C order."""
+    """Return the flat positions of an ascending selection's first element and past its last."""
     first = last = 0
     for axis, size in zip(selection, shape, strict=True):
         first, last = first * size + axis[0], last * size + axis[-1]

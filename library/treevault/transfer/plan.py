@@ -1,4 +1,4 @@
-"""Which chunks a read needs, and where the bytes of each go."""
+"""Planning a read: which chunks it needs, and where the bytes of each chunk go."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -49,7 +49,7 @@ class Step(NamedTuple):
 
 
 def steps(target: Target) -> Iterator[Step]:
-    """The reads that fill a target. A chunk that holds none of it is left out."""
+    """Yield a step for each chunk that holds any of the target's selection."""
     array, out, selection = target
     data = array.data
     if (
@@ -73,6 +73,7 @@ def _selected(array: Array, out: NDArray | Sink, selection: Selection) -> Iterat
     raw = as_raw(np.empty(0, numpy_dtype(array.form.dtype))).dtype
     tail: Shape = ()
     if isinstance(out, np.ndarray):
+        # Reversed axes are read in ascending order, into a reversed view.
         out = view(
             as_raw(out), (slice(None, None, 1 if axis.step > 0 else -1) for axis in selection)
         )
@@ -81,7 +82,7 @@ def _selected(array: Array, out: NDArray | Sink, selection: Selection) -> Iterat
             tail, raw = (raw.itemsize,), np.dtype(np.uint8)
             out = out[..., None].view(raw)
     shards = array.shards
-    if type(shards) is PartedShards:  # Only the parts that have these are read.
+    if type(shards) is PartedShards:  # This avoids reading the other ranks' parts.
         shards = list(shards.take(shards.layout.touching(selection)))
     for shard in shards:
         shard = Shard(shard.start + (0,) * len(tail), shard.shape + tail, shard.data)
@@ -93,6 +94,7 @@ def _selected(array: Array, out: NDArray | Sink, selection: Selection) -> Iterat
 def _from_shard(
     shard: Shard, raw: DType, taken: Selection, placed: Slices, out: NDArray | Sink
 ) -> Iterator[tuple[Chunk, memoryview | Callable[[memoryview], None]]]:
+    """Plan the chunks of one shard. `taken` indexes the shard, and `placed` indexes `out`."""
     first, end = span(taken, shard.shape)
     flat = None
     if isinstance(out, np.ndarray) and end - first == math.prod(shape_of(taken)):
@@ -105,6 +107,7 @@ def _from_shard(
         if flat is not None and first <= low and high <= end:
             yield chunk, flat[(low - first) * raw.itemsize :][: chunk.size]
             continue
+        # Only a part of this chunk is wanted, so it goes through scratch memory, box by box.
         moves, offset = [], 0
         for held in boxes_between(shard.shape, low, high):
             if found := overlap(taken, held):

@@ -17,8 +17,10 @@ Shape: TypeAlias = tuple[int, ...]
 
 
 class Form(NamedTuple):
-    """All about an array but its bytes. Those are always little-endian and in C order; the flags
-    say how to make the original from them."""
+    """An array's dtype, shape and flags.
+
+    Stored bytes are always little-endian and in C order. The flags say how to restore the original.
+    """
 
     dtype: str
     shape: Shape
@@ -36,8 +38,8 @@ class Form(NamedTuple):
     attributes: str | None = None
     """A torch tensor's Python attributes, as the JSON text of an encoded scalar."""
     memory: int | None = None
-    """Equal arrays with the same number here share memory. It ties leaves whose flags differ, such
-    as a Parameter and its detached twin; other ties are one record."""
+    """Equal arrays with the same number share memory. This ties leaves whose flags differ, such as
+    a Parameter and its `detach()`. Other tied leaves are one `Array`."""
 
     @property
     def nbytes(self) -> int:
@@ -48,7 +50,7 @@ class Form(NamedTuple):
 
 
 Chunks: TypeAlias = tuple[Chunk, ...]
-"""The bytes of an array or a shard, in order. An empty one has no chunk."""
+"""The chunks of an array or a shard, in order. An empty array has none."""
 
 
 class Shard(NamedTuple):
@@ -79,7 +81,7 @@ class Array:
 
     @property
     def shards(self) -> Sequence[Shard]:
-        """An array that is not sharded is its own only shard."""
+        """The array's shards. An unsharded array has one, which covers all of it."""
         if isinstance(self.data, Sharded):
             return self.data.shards
         return (Shard((0,) * len(self.form.shape), self.form.shape, self.data),)
@@ -94,13 +96,13 @@ class Array:
         return self.form[:2] == other.form[:2] and self.fingerprint() == other.fingerprint()
 
     def fingerprint(self) -> str:
-        """The hashes of its chunks, wherever and however those are stored."""
+        """Join the hashes of the array's chunks. They do not depend on how a chunk is stored."""
         boxes = [shard[:2] for shard in self.data.shards] if isinstance(self.data, Sharded) else ""
         return f"{boxes}{''.join([chunk.hash for chunk in self.chunks()])}"
 
 
 def encode_form(form: Form) -> dict[str, Json]:
-    """The dtype, the shape and whichever flags are set.
+    """Encode the dtype, the shape and the flags that are set.
 
     >>> encode_form(Form("float32", (2, 3), "torch"))
     {'dtype': 'float32', 'shape': [2, 3], 'framework': 'torch'}
@@ -113,7 +115,7 @@ def encode_form(form: Form) -> dict[str, Json]:
 
 
 def decode_form(data: Json) -> Form:
-    """The inverse of `encode_form`, for data from anyone."""
+    """Decode and check a form, which may come from an untrusted client."""
     if not isinstance(data, dict) or not isinstance(data.get("dtype"), str):
         raise InvalidInput("an array needs a dtype, such as 'float32'")
     if unknown := [name for name in data if name not in Form._fields]:

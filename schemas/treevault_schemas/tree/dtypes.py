@@ -38,7 +38,7 @@ _SIZED = re.compile(r"[USV][0-9]{1,8}|(datetime64|timedelta64)(\[[0-9]{0,9}[A-Za
 
 @lru_cache(maxsize=1024)
 def dtype_name(dtype: DType) -> str:
-    """The stored name. It leaves out byte order, except within a structured dtype, which is JSON.
+    """Return a dtype's stored name. Only a structured dtype's, which is JSON, has byte orders.
 
     >>> [dtype_name(np.dtype(code)) for code in (">f4", "<U5", "M8[ns]")]
     ['float32', 'U5', 'datetime64[ns]']
@@ -59,7 +59,7 @@ def dtype_name(dtype: DType) -> str:
 
 @lru_cache(maxsize=1024)
 def numpy_dtype(name: str) -> DType:
-    """The dtype of the stored bytes.
+    """Return the NumPy dtype that holds the bytes of a stored dtype.
 
     >>> numpy_dtype("bfloat16").itemsize
     2
@@ -79,7 +79,7 @@ def numpy_dtype(name: str) -> DType:
 
 
 def is_floating(name: str) -> bool:
-    """Whether it is a real floating-point dtype that NumPy can compute with."""
+    """Tell whether the name is a real floating-point dtype that NumPy can compute with."""
     return name in NUMERIC and "float" in name
 
 

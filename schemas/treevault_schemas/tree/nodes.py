@@ -1,4 +1,4 @@
-"""A tree without its classes: the form in which every layer below the user's sees one."""
+"""A tree without its classes, which is how the server, the formats and the storage see a tree."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -28,7 +28,7 @@ class Node:
     type: str
     children: list["Tree"]
     keys: Sequence[Scalar] | None = None
-    """One for each child. None where children go by position."""
+    """A key for each child, or None where children go by position."""
     named: bool = False
     """Whether the keys are attribute names (`.mu`) and not subscripts (`['mu']`). A dataclass has
     its fields first, then any other attributes that the instance had."""
@@ -40,7 +40,7 @@ Tree: TypeAlias = Any
 
 
 def leaves(tree: Tree) -> list[Any]:
-    """The leaves, depth first.
+    """List the leaves, depth first.
 
     >>> leaves(Node(LIST, [1, Node(TUPLE, [2, 3])]))
     [1, 2, 3]
@@ -49,7 +49,7 @@ def leaves(tree: Tree) -> list[Any]:
 
 
 def descendants(tree: Tree) -> Iterator[Tree]:
-    """Every node and leaf, parents first."""
+    """Yield every node and leaf, parents first."""
     stack = [tree]
     while stack:
         item = stack.pop()
@@ -59,7 +59,7 @@ def descendants(tree: Tree) -> Iterator[Tree]:
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Tree) -> Tree:
-    """The same nodes around other leaves."""
+    """Copy the tree, with `function(leaf)` in place of each leaf."""
     if type(tree) is not Node:
         return function(tree)
     return replace(tree, children=[map_leaves(function, child) for child in tree.children])
@@ -70,10 +70,10 @@ def zero_node(form: Form) -> Node:
 
 
 def zero_form(tree: Tree) -> Form | None:
-    """The dtype and shape of a symbolic zero, or None for anything else."""
+    """Return the dtype and shape of a symbolic zero, or None for anything else."""
     return decode_form(tree.context) if type(tree) is Node and tree.type == ZERO else None
 
 
 def form_of(tree: Tree) -> Form | None:
-    """The form of an array or a Zero, or None for anything else."""
+    """Return the form of an array or a Zero, or None for anything else."""
     return tree.form if type(tree) is Array else zero_form(tree)

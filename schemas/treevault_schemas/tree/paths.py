@@ -56,7 +56,7 @@ def check_key_lengths(keys: Sequence[Scalar] | None, limits: Limits) -> None:
 
 
 def path_below(parents: Iterable[Node]) -> str:
-    """While a tree is being built: the path of the child that comes next in the last parent."""
+    """Print the path of the next child of the last parent, in a tree that is being built."""
     return "".join(entry(parent, len(parent.children)) for parent in parents)
 
 

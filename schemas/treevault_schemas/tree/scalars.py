@@ -61,7 +61,7 @@ def show(value: Scalar) -> str:
 
 
 def is_text(value: str) -> bool:
-    """Whether UTF-8 can hold the string, which is so unless it has lone surrogates."""
+    """Whether UTF-8 can hold the string, which it can unless there are lone surrogates."""
     if not value.isascii():
         try:
             value.encode()
@@ -158,7 +158,7 @@ def _decode_form(form: str, data: Json) -> Scalar:
 
 
 def encode_meta(value: Any, _depth: int = 0) -> Json:
-    """Metrics or metadata (dicts, lists and scalars) as strict JSON.
+    """Encode metrics or metadata, which are dicts, lists and scalars, as strict JSON.
 
     >>> encode_meta({"loss": float("nan"), "gpus": [0, 1]})
     {'loss': {'$float': 'nan'}, 'gpus': [0, 1]}

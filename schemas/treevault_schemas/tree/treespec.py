@@ -1,7 +1,7 @@
 """Treespec JSON: protocol 1 of `torch.utils._pytree`.
 
-The bytes are torch's wherever torch loses nothing. What torch can do without goes in a sibling key,
-which it ignores. A node that it would misread takes a `treevault.*` name, which it refuses.
+The JSON equals torch's wherever torch's format loses nothing. Extra facts go in sibling keys, which
+torch ignores. A node that torch would misread gets a `treevault.*` name, so that torch refuses it.
 """
 
 import json
@@ -37,7 +37,7 @@ LEAF_SPEC: dict[str, Json] = {"type": None, "context": None, "children_spec": []
 
 
 def encode_treespec(tree: Tree, types: Types) -> Json:
-    """The structure of `tree`, ready for `json.dumps`.
+    """Encode the structure of `tree`, ready for `json.dumps`.
 
     >>> encode_treespec(Node(DICT, [], keys=[]), {})
     [1, {'type': 'builtins.dict', 'context': '[]', 'children_spec': []}]
@@ -54,7 +54,7 @@ def encode_treespec(tree: Tree, types: Types) -> Json:
 def decode_treespec(
     spec: Json, types: Types, next_leaf: Callable[[], Any], limits: Limits = DEFAULT_LIMITS
 ) -> Tree:
-    """The checked tree that `spec` describes, around what `next_leaf` gives.
+    """Decode and check a treespec, calling `next_leaf` for each leaf in turn.
 
     An InvalidInput from `next_leaf` is raised again with the path of that leaf.
     """
@@ -97,7 +97,7 @@ def decode_treespec(
 
 
 def split_name(name: str) -> tuple[str, str]:
-    """A type name as torch wants it: the module, then all from the first class on.
+    """Split a type name as torch does, into the module and the qualified class name.
 
     >>> split_name("pkg.mod.Outer.Color"), split_name("builtins.list")
     (('pkg.mod', 'Outer.Color'), ('builtins', 'list'))
@@ -147,7 +147,7 @@ def _encode_dict(node: Node) -> tuple[str, Json, dict[str, Json]]:
 
 
 def _torch_keys(keys: Sequence[Scalar]) -> list[Json] | None:
-    """The keys as torch writes them, or None if one would not come back as it is."""
+    """Encode the keys as torch does. Returns None if torch would change one of them."""
     encoded: list[Json] = []
     for key in keys:
         if type(key) is Member:
@@ -160,7 +160,7 @@ def _torch_keys(keys: Sequence[Scalar]) -> list[Json] | None:
 
 
 def _decode_node(data: Json, types: Types) -> tuple[Node, set[int]]:
-    """The node with a stand-in for each child, and the places where torch left out a None."""
+    """Decode one node without its children. Also returns where torch has left out a None."""
     match data:
         case {"type": str(name), "context": context, "children_spec": list(specs)}:
             children: list[Tree] = [None] * len(specs)

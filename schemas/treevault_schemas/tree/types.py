@@ -35,7 +35,7 @@ KINDS: tuple[Kind, ...] = get_args(Kind)
 class Description(NamedTuple):
     kind: Kind
     fields: tuple[str, ...] = ()
-    """Of a namedtuple or a dataclass."""
+    """The field names of a namedtuple or a dataclass."""
     static: tuple[str, ...] = ()
     """The fields that JAX takes for static. Its own tools, such as Orbax, do not store them."""
 
@@ -95,7 +95,8 @@ def encode_description(description: Description) -> dict[str, Json]:
 
 
 def decode_description(data: Json) -> Description:
-    """
+    """Decode and check a type description.
+
     >>> decode_description({"kind": "dataclass", "fields": ["step"]})
     Description(kind='dataclass', fields=('step',), static=())
     """
@@ -137,7 +138,7 @@ def decode_types(data: Json) -> dict[str, Description]:
 
 
 def type_names(value: Scalar) -> set[str]:
-    """The types that a scalar names, at any depth."""
+    """Collect the types that a scalar names, at any depth."""
     if type(value) is Member:
         return {value.type}
     if type(value) is Value:

@@ -1,8 +1,8 @@
 """How saved state goes back into a module, which ends as its `load_state_dict` would leave it.
 
 Most tensors are checked first and filled where they are, and `load_state_dict` then has nothing to
-copy. A submodule with loading code of its own, such as a migration, is instead handed all that was
-saved under its name, and it alone can say whether that fits.
+copy. A submodule with loading code of its own, such as a migration, instead gets everything that
+was saved under its name, since only that code can say whether the state fits.
 """
 
 from collections import OrderedDict
@@ -27,7 +27,7 @@ from treevault_schemas.tree.arrays import Array
 from treevault_schemas.tree.nodes import Node, Tree, zero_form
 
 _DEFERRED_BYTES = 1 * MiB
-"""Smaller tensors that are handed over are read ahead, together."""
+"""A module's own loading code gets smaller tensors already read, and larger ones on demand."""
 _UNNAMED = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 """These names of submodules are left out of a state dict's keys."""
 _LEAVE_STATE_ALONE = ("torch.distributed.", "torch.nn.modules.lazy")
@@ -115,7 +115,7 @@ def _tensors(module: Module) -> Iterator[tuple[str, Module, str]]:
 
 
 def _tied_to(module: Module, keys: Container[Any]) -> set[str]:
-    """Find every key of the tensors that have one of these keys."""
+    """Find these keys, and the keys of the weights that are tied to them."""
     ids = {key: id(getattr(owner, name)) for key, owner, name in _tensors(module)}
     wanted = {held for key, held in ids.items() if key in keys}
     return {key for key, held in ids.items() if held in wanted}
@@ -171,7 +171,7 @@ def _dtype_name(tensor: torch.Tensor) -> str:
 
 
 def _as_saved(value: Any, leaf: Tree, unread: UnreadTensors | None) -> Any:
-    """Make the template for something that the module gets as it was saved, as a tensor."""
+    """Make the template for a value that the module gets in its saved shape and dtype."""
     if (zero := zero_form(leaf)) and _is_shaped(value) and value.shape == zero.shape:
         return AsSaved(beside=value)
     if type(leaf) is not Array or leaf.form.framework == "bytes":
@@ -206,7 +206,7 @@ def _load(
         else []
     )
     options = {"assign": True} if on_meta else {}
-    # An override need not take `strict`, so it gets that only if it must.
+    # An override of `load_state_dict` may lack `strict`, so that is passed only where needed.
     is_strict = rules.missing == rules.extra == "error"
     if not is_strict or type(module).load_state_dict is Module.load_state_dict:
         options["strict"] = False
@@ -238,11 +238,14 @@ def _with_attributes(state: Any, attributes: dict[str, Any]) -> Any:
 
 
 def _restore_sharing(before: list[tuple[Module, str, torch.Tensor]]) -> None:
-    """Undo what `assign=True` does besides filling meta tensors: it unties those that were one,
-    ties those that were saved as one, and parts those that had memory from their optimizer."""
+    """Undo the side effects of `assign=True`, which is needed only to fill meta tensors.
+
+    It breaks the module's weight tying, ties weights that were saved tied, and replaces real
+    parameters that an optimizer may hold.
+    """
     replaced: dict[int, Any] = {}
     addresses = set()
-    # Those that were loaded go first, for a tied one that the checkpoint has under one name only.
+    # Loaded tensors go first, since the checkpoint may have a tied weight under one name only.
     for owner, name, old in sorted(before, key=lambda item: getattr(*item[:2]) is item[2]):
         new = getattr(owner, name)
         if not old.is_meta and new is not old and new.shape == old.shape:

@@ -1,4 +1,4 @@
-"""All that is used of torch without being public. A test fails when one of these moves."""
+"""The private parts of torch that treevault uses. A test fails when one of them moves."""
 
 from collections.abc import Hashable
 from typing import Any

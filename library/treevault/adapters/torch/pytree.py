@@ -20,7 +20,7 @@ def name_of(cls: type) -> str | None:
 
 def class_named(name: str) -> type | None:
     known = [*_pytree.SUPPORTED_SERIALIZED_TYPES, *_pytree.SUPPORTED_NODES]
-    # The last is the newest definition.
+    # A class that was defined twice, as in a notebook, is found by its newest definition.
     return next(
         (
             c

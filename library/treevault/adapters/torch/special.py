@@ -1,4 +1,4 @@
-"""Tensors that are more than one dense array, or less: sparse, quantized and meta."""
+"""Sparse, quantized and meta tensors, which are saved as nodes and not as one dense array."""
 
 from collections.abc import Callable
 from typing import Any

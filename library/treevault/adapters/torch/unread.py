@@ -1,8 +1,8 @@
 """Saved tensors that are read only when a module's own loading code uses them.
 
 Such code may change, move or skip any tensor, so none can be written into the module ahead of it.
-Reading all into new memory would hold the model twice. Instead it gets stand-ins: copying one into
-a parameter reads straight into that, and any other use turns the stand-in into a real tensor.
+Reading everything into new memory would hold the model twice, so the code gets stand-ins. Copying a
+stand-in into a parameter reads straight into the parameter. Any other use makes it a real tensor.
 """
 
 import weakref
@@ -39,7 +39,7 @@ class _Unread(torch.Tensor):
 
 
 class UnreadTensors(TorchFunctionMode):
-    """The stand-ins of one module. Its `load_state_dict` runs within `with` this."""
+    """The stand-ins of one module. Run the module's `load_state_dict` in `with` this object."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -76,7 +76,7 @@ class UnreadTensors(TorchFunctionMode):
             raise self._failure
 
     def read_those_kept(self, module: torch.nn.Module) -> None:
-        """Read the stand-ins that the module still holds, once the caller has let go of its own."""
+        """Read the stand-ins that the module has kept, once the caller has dropped its own."""
         references = [weakref.ref(tensor) for tensor in self.tensors]
         self.tensors.clear()
         kept = [reference() for reference in references]

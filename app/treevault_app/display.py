@@ -21,6 +21,7 @@ REMOVALS = {
     "overwrite": "overwritten",
     "retention": "removed by retention",
     "rollback": "removed by a rollback",
+    "thinning": "replaced by thinning",
 }
 _PURGES = {
     "age": "after seven days",
@@ -157,7 +158,10 @@ def rules(retention: Retention) -> str:
         retention.keep_every and f"multiples of {retention.keep_every}",
         retention.keep_best and f"the {retention.keep_best} with the {extreme} {retention.metric}",
     ]
-    return ", ".join(part for part in parts if part) or "everything"
+    kept = ", ".join(part for part in parts if part) or "everything"
+    return kept + "".join(
+        f", but {path} only in the last {n}" for path, n in retention.thin.items()
+    )
 
 
 def steps(numbers: Iterable[int]) -> str:
@@ -205,6 +209,9 @@ def happening(event: Event) -> str:
         case "deleted":
             fate = "to the trash" if details["trash"] else "for good"
             return f"{several}{REMOVALS[details['by']]}, {fate}"
+        case "thinned":
+            fate = "; the originals are in the trash" if details["trash"] else ", for good"
+            return f"{several}thinned of {', '.join(details['paths'])}{fate}"
         case "purged":
             return f"{several}purged from the trash {_PURGES[details['by']]}"
         case "restored":

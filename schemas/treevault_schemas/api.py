@@ -157,6 +157,10 @@ class Name(BaseModel):
     run: StrictStr = Field(description="A name that no run has.")
 
 
+class Fork(Name):
+    path: StrictStr = Field("", description="Only this subtree, such as `['model']`.")
+
+
 class Delete(BaseModel):
     model_config = _example(refs=["gpt2@100", "gpt2@200"])
     refs: list[StrictStr] = Field(max_length=100_000)
@@ -186,6 +190,9 @@ class Retention(BaseModel):
     keep_best: Count | None = None
     metric: StrictStr | None = Field(None, description="What `keep_best` and `best` rank by.")
     mode: Literal["min", "max"] | None = "min"
+    thin: dict[str, Count] | None = Field(
+        None, description="For each path, how many of the newest checkpoints keep that subtree."
+    )
 
 
 Run = _reply(listing.Run, retention=Retention)

@@ -182,7 +182,8 @@ class Store(Protocol):
     ) -> Checkpoint:
         """Merge these into the checkpoint's metrics and meta. None removes a key."""
 
-    def fork(self, ref: Ref, run: str) -> Checkpoint: ...
+    def fork(self, ref: Ref, run: str, path: str = "") -> Checkpoint:
+        """Start a run from the checkpoint, or from its subtree at `path`."""
 
     def rename(self, run: str, name: str, *, id: str | None = None) -> None: ...
 

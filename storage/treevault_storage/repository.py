@@ -103,7 +103,7 @@ class Repository(RunCalls):
         self, id: str, run: str | None = None, *, repeats: bool = False, part: int | None = None
     ) -> LocalUpload:
         id, run = holds.check_hold(id), run and check_run(run)
-        return LocalUpload(self._opened, self._caller, id, run, part)
+        return LocalUpload(self._opened, self._caller, id, run, part, self.after_new_step)
 
     def join(self, id: str, run: str, invitation: Json, *, repeats: bool, part: int) -> GuestUpload:
         return GuestUpload(self._opened, holds.check_hold(id), part, invitation)

@@ -44,8 +44,15 @@ class LocalUpload:
     batch_bytes = CHUNK_SIZE
 
     def __init__(
-        self, opened: Opened, caller: Caller, id: str, run: str | None, part: int | None
+        self,
+        opened: Opened,
+        caller: Caller,
+        id: str,
+        run: str | None,
+        part: int | None,
+        after_new_step: Callable[[Checkpoint], Checkpoint],
     ) -> None:
+        self._after_new_step, self._has_thinning = after_new_step, False
         self._opened, self._caller, self._id, self._run = opened, caller, id, run
         self._part = part
         self._ledger, self._with_room = opened.ledger, opened.housekeeping.with_room
@@ -119,7 +126,7 @@ class LocalUpload:
         try:
             for _ in range(_ATTEMPTS):
                 if done := self._attempt(commit, content, inline, request):
-                    return done
+                    return self._after_new_step(done) if self._has_thinning else done
                 for array, data in unplaced:
                     array.data = data
                 self._start()
@@ -167,6 +174,7 @@ class LocalUpload:
             if new:
                 self._check_quota(records, 0, partial(purge.make_room, change))
             change.finish()
+            self._has_thinning = change.has_thinning
             return done
 
         try:

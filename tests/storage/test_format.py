@@ -65,7 +65,7 @@ def test_the_files_have_exactly_these_bytes(directory, monkeypatch):
     )
     checkpoint = (
         '{"ref":"\\u00e9@7","parent":null,"run":"\\u00e9","step":7,"tags":["prod"],'
-        f'{facts},"ancestor_ids":[],"warnings":[]}}'
+        f'{facts},"ancestor_ids":[],"thinned":[],"warnings":[]}}'
     )
     event = f'"run":"\\u00e9","step":7,"time":{created},"actor":null,"details":'
     body = f"""\

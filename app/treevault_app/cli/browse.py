@@ -79,6 +79,7 @@ def show(
         ("created", display.moment(checkpoint.created)),
         ("size", f"{display.size(checkpoint.nbytes)}, {display.size(checkpoint.new_bytes)} new"),
         *([("tags", ", ".join(checkpoint.tags))] if checkpoint.tags else []),
+        *([("thinned of", ", ".join(checkpoint.thinned))] if checkpoint.thinned else []),
         *([("descent", " ← ".join(checkpoint.descent))] if checkpoint.descent else []),
         *(
             [("parents", ", ".join(parents))]

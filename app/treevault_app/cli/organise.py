@@ -13,9 +13,11 @@ from treevault_app.cli.options import (
     Location,
     RefArgument,
     RunArgument,
+    Subtree,
     open_vault,
 )
 from treevault_app.cli.output import print_json, say
+from treevault_schemas.errors import InvalidInput
 from treevault_schemas.json.dataclasses import encode
 from treevault_schemas.runs.retention import Retention, Rules
 
@@ -31,13 +33,14 @@ def fork(
     ref: RefArgument,
     name: NewRun,
     *,
+    path: Subtree = "",
     vault: Location,
     catalog: Catalog = None,
     json: AsJson = False,
 ) -> None:
     """Start a new run from a checkpoint. No array is copied."""
     with open_vault(vault, catalog) as opened:
-        forked = opened.fork(ref, name)
+        forked = opened.fork(ref, name, path=path)
     print_json(encode(forked)) if json else say(f"Forked {forked.ref} from {forked.parent}")
 
 
@@ -67,6 +70,10 @@ def retention(
     ] = None,
     metric: Annotated[str | None, typer.Option(help="The metric to rank by.")] = None,
     mode: Annotated[Mode | None, typer.Option(help="Which end of the metric is best.")] = None,
+    thin: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PATH=N", help="Keep this subtree in the newest N. May be repeated."),
+    ] = None,
     clear: Annotated[bool, typer.Option("--clear", help="Drop the rules not given.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
     vault: Location,
@@ -83,6 +90,7 @@ def retention(
         "keep_best": keep_best,
         "metric": metric,
         "mode": mode and mode.value,
+        "thin": dict(map(_path_and_count, thin)) if thin else None,
     }
     rules = {name: value for name, value in rules.items() if value is not None}
     if clear:
@@ -100,3 +108,10 @@ def retention(
         say(f"{'Would delete' if dry_run else 'Deleted'} {checkpoint.ref}")
     if removed and not dry_run:
         say("They are in the trash for seven days; `treevault undelete` brings them back", "dim")
+
+
+def _path_and_count(text: str) -> tuple[str, int]:
+    path, _, count = text.rpartition("=")
+    if not (path and count.isdecimal()):
+        raise InvalidInput(f"{text!r} is no rule for --thin; write it as opt=2")
+    return path, int(count)

@@ -164,9 +164,10 @@ class Client:
         path = wire.checkpoint_path(check_ref(ref), "label")
         return decode(Checkpoint, self._change("POST", path, body))
 
-    def fork(self, ref: Ref, run: str) -> Checkpoint:
-        path = wire.checkpoint_path(check_ref(ref), "fork")
-        return decode(Checkpoint, self._change("POST", path, {"run": check_run(run)}))
+    def fork(self, ref: Ref, run: str, path: str = "") -> Checkpoint:
+        target = wire.checkpoint_path(check_ref(ref), "fork")
+        body = {"run": check_run(run), "path": path}
+        return decode(Checkpoint, self._change("POST", target, body))
 
     def rename(self, run: str, name: str, *, id: str | None = None) -> None:
         target = _query(wire.run_path(check_run(run), "rename"), id=id)

@@ -122,6 +122,7 @@ class Copy:
 
     def bring(self, original: Checkpoint, present: Checkpoint | None) -> None:
         """Copy one checkpoint. `present` is what the destination has at its step."""
+        original = self.as_archived(original, present) if present else original
         if present and present.id == original.id and present.ref not in self._damaged:
             copied = self.update(present, self.merged(original, present))
         else:
@@ -143,6 +144,13 @@ class Copy:
             Writer(self.destination, limits=UNLIMITED) as writer,
         ):
             return writer.commit(_commit(replace(wanted, tags=()), present), reader.content)
+
+    def as_archived(self, original: Checkpoint, present: Checkpoint) -> Checkpoint:
+        """Leave each side's thinning to that side, so that an archive stays whole."""
+        is_same_save = original.pinned == present.pinned and self.may_replace(present)
+        if not is_same_save or original.thinned == present.thinned:
+            return original
+        return replace(original, id=present.id, nbytes=present.nbytes, thinned=present.thinned)
 
     def merged(self, original: Checkpoint, present: Checkpoint) -> Checkpoint:
         """Work out what the destination's checkpoint of the same content is to be."""

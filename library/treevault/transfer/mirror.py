@@ -29,6 +29,9 @@ class Mirror(Copy):
         is_own = present.id == original.id and present.source is None
         return replace(original, source=None if is_own else self.source_id)
 
+    def as_archived(self, original: Checkpoint, present: Checkpoint) -> Checkpoint:
+        return original
+
     def may_replace(self, present: object) -> bool:
         return True
 
@@ -54,7 +57,7 @@ class Mirror(Copy):
             for step, original in listed.items()
         ):
             # Retention would remove, past the trash, what the new checkpoints push out.
-            self._set_policy(run, replace(policy, keep_last=None, keep_every=None, keep_best=None))
+            self._set_policy(run, Retention(metric=policy.metric, mode=policy.mode))
         originals = self.bring_all(listed, present)
         arrived = by_step(self.destination, run)
         if not originals:

@@ -17,6 +17,7 @@ from treevault_schemas.runs.refs import Ref, check_run, check_tag, parse_checkpo
 from treevault_schemas.runs.retention import Retention, Rules, check_rules
 from treevault_schemas.runs.trash import Deletion, digest_of
 from treevault_schemas.store import ANYWHERE, every_item
+from treevault_schemas.tree.paths import TreePath, path_text
 
 
 class Runs(Handle):
@@ -190,24 +191,26 @@ class Runs(Handle):
         """
         return self.store.label(self._ref(ref), *label_changes(metrics, meta))
 
-    def fork(self, ref: str | Checkpoint, run: str) -> Checkpoint:
+    def fork(self, ref: str | Checkpoint, run: str, *, path: TreePath = "") -> Checkpoint:
         """Start a new run from a checkpoint, without copying its arrays.
 
         Args:
             ref: The checkpoint to start from.
             run: The new run's name.
+            path: Take only this subtree, such as "['model']", with the checkpoint's files.
 
         Returns:
             The new run's first checkpoint, at the same step.
 
         Raises:
             Conflict: A run of that name exists.
+            PathNotFound: The checkpoint has no such subtree.
             Damaged: The checkpoint has lost stored bytes.
 
         >>> vault.fork("gpt2@400", "gpt2-lr2").parent
         'gpt2@400'
         """
-        return self.store.fork(self._ref(ref), self._run(run))
+        return self.store.fork(self._ref(ref), self._run(run), path_text(path))
 
     def rollback(
         self,
@@ -367,6 +370,7 @@ class Runs(Handle):
         keep_best: int | EllipsisType | None = ...,
         metric: str | EllipsisType | None = ...,
         mode: Mode | EllipsisType | None = ...,
+        thin: Mapping[TreePath, int] | EllipsisType | None = ...,
         dry_run: bool = False,
         expect: Iterable[Checkpoint] | None = None,
     ) -> list[Checkpoint]:
@@ -382,6 +386,8 @@ class Runs(Handle):
             keep_best: Keep this many of the best by `metric`.
             metric: The metric that `keep_best` and `run@best` rank by.
             mode: Whether "min" or "max" is best. A new metric starts with "min".
+            thin: For each path, how many of the newest checkpoints keep that subtree, as in
+                `{"['opt']": 2}`. Older ones lose it, unless they are tagged.
             dry_run: Change nothing, and only return what would go.
             expect: Go ahead only if exactly these checkpoints would go, as a dry run listed them.
 
@@ -391,6 +397,7 @@ class Runs(Handle):
         Raises:
             InvalidInput: No rule is given, no checkpoint has the metric, or a metric such as
                 "accuracy" has no `mode`.
+            PathNotFound: The latest checkpoint lacks a path of `thin`.
             Conflict: Others would go than `expect` lists.
 
         >>> [gone.step for gone in vault.set_retention("gpt2", keep_best=1, metric="loss")]
@@ -402,6 +409,9 @@ class Runs(Handle):
             "keep_best": keep_best,
             "metric": metric,
             "mode": mode,
+            "thin": {path_text(p): n for p, n in thin.items()}
+            if isinstance(thin, Mapping)
+            else thin,
         }
         rules = check_rules(cast(Rules, {k: v for k, v in given.items() if v is not ...}))
         name, id = self._name_and_id(run)

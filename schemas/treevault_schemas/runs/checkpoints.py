@@ -46,6 +46,8 @@ class Checkpoint:
     """For a copy, the id of the repository that it was copied from."""
     ancestor_ids: tuple[str, ...] = ()
     """The ids of the saves that `parents` and then `descent` mean."""
+    thinned: tuple[str, ...] = ()
+    """The paths of the subtrees that retention has dropped from this checkpoint."""
     warnings: tuple[str, ...] = field(default=(), compare=False)
     """Warnings for the user. Only the reply to a save has any."""
 

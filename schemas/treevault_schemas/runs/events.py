@@ -19,8 +19,8 @@ class Event:
 
     id: int
     kind: str
-    """`saved`, `labelled`, `tagged`, `deleted`, `restored`, `purged`, `renamed`, `policy_changed`,
-    or a change to a project or a token."""
+    """`saved`, `labelled`, `tagged`, `deleted`, `restored`, `purged`, `thinned`, `renamed`,
+    `policy_changed`, or a change to a project or a token."""
     run: str | None
     """The run's name at that time."""
     step: int | None

@@ -1,14 +1,16 @@
 """A run's retention policy, and which end of a metric is the best."""
 
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass, fields, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, TypedDict
 
 from treevault_schemas.errors import InvalidInput, did_you_mean
 from treevault_schemas.runs.labels import Mode, check_metric_name, check_mode
 from treevault_schemas.runs.refs import MAX_STEP
+from treevault_schemas.tree.scalars import is_text
 
+_MAX_THIN = 100
 _BETTER: dict[Mode, re.Pattern[str]] = {
     "min": re.compile(
         r".*(loss|error|perplexity)(es|s|\d*)|err|ppl|nll|r?mse|mae|[wc]er|fid|bp[bc]"
@@ -31,12 +33,19 @@ class Retention:
     keep_best: int | None = None
     metric: str | None = None
     mode: Mode = "min"
+    thin: Mapping[str, int] = field(default_factory=dict, hash=False)
+    """For each path, how many of the newest checkpoints keep that subtree. Tagged ones all do."""
 
     def __post_init__(self) -> None:
+        if not (isinstance(self.thin, Mapping) and len(self.thin) <= _MAX_THIN):
+            raise InvalidInput(f"thin is a dict of up to {_MAX_THIN} paths, such as {{'opt': 2}}")
+        for path, count in self.thin.items():
+            if not (type(path) is str and path.strip() and len(path) <= 4096 and is_text(path)):
+                raise InvalidInput(f"thin takes the path of a subtree, not {path!r:.80}")
+            _check_count(f"the count of thin's {path!r:.80}", count)
         for name in ("keep_last", "keep_every", "keep_best"):
-            count = getattr(self, name)
-            if count is not None and (type(count) is not int or not 1 <= count <= MAX_STEP):
-                raise InvalidInput(f"{name} is a whole number from 1 up")
+            if getattr(self, name) is not None:
+                _check_count(name, getattr(self, name))
         if self.metric is not None:
             check_metric_name(self.metric)
         elif self.keep_best is not None:
@@ -45,6 +54,7 @@ class Retention:
 
     @property
     def has_rules(self) -> bool:
+        """Whether the policy removes whole checkpoints."""
         return bool(self.keep_last or self.keep_every or self.keep_best)
 
     def changed(self, rules: "Rules") -> "Retention":
@@ -70,6 +80,8 @@ class Retention:
             )
         if given.get("mode", "") is None:
             given["mode"] = "min"
+        if given.get("thin", "") is None:
+            given["thin"] = {}
         return replace(self, **given)
 
 
@@ -81,6 +93,7 @@ class Rules(TypedDict, total=False):
     keep_best: int | None
     metric: str | None
     mode: Mode | None
+    thin: Mapping[str, int] | None
 
 
 def check_rules(rules: Rules) -> Rules:
@@ -107,3 +120,8 @@ def best_mode(metric: str, policies: Iterable[Retention] = ()) -> Mode | None:
     if not modes and not any(map(_NEUTRAL.fullmatch, words)):
         modes = {mode for mode, names in _BETTER.items() if any(map(names.fullmatch, words))}
     return modes.pop() if len(modes) == 1 else None
+
+
+def _check_count(name: str, count: object) -> None:
+    if type(count) is not int or not 1 <= count <= MAX_STEP:
+        raise InvalidInput(f"{name} is a whole number from 1 up")

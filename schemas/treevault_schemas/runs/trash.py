@@ -14,7 +14,7 @@ class Deletion:
 
     run: str
     cause: str
-    """`delete`, `rollback`, `delete_run`, `overwrite` or `retention`."""
+    """`delete`, `rollback`, `delete_run`, `overwrite`, `retention` or `thinning`."""
     deleted: datetime
     expires: datetime
     checkpoints: tuple[Checkpoint, ...]

@@ -9,7 +9,7 @@ from collections import defaultdict
 from operator import itemgetter
 
 from treevault_schemas.runs.refs import SAVE_DIGITS
-from treevault_schemas.tree.scalars import Json, decode_meta
+from treevault_schemas.tree.scalars import Json, decode_meta, encode_meta
 from treevault_storage.log.records import Records
 from treevault_storage.runs import trash
 from treevault_storage.runs.lineage import UNKNOWN_SAVE
@@ -94,7 +94,8 @@ def _convert_deletion(records: Records, id: int, links: _Links) -> None:
         "shelf": f"trashed/{id:012}/",
     }
     if old["cause"] == "delete_run":
-        deletion |= {"joined": [], "meta": entries[-1]["meta"]}
+        meta = {k: v for entry in entries for k, v in decode_meta(entry["meta"]).items()}
+        deletion |= {"joined": [], "meta": encode_meta(meta)}
     for entry in entries:
         records.put(trash.shelf_key(deletion, entry["step"]), links.convert(old["run_id"], entry))
     trash.store(records, deletion)

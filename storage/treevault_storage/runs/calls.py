@@ -1,22 +1,28 @@
 """The methods of a `Store` that read or change runs. Each checks its arguments first."""
 
 import re
+import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any, TypeVar
 
-from treevault_schemas.errors import Damaged, InvalidInput
-from treevault_schemas.runs.checkpoints import Checkpoint
+from treevault_schemas.chunks.chunk import hash_of
+from treevault_schemas.errors import Conflict, Damaged, InvalidInput, NotFound, TreevaultError
+from treevault_schemas.manifest.content import Content
+from treevault_schemas.runs.checkpoints import Checkpoint, Commit
 from treevault_schemas.runs.events import Event, EventFilter
 from treevault_schemas.runs.labels import check_labels
 from treevault_schemas.runs.listing import Page, Run, Search, check_limit
 from treevault_schemas.runs.refs import MAX_STEP, Ref, check_ref, check_run, check_step, check_tag
-from treevault_schemas.runs.retention import Retention, Rules
+from treevault_schemas.runs.retention import Retention, Rules, check_rules
 from treevault_schemas.runs.trash import Deletion
-from treevault_schemas.store import ANYWHERE
+from treevault_schemas.store import ANYWHERE, Manifest, Upload
+from treevault_schemas.tree.paths import locate
 from treevault_storage.caller import Caller
 from treevault_storage.log.records import Records
-from treevault_storage.runs import labels, listing, operations, retention, trash
+from treevault_storage.runs import labels, listing, operations, purge, retention, subtrees, trash
 from treevault_storage.runs.find import find
 from treevault_storage.runs.history import page_of_events
 from treevault_storage.runs.resolve import check_exists, renamed_run, resolve
@@ -89,13 +95,17 @@ class RunCalls(ABC):
         )
         return self._change(labels.label, check_ref(ref), metrics, meta)[0]
 
-    def fork(self, ref: Ref, run: str) -> Checkpoint:
+    def fork(self, ref: Ref, run: str, path: str = "") -> Checkpoint:
         for damaged in self.damaged([check_ref(ref)]):
             raise Damaged(
                 f"{damaged} has lost stored bytes, so a fork of it could not be loaded; "
                 "`verify` names the leaves, and can repair them from a backup"
             )
-        return self._change(operations.fork, check_ref(ref), check_run(run))[0]
+        if not path:
+            return self._change(operations.fork, check_ref(ref), check_run(run))[0]
+        found = self.manifest(ref)
+        commit = subtrees.SubtreeFork(run, origin=f"{found.checkpoint.ref}@{found.checkpoint.id}")
+        return self._commit(commit, subtrees.subtree(found.content, path), self._caller.key)
 
     def rename(self, run: str, name: str, *, id: str | None = None) -> None:
         self._change(operations.rename, check_run(run), check_run(name), id)
@@ -131,18 +141,85 @@ class RunCalls(ABC):
         expect: str | None = None,
         apply: bool = True,
     ) -> list[Checkpoint]:
+        if apply and (paths := check_rules(rules).get("thin")):
+            self._check_thin_paths(run, paths)
         if dry_run:
             return self._of_run(run, lambda state: retention.preview(state, rules, id))
         if not rules:
             raise InvalidInput(
                 "no rule was given, and rules that are not given stay; to switch retention off, "
-                f"call set_retention({run!r}, keep_last=None, keep_every=None, keep_best=None)"
+                f"call set_retention({run!r}, keep_last=None, keep_every=None, "
+                "keep_best=None, thin=None)"
             )
         arguments = check_run(run), rules, id, expect, apply
-        return self._change(retention.set_rules, *arguments, freeing=True)
+        removed = self._change(retention.set_rules, *arguments, freeing=True)
+        if apply:
+            self.thin(run, is_automatic=False)
+        return removed
+
+    def thin(self, name: str, *, is_automatic: bool = True) -> list[str]:
+        """Thin the checkpoints that are due. Returns a warning for each path that named nothing."""
+
+        def plan(run: RunState) -> tuple[dict[Ref, tuple[str, ...]], int, tuple[int, ...]]:
+            due = retention.due_for_thinning(run)
+            spared = tuple(step for step in due if run.entry(step).get("spared"))
+            pinned = {Ref(name, f"{step}@{run.entry(step)['id']}"): due[step] for step in due}
+            return pinned, run.latest["sequence"] if run.latest else 0, spared
+
+        due, latest, spared = self._of_run(name, plan)
+        batch, warnings = purge.ThinningBatch(is_automatic, spared), {}
+        for ref, rules in due.items():
+            with suppress(Conflict, NotFound):  # It was deleted, tagged or thinned meanwhile.
+                whole = self.manifest(ref)
+                old, (content, found) = whole.checkpoint, subtrees.thinned(whole.content, rules)
+                origin, dropped = str(ref), tuple(found.values())
+                commit = subtrees.Thinning(
+                    name, origin=origin, rules=rules, dropped=dropped, latest=latest, batch=batch
+                )
+                self._commit(commit, content)
+                if dropped and old.step in batch.steps:
+                    made = self._read(lambda records: trash.deletions(records, name))
+                    ids = [each["id"] for each in made if each["cause"] == "thinning"]
+                    batch = purge.ThinningBatch(is_automatic, deletion=max(ids, default=0))
+                for path in () if old.thinned else set(rules) - set(found):
+                    warnings[path] = f"retention cannot thin {old.ref}, which has no {path}"
+        return list(warnings.values())
+
+    def after_new_step(self, saved: Checkpoint) -> Checkpoint:
+        """Thin the run of a save that is durable already, and so must not fail."""
+        try:
+            warnings = self.thin(saved.run)
+        except TreevaultError as error:
+            warnings = [f"retention will thin {saved.run!r} at its next save: {error}"]
+        return replace(saved, warnings=(*saved.warnings, *warnings))
+
+    def _check_thin_paths(self, run: str, paths: Iterable[str]) -> None:
+        """Refuse a new path that the run's latest checkpoint does not have."""
+        if new := set(paths) - set(self.retention(run).thin):
+            with suppress(NotFound):
+                latest = self.manifest(Ref(run))
+                for path in () if latest.checkpoint.thinned else sorted(new):
+                    locate(latest.content.tree, path)
+
+    def _commit(self, commit: Commit, content: Content, key: str | None = None) -> Checkpoint:
+        id = hash_of(f"derived {key}".encode())[:32] if key else uuid.uuid4().hex
+        try:
+            return self.upload(id).commit(commit, content)
+        except BaseException:
+            self.release(id)
+            raise
 
     def _of_run(self, name: str, function: Callable[[RunState], T]) -> T:
         return self._read(lambda records: function(RunState.load(records, check_run(name))))
+
+    @abstractmethod
+    def manifest(self, ref: Ref) -> Manifest: ...
+
+    @abstractmethod
+    def upload(self, id: str) -> Upload: ...
+
+    @abstractmethod
+    def release(self, hold: str) -> None: ...
 
     @abstractmethod
     def damaged(self, refs: Sequence[Ref]) -> list[str]: ...

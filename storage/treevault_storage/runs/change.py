@@ -20,6 +20,8 @@ _MAX_EVENT_META = 4 * KiB
 class Change:
     def __init__(self, records: Records, caller: Caller) -> None:
         self.records, self.caller, self.time = records, caller, now()
+        self.has_thinning = False
+        """Set by a save that `RunCalls.thin` has to follow, once it is committed."""
         self._runs: dict[str, RunState] = {}
         self._touched: set[str] = set()
 

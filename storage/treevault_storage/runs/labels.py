@@ -43,7 +43,7 @@ def untag(change: Change, run_name: str, name: str, expect: int) -> None:
 def set_tags(change: Change, run: RunState, names: Sequence[str], entry: Entry) -> None:
     """Point these tags at the checkpoint."""
     step: int = entry["step"]
-    job_tags, has_rules = set(run.job_tags), run.policy.has_rules
+    job_tags, has_rules = set(run.job_tags), run.policy.has_rules or run.policy.thin
     moves = {name: run.tags.get(name) for name in names if run.tags.get(name) != step}
     for name, before in moves.items():
         if before is not None and name not in job_tags:

@@ -16,10 +16,13 @@ from treevault_storage.runs.resolve import check_exists, check_id, resolve
 from treevault_storage.runs.state import Entry, RunState
 
 
-def fork(change: Change, ref: Ref, name: str) -> Checkpoint:
+def fork(change: Change, ref: Ref, name: str, part: Entry | None = None) -> Checkpoint:
+    """Start a run from a checkpoint, or from the `part` of it that has this manifest and size."""
     source = change.run(ref.run)
     original, run = resolve(source, ref.at, Conflict), free_name(change, name)
-    entry: Entry = {key: value for key, value in original.items() if key != "spared"}
+    left_behind = ("spared", "thin_rules", *["thinned"] * bool(part))
+    entry: Entry = {key: value for key, value in original.items() if key not in left_behind}
+    entry |= part or {}
     entry |= lineage.child_of(source, original) | {
         "id": uuid.uuid4().hex,
         "created": as_datetime(change.time).isoformat(),

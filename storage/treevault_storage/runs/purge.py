@@ -1,6 +1,7 @@
 """The four ways in which a checkpoint leaves for good. Every other removal goes to the trash.
 
-1. A new step is saved, and the run's standing policy no longer keeps an older one: `retire`.
+1. A new step is saved, and the run's standing policy no longer keeps an older one: `retire`,
+   or no longer keeps it whole: `retire_whole`.
    The deletions that saves make by themselves are limited in number: `trash_automatically`.
 2. It has been in the trash for seven days: `expire`.
 3. The user says so: `empty_trash` and `delete_for_good`.
@@ -9,13 +10,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 from treevault_schemas.tree.scalars import Json
 from treevault_storage.log.records import Records
 from treevault_storage.packs.uses import Freeable, count_manifest
 from treevault_storage.runs import trash
 from treevault_storage.runs.change import Change
-from treevault_storage.runs.state import RunState
+from treevault_storage.runs.state import Entry, RunState
 
 KEPT_AUTOMATIC = 3
 """The trash keeps this many of a run's automatic deletions. They never push out a person's."""
@@ -33,10 +35,36 @@ def trash_automatically(
 ) -> None:
     """Put in the trash what a save removes, which a job may do without end."""
     if deletion := trash.put(change, run, steps, cause, **undo):
-        earlier = (change.records.get(trash.key_of(run.name, id)) for id in run.automatic)
-        kept = [*filter(None, earlier), deletion]
-        run.automatic = [each["id"] for each in kept[-KEPT_AUTOMATIC:]]
-        _purge(change, kept[:-KEPT_AUTOMATIC], "limit")
+        _limit_automatic(change, run, deletion)
+
+
+@dataclass(frozen=True, slots=True)
+class ThinningBatch:
+    """The spared checkpoints that one pass thins. Their originals become one deletion."""
+
+    is_automatic: bool
+    steps: tuple[int, ...] = ()
+    """The steps that the deletion's event names."""
+    deletion: int = 0
+    """The deletion's id, once the first of the commits has made it."""
+
+
+def retire_whole(
+    change: Change, run: RunState, whole: Entry, paths: Sequence[str], batch: ThinningBatch
+) -> None:
+    """Let go of the original of a checkpoint that is being thinned, as `retire` would."""
+    if not whole.get("spared"):
+        count_manifest(change.records, whole["manifest"], -1)
+        change.event("thinned", run, [whole["step"]], paths=paths, trash=False)
+        return
+    deletion = change.records.get(trash.key_of(run.name, batch.deletion))
+    if deletion is None:
+        steps = batch.steps or [whole["step"]]
+        id = change.event("thinned", run, steps, paths=paths, trash=True)
+        trash.store(change.records, deletion := trash.new_deletion(change, run, "thinning", id, {}))
+        if batch.is_automatic:
+            _limit_automatic(change, run, deletion)
+    change.records.put(trash.shelf_key(deletion, whole["step"]), whole)
 
 
 def expired(records: Records) -> list[Json]:
@@ -84,6 +112,13 @@ def deletions_to_free(records: Records, needed: int) -> list[Json] | None:
         for entry in trash.entries_of(records, deletion):
             freeable.release(entry["manifest"])
     return chosen if freeable.nbytes >= needed else None
+
+
+def _limit_automatic(change: Change, run: RunState, newest: Json) -> None:
+    earlier = (change.records.get(trash.key_of(run.name, id)) for id in run.automatic)
+    kept = [*filter(None, earlier), newest]
+    run.automatic = [each["id"] for each in kept[-KEPT_AUTOMATIC:]]
+    _purge(change, kept[:-KEPT_AUTOMATIC], "limit")
 
 
 def _purge(change: Change, deletions: Iterable[Json], reason: str) -> None:

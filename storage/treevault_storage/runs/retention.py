@@ -22,6 +22,8 @@ class Standing(NamedTuple):
     step: int
     sequence: int
     score: float | None = None
+    unthinned: tuple[str, ...] = ()
+    """The paths of the policy's `thin` that are yet to be applied to the checkpoint."""
 
 
 def leaders(standings: Sequence[Standing], policy: Retention) -> set[int]:
@@ -43,23 +45,36 @@ def leaders(standings: Sequence[Standing], policy: Retention) -> set[int]:
 def after_new_step(change: Change, run: RunState, step: int) -> list[str]:
     """Remove what the standing policy no longer keeps. Returns any warning for the user."""
     policy = run.policy
-    if not policy.has_rules:
+    change.has_thinning = bool(policy.thin)
+    if not (policy.has_rules or policy.thin):
         return []
     if _ranks_nothing(run, policy):
         run.contenders = None
         return [_no_rank(run, policy)]
-    # The multiples of keep_every pile up without bound, and matter only while they lead a ranking.
-    known = run.contenders if policy.keep_every else None
-    entries = run.entries() if known is None else map(run.entry, sorted({*known, step}))
-    standings = _standings(entries, policy)
+    if run.contenders is not None:
+        run.contenders = sorted({*run.contenders, step})
+    standings = _standings(_contenders(run), policy)
     leading = leaders(standings, policy)
     # A copy can arrive with an early sequence. A save never removes its own checkpoint.
     gone = [each for each in _unkept(run, standings, policy, leading) if each != step]
     purge.retire(change, run, gone)
-    if every := policy.keep_every:
-        steps = {item.step for item in standings}.difference(gone)
-        run.contenders = sorted(each for each in steps if each in leading or each % every)
+    # Where checkpoints pile up without bound, the next save looks only at those still in play.
+    if every := policy.keep_every if policy.has_rules else 1:
+        in_play = {s.step for s in standings if s.step in leading or s.step % every or s.unthinned}
+        run.contenders = sorted(in_play.difference(gone))
     return []
+
+
+def due_for_thinning(run: RunState) -> dict[int, tuple[str, ...]]:
+    """Map each step that the policy no longer keeps whole to the paths that it has to lose."""
+    policy, tagged = run.policy, set(run.tags.values())
+    standings = _standings(_contenders(run), policy) if policy.thin else []
+    whole = {path: leaders(standings, Retention(count)) for path, count in policy.thin.items()}
+    due = {
+        item.step: tuple(path for path in item.unthinned if item.step not in whole[path])
+        for item in standings
+    }
+    return {step: paths for step, paths in due.items() if paths and step not in tagged}
 
 
 def preview(run: RunState, rules: Rules, id: str | None) -> list[Checkpoint]:
@@ -93,12 +108,23 @@ def set_rules(
         run.contenders = None
         change.event("policy_changed", run, **{"from": encode(before), "to": encode(policy)})
     trash.put(change, run, [checkpoint.step for checkpoint in removed], "retention")
+    for step in due_for_thinning(run) if apply else ():
+        run.spare(step)  # So the originals go to the trash, also if a later save does the thinning.
     return removed
+
+
+def _contenders(run: RunState) -> Iterable[Entry]:
+    return run.entries() if run.contenders is None else map(run.entry, run.contenders)
 
 
 def _standings(entries: Iterable[Entry], policy: Retention) -> list[Standing]:
     return [
-        Standing(entry["step"], entry["sequence"], score(entry, policy.metric, policy.mode))
+        Standing(
+            entry["step"],
+            entry["sequence"],
+            score(entry, policy.metric, policy.mode),
+            tuple(path for path in policy.thin if path not in entry.get("thin_rules", ())),
+        )
         for entry in entries
     ]
 
@@ -106,6 +132,8 @@ def _standings(entries: Iterable[Entry], policy: Retention) -> list[Standing]:
 def _unkept(
     run: RunState, standings: Iterable[Standing], policy: Retention, leading: set[int]
 ) -> list[int]:
+    if not policy.has_rules:
+        return []
     kept, every = leading | set(run.tags.values()), policy.keep_every
     steps = (item.step for item in standings)
     return [step for step in steps if step not in kept and not (every and step % every == 0)]

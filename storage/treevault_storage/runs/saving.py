@@ -1,6 +1,7 @@
 """Making a stored manifest a checkpoint of its run: the one transaction in which a save happens."""
 
 import uuid
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 
 from treevault_schemas.errors import Conflict
@@ -31,7 +32,20 @@ class Staged:
         return sum(length(ranges) for id, ranges in self.manifest.uses.items() if id in self.new)
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Derived(Commit, ABC):
+    """A commit that the repository makes itself, of content taken from a stored checkpoint."""
+
+    origin: str
+    """The ref of that checkpoint, pinned by its whole id."""
+
+    @abstractmethod
+    def apply(self, change: Change, staged: Staged) -> Checkpoint: ...
+
+
 def save(change: Change, commit: Commit, staged: Staged) -> Checkpoint:
+    if isinstance(commit, Derived):
+        return commit.apply(change, staged)
     run = change.run(commit.run)
     step = commit.step
     if step is None:
@@ -159,6 +173,8 @@ def _of_original(change: Change, original: Checkpoint | None, sequence: int) -> 
     if original is None:
         return {}
     kept = lineage.of_copy(change, original) | {"created": original.created.isoformat()}
+    if original.thinned:
+        kept["thinned"] = list(original.thinned)
     if not change.caller.may_remove:  # With the rest, it could pass one checkpoint off as another.
         return kept
     sequence = original.sequence or sequence

@@ -24,14 +24,15 @@ Entry: TypeAlias = dict[str, Any]
 """A checkpoint's record: the JSON of a Checkpoint, less what its run knows, plus its `manifest`.
 
 `parents` and `descent` hold links (see `lineage.py`). Retention puts an entry that is marked
-`spared` in the trash, where it would otherwise remove it for good.
+`spared` in the trash, where it would otherwise remove it for good. `thin_rules` lists the
+paths of the policy's `thin` that have been applied to the entry.
 """
 
 UNCOUNTED = "gc/run/"
 """Marks a run whose stored bytes gc has to count again."""
 _SUBTOTAL_EVERY = 64
 _MAX_RUN_META = 64 * KiB
-_DERIVED = ("run", "tags", "warnings", "ancestor_ids", *Checkpoint.computed)
+_DERIVED = ("run", "tags", "warnings", "ancestor_ids", "thinned", *Checkpoint.computed)
 _OF_LATEST = ("step", "sequence", "created", "metrics", "manifest", "descent")
 _NO_TOTALS: Json = {"count": 0, "nbytes": 0, "highest": None, "latest": None, "subtotal": None}
 
@@ -217,7 +218,7 @@ class RunState:
 
     def replace(self, old: Entry, new: Entry) -> None:
         stored = self.stored if old["manifest"] == new["manifest"] else None
-        needed_scan, counted = self._needs_scan, self.counted
+        needed_scan, counted, contenders = self._needs_scan, self.counted, self.contenders
         self.remove(old)
         self.add(new)
         self.stored = stored
@@ -227,6 +228,7 @@ class RunState:
         self.counted = counted
         if decode_meta(old["metrics"]).items() <= decode_meta(new["metrics"]).items():
             self._needs_scan = needed_scan  # The checkpoint lost no rank for another to take.
+            self.contenders = contenders and sorted({*contenders, new["step"]})
 
     def spare(self, step: int) -> None:
         """Have retention put this checkpoint in the trash, if it ever removes it."""

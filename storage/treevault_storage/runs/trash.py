@@ -77,8 +77,7 @@ def put(change: Change, run: RunState, steps: Sequence[int], cause: str, **undo:
     """Move these steps to the trash as one deletion, and return it. `undo` is for `undelete`."""
     if not steps:
         return None
-    deletion = _new_deletion(change, run, steps, cause) | undo
-    deletion["shelf"] = f"trashed/{deletion['id']:012}/"
+    deletion = new_deletion(change, run, cause, *announce(change, run, steps, cause, True)) | undo
     for entry in take_out(run, steps):
         change.records.put(shelf_key(deletion, entry["step"]), entry)
     store(change.records, deletion)
@@ -87,7 +86,8 @@ def put(change: Change, run: RunState, steps: Sequence[int], cause: str, **undo:
 
 def put_run(change: Change, run: RunState, steps: Sequence[int]) -> None:
     """Move a whole run to the trash. Its checkpoints stay where they are, as the shelf."""
-    deletion = _new_deletion(change, run, steps, "delete_run") | {"shelf": f"step/{run.id}/"}
+    id, tags = announce(change, run, steps, "delete_run", to_trash=True)
+    deletion = new_deletion(change, run, "delete_run", id, tags) | {"shelf": f"step/{run.id}/"}
     undo = {"rules": run.rules, "meta": encode_meta(run.meta), "joined": run.joined}
     store(change.records, deletion | undo)
     # The name gets a new id, so that a later run of this name is no parent of this run's forks.
@@ -142,8 +142,8 @@ def listing(records: Records, name: str | None) -> list[Deletion]:
     return listed
 
 
-def _new_deletion(change: Change, run: RunState, steps: Sequence[int], cause: str) -> Json:
-    id, tags = announce(change, run, steps, cause, to_trash=True)
+def new_deletion(change: Change, run: RunState, cause: str, id: int, tags: dict[str, int]) -> Json:
+    """Make the record of a deletion. Its id is that of the event which tells of it."""
     return {
         "id": id,
         "run": run.name,
@@ -152,4 +152,5 @@ def _new_deletion(change: Change, run: RunState, steps: Sequence[int], cause: st
         "time": change.records.now(),
         "actor": change.caller.actor,
         "tags": tags,
+        "shelf": f"trashed/{id:012}/",
     }

@@ -87,14 +87,16 @@ def _join(change: Change, run: RunState, deletion: Json, steps: Sequence[int]) -
 
 
 def _check_is_swap(run: RunState, deletion: Json, occupied: Sequence[int]) -> None:
-    """Without force, a checkpoint displaces only the one that overwrote it."""
-    save = run.entry(occupied[0])["id"][:SAVE_DIGITS]
-    if not deletion.get("successor", "").startswith(save):
-        raise Conflict(
-            f"{run.name}@{occupied[0]} has been saved again; "
-            "pass force to put that one in the trash instead",
-            option="force",
-        )
+    """Without force, a checkpoint displaces only the one that overwrote it, or its thinned self."""
+    for step in occupied:
+        returning = run.records.get(trash.shelf_key(deletion, step))["id"]
+        saves = returning[:SAVE_DIGITS], deletion.get("successor", "")[:SAVE_DIGITS]
+        if run.entry(step)["id"][:SAVE_DIGITS] not in saves:
+            raise Conflict(
+                f"{run.name}@{step} has been saved again; "
+                "pass force to put that one in the trash instead",
+                option="force",
+            )
     trash.check_untagged(run, occupied, "put it in the trash instead")
 
 

@@ -112,3 +112,16 @@ def test_the_way_back_names_the_vault_that_the_deletion_did(cli, filled):
         )
         assert cli(*undo).out == "Restored gpt2@20\n" and cli(*free).code == 0
     assert steps(filled) == [10, 30] and filled.trash()
+
+
+def test_a_run_is_thinned_and_a_subtree_is_forked(cli, local, tmp_path):
+    for step in range(3):
+        local.save("r", {"model": step, "opt": -step})
+    place = "--vault", tmp_path / "local"
+    assert cli("retention", "r", "--thin", "opt", *place).code == 2
+    said = cli("retention", "r", "--thin", "opt=2", *place).out
+    assert said == "r keeps everything, but opt only in the last 2\n"
+    assert cli("fork", "r@1", "part", "--path", "opt", *place).code == 0
+    assert (local.load("r@0"), local.load("part")) == ({"model": 0}, -1)
+    cli("delete-run", "r", *place), cli("undelete", "r", "--name", "back", *place)
+    assert len(local.checkpoints("back")) == 3

@@ -77,9 +77,9 @@ def label(repository: Repo, ref: RefInPath, given: api.Label) -> Response:
 
 @router.post("/v1/runs/{run}/checkpoints/{at}/fork", status_code=201, response_model=api.Checkpoint)
 @needs("save")
-def fork(request: Request, repository: Repo, ref: RefInPath, name: api.Name) -> Response:
-    """Start a new run with this checkpoint, at the same step."""
-    return created(request, repository.fork(ref, name.run))
+def fork(request: Request, repository: Repo, ref: RefInPath, asked: api.Fork) -> Response:
+    """Start a new run with this checkpoint or a subtree of it, at the same step."""
+    return created(request, repository.fork(ref, asked.run, asked.path))
 
 
 @router.post("/v1/runs/{run}/checkpoints/{at}/rollback", response_model=api.Checkpoints)

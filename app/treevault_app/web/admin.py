@@ -6,13 +6,15 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from pydantic import TypeAdapter, ValidationError
 
+from treevault_app.display import size
 from treevault_app.server.auth.authorize import caller_of, project_of, service_of
 from treevault_app.server.auth.roles import needs
 from treevault_app.server.settings import Size
 from treevault_app.web.errors import PageRoute
 from treevault_app.web.forms import Form, number_in
-from treevault_app.web.links import redirect
+from treevault_app.web.links import url
 from treevault_app.web.render import render
+from treevault_app.web.results import Undo, result
 from treevault_app.web.snippets import vault_address
 from treevault_app.web.tables import Count, Paged
 from treevault_schemas.errors import InvalidInput
@@ -32,15 +34,19 @@ def projects_page(request: Request, start: Count = 0) -> Response:
 @router.post("/projects")
 @needs("service")
 def create_project(request: Request, form: Form) -> Response:
-    service_of(request).create_project(caller_of(request).name, form["name"].strip(), _quota(form))
-    return redirect(request, "projects")
+    name = form["name"].strip()
+    service_of(request).create_project(caller_of(request).name, name, _quota(form))
+    return result(request, f"Created the project {name}.", url(request, "projects"))
 
 
 @router.post("/projects/{name}/quota")
 @needs("service")
 def set_quota(request: Request, name: str, form: Form) -> Response:
-    service_of(request).set_quota(caller_of(request).name, name, _quota(form))
-    return redirect(request, "projects")
+    service, quota = service_of(request), _quota(form)
+    undo = Undo(url(request, "projects", name, "quota"), {"quota": service.project(name).quota})
+    service.set_quota(caller_of(request).name, name, quota)
+    message = f"{name} now has {f'a quota of {size(quota)}' if quota else 'no quota'}."
+    return result(request, message, url(request, "projects"), undo)
 
 
 @router.get("/tokens")
@@ -57,7 +63,7 @@ def create_token(request: Request, form: Form) -> Response:
     life = None if days is None else timedelta(days=max(0, min(days, timedelta.max.days)))
     actor, name = caller_of(request).name, form["name"].strip()
     made = service_of(request).create_token(actor, project_of(request), name, role, life)
-    # No redirect, since the secret cannot be had again and must not be in an address.
+    # The reply is the page itself: the secret is shown once, and must not be stored on the way.
     return _tokens(request, 0, made=made, address=vault_address(request))
 
 
@@ -65,7 +71,7 @@ def create_token(request: Request, form: Form) -> Response:
 @needs("admin")
 def revoke_token(request: Request, name: str) -> Response:
     service_of(request).revoke_token(caller_of(request).name, project_of(request), name)
-    return redirect(request, "tokens")
+    return result(request, f"Revoked the token {name}.", url(request, "tokens"))
 
 
 def _tokens(request: Request, start: int, **values: object) -> Response:

@@ -1,19 +1,25 @@
 """The geometry of the charts, in percent of their width and height. Templates turn it into SVG."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import NamedTuple
 
 from treevault.analysis import LeafStats
 from treevault_app.display import digits_for, exact, number
 from treevault_app.web import ticks
-from treevault_app.web.metrics import Best, Extreme, Values, best_points
+from treevault_app.web.metrics import Best, Values, best_points
+from treevault_app.web.sweeps import Setting, setting_order
+from treevault_schemas.errors import shorten
+from treevault_schemas.runs.labels import Mode
 
 _DOTS = 40
-"""A curve with more points than this is a line alone."""
+"""A curve with more points than this is drawn without dots."""
 _COLUMNS = 250
+_WIDE = 20
+"""A setting whose largest value is this many times its smallest gets a log scale."""
+_LABELS = 8
 
 
 class Point(NamedTuple):
@@ -72,37 +78,96 @@ class Bar(NamedTuple):
     text: str
 
 
-def chart(metric: str, runs: Mapping[str, Values], end: Extreme | None, log: bool) -> Chart:
+class Dot(NamedTuple):
+    """One run on a plot of a metric against a setting."""
+
+    x: float
+    y: float
+    run: str
+    text: str
+    on_scale: bool
+
+
+class Plot(NamedTuple):
+    setting: str
+    metric: str
+    log: bool
+    dots: list[Dot]
+    x_ticks: list[Tick]
+    y_ticks: list[Tick]
+
+
+class _Axis:
+    """A linear or logarithmic scale that spans those of the values that it can show."""
+
+    def __init__(self, values: Iterable[float], log: bool) -> None:
+        self.floor = 0 if log else -math.inf
+        drawn = list(filter(self.shows, values))
+        self._scale = math.log10 if log else float
+        self._ends = self._scale(min(drawn, default=1)), self._scale(max(drawn, default=1))
+        ticks_between = ticks.logarithmic if log else ticks.linear
+        self.marks = ticks_between(min(drawn), max(drawn)) if drawn else []
+
+    def shows(self, value: float) -> bool:
+        return self.floor < value < math.inf
+
+    def from_start(self, value: float) -> float:
+        if not self.shows(value):
+            return 0 if value <= self.floor else 100
+        return round(100 * _share(self._scale(value), *self._ends), 2)
+
+    def from_top(self, value: float) -> float:
+        return round(100.0 - self.from_start(value), 2)
+
+
+def chart(metric: str, runs: Mapping[str, Values], mode: Mode | None, log: bool) -> Chart:
     """Draw one metric of some runs. The drawing does not grow with the number of steps."""
-    floor = 0 if log else -math.inf
     steps = [step for values in runs.values() for step, _ in values[:1] + values[-1:]]
-    drawn = [value for values in runs.values() for _, value in values if floor < value < math.inf]
     first, last = min(steps), max(steps)
-    low, high = min(drawn, default=1.0), max(drawn, default=1.0)
-    scale = math.log10 if log else float
+    y = _Axis((value for values in runs.values() for _, value in values), log)
 
     def x_of(step: int) -> float:
         return round(100 * _share(step, first, last), 2)
 
-    def y_of(value: float) -> float:
-        if not floor < value < math.inf:
-            return 100 if value <= floor else 0
-        return round(100 - 100 * _share(scale(value), scale(low), scale(high)), 2)
-
     def point(step: int, value: float) -> Point:
-        return Point(x_of(step), y_of(value), step, value, floor < value < math.inf)
+        return Point(x_of(step), y.from_top(value), step, value, y.shows(value))
 
-    marks = (ticks.logarithmic if log else ticks.linear)(low, high) if drawn else []
     return Chart(
         metric,
         log,
         [
-            Curve(run, [point(*pair) for pair in _thinned(values, first, last, floor)])
+            Curve(run, [point(*pair) for pair in _thinned(values, first, last, y.floor)])
             for run, values in runs.items()
         ],
-        [(best, point(best.step, best.value)) for best in best_points(runs, end)],
+        [(best, point(best.step, best.value)) for best in best_points(runs, mode)],
         [Tick(x_of(step), text) for step, text in ticks.steps(first, last).items()],
-        [Tick(y_of(value), exact(value)) for value in marks],
+        [Tick(y.from_top(value), exact(value)) for value in y.marks],
+    )
+
+
+def plot(setting: str, metric: str, runs: Mapping[str, tuple[Setting, float]], log: bool) -> Plot:
+    """Draw a dot for each run, given its value of the setting and of the metric.
+
+    Numbers that span a wide range, as learning rates do, get a log scale. Texts are evenly spaced.
+    """
+    values = sorted({value for value, _ in runs.values()}, key=setting_order)
+    numbers = [value for value in values if not isinstance(value, str)]
+    if numbers and len(numbers) == len(values):
+        x = _Axis(numbers, 0 < _WIDE * numbers[0] <= numbers[-1])
+        places: dict[Setting, float] = {value: x.from_start(value) for value in numbers}
+        are_apart = all(b - a > 100 / _LABELS for a, b in pairwise(places.values()))
+        x_ticks = [Tick(x.from_start(at), number(at)) for at in (numbers if are_apart else x.marks)]
+    else:
+        places = {value: 100 * (index + 0.5) / len(values) for index, value in enumerate(values)}
+        labelled = values[:: len(values) // _LABELS + 1]
+        x_ticks = [Tick(places[value], shorten(str(value), 16)) for value in labelled]
+    y = _Axis((figure for _, figure in runs.values()), log)
+    dots = [
+        Dot(places[a], y.from_top(b), run, f"{setting} {a}, {metric} {exact(b)}", y.shows(b))
+        for run, (a, b) in runs.items()
+    ]
+    return Plot(
+        setting, metric, log, dots, x_ticks, [Tick(y.from_top(v), exact(v)) for v in y.marks]
     )
 
 

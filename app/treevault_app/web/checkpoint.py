@@ -1,7 +1,6 @@
 """One checkpoint: its page, and the rows that the page fetches as people look into the tree."""
 
 from collections import deque
-from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
 from operator import itemgetter
@@ -12,20 +11,18 @@ from treevault.analysis.outline import Row, children, numbered, outline, with_pa
 from treevault_app.server.auth.roles import needs
 from treevault_app.server.http.routing import Repo
 from treevault_app.web.errors import PageRoute
-from treevault_app.web.pinning import PinnedManifest
+from treevault_app.web.pinning import PinnedManifest, ancestor
 from treevault_app.web.render import render
 from treevault_app.web.snippets import load_snippet
 from treevault_app.web.tables import Count, Paged, matching
 from treevault_app.web.takeaway import formats_for
-from treevault_schemas.errors import InvalidInput, NotFound, PathNotFound
-from treevault_schemas.runs.checkpoints import Checkpoint
-from treevault_schemas.runs.refs import make_ref, parse_ref
-from treevault_schemas.store import Store
+from treevault_schemas.errors import InvalidInput, PathNotFound
+from treevault_schemas.runs.refs import make_ref
 from treevault_schemas.tree.nodes import Node
 from treevault_schemas.tree.paths import locate
 
 _ROWS = 200
-"""A reply has up to this many children, matches or files."""
+"""The most children, matches or files in one reply."""
 _PARENTS = 20
 _OPEN = 120
 """Nodes start out open while that shows no more rows than this."""
@@ -35,11 +32,11 @@ router = APIRouter(route_class=PageRoute, prefix="/runs/{run}/{at}")
 
 @dataclass(frozen=True)
 class _Listing:
-    """This gives the templates the children of a row, a page at a time."""
+    """The rows of a tree for the templates, one page of a node's children at a time."""
 
     rows: list[Row]
     opened: dict[int, int] = field(default_factory=dict)
-    """The numbers of the open rows lead to the index of the first child that each shows."""
+    """Maps the number of each open row to the index of the first child that it shows."""
     size: int = _ROWS
 
     def page(self, parent: Row, start: int) -> list[Row]:
@@ -68,8 +65,8 @@ def checkpoint_page(
         fault=fault,
         listing=_Listing(rows, _upper_levels(rows) | _way_to(rows, chosen)),
         files=Paged(list(manifest.content.files.items()), 0, _ROWS),
-        parents=manifest.checkpoint.parents[:_PARENTS],
-        kept=_kept(store, manifest.checkpoint),
+        parents=[ancestor(store, ref) for ref in manifest.checkpoint.parents[:_PARENTS]],
+        descent=[ancestor(store, ref) for ref in manifest.checkpoint.descent],
         snippet=load_snippet(request, manifest, manifest.content.tree),
         formats=formats_for(manifest.content.tree),
     )
@@ -112,15 +109,6 @@ def search_fragment(
 def files_fragment(request: Request, manifest: PinnedManifest, start: Count) -> Response:
     files = Paged(list(manifest.content.files.items()), start, _ROWS)
     return render(request, "files.html", checkpoint=manifest.checkpoint, files=files)
-
-
-def _kept(store: Store, checkpoint: Checkpoint) -> set[str]:
-    """Find which of the checkpoint's ancestors are still there to link to."""
-    kept = set()
-    for ref in {*checkpoint.parents[:_PARENTS], *checkpoint.descent}:
-        with suppress(NotFound):
-            kept.add(store.checkpoint(parse_ref(ref)).ref)
-    return kept
 
 
 def _row_at(rows: list[Row], path: str) -> Row:

@@ -36,5 +36,4 @@ def path_parts(request: Request) -> list[str]:
 
 
 def redirect(request: Request, /, *parts: object, **query: object) -> RedirectResponse:
-    """Answer a form with the page that shows what it did."""
     return RedirectResponse(url(request, *parts, **query), 303)

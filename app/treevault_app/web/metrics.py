@@ -1,25 +1,22 @@
 """A run's metrics over its steps, and which of their values is the best."""
 
 import math
-import re
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from treevault_schemas.runs.checkpoints import Checkpoint
-from treevault_schemas.runs.retention import Retention
+from treevault_schemas.runs.labels import Mode
+from treevault_schemas.runs.retention import Retention, best_mode
 
-Extreme = Literal["lowest", "highest"]
 Values = list[tuple[int, float]]
-"""Each value comes with its step, and the steps ascend."""
+"""Pairs of a step and a value, with the steps ascending."""
 
-_BETTER: dict[Extreme, re.Pattern[str]] = {
-    "lowest": re.compile(r"loss|error|perplexity|^(err|ppl|nll|r?mse|mae|wer|cer|fid|bpb|bpc)$"),
-    "highest": re.compile(r"accuracy|reward|^(acc\d*|f1|auc|auroc|bleu|rouge.*|recall|m?iou)$"),
-}
+EXTREMES: dict[Mode, str] = {"min": "lowest", "max": "highest"}
 
 
 class Best(NamedTuple):
-    extreme: Extreme
+    extreme: str
     run: str
     step: int
     value: float
@@ -33,26 +30,27 @@ def values_by_metric(checkpoints: Iterable[Checkpoint]) -> dict[str, Values]:
     return metrics
 
 
-def better_end(metric: str, policies: Iterable[Retention] = ()) -> Extreme | None:
-    """Say which end of a metric is the good one, if a policy or its name leaves no doubt.
+def by_importance(of_each_run: Iterable[Iterable[str]], policies: Sequence[Retention]) -> list[str]:
+    """Order the metrics of some runs for the default columns and charts.
 
-    >>> better_end("val_loss"), better_end("eval/acc"), better_end("lr"), better_end("reward_loss")
-    ('lowest', 'highest', None, None)
-    >>> better_end("loss", [Retention(metric="loss", mode="max")])
-    'highest'
+    Retention's metrics come first, then losses, then others that have a best value, then the rest.
+    Among equals, the metric that more runs have comes first.
+
+    >>> by_importance([["epoch", "grad_norm", "loss_scale", "acc", "loss"]], [])
+    ['loss', 'acc', 'epoch', 'grad_norm', 'loss_scale']
     """
-    words = re.findall("[a-z0-9]+", metric.lower())
-    ends: set[Extreme] = {
-        "lowest" if policy.mode == "min" else "highest"
-        for policy in policies
-        if policy.metric == metric
-    }
-    ends = ends or {end for end, names in _BETTER.items() if any(map(names.search, words))}
-    return ends.pop() if len(ends) == 1 else None
+    uses = Counter(name for names in of_each_run for name in names)
+    ranking = {policy.metric for policy in policies}
+
+    def rank(name: str) -> tuple[bool, int, int]:
+        kind = 2 if best_mode(name) is None else "loss" not in name.lower()
+        return name not in ranking, kind, -uses[name]
+
+    return sorted(uses, key=rank)
 
 
-def best_points(runs: Mapping[str, Values], end: Extreme | None) -> Sequence[Best]:
-    """Find the best finite value, or both extremes where it is not known which is better."""
+def best_points(runs: Mapping[str, Values], mode: Mode | None) -> Sequence[Best]:
+    """Find the best finite value, or both extremes if it is not known which is better."""
     finite = [
         (run, step, value)
         for run, values in runs.items()
@@ -60,7 +58,7 @@ def best_points(runs: Mapping[str, Values], end: Extreme | None) -> Sequence[Bes
         if math.isfinite(value)
     ]
     return [
-        Best(each, *(min if each == "lowest" else max)(finite, key=lambda point: point[2]))
-        for each in _BETTER
-        if finite and end in (each, None)
+        Best(extreme, *(min if each == "min" else max)(finite, key=lambda point: point[2]))
+        for each, extreme in EXTREMES.items()
+        if finite and mode in (each, None)
     ]

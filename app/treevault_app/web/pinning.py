@@ -1,16 +1,20 @@
-"""An open page's requests carry its checkpoint's id, since the step may have been overwritten."""
+"""Tying requests to the checkpoint or run that a page showed, by its id.
+
+A name is not enough: a step can be overwritten, and a run's name can pass to another run.
+"""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Annotated
+from contextlib import contextmanager, suppress
+from typing import Annotated, NamedTuple
 
 from fastapi import Depends
 
 from treevault.transfer.reader import Reader
 from treevault_app.server.http.routing import Repo
-from treevault_schemas.errors import Conflict, Damaged
+from treevault_schemas.errors import Conflict, Damaged, NotFound
 from treevault_schemas.runs.checkpoints import Checkpoint
-from treevault_schemas.runs.refs import Ref, make_ref
+from treevault_schemas.runs.listing import Run
+from treevault_schemas.runs.refs import Ref, check_run, make_ref, parse_ref
 from treevault_schemas.store import Manifest, Store
 
 
@@ -39,10 +43,34 @@ def _manifest(store: Repo, run: str, at: str, id: str) -> Manifest:
     return manifest
 
 
-def _ref(store: Repo, run: str, at: str, id: str) -> Ref:
-    checkpoint = unchanged(store.checkpoint(make_ref(run, at)), id)
-    return Ref(checkpoint.run, checkpoint.step)
+def _checkpoint(store: Repo, run: str, at: str, id: str) -> Checkpoint:
+    return unchanged(store.checkpoint(make_ref(run, at)), id)
 
 
-PinnedRef = Annotated[Ref, Depends(_ref)]
+def _run(store: Repo, run: str, id: str | None = None) -> Run:
+    found = store.run(check_run(run))
+    if found.name != run:
+        raise NotFound(f"{run} has been renamed to {found.name}")
+    if id not in (None, found.id):
+        raise Conflict(f"another run has taken the name {run} since this page was opened")
+    return found
+
+
+class Ancestor(NamedTuple):
+    run: str
+    step: int | str
+    is_kept: bool
+
+
+def ancestor(store: Store, text: str) -> Ancestor:
+    """Look up a parent's ref, which is pinned if another checkpoint has taken its place."""
+    ref = parse_ref(text)
+    with suppress(NotFound):
+        found = store.checkpoint(ref)
+        return Ancestor(found.run, found.step, True)
+    return Ancestor(*ref.unpinned()[0], False)
+
+
+PinnedRun = Annotated[Run, Depends(_run)]
+PinnedCheckpoint = Annotated[Checkpoint, Depends(_checkpoint)]
 PinnedManifest = Annotated[Manifest, Depends(_manifest)]

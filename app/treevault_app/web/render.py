@@ -45,6 +45,7 @@ _templates.filters.update(
     rules=display.rules,
     shorten=shorten,
     size=display.size,
+    steps=display.steps,
     transition=display.transition,
 )
 

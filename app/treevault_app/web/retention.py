@@ -3,21 +3,26 @@
 from collections.abc import Mapping
 from dataclasses import asdict
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from fastapi import APIRouter, Request, Response
 
+from treevault_app import display
 from treevault_app.server.auth.authorize import caller_of
 from treevault_app.server.auth.roles import needs
 from treevault_app.server.http.routing import Repo
 from treevault_app.web.errors import PageRoute
 from treevault_app.web.forms import Form, number_in
-from treevault_app.web.links import redirect
+from treevault_app.web.links import url
+from treevault_app.web.pinning import PinnedRun
 from treevault_app.web.render import render
+from treevault_app.web.results import Undo, deletion_of, result
 from treevault_app.web.tables import Count, Paged
-from treevault_schemas.errors import InvalidInput
+from treevault_schemas.errors import Conflict, InvalidInput, did_you_mean
+from treevault_schemas.runs.listing import Run
 from treevault_schemas.runs.refs import Ref
-from treevault_schemas.runs.retention import Retention, Rules
+from treevault_schemas.runs.retention import Retention, Rules, best_mode
+from treevault_schemas.runs.trash import digest_of
 
 _ROWS = 20
 
@@ -27,35 +32,70 @@ router = APIRouter(route_class=PageRoute)
 @router.get("/retention")
 @needs("read")
 def retention_page(
-    request: Request, store: Repo, run: str, preview: bool = False, start: Count = 0
+    request: Request, store: Repo, found: PinnedRun, preview: bool = False, start: Count = 0
 ) -> Response:
-    latest, policy = store.checkpoint(Ref(run)), store.retention(run)
-    page = partial(render, request, "retention.html", run=run, policy=policy, latest=latest)
+    page = partial(render, request, "retention.html", run=found.name, summary=found)
     if not (preview and caller_of(request).may("write")):
-        return page(typed=asdict(policy), proposed=None, fault=None)
+        return page(typed=asdict(found.retention) | {"mode": ""}, proposed=None, fault=None)
     typed = request.query_params
     try:
-        rules = _rules(typed)
-        removed = Paged(store.set_retention(run, rules, dry_run=True), start, _ROWS)
+        proposed = _policy_in(typed, found)
+        removed = store.set_retention(found.name, _rules(proposed), dry_run=True)
     except InvalidInput as error:
         return page(error.status, typed=typed, proposed=None, fault=str(error))
-    return page(typed=typed, proposed=Retention().changed(rules), page=removed, fault=None)
+    return page(
+        typed=typed,
+        proposed=proposed,
+        fields=asdict(proposed) | {"expect": digest_of(each.id for each in removed)},
+        page=Paged(removed, start, _ROWS),
+        fault=None,
+    )
 
 
 @router.post("/retention")
 @needs("write")
-def set_retention(request: Request, store: Repo, run: str, form: Form) -> Response:
-    store.set_retention(run, _rules(form))
-    return redirect(request, "runs", run)
+def set_retention(request: Request, store: Repo, found: PinnedRun, form: Form) -> Response:
+    run, policy = found.name, _policy_in(form, found)
+    try:
+        removed = store.set_retention(run, _rules(policy), id=found.id, expect=form["expect"])
+    except Conflict:
+        message = "The run has changed since that preview, so nothing was done. Here is a new one."
+        next = url(request, "retention", run=run, id=found.id, preview=1, **asdict(policy))
+        return result(request, message, next, status=Conflict.status)
+    deletion = deletion_of(store, removed)
+    action = url(request, "retention", "undo", run=run, id=found.id)
+    undo = Undo(action, asdict(found.retention) | {"deletion": deletion and deletion.id})
+    gone = display.counted(len(removed), "checkpoint") if removed else "Nothing"
+    message = f"The run now keeps {display.rules(policy)}. {gone} went to the trash."
+    return result(request, message, url(request, "runs", run), undo)
 
 
-def _rules(fields: Mapping[str, str]) -> Rules:
-    """The form has every rule, so one that was left empty is dropped."""
-    mode: Any = fields.get("mode") or None
-    return Rules(
-        keep_last=number_in(fields, "keep_last", int),
-        keep_every=number_in(fields, "keep_every", int),
-        keep_best=number_in(fields, "keep_best", int),
-        metric=fields.get("metric") or None,
-        mode=mode,
-    )
+@router.post("/retention/undo")
+@needs("write")
+def undo_retention(request: Request, store: Repo, found: PinnedRun, form: Form) -> Response:
+    run, policy = found.name, _policy_in(form, found)
+    # The old policy comes back first, or the next save would remove the restored steps again.
+    store.set_retention(run, _rules(policy), id=found.id, apply=False)
+    deletion = number_in(form, "deletion", int)
+    restored = store.undelete(Ref(run), deletion=deletion) if deletion else []
+    back = f" {display.counted(len(restored), 'checkpoint')} came back." * bool(restored)
+    message = f"The run keeps {display.rules(policy)} again.{back}"
+    return result(request, message, url(request, "runs", run))
+
+
+def _policy_in(fields: Mapping[str, str], run: Run) -> Retention:
+    """Read the form. It has every rule, so a field that was left empty drops its rule."""
+    counts = [number_in(fields, name, int) for name in ("keep_last", "keep_every", "keep_best")]
+    if not (metric := fields.get("metric")) and counts[2]:
+        raise InvalidInput("Fill in “By the metric” to say which checkpoints are the best.")
+    mode: Any = fields.get("mode") or (best_mode(metric, [run.retention]) if metric else "min")
+    if mode is None:
+        name = str(metric)
+        hint = "" if name in run.ranges else did_you_mean(name, run.ranges)
+        raise InvalidInput(f"Choose in “Best is” which end of {name:.200} is the best{hint or '.'}")
+    return Retention(counts[0], counts[1], counts[2], metric or None, mode)
+
+
+def _rules(policy: Retention) -> Rules:
+    """Name every rule, so that none of the run's present rules stays."""
+    return cast(Rules, asdict(policy))

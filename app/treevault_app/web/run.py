@@ -13,11 +13,12 @@ from treevault_app.server.auth.roles import needs
 from treevault_app.server.http.routing import Repo
 from treevault_app.web.charts import chart
 from treevault_app.web.errors import PageRoute
-from treevault_app.web.metrics import better_end, values_by_metric
+from treevault_app.web.metrics import by_importance, values_by_metric
+from treevault_app.web.pinning import ancestor
 from treevault_app.web.render import long_job, render
 from treevault_app.web.tables import Count, Paged, TableView
-from treevault_app.web.trash import Undoable
 from treevault_schemas.runs.refs import Ref, check_run
+from treevault_schemas.runs.retention import best_mode
 from treevault_schemas.store import every_item
 
 _ROWS, _METRICS, _LEAVES = 50, 6, 200
@@ -33,32 +34,28 @@ class RunView(TableView):
 @router.get("/runs/{run}")
 @needs("read")
 def run_page(
-    request: Request, store: Repo, run: str, undo: Undoable, view: Annotated[RunView, Query()]
+    request: Request, store: Repo, run: str, view: Annotated[RunView, Query()]
 ) -> Response:
     # The event comes first, so that the page hears of all that happens while it is being made.
     last_event = store.summary().last_event
-    latest = store.checkpoint(Ref(check_run(run)))
+    latest, summary = store.checkpoint(Ref(check_run(run))), store.run(run)
     checkpoints = every_item(partial(store.checkpoints, run, limit=10_000))
-    retention, metrics = store.retention(run), values_by_metric(checkpoints)
-    names = [
-        n
-        for n in dict.fromkeys([retention.metric or "", *latest.metrics, *metrics])
-        if n in metrics
-    ]
+    policies, metrics = [summary.retention], values_by_metric(checkpoints)
+    names = by_importance([metrics, latest.metrics.keys() & metrics], policies)
     metric = view.sorted_metric
     key = (lambda each: each.metrics.get(metric)) if metric else attrgetter(view.sort)
     steps = [checkpoint.step for checkpoint in checkpoints]
-    ends = {name: better_end(name, [retention]) for name in view.columns(names, _METRICS)}
+    ends = {name: best_mode(name, policies) for name in view.columns("metric", names, _METRICS)}
     page = Paged(view.ordered(checkpoints, key), view.start, _ROWS)
     return render(
         request,
         "run.html",
         run=run,
         view=view,
-        undo=undo,
         last_event=last_event,
         latest=latest,
-        retention=retention,
+        summary=summary,
+        parent=ancestor(store, latest.descent[0]) if latest.descent else None,
         tags={tag: each.step for each in reversed(checkpoints) for tag in each.tags},
         names=names,
         ends=ends,

@@ -1,6 +1,7 @@
 """Code for people to copy. Each snippet runs by itself, and names go in only as literals."""
 
 import json
+import re
 import shlex
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -37,10 +38,11 @@ def load_snippet(request: Request, manifest: Manifest, tree: Tree, path: str = "
 
 
 def export_snippet(request: Request, checkpoint: Checkpoint, path: str) -> str:
+    folder = "-".join([folder_name(checkpoint), *re.findall(r"\w+", path)])[:100]
     options = ["--vault", vault_address(request), *(["--path", path] if path else [])]
-    places = [checkpoint.ref, f"{folder_name(checkpoint)}/"]
+    places = [checkpoint.ref, f"{folder}/"]
     words = [*options, "--", *places] if checkpoint.run.startswith("-") else [*places, *options]
-    return shlex.join(["treevault", "export", *words])
+    return " ".join(["treevault export", *map(_shell_word, words)])
 
 
 def from_pretrained_snippet(
@@ -118,6 +120,12 @@ def _opening(request: Request) -> str:
 
 def _path_argument(path: str) -> str:
     return f", path={_literal(path)}" if path else ""
+
+
+def _shell_word(text: str) -> str:
+    """Quote text for a shell. A plain path is easier to read in double quotes."""
+    is_plain_path = "'" in text and re.fullmatch(r"[\w\[\]'./-]+", text)
+    return f'"{text}"' if is_plain_path else shlex.quote(text)
 
 
 def _literal(text: str) -> str:

@@ -1,4 +1,4 @@
-"""What a long table shows: the rows that match some words, in some order, a page at a time."""
+"""Searching, sorting and paging the rows of a long table."""
 
 import math
 import re
@@ -23,7 +23,7 @@ class TableView(BaseModel):
     """The parameters of a page whose table has a column for each chosen metric."""
 
     sort: str
-    """This is the name of a column, or `metric:` and the name of a metric."""
+    """The name of a column, or `metric:` followed by the name of a metric."""
     order: Literal["asc", "desc"] = "desc"
     start: int = Field(0, ge=0, le=2**63)
     metric: list[str] = Field([], max_length=100)
@@ -32,10 +32,13 @@ class TableView(BaseModel):
     def sorted_metric(self) -> str | None:
         return self.sort.removeprefix("metric:") if self.sort.startswith("metric:") else None
 
-    def columns(self, names: Sequence[str], count: int) -> list[str]:
-        """Pick the metrics that were asked for, or the first few, and the one that is sorted by."""
-        wanted = {*(self.metric or names[:count]), self.sorted_metric}
-        return [name for name in names if name in wanted]
+    def columns(self, kind: str, names: Sequence[str], count: int) -> list[str]:
+        """Pick the metrics or settings that were chosen, or else the first few, and the sorted one.
+
+        `kind` is the name of the parameter that lists the chosen ones.
+        """
+        wanted = set(getattr(self, kind) or names[:count])
+        return [name for name in names if name in wanted or self.sort == f"{kind}:{name}"]
 
     def ordered(self, items: Iterable[T], key: Callable[[T], Any]) -> list[T]:
         """Sort by `key`. Items for which it gives None or NaN come last, in either order."""
@@ -78,10 +81,10 @@ def matching(items: Iterable[T], words: str, text_of: Callable[[T], str]) -> Ite
     """
     patterns = [
         re.compile(_PUNCTUATION.join(map(re.escape, re.split(_PUNCTUATION, word))))
-        for word in _folded(words).split()[:_WORDS]
+        for word in folded(words).split()[:_WORDS]
     ]
     for item in items:
-        text = _folded(text_of(item)) if patterns else ""
+        text = folded(text_of(item)) if patterns else ""
         if all(pattern.search(text) for pattern in patterns):
             yield item
 
@@ -92,9 +95,10 @@ def natural(name: str) -> list[str | int]:
     >>> sorted(["run-10", "Run-9", "run-9b"], key=natural)
     ['Run-9', 'run-9b', 'run-10']
     """
-    pieces = re.split("([0-9]{1,100})", _folded(name))
+    pieces = re.split("([0-9]{1,100})", folded(name))
     return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)]
 
 
-def _folded(text: str) -> str:
+def folded(text: str) -> str:
+    """Bring a text to the form in which searches compare it."""
     return unicodedata.normalize("NFKC", text).casefold()

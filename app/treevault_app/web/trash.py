@@ -1,69 +1,101 @@
-"""The trash, and the offer to undo a deletion.
+"""The forms that put checkpoints in the trash, the trash's page, and restoring from it."""
 
-A page names a deletion by its run and its time, so that it never brings back a later one.
-"""
+from functools import partial
 
-from typing import Annotated
+from fastapi import APIRouter, Request, Response
 
-from fastapi import APIRouter, Depends, Request, Response
-
+from treevault_app import display
 from treevault_app.server.auth.roles import needs
 from treevault_app.server.http.routing import Repo
 from treevault_app.web.errors import PageRoute
 from treevault_app.web.forms import Form, number_in
-from treevault_app.web.links import redirect
+from treevault_app.web.links import url
+from treevault_app.web.pinning import PinnedCheckpoint, PinnedRun
 from treevault_app.web.render import render
+from treevault_app.web.results import Undo, result, trashed
 from treevault_app.web.tables import Count, Paged
-from treevault_schemas.errors import Conflict
-from treevault_schemas.runs.refs import LATEST, Ref
-from treevault_schemas.runs.trash import Deletion
-from treevault_schemas.store import Store
+from treevault_schemas.errors import Conflict, InvalidInput
+from treevault_schemas.runs.checkpoints import Checkpoint, as_ref
+from treevault_schemas.runs.refs import LATEST, Ref, parse_checkpoint_ref
+from treevault_schemas.runs.trash import digest_of
+from treevault_schemas.store import every_item
 
 _ROWS = 20
+_MOST_UNDONE = 1000
+"""The undo of a restore lists its checkpoints in a form, so a larger restore offers none."""
 
 router = APIRouter(route_class=PageRoute)
+
+
+@router.get("/removal")
+@needs("write")
+def removal_page(
+    request: Request, store: Repo, found: PinnedRun, after: int = -1, only: int | None = None
+) -> Response:
+    """Tell a dialog which checkpoints it would remove, and give it their digest to send back."""
+    if only is None:
+        every = every_item(partial(store.checkpoints, found.name, limit=10_000))
+        checkpoints = [checkpoint for checkpoint in every if checkpoint.step > after]
+    else:
+        checkpoints = [store.checkpoint(Ref(found.name, only))]
+    digest = digest_of(checkpoint.id for checkpoint in checkpoints)
+    return render(request, "removal.html", checkpoints=checkpoints, digest=digest)
+
+
+@router.post("/runs/{run}/{at}/rollback")
+@needs("write")
+def rollback(request: Request, store: Repo, checkpoint: PinnedCheckpoint, form: Form) -> Response:
+    removed = store.rollback(as_ref(checkpoint), bool(form["force"]), expect=form["expect"])
+    if removed:
+        return trashed(request, store, removed, _described(removed))
+    next = url(request, "runs", checkpoint.run)
+    return result(request, f"{checkpoint.ref} is the latest. Nothing was removed.", next)
+
+
+@router.post("/delete-checkpoints")
+@needs("write")
+def delete(request: Request, store: Repo, form: Form) -> Response:
+    """`refs` has a pinned ref on each line."""
+    if not (refs := list(map(parse_checkpoint_ref, form["refs"].splitlines()))):
+        raise InvalidInput("the form names no checkpoint")
+    removed = store.delete(refs, bool(form["force"]))
+    return trashed(request, store, removed, _described(removed))
+
+
+@router.post("/delete")
+@needs("write")
+def delete_run(request: Request, store: Repo, found: PinnedRun, form: Form) -> Response:
+    removed = store.delete_run(found.name, bool(form["force"]), id=found.id, expect=form["expect"])
+    what = f"The run {found.name}, with {display.counted(len(removed), 'checkpoint')},"
+    return trashed(request, store, removed, what)
 
 
 @router.get("/trash")
 @needs("read")
 def trash_page(request: Request, store: Repo, run: str | None = None, start: Count = 0) -> Response:
-    deletions = store.trash(run)
-    last = {deletion.run: deletion.deleted for deletion in deletions}
-    page = Paged(deletions[::-1], start, _ROWS)
-    return render(request, "trash.html", run=run, page=page, last=last)
+    page = Paged(store.trash(run)[::-1], start, _ROWS)
+    return render(request, "trash.html", run=run, page=page)
 
 
 @router.post("/undelete")
 @needs("write")
-def undelete(request: Request, store: Repo, run: str, deleted: str, form: Form) -> Response:
-    step = number_in(form, "step", int)
-    ref = Ref(run, LATEST if step is None else step)
-    holders = [
-        deletion.deleted.isoformat()
-        for deletion in store.trash(run)
-        if step is None or step in [each.step for each in deletion.checkpoints]
-    ]
-    if deleted not in holders:
-        what = "any checkpoint" if step is None else f"a step {step}"
-        raise Conflict(f"the trash does not have {what} from this deletion")
-    if deleted != holders[-1]:
-        raise Conflict("a later deletion of this run has to be restored first")
-    store.undelete(ref, bool(form["force"]))
-    return redirect(request, "runs", run)
+def undelete(request: Request, store: Repo, run: str, deletion: int, form: Form) -> Response:
+    step, force = number_in(form, "step", int), bool(form["force"])
+    found = next((each for each in store.trash(run) if each.id == deletion), None)
+    if found is None:
+        raise Conflict("these checkpoints are no longer in the trash; the history says why")
+    if step not in (None, *(checkpoint.step for checkpoint in found.checkpoints)):
+        raise Conflict(f"this deletion does not have a step {step}")
+    ref, name = Ref(run, LATEST if step is None else step), form["name"].strip() or None
+    restored = store.undelete(ref, force, deletion=deletion, name=name)
+    fields = {"refs": "\n".join(checkpoint.pinned for checkpoint in restored), "force": 1}
+    # Deleting them again would not bring back a checkpoint that they have displaced.
+    is_simple = not force and found.cause != "overwrite" and len(restored) <= _MOST_UNDONE
+    undo = Undo(url(request, "delete-checkpoints"), fields) if is_simple else None
+    page = url(request, "runs", restored[0].run)
+    return result(request, f"{_described(restored)} came back from the trash.", page, undo)
 
 
-def offer_undo(request: Request, store: Store, run: str) -> Response:
-    """Go to the run, or to the list if nothing is left of it, with a button for the undo."""
-    undo = [f"{run}@{deletion.deleted.isoformat()}" for deletion in store.trash(run)[-1:]]
-    parts = ("runs", run) if store.checkpoints(run, limit=1).items else ()
-    return redirect(request, *parts, undo=undo)
-
-
-def _offered(request: Request, store: Repo) -> Deletion | None:
-    run, _, deleted = request.query_params.get("undo", "").partition("@")
-    deletions = store.trash(run) if run else []
-    return next((each for each in deletions if each.deleted.isoformat() == deleted), None)
-
-
-Undoable = Annotated[Deletion | None, Depends(_offered)]
-"""This is the deletion that `offer_undo` named, for as long as it is in the trash."""
+def _described(checkpoints: list[Checkpoint]) -> str:
+    first = checkpoints[0]
+    return f"{len(checkpoints):,} checkpoints of {first.run}" if checkpoints[1:] else first.ref

@@ -18,7 +18,7 @@ STEPS = st.integers(0, 2**63 - 1)
 
 @given(st.dictionaries(STEPS, st.floats(), min_size=1), st.booleans())
 def test_any_metric_stays_inside_its_chart(values, log):
-    drawn = chart("m", {"r": sorted(values.items())}, "lowest", log)
+    drawn = chart("m", {"r": sorted(values.items())}, "min", log)
     [curve] = drawn.curves
     assert len(curve.points) == len(values)
     assert all(0 <= point.x <= 100 and 0 <= point.y <= 100 for point in curve.points)

@@ -50,7 +50,7 @@ def test_a_page_needs_a_token_and_links_only_under_the_prefix(site, http, addres
         ("runs/gpt2/0/leaf?id=other&row=0", 409, "reload the page"),
         ("compare?a=gpt2&b=@", 422, "cannot be a run name"),
         ("runs/gpt2?start=50", 200, "past the end of the list"),
-        ("./?q=nothing+like+it", 200, "No run's name holds these words"),
+        ("./?q=nothing+like+it", 200, "No run matches"),
     ],
 )
 def test_an_error_or_an_empty_list_is_a_page_that_names_the_cause(http, address, status, message):

@@ -1,10 +1,32 @@
-// A form that changes something is sent from here, so that a refusal shows beside what was typed.
+// Sends the forms that change something. A refusal shows in the form, and a result on the next page.
 
-import { complain, fetchMarkup, on } from "./fetching.js";
-import { redraw } from "./refine.js";
+import { complain, fetchMarkup, fill, on } from "./fetching.js";
+import { redraw, result } from "./refine.js";
 
-on("click", "[data-opens]", (button) => button.nextElementSibling.showModal());
+// A dialog that removes checkpoints asks which ones as it opens, and again after a refusal.
+async function preview(form) {
+  const place = form.querySelector("[data-preview]");
+  if (!place) return;
+  const confirm = form.querySelector(".primary");
+  confirm.disabled = true;
+  confirm.disabled = !(await fill(place, place.dataset.preview));
+}
+
+function leaveWith(notice) {
+  sessionStorage.result = notice.outerHTML;
+  location.assign(notice.dataset.next);
+}
+
+result.innerHTML = sessionStorage.result ?? "";
+delete sessionStorage.result;
+
+on("click", "[data-opens]", ({ nextElementSibling: dialog }) => {
+  dialog.querySelector(".fault").replaceChildren();
+  dialog.showModal();
+  preview(dialog);
+});
 on("click", "[data-closes]", (button) => button.closest("dialog").close());
+on("click", "[data-dismisses]", () => result.replaceChildren());
 
 on("submit", "form[data-action]", async (form, event) => {
   event.preventDefault();
@@ -12,15 +34,17 @@ on("submit", "form[data-action]", async (form, event) => {
   form.ariaBusy = "true";
   try {
     const body = new URLSearchParams(new FormData(form, event.submitter));
-    const { reply, markup } = await fetchMarkup(form.action, { method: "POST", body });
-    if (reply.redirected) location.assign(reply.url);
-    else redraw(markup);
+    const { markup } = await fetchMarkup(form.action, { method: "POST", body });
+    const notice = markup.querySelector("[data-next]");
+    // The form stays busy while the next page loads, so a second click sends nothing.
+    if (notice) return leaveWith(notice);
+    redraw(markup);
   } catch (error) {
+    await preview(form);
     complain(form.querySelector(".fault") ?? form, error);
-  } finally {
-    form.ariaBusy = null;
   }
+  form.ariaBusy = null;
 });
 
-// What a preview offers to apply would no longer be what the fields show.
+// After an edit, the preview would apply other rules than the fields show.
 on("input", "[data-previewed]", () => document.getElementById("preview")?.remove());

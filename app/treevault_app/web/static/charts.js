@@ -1,4 +1,4 @@
-// A curve shows the exact value under the pointer or the arrow keys, and leads to its checkpoint.
+// A chart shows the exact value under the pointer or the arrow keys, and opens its step or run.
 
 import { isPlain, on } from "./fetching.js";
 
@@ -8,7 +8,7 @@ const pointed = new WeakMap();
 function pointsOf(plot) {
   if (!parsed.has(plot)) {
     const points = [...plot.querySelectorAll(".curve")].flatMap(({ dataset }) =>
-      JSON.parse(dataset.points).map(([x, y, step, value]) => ({ x, y, step, value, dataset })),
+      JSON.parse(dataset.points).map(([x, y, name, value]) => ({ x, y, name, value, dataset })),
     );
     parsed.set(plot, points.sort((a, b) => a.x - b.x));
   }
@@ -33,7 +33,7 @@ function point(plot, at) {
   if (!at) return;
   dot.setAttribute("cx", `${at.x}%`);
   dot.setAttribute("cy", `${at.y}%`);
-  tip.textContent = `${at.dataset.run ? `${at.dataset.run}@` : "step "}${at.step}: ${at.value}`;
+  tip.textContent = `${at.dataset.prefix}${at.name}: ${at.value}`;
   const [mark, card] = [dot, tip.offsetParent].map((each) => each.getBoundingClientRect());
   const left = mark.left - card.left - tip.offsetWidth / 2;
   tip.style.left = `${Math.max(4, Math.min(left, card.width - tip.offsetWidth - 4))}px`;
@@ -41,7 +41,7 @@ function point(plot, at) {
 }
 
 function open(at, inNewTab) {
-  window.open(`${at.dataset.link}/${at.step}`, inNewTab ? "_blank" : "_self");
+  window.open(`${at.dataset.link}/${encodeURIComponent(at.name)}`, inNewTab ? "_blank" : "_self");
 }
 
 on("pointermove", ".plot", (plot, event) => {

@@ -12,7 +12,9 @@ export async function fetchMarkup(url, options) {
   if (reply.headers.get("Content-Type")?.startsWith("text/html")) {
     template.innerHTML = await reply.text();
   }
-  if (reply.ok) return { reply, markup: template.content };
+  // A refusal that leads to another page, such as a new preview, is a result like any other.
+  const isResult = reply.ok || template.content.querySelector("[data-next]");
+  if (isResult) return { reply, markup: template.content };
   const cause = template.content.querySelector("[role=alert]")?.textContent;
   throw new Error(cause ?? `The server answered with the status ${reply.status}.`);
 }

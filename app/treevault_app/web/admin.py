@@ -74,7 +74,7 @@ def revoke_token(request: Request, name: str) -> Response:
     return result(request, f"Revoked the token {name}.", url(request, "tokens"))
 
 
-def _tokens(request: Request, start: int, **values: object) -> Response:
+def _tokens(request: Request, start: int, **values: Any) -> Response:
     page = Paged(service_of(request).tokens(project_of(request)), start, _ROWS)
     return render(request, "tokens.html", page=page, **values)
 

@@ -61,7 +61,7 @@ class PageRoute(APIRoute):
                 return await handle(request)
             except (RequestValidationError, TreevaultError) as error:
                 problem = problem_of(error)
-                detail, ways = _reworded(request, error) or problem.detail, {}
+                detail, ways = _reworded(request, error) or problem.detail, None
                 if isinstance(error, NotFound) and (run := _run_of(request)):
                     store = await repository_of(request)
                     if found := await to_thread.run_sync(_whereabouts, request, store, run):

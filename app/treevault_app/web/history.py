@@ -1,5 +1,7 @@
 """The history of a run or of the whole vault, newest first."""
 
+from typing import Any
+
 from fastapi import APIRouter, Request, Response
 
 from treevault_app.server.auth.roles import needs
@@ -38,5 +40,5 @@ def history_page(
         actor=actor.strip() or None,
         newest_first=True,
     )
-    filters = {"run": run, "kind": kind, "actor": actor, "before": before}
-    return render(request, "history.html", 200, None, page=page, kinds=_KINDS, **filters)
+    filters: dict[str, Any] = {"run": run, "kind": kind, "actor": actor, "before": before}
+    return render(request, "history.html", page=page, kinds=_KINDS, **filters)

@@ -48,5 +48,5 @@ def trashed(request: Request, store: Store, removed: Sequence[Checkpoint], what:
     """Report a deletion on its run's page or, if nothing is left of the run, on the list."""
     run, deletion = removed[0].run, deletion_of(store, removed)
     next = url(request, "runs", run) if store.checkpoints(run, limit=1).items else url(request)
-    undo = deletion and Undo(url(request, "undelete", run=run, deletion=deletion.id), {})
+    undo = Undo(url(request, "undelete", run=run, deletion=deletion.id), {}) if deletion else None
     return result(request, f"{what} went to the trash.", next, undo)

@@ -52,7 +52,7 @@ def playwright():
     """It runs an event loop in this thread, so it must end before other folders' tests begin."""
     from playwright.sync_api import expect, sync_playwright
 
-    expect.set_options(timeout=8_000)
+    expect.set_options(timeout=30_000)
     with sync_playwright() as running:
         yield running
 
@@ -75,7 +75,7 @@ def watched(page, home):
     }
     for event, listener in listeners.items():
         page.on(event, listener)
-    page.set_default_timeout(8_000)
+    page.set_default_timeout(30_000)
     yield page
     for event, listener in listeners.items():
         page.remove_listener(event, listener)

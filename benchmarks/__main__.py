@@ -18,6 +18,8 @@ PARTS = {
     **dict.fromkeys(["trees", "imports"], "python"),
     "fsdp": "sharded",
     **dict.fromkeys(["follow", "watchers"], "follow"),
+    **dict.fromkeys(["bucket", "commits"], "bucket"),
+    **dict.fromkeys(["lazy", "wide"], "lazy"),
     "terabyte": "terabyte",
 }
 """Each part is a function of that name, in this module."""

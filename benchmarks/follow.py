@@ -1,4 +1,4 @@
-"""A trainer and a follower of bfloat16 weights, of which 1% move a little at each of 60 steps."""
+"""A trainer and a follower of bfloat16 weights, of which 1% move a little at each of 100 steps."""
 
 import queue
 import socket
@@ -28,7 +28,7 @@ TABLE = "Following a run"
 
 
 def follow(
-    report: Report, folder: Path, rounds: int, size: int = 250_000_000, steps: int = 60
+    report: Report, folder: Path, rounds: int, size: int = 250_000_000, steps: int = 100
 ) -> None:
     with Server(fresh(folder / "served")) as server:
         latencies = _publish_and_follow(report, server, size, steps)
@@ -53,7 +53,7 @@ def _training(size: int, steps: int) -> Iterator[State]:
 def _publish_and_follow(report: Report, server: Server, size: int, steps: int) -> list[float]:
     """Return the seconds from the trainer's call to the follower's yield, for each step but 0."""
     moved: dict[str, list[float]] = {"stored": [], "uploaded": [], "downloaded": []}
-    latencies, target = [], next(_training(size, 0))
+    latencies, pauses, copies, target = [], [], [], next(_training(size, 0))
     for tensor in target.values():
         tensor.zero_()
     with (
@@ -64,26 +64,40 @@ def _publish_and_follow(report: Report, server: Server, size: int, steps: int) -
         ThreadPoolExecutor(1) as consumer,
     ):
         follower = worker.follow("policy", into=target, timeout=120)
+        spare = {name: tensor.clone() for name, tensor in target.items()}
         for state in _training(size, steps):
             before = trainer.store.summary().stored_bytes, out.up.bytes, back.down.bytes
-            arrival = consumer.submit(next, follower)
+            arrival = consumer.submit(follower.fetch)
             start = time.perf_counter()
             saving = trainer.save_async("policy", state)
-            step = arrival.result().step
+            update = arrival.result()
+            pauses.append(seconds(update.apply, collect=False))
             latencies.append(time.perf_counter() - start)
-            assert step == saving.result().step
+            assert update.checkpoint.step == saving.result().step
+            copies.append(seconds(partial(_copy, state, spare), collect=False))
             for name, tensor in state.items():
                 assert torch.equal(tensor.view(torch.int16), target[name].view(torch.int16))
             after = trainer.store.summary().stored_bytes, out.up.bytes, back.down.bytes
             for shares, first, last in zip(moved.values(), before, after, strict=True):
                 shares.append(100 * (last - first) / nbytes(state))
     for name, shares in moved.items():
-        median, mean = statistics.median(shares), statistics.mean(shares)
-        report.add(TABLE, "bytes in the median step", {name: f"{median:.2f}%"})
-        report.add(TABLE, "over all steps", {name: f"{mean:.2f}%"})
-        report.at_most(f"following: bytes {name} in the median step", median, 2.5, "%")
-        report.at_most(f"following: bytes {name} over all steps", mean, 10, "%")
+        # The first step is whole however it is sent. It counts only towards what is stored.
+        mean = statistics.mean(shares if name == "stored" else shares[1:])
+        report.add(TABLE, "bytes in the median step", {name: f"{statistics.median(shares):.2f}%"})
+        report.add(TABLE, "on average", {name: f"{mean:.2f}%"})
+        report.at_most(
+            f"following: bytes {name} on average", mean, 8.9 if name == "stored" else 1, "%"
+        )
+    hiccup = max(latencies[1:]) / statistics.median(latencies[1:])
+    report.at_most("following at 1 Gbit/s: the worst step over the median", hiccup, 2)
+    pause = statistics.median(pauses[1:]) / statistics.median(copies)
+    report.at_most("following: the pause of `apply` over a copy of the weights", pause, 0.5)
     return latencies[1:]
+
+
+def _copy(state: State, into: State) -> None:
+    for name, tensor in state.items():
+        into[name].copy_(tensor)
 
 
 def _against_a_file(report: Report, latencies: list[float], size: int, rounds: int) -> None:

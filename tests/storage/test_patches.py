@@ -8,7 +8,6 @@ import treevault
 from tests.storage.places import chunk_of, delete, load, save, steps
 from treevault_schemas.chunks.chunk import MAX_PATCHES, SMALL_LEAF, Span
 from treevault_schemas.chunks.encodings import apply_patches, make_patch
-from treevault_schemas.chunks.reading import read_chunks
 from treevault_schemas.errors import Damaged
 from treevault_schemas.runs.refs import parse_ref
 from treevault_storage.upkeep.recover import recover
@@ -132,23 +131,6 @@ def test_verify_names_every_checkpoint_on_a_damaged_base_and_a_save_goes_on(plac
     for step, tree in enumerate(trees):
         save(repository, "r", tree, step)
     assert repository.verify().ok and load(repository, "r@3") == trees[3]
-
-
-@pytest.mark.parametrize(("held", "links"), [(3, 0), (2, 1), (0, 3), (None, 4)])
-def test_a_reader_that_holds_a_base_fetches_only_the_patches(directory, held, links):
-    repository, trees, fetched = directory.open(), list(drifting(4)), []
-    for tree in trees:
-        save(repository, "r", tree)
-    chunk = chunk_of(repository, "r", "w")
-    into = bytearray(SIZE if held is None else trees[held]["w"])
-
-    def fetch(reads):
-        fetched.extend(span.size for span, _ in reads)
-        repository.fetch(reads)
-
-    assert read_chunks(fetch, [(chunk, memoryview(into))], reuse=True) == []
-    assert into == trees[3]["w"]
-    assert sum(fetched) == sum(link.stored for link in list(chunk.links())[:links])
 
 
 @pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, "float32", "float64", "complex128", "S3"])

@@ -41,6 +41,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "find": search.find,
     "history": search.history,
     "watch": watch.watch,
+    "follow": watch.follow,
     "diff": analyse.diff,
     "stats": analyse.stats,
     "nonfinite": analyse.nonfinite,

@@ -1,6 +1,7 @@
-"""`watch`."""
+"""`watch` and `follow`, which wait for a run's new checkpoints."""
 
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -9,6 +10,8 @@ from treevault_app import display
 from treevault_app.cli.options import AsJson, Catalog, Location, open_vault
 from treevault_app.cli.output import print_json, say
 
+Timeout = Annotated[float | None, typer.Option(metavar="SECONDS", help="End after so much quiet.")]
+
 
 def watch(
     ref: Annotated[str, typer.Argument(metavar="RUN", help="A run, or run@tag for its moves.")],
@@ -16,9 +19,7 @@ def watch(
     after: Annotated[
         int | None, typer.Option(metavar="STEP", help="Begin after this step.  [default: now]")
     ] = None,
-    timeout: Annotated[
-        float | None, typer.Option(metavar="SECONDS", help="End after so much quiet.")
-    ] = None,
+    timeout: Timeout = None,
     vault: Location,
     catalog: Catalog = None,
     json: AsJson = False,
@@ -34,4 +35,26 @@ def watch(
                 metrics = [f"{k}={display.number(v)}" for k, v in checkpoint.metrics.items()]
                 created = display.moment(checkpoint.created)
                 say("  ".join([checkpoint.ref, created, *metrics, *checkpoint.tags]))
+            sys.stdout.flush()
+
+
+def follow(
+    ref: Annotated[str, typer.Argument(metavar="REF", help="A run, or run@tag.")],
+    folder: Annotated[Path, typer.Argument(help="A new name, which becomes a link.")],
+    *,
+    path: Annotated[str, typer.Option(help="Where the weights are in the tree.")] = "",
+    timeout: Timeout = None,
+    vault: Location,
+    catalog: Catalog = None,
+    json: AsJson = False,
+) -> None:
+    """Keep a folder for from_pretrained at a run's newest step, or at a tag."""
+    from treevault_schemas.json.dataclasses import encode
+
+    with open_vault(vault, catalog) as opened:
+        for checkpoint, own in opened.follow_folder(ref, folder, path=path, timeout=timeout):
+            if json:
+                print_json(encode(checkpoint) | {"folder": str(own)})
+            else:
+                say(f"{checkpoint.ref}  {own}")
             sys.stdout.flush()

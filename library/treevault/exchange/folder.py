@@ -39,7 +39,7 @@ class _Weights(NamedTuple):
 
 
 def folder_of(
-    reader: Reader, path: str = "", exclude_files: Sequence[str] = ()
+    reader: Reader, path: str = "", exclude_files: Sequence[str] = (), sharded: bool = True
 ) -> dict[str, VirtualFile]:
     """List the files of the model whose weights are at `path`, without its training's state."""
     meta = reader.checkpoint.meta
@@ -74,7 +74,7 @@ def folder_of(
         if safetensors_name(name) not in replaced
     }
     for name, whole in weights.items():
-        parts |= _in_shards(reader, name, whole)
+        parts |= _in_shards(reader, name, whole, sharded)
     check_file_names(parts)
     return dict(sorted(parts.items()))
 
@@ -183,7 +183,7 @@ def _strings(tree: Tree) -> dict[str, str]:
     return {key: value for key, value in _children(tree) if type(value) is str}
 
 
-def _in_shards(reader: Reader, name: str, whole: _Weights) -> dict[str, VirtualFile]:
+def _in_shards(reader: Reader, name: str, whole: _Weights, sharded: bool) -> dict[str, VirtualFile]:
     def lay_out(tensors: dict[str, Tree]) -> VirtualFile:
         # transformers refuses metadata that names no format.
         metadata = {"format": "pt"} | whole.metadata
@@ -193,7 +193,7 @@ def _in_shards(reader: Reader, name: str, whole: _Weights) -> dict[str, VirtualF
     total = held = 0
     for key, leaf in whole.tensors.items():
         size = form.nbytes if (form := form_of(leaf)) else 0
-        if held and held + size > SHARD_BYTES:
+        if sharded and held and held + size > SHARD_BYTES:
             shards.append({})
             held = 0
         shards[-1][key] = leaf

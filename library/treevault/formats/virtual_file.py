@@ -14,7 +14,7 @@ class VirtualFile:
     """The bytes of `head`, and then those of each array. It is good while its reader is open."""
 
     def __init__(self, view: View, head: bytes, arrays: Sequence[Array] = ()) -> None:
-        self._view, self._head, self._arrays = view, head, arrays
+        self._view, self._head, self.arrays = view, head, arrays
         self.size = len(head) + sum(array.form.nbytes for array in arrays)
 
     def __iter__(self) -> Iterator[Buffer]:
@@ -24,7 +24,7 @@ class VirtualFile:
     def digest(self) -> str:
         """A hash, made without reading an array, that differs whenever the bytes differ."""
         marks = [hash_of(self._head)]
-        marks += [hash_of(self._view.fingerprint(array).encode()) for array in self._arrays]
+        marks += [hash_of(self._view.fingerprint(array).encode()) for array in self.arrays]
         return hash_of("".join(marks).encode())
 
     def stream(self, start: int = 0, stop: int | None = None) -> Iterator[Buffer]:
@@ -35,7 +35,7 @@ class VirtualFile:
         yield memoryview(self._head)[start:stop]
         whole: list[Array] = []
         end = len(self._head)
-        for array in self._arrays:
+        for array in self.arrays:
             begin, end = end, end + array.form.nbytes
             if begin >= stop:
                 break

@@ -46,7 +46,7 @@ def load_lazily(store: Store, ref: Ref, path: str, options: Options) -> tuple[Op
     with collector_paused(), ExitStack() as on_failure:
         reader = on_failure.enter_context(Reader(store, ref, always_lease=True))
         opened = OpenCheckpoint(reader, options)
-        tree = opened.tree(_subtree(reader, path, options)[1])
+        tree = opened.tree(subtree(reader, path, options)[1])
         on_failure.pop_all()
         return opened, tree
 
@@ -65,16 +65,21 @@ def load_from(
     in_place: bool,
     options: Options,
     team: Team | None = None,
+    dry_run: bool = False,
 ) -> Any:
-    """Load the subtree at `path` of an open checkpoint; as it was saved, if `template` is None."""
-    path, saved = _subtree(reader, path, options)
+    """Load the subtree at `path` of an open checkpoint; as it was saved, if `template` is None.
+
+    A `dry_run` makes all the checks and changes nothing. It returns `PendingArrays.reads()`.
+    """
+    path, saved = subtree(reader, path, options)
+    finish = _list_reads if dry_run else _read_and_build
     rebuilder = Rebuilder(reader.content.types, options, template)
     if template is None:
         if options.transform:
             raise InvalidInput("transform= fills a template; pass like= or into=, or lazy=True")
         if team:
             team.take_all(saved, path)
-        return _read_and_build(reader, rebuilder, rebuilder.rebuild(saved, path))
+        return finish(reader, rebuilder, rebuilder.rebuild(saved, path))
     with _reporting_partial_writes(rebuilder):
         transformer = Transformer(reader, rebuilder, path, saved) if options.transform else None
         matcher = Matcher(rebuilder, in_place, partial(_fill_now, reader), transformer)
@@ -107,19 +112,23 @@ def load_from(
         for place, cause in rebuilder.pending.conflicts(reader):
             rebuilder.fault(place, TreeMismatch(cause))
         check_with_team()
-        result = _read_and_build(reader, rebuilder, build)
-    unpaired.log(reader.checkpoint.ref)
+        result = finish(reader, rebuilder, build)
+    if not dry_run:
+        unpaired.log(reader.checkpoint.ref)
     return result
 
 
-def load_subtrees(reader: Reader, subtrees: Sequence[tuple[str, Tree]]) -> list[Any]:
+def load_subtrees(
+    reader: Reader, subtrees: Sequence[tuple[str, Tree]], options: Options | None = None
+) -> list[Any]:
     """Load several (path, subtree) pairs of an open checkpoint as they were saved, in one read."""
-    rebuilder = Rebuilder(reader.content.types, Options())
+    rebuilder = Rebuilder(reader.content.types, options or Options())
     plans = [rebuilder.rebuild(tree, path) for path, tree in subtrees]
     return list(_read_and_build(reader, rebuilder, lambda: [plan() for plan in plans]))
 
 
-def _subtree(reader: Reader, path: str, options: Options) -> tuple[str, Tree]:
+def subtree(reader: Reader, path: str, options: Options) -> tuple[str, Tree]:
+    """Give the path as it is printed, and the saved subtree there under the template's names."""
     path, saved = locate(reader.content.tree, path)
     if options.rename is not None:
         saved = renamed(saved, path, options.rename, reader.content.types)
@@ -140,6 +149,11 @@ def _raise_faults(reader: Reader, rebuilder: Rebuilder) -> None:
         raise TreeMismatch.at_each(f"{ref} does not fit the template", causes)
     if errors:
         raise errors[0].at_each(f"{ref} cannot be loaded", causes)
+
+
+def _list_reads(reader: Reader, rebuilder: Rebuilder, plan: Plan) -> Any:
+    _raise_faults(reader, rebuilder)
+    return rebuilder.pending.reads()
 
 
 def _read_and_build(reader: Reader, rebuilder: Rebuilder, plan: Plan) -> Any:

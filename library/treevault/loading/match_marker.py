@@ -48,6 +48,7 @@ def match_marker(walk: Walk, saved: Tree, marker: Any, path: str, depth: int) ->
     if type(marker) is AsSaved:
         return _as_saved(walk, saved, marker, path, depth)
     walk.unpaired.note_array(path, None, is_saved=True)
+    walk.rebuilder.pending.deferred.append(saved)
     return lambda: marker.wrap(lambda array: walk.fill_now(saved, path, array))
 
 

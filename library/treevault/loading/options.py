@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias, TypedDict
+from typing import Any, Literal, TypeAlias
 
 from treevault_schemas.errors import InvalidInput
 
@@ -21,18 +21,6 @@ _CHOICES = {
     "extra": ("error", "ignore"),
     "unknown": ("error", "opaque"),
 }
-
-
-class LoadOptions(TypedDict, total=False):
-    """The keyword arguments of `load` and `follow`."""
-
-    framework: Literal["numpy", "torch", "jax"] | None
-    device: Any
-    missing: Literal["error", "keep", "zeros"]
-    extra: Literal["error", "ignore"]
-    cast: bool
-    rename: Rename | None
-    unknown: Literal["error", "opaque"]
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from treevault.loading.overlaps import Written, conflicts
 from treevault.objects.adapters import adapter, framework_named
 from treevault.objects.codecs import Destination, Framework
 from treevault.transfer.boxes import Selection, Slices, pieces, view
+from treevault.transfer.held import whole_reads
 from treevault.transfer.plan import Sink, Target
 from treevault.transfer.reader import Reader
 from treevault.transfer.sources import as_raw, bytes_of
@@ -19,6 +20,7 @@ from treevault_schemas.errors import TreeMismatch
 from treevault_schemas.limits import KiB, MiB
 from treevault_schemas.tree.arrays import Array, Form
 from treevault_schemas.tree.dtypes import NDArray, numpy_dtype
+from treevault_schemas.tree.nodes import Tree
 
 Values: TypeAlias = Array | NDArray | str
 """A stored array; or values in memory, of which one item may stand for all, such as a zero; or the
@@ -61,7 +63,8 @@ class PendingArrays:
         self._overwritten: dict[Hashable, tuple[PendingArray, str]] = {}
         self._allocators: dict[Form, Callable[[Any], Destination]] = {}
         self._forms: dict[Form, Form] = {}
-        self._overlap = False
+        self.deferred: list[Tree] = []
+        """What a module's own loading code may read later, while the tree is built."""
         self.touched = False
         """Whether writing into the program's own arrays has begun."""
 
@@ -149,33 +152,29 @@ class PendingArrays:
                     pending.result = destination.finish()
                 pending.values = _digest(values)
 
+    def reads(self) -> Iterator[tuple[Target, bool]]:
+        """List what a load will read, each with whether its memory is the program's own."""
+        overwritten = {pending for pending, _ in self._overwritten.values()}
+        for pending in self._pending:
+            if isinstance(values := pending.values, Array):
+                destination = pending.prepare(pending.like)
+                is_own = pending in overwritten and not destination.staged
+                for out, selection in destination.parts:
+                    yield target(values, pending.form.dtype, out, selection), is_own
+        yield from whole_reads(saved for saved in self.deferred if type(saved) is Array)
+
     def read(self, reader: Reader) -> None:
         self.touched |= bool(self._overwritten)
-        self._pending = [pending for pending in self._pending if type(pending.values) is not str]
-        # Patches that were applied to overlapping targets would be applied twice.
-        lasting = (
-            {pending for pending, _ in self._overwritten.values()}
-            if reader.held and not self._overlap
-            else set()
-        )
-        self._read(
-            reader, (pending for pending in self._pending if pending in lasting), in_place=True
-        )
-        self._read(
-            reader, (pending for pending in self._pending if pending not in lasting), in_place=False
-        )
-
-    def _read(self, reader: Reader, waiting: Iterator[PendingArray], in_place: bool) -> None:
+        waiting = (pending for pending in self._pending if type(pending.values) is not str)
         while True:
             unfinished: list[tuple[PendingArray, Callable[[], Any]]] = []
-            reader.fill(_targets(waiting, unfinished), in_place)
+            reader.fill(_targets(waiting, unfinished))
             if not unfinished:
                 return
             for pending, finish in unfinished:
                 pending.result = finish()
 
     def _try_out(self, reader: Reader, pending: PendingArray, scratch: NDArray) -> None:
-        self._overlap = True
         if isinstance(pending.values, Array):
             reader.fill([target(pending.values, pending.form.dtype, scratch, None)])
         elif isinstance(pending.values, np.ndarray):

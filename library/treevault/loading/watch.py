@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from numbers import Real
 from operator import attrgetter, index
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from treevault_schemas.errors import InvalidInput, NotFound
 from treevault_schemas.runs.checkpoints import Checkpoint
@@ -44,14 +44,44 @@ class Patience:
     def renew(self) -> None:
         self._deadline = time.monotonic() + self._seconds
 
+    @property
+    def left(self) -> float:
+        return max(0.0, self._deadline - time.monotonic())
+
     def news(self, store: Store, run: str, position: int) -> News | None:
         """Wait for the run's next events. Returns None if the time is up and there are none."""
         while True:
-            left = max(0.0, self._deadline - time.monotonic())
+            left = self.left
             news = store.news(run, position, min(left, LONGEST_WAIT))
             if news.events or not left:
                 return news if news.events else None
             position = news.position
+
+
+class Newest:
+    """Waits until a ref names another checkpoint than the one that was `seen`."""
+
+    def __init__(self, store: Store, ref: Ref, after: After, timeout: float | None) -> None:
+        self.store, self.ref = store, ref
+        self._patience, self.seen = Patience(timeout), last_seen(store, ref, after)
+        self._position: int | None = None
+
+    def renew(self) -> None:
+        """Start the timeout again."""
+        self._patience.renew()
+        self._position = None
+
+    def wait(self, longest: float = LONGEST_WAIT) -> Literal["new", "quiet", "over"]:
+        """Give "over" once the timeout has passed, and "quiet" if it is worth calling again."""
+        if self._position is None:  # Taken before the look, so that no save falls in between.
+            self._position = self.store.summary().last_event
+        with suppress(NotFound):  # The run or the tag is yet to come.
+            if not is_same(self.store.checkpoint(self.ref), self.seen):
+                return "new"
+        left = self._patience.left
+        news = self.store.news(self.ref.run, self._position, min(left, longest, LONGEST_WAIT))
+        self._position = news.position
+        return "quiet" if left or news.events else "over"
 
 
 def last_seen(store: Store, ref: Ref, after: After) -> Checkpoint | int | None:

@@ -5,14 +5,12 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
-from functools import partial
 from itertools import chain
 from typing import Self
 
 import numpy as np
 
 from treevault.transfer.boxes import Selection, pieces, shape_of, whole
-from treevault.transfer.held import HeldChunks
 from treevault.transfer.plan import Step, Target, steps
 from treevault.transfer.sources import bytes_of
 from treevault.transfer.threads import renewing, settle, workers
@@ -48,8 +46,8 @@ class Reader:
         """
         self.store = store
         self.progress: Callable[[int], None] | None = None
-        self.held: HeldChunks | None = None
-        """Set by a follower, for which only what it lacks is fetched."""
+        self.held: Callable[[Sequence[tuple[Chunk, memoryview]]], None] | None = None
+        """Set by a follower. It fills buffers with verified chunks, in place of the store."""
         self._exits = ExitStack()
         self._copies: dict[Chunk, memoryview] = {}
         if isinstance(what, Manifest):
@@ -77,12 +75,8 @@ class Reader:
         self.fill([Target(array, out, selection)])
         return out
 
-    def fill(self, targets: Iterable[Target], in_place: bool = False) -> None:
-        """Read into all the targets at once. No job is left running when this returns or raises.
-
-        `in_place` says that they still hold what a follower read last, unless someone changed them.
-        """
-        read = partial(self._read, in_place=in_place)
+    def fill(self, targets: Iterable[Target]) -> None:
+        """Read into all the targets at once. No job is left running when this returns or raises."""
         futures: list[Future[list[Array]]] = []
         damaged: list[Array] = []
         batch: list[Step] = []
@@ -95,7 +89,7 @@ class Reader:
                     small.append(step)
                     small_bytes += step.chunk.size
                     if small_bytes >= _SMALL_BYTES or len(small) == _SMALL_CHUNKS:
-                        damaged += read(small)
+                        damaged += self._read(small)
                         small, small_bytes = [], 0
                     continue
                 batch.append(step)
@@ -105,9 +99,9 @@ class Reader:
                     weight >= min(_BATCH_BYTES, CHUNK_SIZE * (1 + len(futures) // 4))
                     or len(batch) == _BATCH_CHUNKS
                 ):
-                    futures.append(workers().submit(read, batch))
+                    futures.append(workers().submit(self._read, batch))
                     batch, weight = [], 0
-            damaged += read(batch + small)
+            damaged += self._read(batch + small)
             damaged += [array for future in futures for array in future.result()]
         finally:
             settle(futures)
@@ -149,24 +143,21 @@ class Reader:
         finally:
             settle(list(ahead))
 
-    def read_chunks(
-        self, reads: Sequence[tuple[Chunk, memoryview]], lasting: Sequence[bool] = ()
-    ) -> set[Chunk]:
-        """Fill each buffer with its chunk, and return the damaged ones. See `HeldChunks.read`."""
+    def read_chunks(self, reads: Sequence[tuple[Chunk, memoryview]]) -> set[Chunk]:
+        """Fill each buffer with its chunk, and return the damaged chunks."""
+        if self.held:
+            self.held(reads)
+            return set()
         if self._copies:
             for chunk, into in reads:
                 into[:] = self._copies[chunk]
             return set()
-        if self.held:
-            bad = self.held.read(self.store.fetch, reads, lasting)
-        else:
-            bad = set(read_chunks(self.store.fetch, reads))
-        if bad:
+        if bad := set(read_chunks(self.store.fetch, reads)):
             with suppress(TreevaultError):  # The damage is the thing to report.
                 self.store.suspect(sorted({link.pack for chunk in bad for link in chunk.links()}))
         return bad
 
-    def _read(self, batch: list[Step], in_place: bool = False) -> list[Array]:
+    def _read(self, batch: list[Step]) -> list[Array]:
         """Do the steps. Returns the arrays that are damaged."""
         if not batch:
             return []
@@ -174,7 +165,7 @@ class Reader:
             (chunk, to if isinstance(to, memoryview) else scratch(chunk.size))
             for _, chunk, to in batch
         ]
-        bad = self.read_chunks(reads, [in_place and type(step.to) is memoryview for step in batch])
+        bad = self.read_chunks(reads)
         for (_, chunk, to), (_, buffer) in zip(batch, reads, strict=True):
             if callable(to) and chunk not in bad:
                 to(buffer)

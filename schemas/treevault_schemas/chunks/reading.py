@@ -1,7 +1,6 @@
 """Making chunks from the ranges of packs that hold them, and checking each against its hash."""
 
 from collections.abc import Callable, Sequence
-from itertools import takewhile
 from typing import TypeAlias
 
 from treevault_schemas.chunks.chunk import CHUNK_SIZE, SMALL_LEAF, Chunk, Span, chunk_hash, scratch
@@ -15,22 +14,13 @@ _GAP = 4 * KiB
 """Two ranges this close are fetched as one."""
 
 
-def read_chunks(
-    fetch: Fetch, reads: Sequence[tuple[Chunk, memoryview]], *, reuse: bool = False
-) -> list[Chunk]:
-    """Fill each buffer with its chunk. Returns the chunks that are gone or fail their hash.
-
-    With `reuse`, a buffer that holds its chunk already is left alone, and for one that holds a
-    base of it only the patches are fetched.
-    """
+def read_chunks(fetch: Fetch, reads: Sequence[tuple[Chunk, memoryview]]) -> list[Chunk]:
+    """Fill each buffer with its chunk. Returns the chunks that are gone or fail their hash."""
     direct: list[tuple[Span, memoryview]] = []
     gathered: list[Chunk] = []
     plans: list[tuple[Chunk, memoryview, Sequence[Chunk]]] = []
     for chunk, into in reads:
-        held = chunk_hash(into) if reuse else None
-        links = _lacking(chunk, held) if held or chunk.base else (chunk,)
-        if not links:
-            continue
+        links: Sequence[Chunk] = list(chunk.links())[::-1] if chunk.base else (chunk,)
         if links[0].stored >= chunk.size >= SMALL_LEAF:
             direct.append((Span(links[0].pack, links[0].offset, chunk.size), into))
             links = links[1:]
@@ -54,9 +44,12 @@ def read_chunks(
     return bad
 
 
-def _lacking(chunk: Chunk, held: str | None) -> Sequence[Chunk]:
-    """The links that lead from bytes with the hash `held` to the chunk, oldest first."""
-    return list(takewhile(lambda link: link.hash != held, chunk.links()))[::-1]
+def fetch_ranges(fetch: Fetch, links: Sequence[Chunk]) -> list[memoryview]:
+    """Give the stored range of each link, unverified."""
+    spans, places = _gather(links)
+    if spans:
+        fetch(spans)
+    return [buffer[at : at + link.stored] for link, (buffer, at) in zip(links, places, strict=True)]
 
 
 def _decode(compressed: bool, stored: list[memoryview], into: memoryview) -> None:

@@ -1,5 +1,9 @@
+import copy
 import itertools
+import re
+import shutil
 import threading
+from unittest import mock
 
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +12,7 @@ import torch
 
 import treevault
 from treevault.attrs import track
+from treevault_schemas.chunks.chunk import MAX_PATCHES
 
 SHAPE = (256, 512)
 
@@ -92,6 +97,146 @@ def test_overlapping_targets_are_patched_once(local):
     for weights in itertools.islice(trained(), 2):
         local.save("run", [weights, weights.reshape(-1)])
         assert next(follower) and np.array_equal(whole, weights)
+
+
+@pytest.mark.parametrize("name", ["torch", "transposed"])
+def test_a_step_that_is_stored_whole_costs_a_follower_only_its_patch(vault, fetched, name):
+    count, follower, stored = fetched(vault), vault.follow("run", **TARGETS[name]()), []
+    for step, weights in enumerate(itertools.islice(trained(), MAX_PATCHES + 2)):
+        stored.append(vault.save_async("run", {"weight": weights}).result().new_bytes)
+        count(), next(follower)
+        assert np.array_equal(follower.tree["weight"], weights)
+        assert count() <= weights.nbytes * (0.01 if step else 1)
+    assert max(stored[1:]) > weights.nbytes
+    assert np.array_equal(vault.load("run")["weight"], weights)
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_a_fetch_changes_nothing_and_applying_needs_no_store(tmp_path, name):
+    steps = trained()
+    with treevault.open(tmp_path / "vault") as vault:
+        follower = vault.follow("run", timeout=0, **TARGETS[name]())
+        assert follower.fetch() is None
+        vault.save("run", {"weight": (first := next(steps))})
+        follower.fetch().apply()
+        vault.save("run", {"weight": (second := next(steps))})
+        update = follower.fetch()
+    shutil.rmtree(tmp_path / "vault")
+    assert (update.checkpoint.step, update.changed) == (1, ["['weight']"])
+    assert np.array_equal(follower.tree["weight"], first)
+    assert np.array_equal(update.apply()["weight"], second)
+
+
+def test_an_outage_during_a_fetch_leaves_the_target_and_the_last_update_whole(local, monkeypatch):
+    follower, steps = local.follow("run", **TARGETS["torch"]()), trained()
+    local.save("run", {"weight": (first := next(steps))})
+    update = follower.fetch()
+    local.save("run", {"weight": (second := next(steps))})
+    with monkeypatch.context() as patch, pytest.raises(treevault.Unavailable):
+        patch.setattr(local.store, "fetch", mock.Mock(side_effect=treevault.Unavailable("away")))
+        follower.fetch()
+    assert not follower.tree["weight"].any()
+    assert np.array_equal(update.apply()["weight"], first)
+    assert np.array_equal(follower.fetch().apply()["weight"], second)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_updates_may_be_skipped_or_used_late_in_either_way(local, seed):
+    """Few values at few places, so that changes often undo each other."""
+    dice, shape = np.random.default_rng(seed), (128, 128)
+    state = {name: np.zeros(shape, np.int32) for name in ("a", "b", "c")}
+    target = {
+        "a": np.ones(shape, np.int32),
+        "b": np.ones(shape, np.int32).T,
+        "c": np.ones(shape, np.int32),
+    }
+    follower, waiting, engine = local.follow("run", into=target), [], {}
+    for _ in range(20):
+        changing = state[dice.choice(list(state))]
+        changing[: dice.choice([1, 1, 1, 128]), :64] = dice.integers(0, 2, 64)
+        local.save("run", state)
+        waiting.append((follower.fetch(), copy.deepcopy(state)))
+        if dice.random() < 0.5:
+            at = dice.integers(len(waiting))
+            (update, expected), earlier, waiting = waiting[at], waiting[:at], waiting[at + 1 :]
+            engine |= update.tensors()
+            np.testing.assert_equal(engine, expected)
+            if dice.random() < 0.7:
+                np.testing.assert_equal(update.apply(), expected)
+            for late, _ in earlier:
+                with pytest.raises(treevault.Conflict, match="out of date"):
+                    late.apply()
+
+
+def test_changed_counts_from_the_last_update_that_was_used(local):
+    follower, tree = (
+        local.follow("run", path="['model']"),
+        {"a": np.ones(2), "b": np.ones(2), "n": 0},
+    )
+
+    def fetched_after(**changes):
+        tree.update(changes)
+        local.save("run", {"model": tree, "other": np.ones(2)})
+        return follower.fetch()
+
+    assert [name for name, _ in fetched_after().tensors()] == ["a", "b"]
+    assert fetched_after(n=1).changed == ["['model']['n']"]
+    next(fetched_after(a=np.zeros(2), b=np.zeros(2)).tensors())
+    assert [name for name, _ in fetched_after(a=np.ones(2)).tensors()] == ["a", "b"]
+    assert fetched_after().changed == []
+
+
+def test_a_module_with_loading_code_of_its_own_is_applied_without_the_store(local, fetched):
+    class Doubling(torch.nn.Linear):
+        def _load_from_state_dict(self, state, prefix, *rest):
+            super()._load_from_state_dict({"weight": 2 * state["weight"]}, prefix, *rest)
+
+    count, model = fetched(local), Doubling(*SHAPE[::-1], bias=False)
+    follower = local.follow("run", into=track(model))
+    for weights in itertools.islice(trained(), 2):
+        local.save("run", {"weight": torch.from_numpy(weights)})
+        update = follower.fetch()
+        count(), update.apply()
+        assert count() == 0 and np.array_equal(model.weight.detach(), 2 * weights)
+
+
+class FusedWorker:
+    """Holds a Llama's q, k and v in one matrix, and takes weights by name, as vLLM does."""
+
+    def __init__(self, model):
+        self.model, self.fused = model, {}
+        for name, layer in model.named_modules():
+            if name.endswith("self_attn"):
+                parts = [layer.q_proj, layer.k_proj, layer.v_proj]
+                self.fused[name] = torch.cat([part.weight.detach() for part in parts])
+                for part, rows in zip(parts, self.fused[name].chunk(3), strict=True):
+                    part.weight.data = rows
+
+    def load_weights(self, weights):
+        for name, tensor in weights:
+            if found := re.fullmatch(r"(.*)\.([qkv])_proj\.weight", name):
+                self.fused[found[1]].chunk(3)["qkv".index(found[2])].copy_(tensor)
+            else:
+                self.model.get_parameter(name).data.copy_(tensor)
+
+
+@pytest.mark.slow
+def test_a_worker_with_fused_projections_gives_the_trainers_logits(vault):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 256, "intermediate_size": 64, "vocab_size": 64, "num_hidden_layers": 2}
+    torch.manual_seed(0)
+    trainer, served = (LlamaForCausalLM(LlamaConfig(**sizes)).bfloat16() for _ in range(2))
+    worker, follower, tokens = FusedWorker(served), vault.follow("policy"), torch.arange(8)[None]
+    trained_ones = [p for name, p in trainer.named_parameters() if "k_proj" not in name]
+    for step in range(4):
+        vault.save("policy", track(trainer))
+        update = follower.fetch()
+        assert any("k_proj" in path for path in update.changed) == (step == 0)
+        worker.load_weights(update.tensors())
+        assert torch.equal(served(tokens).logits, trainer(tokens).logits)
+        trainer(tokens, labels=tokens).loss.backward()
+        torch.optim.SGD(trained_ones, 1e-3).step()
 
 
 def test_the_target_goes_wherever_its_ref_goes(vault):

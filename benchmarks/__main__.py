@@ -16,7 +16,9 @@ PARTS = {
     "memory": "memory",
     **dict.fromkeys(["http", "rate"], "served"),
     **dict.fromkeys(["trees", "imports"], "python"),
+    **dict.fromkeys(["training", "experts", "gpu"], "training"),
     "fsdp": "sharded",
+    "layouts": "layouts",
     **dict.fromkeys(["follow", "watchers"], "follow"),
     **dict.fromkeys(["bucket", "commits"], "bucket"),
     **dict.fromkeys(["lazy", "wide"], "lazy"),
@@ -26,7 +28,9 @@ PARTS = {
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"any of: {', '.join(PARTS)}; all by default")
+    parser.add_argument(
+        "parts", nargs="*", help=f"any of: {', '.join(PARTS)}; by default all but gpu"
+    )
     parser.add_argument("--rounds", type=int, help="7 for `storage`, and 5 for the others")
     parser.add_argument("--against", metavar="REV", help="a revision of format 1, for `storage`")
     parser.add_argument(
@@ -49,7 +53,7 @@ if __name__ == "__main__":
     options.out.mkdir(parents=True, exist_ok=True)
     figures = options.out / "figures.json"
     report = render.read(figures) if figures.exists() else Report()
-    for name in options.parts or PARTS:
+    for name in options.parts or [name for name in PARTS if name != "gpu"]:
         print(f"Measuring: {name}", file=sys.stderr)
         with tempfile.TemporaryDirectory(dir=options.disk or options.out) as folder:
             part = getattr(import_module(f"benchmarks.{PARTS[name]}"), name)

@@ -127,7 +127,7 @@ def changed(report: Report, folder: Path, rounds: int) -> None:
             report.at_least(
                 "1% changed: speed over the fastest peer's",
                 1 / ratio(figures, "treevault", *PEERS),
-                4,
+                5,
             )
             report.at_most("1% changed: bytes stored", 100 * stored, 2, "%")
 

@@ -2,7 +2,6 @@
 
 import json
 import sys
-import time
 from pathlib import Path
 
 import torch
@@ -15,14 +14,7 @@ from transformers import AutoModelForCausalLM
 
 import treevault
 from benchmarks.measure import fresh, interleaved
-
-
-def together(work) -> float:
-    dist.barrier()
-    start = time.perf_counter()
-    work()
-    dist.barrier()
-    return time.perf_counter() - start
+from benchmarks.sharded import together
 
 
 def main(mode: str, folder: Path, rounds: int) -> None:

@@ -2,34 +2,23 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Any, Literal, get_args
+from typing import Any
 
 import numpy as np
 
-from treevault.adapters.composites import INTEGERS_WITH_SCALES, VALUES_WITH_PATTERN
-from treevault.analysis.averaging.kinds import comes_from_last
+from treevault.adapters.casts import cast_name, cast_values, recast
 from treevault.transfer.boxes import Selection, shape_of
 from treevault.transfer.plan import Target
 from treevault.transfer.reader import Reader
 from treevault.transfer.sources import as_raw, bytes_of
-from treevault_schemas.errors import Damaged, InvalidInput
-from treevault_schemas.tree.arrays import Array
-from treevault_schemas.tree.dtypes import NDArray, is_floating, numpy_dtype
-from treevault_schemas.tree.nodes import Node, Tree, form_of, zero_node
-from treevault_schemas.tree.paths import entry
-
-CastTo = Literal["bfloat16", "float16", "float32", "float64"]
-DTYPES = get_args(CastTo)
+from treevault_schemas.errors import Damaged
+from treevault_schemas.tree.arrays import Array, Form
+from treevault_schemas.tree.dtypes import NDArray, numpy_dtype
 
 
 def cast(reader: Reader, dtype: Any) -> Reader:
     """Return a reader that casts to `dtype`: a name, or a dtype of torch, JAX or NumPy."""
-    if dtype is None:
-        return reader
-    name = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
-    if name not in DTYPES:
-        raise InvalidInput(f"dtype is one of {', '.join(DTYPES)}, not {dtype!r:.80}")
-    return CastReader(reader, name)
+    return reader if dtype is None else CastReader(reader, cast_name(dtype))
 
 
 class CastReader(Reader):
@@ -39,7 +28,9 @@ class CastReader(Reader):
         vars(self).update(vars(reader))
         self._reader, self._dtype = reader, dtype
         self._casts: dict[Array, Array] = {}
-        self.content = replace(reader.content, tree=self._recast(reader.content.tree, ""))
+        self.content = replace(
+            reader.content, tree=recast(reader.content.tree, dtype, self._cast_array)
+        )
         self._originals = {new: old for old, new in self._casts.items()}
 
     def fill(self, targets: Iterable[Target], in_place: bool = False) -> None:
@@ -70,23 +61,8 @@ class CastReader(Reader):
     def damage(self, arrays: list[Array]) -> Damaged:
         return self._reader.damage(arrays)
 
-    @np.errstate(all="ignore")
     def _cast(self, original: Array, values: NDArray) -> NDArray:
-        # torch rounds twice, by way of float32. Narrow dtypes have no direct cast between them.
-        if self._dtype != "float64" and (original.form.framework == "torch" or values.itemsize < 4):
-            values = values.astype(np.float32, copy=False)
-        return values.astype(numpy_dtype(self._dtype))
+        return cast_values(values, original.form.framework, self._dtype)
 
-    def _recast(self, tree: Tree, path: str) -> Tree:
-        if (form := form_of(tree)) is None:
-            if type(tree) is not Node or tree.type in INTEGERS_WITH_SCALES | VALUES_WITH_PATTERN:
-                return tree
-            below = (self._recast(c, path + entry(tree, n)) for n, c in enumerate(tree.children))
-            return replace(tree, children=list(below))
-        # In bfloat16, torch's floating-point `step` could not count past 256.
-        if form.dtype == self._dtype or not is_floating(form.dtype) or comes_from_last(path, form):
-            return tree
-        form = form._replace(dtype=self._dtype, big_endian=False)
-        if type(tree) is not Array:
-            return zero_node(form)
-        return self._casts.setdefault(tree, Array(form, tree.data))
+    def _cast_array(self, array: Array, form: Form) -> Array:
+        return self._casts.setdefault(array, Array(form, array.data))

@@ -2,10 +2,12 @@
 
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, cast
 
+from treevault.objects import adapters, registry
 from treevault.objects.codecs import Framework, NodeCodec, Parts
 from treevault.objects.companions import together
+from treevault.objects.dense import Dense, DenseArrays
 from treevault.objects.lookup import framework_for
 from treevault.objects.markers import PerRank, Tracked
 from treevault.objects.opaque import Opaque
@@ -30,6 +32,7 @@ class Live:
     framework: Framework | None
     """The framework that owns the value, or None if the value is a `bytes`."""
     per_rank: bool = False
+    dense: Dense | None = None
 
 
 @dataclass
@@ -85,10 +88,11 @@ class Splitter(Freezer):
 
     def abstract_keys(self, state_dict: Any) -> list[str]:
         """List the keys of the arrays that could be saved, though they have no values."""
+        frameworks = {cls: self.framework_for(cls) for cls in set(map(type, state_dict.values()))}
         return [
             key
             for key, value in state_dict.items()
-            if (framework := self.framework_for(type(value)))
+            if (framework := frameworks[type(value)])
             and framework.is_abstract(value)
             and framework.special(value)
         ]
@@ -113,6 +117,14 @@ class _Flattener(Splitter):
         self._tied: dict[tuple[Hashable, bool], list[Live]] = {}
         self._forms: dict[Form, Form] = {}  # Many arrays have equal forms, which can share one.
         self._per_rank = False
+        self._by_address: dict[int, Live | None] = {}
+        self._dense: dict[type, Any] = {
+            cls: adapter.framework
+            for adapter in adapters.in_use()
+            if hasattr(adapter.framework, "dense")
+            for cls in cast(DenseArrays, adapter.framework).dense_classes
+            if not registry.by_class(cls)
+        }
 
     def visit(self, value: Any, known: bool = False, static: bool = False) -> Tree:
         """Flatten one value.
@@ -121,6 +133,10 @@ class _Flattener(Splitter):
         Within a static field (`static`), so is any value that cannot be stored.
         """
         cls = type(value)
+        if cls in self._dense and (dense := (framework := self._dense[cls]).dense(value)):
+            return self._dense_array(
+                Live(dense.form, value, framework, self._per_rank, dense), dense
+            )
         if cls in NATIVE:
             if cls is bytes and len(value) >= SMALL_LEAF:
                 return self._keep(Live(Form("uint8", (len(value),), "bytes"), value, None))
@@ -128,6 +144,8 @@ class _Flattener(Splitter):
         try:
             while type(value) is Tracked:
                 value, self.flat.tracked = value.read(), True
+            if type(value) is not cls and type(value) in self._dense:
+                return self.visit(value, known, static)
             cls = type(value)
             codec = self.node_codec(value) if cls not in (PerRank, Opaque) else None
             if codec is None and (framework := self.framework_for(cls)):
@@ -198,19 +216,35 @@ class _Flattener(Splitter):
             raise Unsupported(f"this {type(value).__name__} has no values to save")
         if self._per_rank and framework.spans_processes(value):
             raise Unsupported("an array that is sharded over processes cannot be per-rank")
-        identity = framework.identity(value)
-        if identity is None:
-            return self._keep(Live(form, value, framework))
-        twins = self._tied.setdefault((identity, self._per_rank), [])
+        return self._tie(Live(form, value, framework, self._per_rank))
+
+    def _dense_array(self, live: Live, dense: Dense) -> Live:
+        """Keep an ordinary array. Only arrays at one address are checked for being tied."""
+        address = dense.address_of(live.value)
+        if (first := self._by_address.setdefault(address, live)) is live:
+            self.flat.arrays.append(live)
+            return live
+        if first:
+            self._twins(first).append(first)
+            self._by_address[address] = None
+        return self._tie(live)
+
+    def _twins(self, live: Live) -> list[Live]:
+        identity = live.framework.identity(live.value) if live.framework else None
+        return [] if identity is None else self._tied.setdefault((identity, live.per_rank), [])
+
+    def _tie(self, live: Live) -> Live:
+        """Keep the array, unless it is an array that was met before."""
+        twins = self._twins(live)
         for twin in twins:
-            if twin.form._replace(memory=None) == form:
+            if twin.form._replace(memory=None) == live.form:
                 return twin
         if twins:
             if twins[0].form.memory is None:
                 twins[0].form = twins[0].form._replace(memory=len(self.flat.arrays))
-            form = form._replace(memory=twins[0].form.memory)
-        twins.append(self._keep(Live(form, value, framework)))
-        return twins[-1]
+            live.form = live.form._replace(memory=twins[0].form.memory)
+        twins.append(self._keep(live))
+        return live
 
     def _keep(self, live: Live) -> Live:
         live.per_rank = self._per_rank

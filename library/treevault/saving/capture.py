@@ -1,12 +1,14 @@
 """The bytes of a flattened tree's arrays, and the content that they become in a writer."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from ctypes import string_at
 from typing import Any, TypeAlias
 
 from treevault.objects.codecs import Shards
 from treevault.objects.flatten import Flat, Live, flatten
 from treevault.transfer.sources import Source
 from treevault.transfer.writer import Writer
+from treevault_schemas.chunks.chunk import SMALL_LEAF
 from treevault_schemas.errors import InvalidInput, Unsupported
 from treevault_schemas.manifest.content import Content
 from treevault_schemas.tree.arrays import Array
@@ -18,6 +20,8 @@ Captured: TypeAlias = Source | Shards
 
 
 def capture(live: Live) -> Captured:
+    if (dense := live.dense) and dense.on_host and dense.nbytes < SMALL_LEAF:
+        return Source((string_at(dense.address_of(live.value), dense.nbytes),), True, True)
     if live.framework is None:
         return Source((live.value,), borrowed=True)
     return live.framework.capture(live.value)
@@ -25,18 +29,20 @@ def capture(live: Live) -> Captured:
 
 def is_spread(live: Live) -> bool:
     """Tell whether other processes hold parts of this array."""
-    return live.framework is not None and live.framework.spans_processes(live.value)
+    return (
+        not live.dense and live.framework is not None and live.framework.spans_processes(live.value)
+    )
 
 
-class _Captures(Mapping[Live, Captured]):
-    """Most arrays are captured only when their turn comes: a view of one takes a kilobyte."""
+class Captures(Mapping[Live, Captured]):
+    """Captures each array only when it is asked for, since a view of an array takes a kilobyte."""
 
-    def __init__(self, arrays: list[Live]) -> None:
-        self._arrays = arrays
+    def __init__(self, arrays: list[Live], capture: Callable[[Live], Captured]) -> None:
+        self._arrays, self._capture = arrays, capture
         self.early: dict[Live, Captured] = {}
 
     def __getitem__(self, live: Live) -> Captured:
-        return self.early.get(live) or capture(live)
+        return self.early.get(live) or self._capture(live)
 
     def __iter__(self) -> Iterator[Live]:
         return iter(self._arrays)
@@ -51,8 +57,8 @@ def capture_all(flat: Flat, alone: bool = True) -> Mapping[Live, Captured]:
     Capturing an array that spans processes may be collective, so that is done now, in this thread.
     `alone` says that no other process will add its shards.
     """
-    captured, causes = _Captures(flat.arrays), {}
-    for live in flat.arrays:
+    captured, causes = Captures(flat.arrays, capture), {}
+    for live in [live for live in flat.arrays if not live.dense]:
         try:
             if is_spread(live):
                 captured.early[live] = held = capture(live)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from treevault.adapters.casts import cast_name
 from treevault.objects import adapters
 from treevault.objects.companions import companions, together
 from treevault.objects.flatten import Flat, Live, flatten
@@ -28,11 +29,14 @@ class Prepared:
     """Set if the ranks save together."""
     refusal: Exception | None = None
     """Why this rank cannot save, which the other ranks have to hear too."""
+    dtype: str | None = None
+    """The dtype to cast floating-point arrays to."""
 
 
 def prepare(
     tree: Any,
     files: GivenFiles | None,
+    dtype: Any,
     bad_labels: InvalidInput | None,
     process_group: Any,
     rank_timeout: float,
@@ -53,9 +57,9 @@ def prepare(
             flat.refuse_faults()
             listed = list_files(None if ranks and is_collective and ranks.rank else files)
             listing = Listing.of(flat, _buffers(flat, tracked)) if is_collective else None
-            return Prepared(
-                flat, captured, read_now(listed) if read_files else listed, ranks, listing
-            )
+            listed = read_now(listed) if read_files else listed
+            name = None if dtype is None else cast_name(dtype)
+            return Prepared(flat, captured, listed, ranks, listing, dtype=name)
         except Exception as refusal:
             if not is_collective:
                 raise

@@ -8,6 +8,7 @@ from functools import cache, partial
 from treevault.ranks.claims import Claim
 from treevault.ranks.meeting import Ranks
 from treevault.saving.capture import content_of, write_array
+from treevault.saving.casting import cast
 from treevault.saving.collective import save_together
 from treevault.saving.prepare import Prepared
 from treevault.transfer.files import write_files
@@ -24,9 +25,14 @@ from treevault_schemas.tree.nodes import map_leaves
 
 
 def save(
-    store: Store, prepared: Prepared, commit: Commit, compress: bool, repeats: bool = True
+    store: Store, prepared: Prepared, commit: Commit, compress: bool, in_background: bool = False
 ) -> Checkpoint:
-    new_writer = partial(Writer, store, run=commit.run, repeats=repeats, compress=compress)
+    """Store a prepared tree and commit it."""
+    if prepared.dtype:
+        prepared = cast(prepared, prepared.dtype)
+    new_writer = partial(
+        Writer, store, run=commit.run, repeats=True, compress=compress, spare_a_core=in_background
+    )
     if prepared.ranks and prepared.listing:
         return save_together(prepared.ranks, prepared, commit, new_writer)
     if prepared.ranks:

@@ -1,20 +1,29 @@
-"""A copy of a tree's bytes, in memory that is kept from one asynchronous save to the next."""
+"""A copy of a tree's bytes, in memory that is kept from one asynchronous save to the next.
 
+Training stands still while the copy is made, so an array that lies ready in host memory costs one
+`memmove` and nothing else. Its `Source` is made later, in the background.
+"""
+
+from collections import deque
 from collections.abc import Mapping
-from concurrent.futures import Future
+from ctypes import memmove
+from functools import cache
+from itertools import accumulate, starmap
 
 import numpy as np
 
 from treevault.objects.codecs import Shards
 from treevault.objects.flatten import Live
-from treevault.saving.capture import Captured
+from treevault.saving.capture import Captured, Captures
 from treevault.transfer.sources import Source
 from treevault.transfer.threads import cores, settle, workers
 from treevault_schemas.chunks.chunk import SMALL_LEAF
+from treevault_schemas.limits import MiB
 from treevault_schemas.tree.arrays import Form
 from treevault_schemas.tree.dtypes import NDArray
 
-_Copies = list[tuple[NDArray, NDArray]]
+_Move = tuple[int, int, int]
+"""The arguments of `memmove`: the address to copy to, the address to copy from, and the size."""
 
 
 class Snapshots:
@@ -22,76 +31,89 @@ class Snapshots:
 
     def __init__(self) -> None:
         self._memory: NDArray = np.empty(0, np.uint8)
-        self._used = 0
 
-    def take(self, lazy: Mapping[Live, Captured]) -> dict[Live, Captured]:
+    def take(self, lazy: Mapping[Live, Captured]) -> Mapping[Live, Captured]:
         """Copy the bytes, so that later changes do not count. This overwrites the last snapshot."""
-        captured = dict(lazy)
-        sizes = [size for live, held in captured.items() for size in _sizes(live.form, held)]
-        total = sum(size for size in sizes if size >= SMALL_LEAF)
+        ready = {live: live.dense for live in lazy if live.dense and live.dense.on_host}
+        others = {live: lazy[live] for live in lazy if live not in ready}
+        sizes = [dense.nbytes for dense in ready.values()]
+        self._used = sum(sizes)
+        total = self._used + sum(_size(live.form, held) for live, held in others.items())
         if not total <= self._memory.size <= 4 * total + SMALL_LEAF:
             self.free()
             self._memory = np.empty(total, np.uint8)
-        self._used = 0
-        copies: _Copies = []
-        snapshot: dict[Live, Captured] = {}
-        for live, held in captured.items():
-            if isinstance(held, Shards):
-                shards = [
-                    (
-                        start,
-                        shape,
-                        self._keep(source, live.form._replace(shape=shape).nbytes, copies),
-                    )
-                    for start, shape, source in held.held
-                ]
-                snapshot[live] = Shards(held.layout, shards)
-            else:
-                snapshot[live] = self._keep(held, live.form.nbytes, copies)
-        _copy_in_parallel(copies)
-        for live in captured:
+        goals = accumulate(sizes, initial=self._memory.ctypes.data)
+        addresses = [dense.address_of(live.value) for live, dense in ready.items()]
+        moves = list(zip(goals, addresses, sizes, strict=False))
+        kept = {live: self._keep_all(live.form, held, moves) for live, held in others.items()}
+        _move_in_parallel(moves)
+        for live in lazy:
             live.value = None  # The program may free its arrays now.
-        return snapshot
+        memory = self._memory.data
+
+        @cache
+        def starts() -> dict[Live, int]:
+            return dict(zip(ready, accumulate(sizes, initial=0), strict=False))
+
+        def copy_of(live: Live) -> Captured:
+            if live in kept:
+                return kept[live]
+            start = starts()[live]
+            return Source((memory[start : start + ready[live].nbytes],), True, True)
+
+        return Captures(list(lazy), copy_of)
 
     def free(self) -> None:
         self._memory = np.empty(0, np.uint8)
 
-    def _keep(self, source: Source, size: int, copies: _Copies) -> Source:
+    def _keep_all(self, form: Form, held: Captured, moves: list[_Move]) -> Captured:
+        if not isinstance(held, Shards):
+            return self._keep(held, form.nbytes, moves)
+        shards = [
+            (start, shape, self._keep(source, form._replace(shape=shape).nbytes, moves))
+            for start, shape, source in held.held
+        ]
+        return Shards(held.layout, shards)
+
+    def _keep(self, source: Source, size: int, moves: list[_Move]) -> Source:
+        """Give a source its place in the memory. Borrowed bytes are left for `moves` to copy."""
         if source.origin:
             return source
-        if size < SMALL_LEAF:
-            return Source((b"".join(source.buffers),), borrowed=True)
-        start = self._used
+        goal, filled = self._memory[self._used : self._used + size], 0
+        self._used += size
+        if source.download:
+            source.download(goal)
+            return Source((goal.data,), borrowed=True, stable=True)
         for buffer in source.buffers:
             data = np.frombuffer(buffer, np.uint8)
-            goal = self._memory[self._used : self._used + data.size]
-            self._used += data.size
-            if source.borrowed:
-                copies.append((goal, data))
+            part, filled = goal[filled : filled + data.size], filled + data.size
+            if source.borrowed and type(source.buffers) is tuple and part.size == data.size > MiB:
+                moves.append((part.ctypes.data, data.ctypes.data, data.size))
             else:
-                goal[...] = data
-        return Source((self._memory[start : self._used].data,), borrowed=True, stable=True)
+                part[...] = data
+        return Source((goal[:filled].data,), borrowed=True, stable=True)
 
 
-def _sizes(form: Form, held: Captured) -> list[int]:
+def _size(form: Form, held: Captured) -> int:
     if isinstance(held, Shards):
-        return [form._replace(shape=shape).nbytes for _, shape, s in held.held if not s.origin]
-    return [] if held.origin else [form.nbytes]
+        return sum(form._replace(shape=shape).nbytes for _, shape, s in held.held if not s.origin)
+    return 0 if held.origin else form.nbytes
 
 
-def _copy_in_parallel(copies: _Copies) -> None:
-    count = min(cores(), 8)  # More than these only share the same memory bandwidth.
-    if sum(data.size for _, data in copies) < 64 * SMALL_LEAF:
-        count = 1
+def _move_in_parallel(moves: list[_Move]) -> None:
+    # Threads that shared the small moves would only wait for the GIL.
+    large = [move for move in moves if move[2] > MiB]
+    count = min(cores(), 8) if large else 1  # More threads only share the same memory bandwidth.
 
-    def copy(share: int) -> None:
-        for goal, data in copies:
-            cut = slice(data.size * share // count, data.size * (share + 1) // count)
-            goal[cut] = data[cut]
+    def move(share: int) -> None:
+        for goal, address, size in large:
+            start, end = size * share // count, size * (share + 1) // count
+            memmove(goal + start, address + start, end - start)
 
-    futures: list[Future[None]] = [workers().submit(copy, share) for share in range(1, count)]
+    futures = [workers().submit(move, share) for share in range(1, count)]
     try:
-        copy(0)
+        move(0)
+        deque(starmap(memmove, [move for move in moves if move[2] <= MiB] if large else moves), 0)
         for future in futures:
             future.result()
     finally:

@@ -1,6 +1,6 @@
 """Array bytes on their way into a writer."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -34,6 +34,8 @@ class Source(NamedTuple):
     """Whether borrowed memory is treevault's own, which no thread of the program can change."""
     origin: Origin | None = None
     """Set if the bytes are stored already, and so never change. Iterating `buffers` reads them."""
+    download: Callable[[NDArray], None] | None = None
+    """For an array on a GPU: fills a flat array of bytes with all of it, faster than `buffers`."""
 
 
 def bytes_of(array: NDArray) -> memoryview:
@@ -56,6 +58,23 @@ def as_raw(array: NDArray) -> NDArray:
     """A view whose items are copied bit for bit: NaN payloads, padding and all."""
     size = array.dtype.itemsize
     return array.view(f"u{size}" if size in (1, 2, 4, 8) else f"V{size}")
+
+
+def in_chunks(buffers: Iterable[Buffer]) -> Iterator[Buffer]:
+    """Yield the same bytes in chunk-sized buffers, copied only where a chunk spans two of them."""
+    parts: list[memoryview] = []
+    held = 0
+    for buffer in buffers:
+        view = memoryview(buffer)
+        while view:
+            part, view = view[: CHUNK_SIZE - held], view[CHUNK_SIZE - held :]
+            parts.append(part)
+            held += len(part)
+            if held == CHUNK_SIZE:
+                yield parts[0] if len(parts) == 1 else b"".join(parts)
+                parts, held = [], 0
+    if parts:
+        yield parts[0] if len(parts) == 1 else b"".join(parts)
 
 
 def _copies(array: NDArray) -> Iterator[Buffer]:

@@ -1,16 +1,17 @@
 """One upload: arrays are cut into pieces, which the workers store, and are then committed."""
 
+import time
 import uuid
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from typing import Self
 
-from treevault.transfer.sources import Origin, Source
-from treevault.transfer.threads import renewing, settle, workers
+from treevault.transfer.sources import Origin, Source, in_chunks
+from treevault.transfer.threads import cores, renewing, settle, workers
 from treevault_schemas.chunks.chunk import CHUNK_SIZE, SMALL_LEAF, Buffer, Chunk, Piece, chunk_hash
 from treevault_schemas.chunks.slots import Slots
 from treevault_schemas.errors import InvalidInput, NotFound, TooLarge, TreevaultError
@@ -58,10 +59,23 @@ class Writer:
         limits: Limits = DEFAULT_LIMITS,
         memory: int | None = None,
         progress: Callable[[int], None] | None = None,
+        spare_a_core: bool = False,
     ) -> None:
-        """`run`, `repeats` and `part` are those of `Store.upload`. With an `invitation`, this
-        writes into another process's upload, and cannot commit. `memory` bounds the copied bytes
-        in flight, and `progress` hears of finished bytes."""
+        """Begin an upload, or join one.
+
+        Args:
+            store: Where the chunks go.
+            upload: The upload's id. By default, a new one.
+            run: The run whose latest checkpoint has the bases for patches.
+            repeats: As for `Store.upload`.
+            compress: Whether to compress chunks.
+            part: This process's rank, if it saves with others.
+            invitation: Write into another process's upload, which only that process can commit.
+            limits: The limits on a checkpoint's size.
+            memory: The most bytes that may be held in copies at one time.
+            progress: Called with the size of each batch that has been stored.
+            spare_a_core: Keep the workers from using every core, because training goes on.
+        """
         self.store, self.upload, self.limits = store, upload or uuid.uuid4().hex, limits
         self._upload: Upload | None = None
         if invitation is None:
@@ -72,6 +86,7 @@ class Writer:
         self._put, self._compress, self._progress = self._share.put, compress, progress
         self._memory = memory or max(_MEMORY, self._share.batch_bytes * 5 // 2)
         self._total = self._batches = 0
+        self._spare_a_core, self._cpu_seconds, self._seconds = spare_a_core, 1e-9, 1e-9
         self._slots = Slots()
         # Small pieces go together, since the hint for one of them has to lead to the others.
         self._small, self._large = _Batch(), _Batch()
@@ -120,7 +135,7 @@ class Writer:
         """Take a part of a manifest, which is compressed and has no slots."""
         array = Array(file_form(len(text)), ())
         self._chunks[array] = []
-        for part in _recut([text]):
+        for part in in_chunks([text]):
             self._add(self._large, array, Piece(part, compress=True), len(part))
         return array
 
@@ -138,7 +153,9 @@ class Writer:
             array.data = source.origin.chunks
             return array
         if nbytes < SMALL_LEAF:
-            data = b"".join(source.buffers)
+            buffers = source.buffers
+            is_ready = source.stable and type(buffers) is tuple and len(buffers) == 1
+            data = next(iter(buffers)) if is_ready else b"".join(buffers)
             _check_size(form, nbytes, len(data))
             if nbytes:
                 piece = Piece(data, _width(form), True) if self._compress else Piece(data)
@@ -146,7 +163,7 @@ class Writer:
             return array
         self._chunks[array] = []
         name, width, given = self._slots.next(nbytes, start), _width(form), 0
-        for number, part in enumerate(_recut(source.buffers)):
+        for number, part in enumerate(in_chunks(source.buffers)):
             given += len(part)
             if given > nbytes or (given < nbytes and len(part) < CHUNK_SIZE):
                 continue  # It is about to be refused, and may not hold whole items.
@@ -246,6 +263,8 @@ class Writer:
         )
         self._begun = True
         self._batches += 1
+        while self._spare_a_core and len(self._running) >= self._most_running():
+            self._wait_for_oldest()
         self._running.append((workers().submit(self._store, batch), batch))
         while (
             len(self._running) > 2 * workers().count
@@ -253,9 +272,16 @@ class Writer:
         ):
             self._wait_for_oldest()
 
+    def _most_running(self) -> int:
+        """Count the batches that all cores but one can run. Those that mostly wait need little."""
+        return max(1, int((cores() - 1) * self._seconds / self._cpu_seconds))
+
     def _store(self, batch: _Batch) -> list[Chunk]:
         pieces, batch.pieces = batch.pieces, []
+        began, cpu = time.perf_counter(), time.thread_time()
         chunks = self._put(pieces)
+        self._seconds += time.perf_counter() - began
+        self._cpu_seconds += time.thread_time() - cpu
         if self._progress:
             self._progress(batch.nbytes)
         return chunks
@@ -302,20 +328,3 @@ def _width(form: Form) -> int:
 def _check_size(form: Form, needed: int, given: int) -> None:
     if given != needed:
         raise InvalidInput(f"{form} needs {needed} bytes, but {given} were given")
-
-
-def _recut(buffers: Iterable[Buffer]) -> Iterator[Buffer]:
-    """The same bytes in chunk-sized buffers, copied only where a chunk spans two of them."""
-    parts: list[memoryview] = []
-    held = 0
-    for buffer in buffers:
-        view = memoryview(buffer)
-        while view:
-            part, view = view[: CHUNK_SIZE - held], view[CHUNK_SIZE - held :]
-            parts.append(part)
-            held += len(part)
-            if held == CHUNK_SIZE:
-                yield parts[0] if len(parts) == 1 else b"".join(parts)
-                parts, held = [], 0
-    if parts:
-        yield parts[0] if len(parts) == 1 else b"".join(parts)

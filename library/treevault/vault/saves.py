@@ -28,6 +28,7 @@ class Saves(Handle):
         parent: str | Checkpoint | None = None,
         overwrite: bool | Checkpoint = False,
         force: bool = False,
+        dtype: Any = None,
         process_group: Any = None,
     ) -> Checkpoint:
         """Save a tree as a checkpoint of a run, and return once the checkpoint is durable.
@@ -45,6 +46,8 @@ class Saves(Handle):
             overwrite: Whether to replace other content at this step, which goes to the trash.
                 A Checkpoint allows replacing that very checkpoint, and no other.
             force: Let `overwrite` replace a step that has a tag.
+            dtype: Cast floating-point arrays to bfloat16, float16, float32 or float64, given by
+                name or as a framework's dtype. Step counters and quantized tensors are not cast.
             process_group: A `torch.distributed` group, all of whose ranks make this call. The
                 checkpoint is the union of their trees, with the labels and files of the group's
                 rank 0. By default the whole job saves a tree with sharded or `PerRank` leaves,
@@ -69,7 +72,7 @@ class Saves(Handle):
         )
         self._background.wait()
         with collector_paused():
-            prepared = prepare(tree, files, refusal, process_group, self.rank_timeout)
+            prepared = prepare(tree, files, dtype, refusal, process_group, self.rank_timeout)
             with self._background.reporting(prepared):
                 return save(self.store, prepared, commit, self.compress)
 
@@ -86,6 +89,7 @@ class Saves(Handle):
         parent: str | Checkpoint | None = None,
         overwrite: bool | Checkpoint = False,
         force: bool = False,
+        dtype: Any = None,
         process_group: Any = None,
     ) -> Future[Checkpoint]:
         """Copy a tree to host memory, and save the copy in the background.
@@ -104,6 +108,7 @@ class Saves(Handle):
             parent: The checkpoint that this one was made from.
             overwrite: Whether to replace other content at this step.
             force: Let `overwrite` replace a step that has a tag.
+            dtype: The dtype to cast floating-point arrays to, in the background.
             process_group: The ranks that make this call together.
 
         Returns:
@@ -122,8 +127,8 @@ class Saves(Handle):
         )
         return self._background.start(
             commit,
-            partial(prepare, tree, files, refusal, process_group, self.rank_timeout),
-            partial(save, self.store, commit=commit, compress=self.compress, repeats=True),
+            partial(prepare, tree, files, dtype, refusal, process_group, self.rank_timeout),
+            partial(save, self.store, commit=commit, compress=self.compress, in_background=True),
         )
 
     def add_files(

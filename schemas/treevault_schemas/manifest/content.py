@@ -13,6 +13,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain
+from operator import attrgetter
 
 from treevault_schemas.chunks.chunk import (
     Chunk,
@@ -38,6 +39,7 @@ from treevault_schemas.tree.scalars import Json, encode_scalar
 from treevault_schemas.tree.treespec import decode_treespec, encode_treespec
 from treevault_schemas.tree.types import Types, decode_types, encode_types
 
+_PACK = attrgetter("pack")
 _MEMBERS = {
     "treespec": list,
     "types": dict,
@@ -132,7 +134,7 @@ class Content:
             return tuple([chunk if chunk.pack else _inline(chunk, chunks) for chunk in data])
 
         for array in self.stored:
-            if array in self.parted:
+            if array in self.parted or all(map(_PACK, array.chunks())):
                 continue
             if isinstance(array.data, Sharded):
                 shards = [shard._replace(data=placed(shard.data)) for shard in array.data.shards]

@@ -64,6 +64,6 @@ class Threads:
                 captured[lives[name]] = Shards(Sharded(()), held)
             listing = Listing({lives[name]: [f"[{name!r}]"] for name in sharded})
             prepared = Prepared(flat, captured, {}, group, listing)
-            return save(store, prepared, Commit(run, step), False, True)
+            return save(store, prepared, Commit(run, step), False)
 
         return self.each(program)[0]

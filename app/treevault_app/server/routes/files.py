@@ -9,7 +9,8 @@ from typing import Annotated, BinaryIO
 from fastapi import Path, Query, Request, Response
 from pydantic import BaseModel
 
-from treevault.exchange.casts import CastTo, cast
+from treevault.adapters.casts import CastTo
+from treevault.exchange.casts import cast
 from treevault.exchange.folder import folder_of
 from treevault.formats.body import read_file
 from treevault.formats.virtual_file import VirtualFile, stored_file

@@ -10,6 +10,7 @@ import torch
 from treevault.adapters.layout import dense_order
 from treevault.adapters.torch import dtensor, memory, sharded_tensor, special
 from treevault.objects.codecs import Destination, NodeCodec, Region, Shards
+from treevault.objects.dense import Dense
 from treevault.objects.values import freeze, thaw
 from treevault.transfer.boxes import Selection
 from treevault.transfer.sources import Source
@@ -18,8 +19,39 @@ from treevault_schemas.json.strict import parse_json
 from treevault_schemas.tree.arrays import Form
 from treevault_schemas.tree.scalars import decode_scalar, encode_scalar
 
+_FORMS_KEPT = 4096
+
 
 class TorchArrays:
+    dense_classes = (torch.Tensor, torch.nn.Parameter)
+
+    def __init__(self) -> None:
+        self._known: dict[Hashable, tuple[Dense | None, int]] = {}
+
+    def dense(self, value: Any) -> Dense | None:
+        try:
+            flags = value.requires_grad, value.is_conj(), value.is_neg()
+            key: Any = type(value), value.shape, value.stride(), value.dtype, value.device, flags
+            dense, itemsize = self._known.get(key) or self._learn(key, value)
+            if dense is None or not value.data_ptr():
+                return None
+            # FSDP frees a tensor's memory by resizing its storage.
+            if value.untyped_storage().nbytes() < value.storage_offset() * itemsize + dense.nbytes:
+                return None
+            return dense._replace(form=self.form(value)) if value.__dict__ else dense
+        except (RuntimeError, InvalidInput):  # The general way names the cause.
+            return None
+
+    def _learn(self, key: Hashable, value: Any) -> tuple[Dense | None, int]:
+        if len(self._known) >= _FORMS_KEPT:
+            self._known.clear()
+        dense = None
+        is_plain = not (self.special(value) or value.is_conj() or value.is_neg())
+        if is_plain and (value.is_cpu or value.is_cuda) and value.is_contiguous() and value.numel():
+            form = self.form(value, attributes=False)
+            dense = Dense(form, form.nbytes, torch.Tensor.data_ptr, value.is_cpu)
+        return self._known.setdefault(key, (dense, value.element_size()))
+
     def owns(self, cls: type) -> bool:
         return cls is torch.Tensor or cls is torch.nn.Parameter or _is_sharded_class(cls)
 
@@ -55,7 +87,8 @@ class TorchArrays:
         )
 
     def is_abstract(self, value: Any) -> bool:
-        return not sharded_tensor.is_its_class(type(value)) and bool(value.is_meta)
+        is_local = type(value) in self.dense_classes or not sharded_tensor.is_its_class(type(value))
+        return is_local and value.is_meta
 
     def identity(self, value: Any) -> Hashable | None:
         if dtensor.is_dtensor_class(type(value)):

@@ -2,10 +2,13 @@
 
 import ctypes
 import mmap
+import os
 import sys
 import threading
+import weakref
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -28,6 +31,10 @@ _HUGE_PAGE = 2 << 20
 _LIBC = ctypes.CDLL(None)
 _RAW_ITEMS = {1: "|u1", 2: "<u2", 4: "<u4", 8: "<u8", 16: "|V16"}
 _ONE_THREAD = threading.Lock()
+_WORTH_PINNING = 64 << 20
+"""A block of this size has pages of its own, which no other allocation shares."""
+_FOR_ALL_GPUS = 1  # cudaHostRegisterPortable
+_pinned: set[int] = set()
 
 
 class _Exposed:
@@ -88,11 +95,36 @@ def is_addressable(tensor: torch.Tensor) -> bool:
 
 
 def source(tensor: torch.Tensor) -> Source:
-    return (
-        source_of(raw_view(tensor))
-        if is_addressable(tensor)
-        else Source(_downloads(tensor.detach()))
-    )
+    if is_addressable(tensor):
+        return source_of(raw_view(tensor))
+    tensor = tensor.detach()
+    # Any other layout would need a temporary copy of the whole tensor on the GPU.
+    direct = tensor.is_cuda and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+    return Source(_downloads(tensor), download=partial(_download, tensor) if direct else None)
+
+
+def _download(tensor: torch.Tensor, goal: NDArray) -> None:
+    """Copy a contiguous tensor into a part of a snapshot's memory, on the current stream."""
+    block = goal.base
+    if tensor.is_cuda and isinstance(block, np.ndarray) and block.nbytes >= _WORTH_PINNING:
+        _pin(block)
+    if goal.size:
+        torch.from_numpy(goal).copy_(tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8))
+
+
+def _pin(block: NDArray) -> None:
+    """Page-lock the memory for as long as it lives. torch's own would round its size up to 2^n."""
+    address, cudart = block.ctypes.data, torch.cuda.cudart()  # type: ignore[no-untyped-call]
+    if address not in _pinned:
+        torch.cuda.check_error(cudart.cudaHostRegister(address, block.nbytes, _FOR_ALL_GPUS))
+        _pinned.add(address)
+        weakref.finalize(block, _unpin, address, os.getpid()).atexit = False
+
+
+def _unpin(address: int, pid: int) -> None:
+    _pinned.discard(address)
+    if pid == os.getpid():  # A forked child cannot call CUDA.
+        torch.cuda.cudart().cudaHostUnregister(address)  # type: ignore[no-untyped-call]
 
 
 def _staging(like: torch.Tensor) -> torch.Tensor:

@@ -3,6 +3,7 @@
 import math
 import re
 
+from treevault.adapters.casts import is_step_counter
 from treevault.analysis.batches import is_inexact
 from treevault_schemas.tree.arrays import Form
 
@@ -12,8 +13,6 @@ _GENERATOR_FORMS = {("uint8", (5056,)), ("uint32", (624,)), ("uint32", (2,))}
 _GENERATOR_PATH = re.compile(r"(?<![a-z])(p?rngs?|random)(?![a-z])|\['(cuda|keys?)'\](\[\d+\])?$")
 _COUNTER_PATH = re.compile(r"(?<![a-z])(steps?|count|num_batches_tracked)('\])?$")
 """Names of integer counters that may have axes, as they do once `pmap` has replicated them."""
-_STEP_PATH = re.compile(r"(\['step'\]|\.step|state\.[^']+\.step'\])$")
-"""torch's optimizers count in a float tensor. Flattened, its key is `state.<parameter>.step`."""
 _LAST_WORD = re.compile(r"\w+\W*$")
 
 
@@ -33,7 +32,7 @@ def comes_from_last(path: str, form: Form) -> bool:
         return True
     is_single = math.prod(form.shape) == 1
     if is_inexact(form):
-        return is_single and not form.parameter and bool(_STEP_PATH.search(path))
+        return is_step_counter(path, form)
     if form.dtype.startswith("uint") and (
         form[:2] in _GENERATOR_FORMS or _GENERATOR_PATH.search(path)
     ):

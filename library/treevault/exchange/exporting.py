@@ -22,6 +22,7 @@ from treevault.transfer.progress import progress
 from treevault.transfer.reader import Reader
 from treevault_schemas.chunks.chunk import Buffer
 from treevault_schemas.errors import InvalidInput, PathNotFound
+from treevault_schemas.manifest.files import check_file_names
 from treevault_schemas.tree.arrays import Array
 from treevault_schemas.tree.nodes import DICT, Node, Tree
 from treevault_schemas.tree.paths import locate, select
@@ -90,6 +91,7 @@ def folder_plan(
         else (folder_of(reader, path, exclude_files), {})
     )
     expected = {*map(without_variant, files), trainer.STATE, trainer.ARGUMENTS}
+    check_file_names(files)  # The names may be keys of the stored tree.
     dropped = sorted(name for name in reader.content.files if without_variant(name) not in expected)
     if dropped:
         _log.warning(

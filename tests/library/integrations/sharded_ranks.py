@@ -63,6 +63,9 @@ class Sharded(lightning.LightningModule):
 
     def configure_model(self):
         if self.device_mesh is not None and not isinstance(self.net[0].weight, DTensor):
+            # Compiling adds a level to the weights' names. Lightning's own loader fails on that.
+            if not self.trainer.checkpoint_callback.dirpath.endswith("/old"):
+                self.net[2] = torch.compile(self.net[2], backend="eager")
             fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
 
     def training_step(self, batch):
@@ -120,8 +123,13 @@ def lightning_job(run, strategy, location):
     with pytest.raises(treevault.NotFound):
         fit(strategy, f"{folder}/anew", 1, VaultCheckpointIO(location, run), f"{run}@77")
 
-    # A job that has saved without treevault so far.
+    # A job that has saved without treevault so far goes on from an import, or from its own files.
     fit(strategy, f"{folder}/old", 2)
+    io = VaultCheckpointIO(location, f"{run}-imported")
+    if not dist.get_rank():
+        io.vault.import_file(f"{folder}/old/last.ckpt", f"{run}-imported")
+    dist.barrier()
+    assert_same(fit(strategy, f"{folder}/imported", 3, io, io.latest())[1], straight)
     io = VaultCheckpointIO(location, f"{run}-old")
     assert_same(fit(strategy, f"{folder}/old", 3, io, io.latest() or "last")[1], straight)
     assert io.load_model(Sharded, run, seed=0).net[0].weight.shape == (6, 4)

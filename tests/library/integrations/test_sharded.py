@@ -1,4 +1,4 @@
-"""Trainers that shard, on two real ranks. The scenes and their checks are in `sharded_ranks.py`."""
+"""Trainers that shard, on two real ranks. The scenes and their checks are in `*_ranks.py`."""
 
 import pytest
 
@@ -25,17 +25,19 @@ def play(folder, size, **environment):
     return launch(PYTHON, module, size, folder / "vault", *STEPS, **environment)
 
 
-@pytest.fixture(scope="module")
-def on_the_cpu(tmp_path_factory):
-    return play(tmp_path_factory.mktemp("sharded"), 2)
+def test_lightning_torchtitan_and_accelerate_resume_bit_for_bit(tmp_path):
+    assert play(tmp_path, 2) == {scene: [steps] * 2 for scene, steps in STEPS.items()}
 
 
-def test_each_trainer_resumes_bit_for_bit(on_the_cpu):
-    assert on_the_cpu == {scene: [steps] * 2 for scene, steps in STEPS.items()}
+def test_the_trainer_resumes_bit_for_bit_under_fsdp_and_deepspeed(tmp_path):
+    scenes = ["each-node", "fsdp", "fsdp-lora", "zero-1", "zero-2", "zero-3"]
+    module = "tests.library.integrations.trainer_ranks"
+    reports = launch(Parent("transformers.trainer"), module, 2, tmp_path / "vault", *scenes)
+    assert reports == {scene: [[2, 4]] * 2 for scene in scenes}
 
 
 @pytest.mark.gpu
-def test_each_trainer_resumes_bit_for_bit_on_gpus(tmp_path):
+def test_they_resume_bit_for_bit_on_gpus(tmp_path):
     import torch
 
     size = min(2, torch.cuda.device_count())

@@ -20,6 +20,7 @@ from treevault.integrations.lightning import internals, pointers
 from treevault.objects.flatten import flatten
 from treevault.objects.lookup import framework_for
 from treevault.objects.state_dicts import without_wrappers
+from treevault.ranks.messages import error_from, error_json
 from treevault.vault import Vault
 from treevault_schemas.errors import TreevaultError, Unsupported
 from treevault_schemas.runs.checkpoints import Checkpoint
@@ -108,7 +109,7 @@ def _save(
         try:
             io.save_with(save_together, checkpoint, filepath)
         except Exception as error:
-            failure = error
+            failure = error_json(error)
             raise
         finally:
             strategy.broadcast(failure)
@@ -118,7 +119,7 @@ def _save(
         with suppress(TreevaultError):  # Rank 0 gets the same error, and may try a side run.
             io.vault.save(order[0], share, step=order[1], process_group=group)
     if order is not None:
-        raise order
+        raise error_from(order)
 
 
 def _share_of(checkpoint: dict[str, Any], names_on_rank_0: set[str]) -> dict[str, Any]:
@@ -161,7 +162,7 @@ def _load_shards(vault: Vault, found: Checkpoint, strategy: Any) -> dict[str, An
     optimizers = [f"[{key!r}]" for key in keys if internals.SHARDED_OPTIMIZER.fullmatch(str(key))]
     model, is_strict = strategy.model, strategy.lightning_module.strict_loading
     lenient: Any = {} if is_strict else {"missing": "keep", "extra": "ignore"}
-    load(path=weights, into=track(model), **lenient)
+    load(path=weights, into=track(model), rename=_into_compiled_blocks(model), **lenient)
 
     trainer = internals.calling_trainer()
     if trainer is None or internals.is_fitting(trainer):
@@ -180,6 +181,12 @@ def _load_shards(vault: Vault, found: Checkpoint, strategy: Any) -> dict[str, An
         rename=lambda at: None if at.startswith(loaded) else at, device="cpu"
     )
     return rest
+
+
+def _into_compiled_blocks(model: Any) -> dict[str, str] | None:
+    """Map saved names to the model's. The strategy saves without `torch.compile`'s level."""
+    names = () if FullyShardedDataParallel.fsdp_modules(model) else model.state_dict()
+    return {without_wrappers(name): name for name in names if "_orig_mod." in name} or None
 
 
 def _is_fsdp1_by_position(model: Any, tree: Tree) -> bool:

@@ -45,12 +45,12 @@ class Folder:
         return None
 
     def stored_as(self) -> tuple[str, str] | None:
-        """Give the ref and the id of the checkpoint that the folder was saved as or made from."""
+        """Return the ref and the id of the checkpoint that the folder was saved as or made from."""
         note = self._read(NOTE)
         return (str(note.get("ref")), str(note.get("id"))) if note else None
 
     def is_still(self, checkpoint: Checkpoint) -> bool:
-        """Whether the folder was noted as this checkpoint, and no file of that time has changed."""
+        """Tell whether the folder's note names this checkpoint, and no noted file has changed."""
         noted = (self._read(NOTE) or {}).get("files")
         if self.stored_as() != (checkpoint.ref, checkpoint.id) or not isinstance(noted, dict):
             return False

@@ -11,6 +11,8 @@ import pytest
 import torch
 
 import treevault
+from tests.forks import TORCH
+from tests.library.ranks.ranks import launch
 from treevault.attrs import track
 from treevault_schemas.chunks.chunk import MAX_PATCHES
 
@@ -267,3 +269,9 @@ def test_a_checkpoint_that_does_not_fit_raises_and_the_next_one_loads(local):
         next(follower)
     local.save("run", np.ones(2))
     assert next(follower).step == 1 and follower.tree.tolist() == [1, 1]
+
+
+@pytest.mark.slow
+def test_the_ranks_of_a_group_get_the_same_steps_and_timeouts(tmp_path):
+    found = launch(TORCH, "tests.library.loading.follow_ranks", 2, tmp_path / "vault", "follow")
+    assert found["follow"] == [[None, 1, True, 2, True, None, head] for head in (None, [2, 2])]

@@ -24,10 +24,10 @@ from treevault.loading.transform import Transformer
 from treevault.loading.unpaired import Unpaired
 from treevault.objects.codecs import NodeCodec, Parts
 from treevault.objects.flatten import Splitter, flatten_static
+from treevault.objects.freezing import is_function, stand_in
 from treevault.objects.markers import AsSaved
 from treevault.objects.stand_ins import without_functions
 from treevault.objects.state_dicts import is_saved_optimizer, is_state_dict
-from treevault.objects.values import is_function, stand_in
 from treevault.objects.zero import Zero
 from treevault_schemas.errors import InvalidInput, TooLarge, TreeMismatch
 from treevault_schemas.limits import DEFAULT_LIMITS

@@ -10,9 +10,9 @@ from treevault.loading.pending import Computed, Values
 from treevault.loading.rebuild import Plan, Rebuilder, constant
 from treevault.objects.codecs import Framework
 from treevault.objects.flatten import Splitter
+from treevault.objects.freezing import NATIVE, is_function
 from treevault.objects.lookup import codec_for
 from treevault.objects.opaque import Opaque
-from treevault.objects.values import NATIVE, is_function
 from treevault.objects.zero import Zero
 from treevault_schemas.errors import TreeMismatch
 from treevault_schemas.tree.arrays import Array, Form

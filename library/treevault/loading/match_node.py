@@ -8,8 +8,8 @@ from treevault.loading.match_leaf import summary
 from treevault.loading.rebuild import Rebuilder
 from treevault.objects.codecs import NodeCodec, Parts
 from treevault.objects.flatten import Splitter
+from treevault.objects.freezing import NATIVE, Freezer
 from treevault.objects.stand_ins import without_functions, without_numbers
-from treevault.objects.values import NATIVE, Freezer
 from treevault_schemas.errors import InvalidInput, TreeMismatch, UnknownType
 from treevault_schemas.tree.arrays import Array
 from treevault_schemas.tree.nodes import DEQUE, Node, Tree, descendants

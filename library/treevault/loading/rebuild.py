@@ -9,10 +9,10 @@ from treevault.loading.options import Options
 from treevault.loading.pending import PendingArrays
 from treevault.objects.codecs import NodeCodec, Parts
 from treevault.objects.flatten import classes_in
+from treevault.objects.freezing import decode_context, thaw
 from treevault.objects.lookup import class_named, codec_named
 from treevault.objects.opaque import Opaque
-from treevault.objects.records import check_fields
-from treevault.objects.values import decode_context, thaw
+from treevault.objects.user_classes import check_fields
 from treevault_schemas.errors import InvalidInput, TreevaultError, UnknownType
 from treevault_schemas.tree.arrays import Array, Form
 from treevault_schemas.tree.nodes import Node, Tree

@@ -8,11 +8,11 @@ from treevault.objects import adapters, registry
 from treevault.objects.codecs import Framework, NodeCodec, Parts
 from treevault.objects.companions import together
 from treevault.objects.dense import Dense, DenseArrays
+from treevault.objects.freezing import NATIVE, Freezer, StaticFreezer, encode_context, stand_in
 from treevault.objects.lookup import framework_for
 from treevault.objects.markers import PerRank, Tracked
 from treevault.objects.opaque import Opaque
 from treevault.objects.state_dicts import is_state_dict
-from treevault.objects.values import NATIVE, Freezer, StaticFreezer, encode_context, stand_in
 from treevault_schemas.chunks.chunk import SMALL_LEAF
 from treevault_schemas.errors import InvalidInput, TooLarge, Unsupported
 from treevault_schemas.limits import DEFAULT_LIMITS, UNLIMITED, Limits

@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 from treevault.objects import adapters, registry
 from treevault.objects.codecs import Adapter, Codec, Framework, NodeCodec
-from treevault.objects.records import custom_codec, record_codec
+from treevault.objects.user_classes import custom_codec, record_codec
 from treevault_schemas.errors import UnknownType, did_you_mean
 from treevault_schemas.tree.types import BUILT_IN
 

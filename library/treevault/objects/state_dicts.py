@@ -9,7 +9,7 @@ from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from treevault.objects.values import freeze, thaw
+from treevault.objects.freezing import freeze, thaw
 from treevault_schemas.tree.nodes import ORDERED_DICT, Node, Tree, form_of
 from treevault_schemas.tree.scalars import Json, decode_scalar, encode_scalar
 

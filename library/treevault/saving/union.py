@@ -8,8 +8,8 @@ from collections.abc import Container, Iterable, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
+from treevault.objects.freezing import freeze
 from treevault.objects.state_dicts import is_saved_optimizer, saved_attributes, saved_items
-from treevault.objects.values import freeze
 from treevault_schemas.tree.arrays import Array
 from treevault_schemas.tree.nodes import LIST, ORDERED_DICT, Node, Tree
 from treevault_schemas.tree.paths import entry

@@ -11,11 +11,11 @@ from importlib import import_module
 from typing import Any
 
 from treevault.objects.codecs import NodeCodec, Parts
+from treevault.objects.freezing import decode_context, encode_context, freeze
 from treevault.objects.lookup import codec_for, framework_for
 from treevault.objects.markers import PerRank
 from treevault.objects.opaque import Opaque
 from treevault.objects.registry import NodeFunctions, is_namedtuple
-from treevault.objects.values import decode_context, encode_context, freeze
 from treevault.tree.fields import field_by_field
 from treevault.tree.key_entries import GetAttrKey, KeyEntry, MappingKey, SequenceKey
 from treevault_schemas.errors import InvalidInput

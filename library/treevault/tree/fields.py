@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import Any
 
-from treevault.objects.records import attributes_of, record_codec
+from treevault.objects.freezing import decode_context
 from treevault.objects.registry import NodeFunctions
-from treevault.objects.values import decode_context
+from treevault.objects.user_classes import attributes_of, record_codec
 from treevault.tree.key_entries import GetAttrKey
 from treevault_schemas.errors import InvalidInput, TreeMismatch
 from treevault_schemas.tree.scalars import Json

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 from treevault.objects import registry
-from treevault.objects.records import attributes_of
+from treevault.objects.freezing import decode_context, encode_context, freeze
 from treevault.objects.registry import NodeFunctions, Registration
-from treevault.objects.values import decode_context, encode_context, freeze
+from treevault.objects.user_classes import attributes_of
 from treevault.tree import namespaces
 from treevault.tree.fields import through_init, with_attributes
 from treevault_schemas.errors import InvalidInput, Unsupported

@@ -10,10 +10,10 @@ from optree import is_structseq_class
 
 from treevault.objects.codecs import Codec, NodeCodec, Parts
 from treevault.objects.flatten import Splitter
+from treevault.objects.freezing import decode_context, freeze, thaw
 from treevault.objects.lookup import codec_for, codec_named, name_of
-from treevault.objects.records import custom_codec
 from treevault.objects.registry import NodeFunctions
-from treevault.objects.values import decode_context, freeze, thaw
+from treevault.objects.user_classes import custom_codec
 from treevault.tree import namespaces
 from treevault.tree.discovered import KEYED, entries_of
 from treevault.tree.key_entries import KeyEntry

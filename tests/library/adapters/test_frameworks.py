@@ -16,7 +16,7 @@ import treevault
 from tests.corpus import frameworks
 from tests.corpus.compare import differences
 from treevault.adapters.jax.memory import downloads
-from treevault.objects.values import thaw
+from treevault.objects.freezing import thaw
 from treevault.transfer.writer import Writer
 from treevault_schemas.manifest.content import Content
 from treevault_schemas.runs.checkpoints import Commit

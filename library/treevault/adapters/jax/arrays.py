@@ -8,9 +8,15 @@ import numpy as np
 from jax.extend.core.primitives import convert_element_type_p
 from jax.sharding import NamedSharding
 
+from treevault.adapters.array_layout import layout_of
 from treevault.adapters.jax.memory import source
-from treevault.adapters.jax.values import KEY, is_abstract, is_key, refuse_abstract, sharding_of
-from treevault.adapters.layout import layout_of
+from treevault.adapters.jax.special_types import (
+    KEY,
+    is_abstract,
+    is_key,
+    refuse_abstract,
+    sharding_of,
+)
 from treevault.objects.codecs import Destination, NodeCodec, Shards
 from treevault.objects.partition import PartitionSpec
 from treevault.transfer.boxes import Selection, shape_of

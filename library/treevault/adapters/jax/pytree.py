@@ -9,8 +9,8 @@ import jax
 
 from treevault.adapters.jax.private import NODE_TYPES
 from treevault.objects.codecs import NodeCodec, Parts
-from treevault.objects.records import attributes_of, keyed_parts
 from treevault.objects.registry import default_name
+from treevault.objects.user_classes import attributes_of, keyed_parts
 from treevault_schemas.tree.types import Description
 
 

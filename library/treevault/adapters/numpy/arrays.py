@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from treevault.adapters.layout import dense_order, inverse
-from treevault.adapters.numpy.values import SCALAR_TYPES, STRINGS
+from treevault.adapters.array_layout import dense_order, inverse
+from treevault.adapters.numpy.special_arrays import SCALAR_TYPES, STRINGS
 from treevault.objects.codecs import Destination, NodeCodec, Region
 from treevault.transfer.sources import Source, is_big_endian, source_of
 from treevault_schemas.errors import Unsupported

@@ -2,12 +2,12 @@
 
 import random
 
-from treevault.adapters.standard import containers, values
+from treevault.adapters.standard import containers, plain_values
 from treevault.objects.codecs import Adapter
-from treevault.objects.values import NATIVE
+from treevault.objects.freezing import NATIVE
 
 ADAPTER = Adapter(
-    codecs=[*containers.CODECS, *values.CODECS],
+    codecs=[*containers.CODECS, *plain_values.CODECS],
     classes={f"builtins.{cls.__name__}": cls for cls in NATIVE},
     global_rng={"python": (random.getstate, random.setstate)},
 )

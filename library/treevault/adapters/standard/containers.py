@@ -10,8 +10,8 @@ from dataclasses import replace
 from typing import Any
 
 from treevault.objects.codecs import NodeCodec, Parts, Thaw
-from treevault.objects.records import refuse_attributes
-from treevault.objects.values import CLASS, Freezer, freeze
+from treevault.objects.freezing import CLASS, Freezer, freeze
+from treevault.objects.user_classes import refuse_attributes
 from treevault.objects.zero import Zero
 from treevault_schemas.errors import InvalidInput, Unsupported
 from treevault_schemas.tree.arrays import Form, decode_form, encode_form

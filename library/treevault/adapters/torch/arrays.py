@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from treevault.adapters.layout import dense_order
+from treevault.adapters.array_layout import dense_order
 from treevault.adapters.torch import dtensor, memory, sharded_tensor, special
 from treevault.objects.codecs import Destination, NodeCodec, Region, Shards
 from treevault.objects.dense import Dense
-from treevault.objects.values import freeze, thaw
+from treevault.objects.freezing import freeze, thaw
 from treevault.transfer.boxes import Selection
 from treevault.transfer.sources import Source
 from treevault_schemas.errors import InvalidInput, Unsupported

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from treevault.adapters.layout import layout_of
+from treevault.adapters.array_layout import layout_of
 from treevault.adapters.torch import memory, private
 from treevault.objects.codecs import Shards
 from treevault.objects.partition import PartitionSpec

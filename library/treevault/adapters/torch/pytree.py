@@ -4,8 +4,8 @@ from torch.utils import _pytree
 
 from treevault.adapters.torch.subclasses import SUBCLASS, allowed_class, flattens_itself
 from treevault.objects.codecs import NodeCodec
-from treevault.objects.records import custom_codec
 from treevault.objects.registry import NodeFunctions, default_name
+from treevault.objects.user_classes import custom_codec
 
 
 def name_of(cls: type) -> str | None:

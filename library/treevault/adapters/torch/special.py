@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from treevault.adapters.layout import dense_order
+from treevault.adapters.array_layout import dense_order
 from treevault.adapters.torch.dtensor import is_dtensor_class
 from treevault.objects.codecs import NodeCodec, Parts
-from treevault.objects.records import refuse_attributes
+from treevault.objects.user_classes import refuse_attributes
 from treevault_schemas.errors import Unsupported
 from treevault_schemas.tree.types import Description
 

@@ -1,6 +1,6 @@
 """Lightning's checkpoints in a vault, for the packages `lightning` and `pytorch_lightning`.
 
-Start with `plugin.py`. `runs.py` and `pointers.py` map Lightning's paths to checkpoints, and
+Start with `plugin.py`. `side_runs.py` and `pointers.py` map Lightning's paths to checkpoints, and
 `strategies.py` adds the sharded strategies.
 """
 

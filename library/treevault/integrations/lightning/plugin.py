@@ -10,7 +10,7 @@ import torch
 
 from treevault.integrations.lightning import internals, pointers, strategies, top_k
 from treevault.integrations.lightning.internals import CheckpointIO, Module, TorchCheckpointIO
-from treevault.integrations.lightning.runs import Runs, Save
+from treevault.integrations.lightning.side_runs import Runs, Save
 from treevault.vault import Location, Vault
 from treevault_schemas.errors import Conflict, InvalidInput, NotFound
 from treevault_schemas.runs.checkpoints import Checkpoint

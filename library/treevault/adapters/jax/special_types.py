@@ -8,7 +8,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.interpreters import ad
 
 from treevault.adapters.standard.containers import zero_codec
-from treevault.adapters.standard.values import partition_spec_codec
+from treevault.adapters.standard.plain_values import partition_spec_codec
 from treevault.objects.codecs import Codec, NodeCodec, Parts
 from treevault.objects.partition import PartitionSpec
 from treevault.objects.zero import Zero

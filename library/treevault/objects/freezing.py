@@ -17,7 +17,7 @@ from treevault.objects.lookup import (
     name_of,
 )
 from treevault.objects.opaque import Opaque
-from treevault.objects.records import check_fields
+from treevault.objects.user_classes import check_fields
 from treevault_schemas.errors import (
     InvalidInput,
     TooLarge,

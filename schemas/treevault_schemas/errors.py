@@ -58,57 +58,61 @@ class TreevaultError(Exception):
 
 
 class NotFound(TreevaultError):
-    """No such run, step or tag: what a job's first start catches. Nothing else raises it."""
+    """There is no such run, step or tag. A job catches this on its first start."""
 
     code, status, exit_code = "not_found", 404, 3
 
 
 class PathNotFound(TreevaultError):
-    """The checkpoint exists but has no such path. Apart from NotFound, so that a mistyped path
-    does not make a job start from scratch."""
+    """The checkpoint has no such path.
+
+    This is not a NotFound, so that a mistyped path does not make a job start from scratch.
+    """
 
     code, status, exit_code = "path_not_found", 404, 3
 
 
 class ProjectNotFound(TreevaultError):
-    """The server has no such project. Apart from NotFound, so that a mistyped URL does not make
-    a job start from scratch."""
+    """The server has no such project.
+
+    This is not a NotFound, so that a mistyped URL does not make a job start from scratch.
+    """
 
     code, status, exit_code = "project_not_found", 404, 3
 
 
 class InvalidInput(TreevaultError, ValueError):
-    """An argument, body or file that does not mean anything."""
+    """An argument, a request's body or a file is not valid."""
 
     code, status, exit_code = "invalid_input", 422, 2
 
 
 class Unsupported(InvalidInput):
-    """A value that could not come back exactly from a checkpoint, format or framework."""
+    """A value could not come back exactly from a checkpoint, format or framework."""
 
     code = "unsupported"
 
 
 class UnknownType(InvalidInput):
-    """A type name that the registry lacks."""
+    """The registry has no type of this name."""
 
     code = "unknown_type"
 
 
 class TreeMismatch(InvalidInput):
-    """A checkpoint that does not fit a template, a class or another checkpoint."""
+    """A checkpoint does not fit a template, a class or another checkpoint."""
 
     code = "tree_mismatch"
 
 
 class TooLarge(InvalidInput):
-    """Input past a stated limit."""
+    """The input is past a stated limit."""
 
     code, status = "too_large", 413
 
 
 class Conflict(TreevaultError):
-    """The step exists with other content, or a tag protects the checkpoint."""
+    """The step or name is taken, a tag protects the checkpoint, or what was seen has changed."""
 
     code, status, exit_code = "conflict", 409, 4
 
@@ -171,7 +175,7 @@ def shorten(text: str, length: int = _PATH_SHOWN) -> str:
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """A hint to end a message with, or nothing.
+    """Return a hint to end a message with, or "" if no known word is close.
 
     >>> did_you_mean("gtp2", ["gpt2", "bert"])
     "; did you mean 'gpt2'?"

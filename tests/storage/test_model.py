@@ -272,6 +272,8 @@ class Machine(RuleBasedStateMachine):
             run.policy = policy
             assert [found.step for found in removed] == run.due()
             run.remove(run.due())
+            for step in run.expired(policy):
+                run.saved[step] = replace(run.saved[step], lost_tag=True)
 
     @rule(name=RUNS)
     def lease(self, name):

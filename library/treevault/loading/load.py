@@ -16,7 +16,7 @@ from treevault.objects.companions import together
 from treevault.transfer.cycle_collector import collector_paused
 from treevault.transfer.progress import progress
 from treevault.transfer.reader import Reader
-from treevault_schemas.errors import InvalidInput, TreeMismatch, TreevaultError
+from treevault_schemas.errors import InvalidInput, PathNotFound, TreeMismatch, TreevaultError
 from treevault_schemas.runs.refs import Ref
 from treevault_schemas.store import Store
 from treevault_schemas.tree.nodes import Tree
@@ -80,7 +80,7 @@ def load_from(
         if team:
             team.take_all(saved, path)
         return finish(reader, rebuilder, rebuilder.rebuild(saved, path))
-    with _reporting_partial_writes(rebuilder):
+    with _reporting_partial_writes(rebuilder), _mentioning_thinning(reader):
         transformer = Transformer(reader, rebuilder, path, saved) if options.transform else None
         matcher = Matcher(rebuilder, in_place, partial(_fill_now, reader), transformer)
         unpaired = matcher.unpaired
@@ -129,7 +129,8 @@ def load_subtrees(
 
 def subtree(reader: Reader, path: str, options: Options) -> tuple[str, Tree]:
     """Give the path as it is printed, and the saved subtree there under the template's names."""
-    path, saved = locate(reader.content.tree, path)
+    with _mentioning_thinning(reader):
+        path, saved = locate(reader.content.tree, path)
     if options.rename is not None:
         saved = renamed(saved, path, options.rename, reader.content.types)
     return path, saved
@@ -176,3 +177,15 @@ def _reporting_partial_writes(rebuilder: Rebuilder) -> Iterator[None]:
         if not rebuilder.pending.touched:
             raise
         raise type(error)(f"{error}\n{_PARTLY_WRITTEN}", path=error.path) from error
+
+
+@contextmanager
+def _mentioning_thinning(reader: Reader) -> Iterator[None]:
+    try:
+        yield
+    except (PathNotFound, TreeMismatch) as error:
+        if not (paths := ", ".join(reader.checkpoint.thinned)):
+            raise
+        cause = f"retention has thinned {reader.checkpoint.ref} of {paths}"
+        advice = "to resume with that, use one of the newest checkpoints or a tagged one"
+        raise type(error)(f"{error}\n{cause}; {advice}", path=error.path) from error

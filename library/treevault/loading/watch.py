@@ -1,4 +1,4 @@
-"""Each new checkpoint of a run, or each move of a tag, from the repository's history."""
+"""Watching a run for new checkpoints, or a tag for moves, by reading the history."""
 
 import math
 import time
@@ -33,7 +33,7 @@ def watch(store: Store, ref: Ref, after: After, timeout: float | None) -> Iterat
 
 
 class Patience:
-    """The seconds of quiet after which a watcher ends."""
+    """A watcher's timeout: the seconds without news after which it ends."""
 
     def __init__(self, timeout: float | None) -> None:
         if timeout is not None and not (isinstance(timeout, Real) and timeout >= 0):

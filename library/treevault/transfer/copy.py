@@ -53,7 +53,7 @@ def is_up_to_date(copy: Checkpoint, wanted: Checkpoint) -> bool:
 
 
 class Copy:
-    """One call of `Vault.copy`. It goes on past a failure, and raises them all at the end."""
+    """One call of `Vault.copy`. It goes on past failures, and raises them as one at the end."""
 
     def __init__(self, source: Store, destination: Store, compress: bool) -> None:
         self.source, self.destination, self._compress = source, destination, compress
@@ -87,7 +87,7 @@ class Copy:
         return list(self._copied.values())
 
     def copy_runs(self, runs: Sequence[str]) -> None:
-        # Parents go first: a link to a run that is not there yet could not follow its renaming.
+        # Parents go first, so that a fork's link follows a later rename in the destination.
         for run in sorted(runs, key=self._generation):
             with self.going_on(run):
                 self.copy_run(run)
@@ -102,7 +102,7 @@ class Copy:
     def bring_all(
         self, originals: Mapping[int, Checkpoint], present: Mapping[int, Checkpoint]
     ) -> list[Checkpoint]:
-        """Bring a run's checkpoints in the order of their commits. Returns those that it tried."""
+        """Copy a run's checkpoints in the order of their commits. Returns all that were tried."""
         found = []
         both = [ref_of(present[step]) for step in originals.keys() & present.keys()]
         self._damaged.update(self.destination.damaged(both))
@@ -153,7 +153,7 @@ class Copy:
         return replace(original, id=present.id, nbytes=present.nbytes, thinned=present.thinned)
 
     def merged(self, original: Checkpoint, present: Checkpoint) -> Checkpoint:
-        """Work out what the destination's checkpoint of the same content is to be."""
+        """Return the labels and order that the destination's equal checkpoint is to have."""
 
         def labels(kind: str) -> dict[Any, Any]:
             theirs, ours = getattr(original, kind), getattr(present, kind)
@@ -175,7 +175,7 @@ class Copy:
         return present.source == self.source_id
 
     def tags_to_set(self, original: Checkpoint, tags: Iterable[str]) -> tuple[str, ...]:
-        """Leave out the tags that a restored checkpoint's own vault has put elsewhere since."""
+        """When restoring from a backup, leave out the tags that the vault has moved since."""
 
         def has_moved(tag: str) -> bool:
             with suppress(NotFound):

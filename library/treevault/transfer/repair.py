@@ -31,7 +31,7 @@ def repair(store: Store, backup: Store, full: bool, compress: bool) -> Verified:
 def _mend(
     store: Store, target: Checkpoint, backup: Store, copies: list[Checkpoint], compress: bool
 ) -> None:
-    """Commit the same content again, which changes no label. Any other content is a Conflict."""
+    """Commit the checkpoint again with sound chunks. That changes no label and no content."""
     commit = Commit(target.run, target.step, target.metrics, target.meta, original=target)
     commit = replace(commit, replaces=target.id)  # A step that was deleted meanwhile stays so.
     runs = {target.run, *(parse_ref(ref).run for ref in (*target.parents, *target.descent))}

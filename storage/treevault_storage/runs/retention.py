@@ -81,8 +81,7 @@ def preview(run: RunState, rules: Rules, id: str | None) -> list[Checkpoint]:
     """List what a change of the policy would remove."""
     check_id(run, id)
     policy = run.policy.changed(rules)
-    standings = _standings(run.entries(), policy) if policy.has_rules else []
-    gone = _unkept(run, standings, policy, leaders(standings, policy))
+    gone = _all_unkept(run, policy)
     if gone and _ranks_nothing(run, policy):
         if any(policy.metric in decode_meta(entry["metrics"]) for entry in run.entries()):
             return []
@@ -108,8 +107,10 @@ def set_rules(
         run.contenders = None
         change.event("policy_changed", run, **{"from": encode(before), "to": encode(policy)})
     trash.put(change, run, [checkpoint.step for checkpoint in removed], "retention")
-    for step in due_for_thinning(run) if apply else ():
-        run.spare(step)  # So the originals go to the trash, also if a later save does the thinning.
+    # What the new policy removes or thins only at a later save has to go to the trash too.
+    later = _all_unkept(run, policy) if not apply or _ranks_nothing(run, policy) else []
+    for step in {*later, *due_for_thinning(run)}:
+        run.spare(step)
     return removed
 
 
@@ -127,6 +128,11 @@ def _standings(entries: Iterable[Entry], policy: Retention) -> list[Standing]:
         )
         for entry in entries
     ]
+
+
+def _all_unkept(run: RunState, policy: Retention) -> list[int]:
+    standings = _standings(run.entries(), policy) if policy.has_rules else []
+    return _unkept(run, standings, policy, leaders(standings, policy))
 
 
 def _unkept(

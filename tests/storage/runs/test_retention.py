@@ -141,3 +141,14 @@ def test_a_policy_that_would_surprise_is_refused(vault):
     vault.set_retention("r", metric="val/accuracy", mode="min")
     vault.set_retention("r", metric="val/accuracy", keep_best=2)
     assert vault.retention("r") == Retention(1, None, 2, "val/accuracy", "min")
+
+
+@pytest.mark.parametrize(
+    ("rules", "apply"), [({"keep_last": 1}, False), ({"keep_best": 1, "metric": "loss"}, True)]
+)
+def test_a_change_of_policy_that_acts_only_at_a_later_save_uses_the_trash_too(local, rules, apply):
+    for step in range(3):
+        local.save("r", step, metrics={"loss": math.nan})
+    assert local.store.set_retention("r", rules, apply=apply) == []
+    local.save("r", 3, metrics={"loss": 1})
+    assert [found.step for found in local.undelete("r")] == [0, 1]

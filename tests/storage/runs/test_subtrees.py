@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import treevault
-from treevault import Conflict, InvalidInput, PathNotFound, StorageFull
+from treevault import Conflict, InvalidInput, PathNotFound, StorageFull, TreeMismatch
 
 SIZE = 80_000
 State = namedtuple("State", "params opt")
@@ -42,6 +42,15 @@ def test_older_checkpoints_lose_the_subtree_and_keep_all_else(vault):
     assert [event.step for event in vault.history(kind="thinned")] == [0, 2, 3]
     vault.gc()
     assert vault.store.summary().stored_bytes < 14.5 * SIZE and vault.verify().ok
+
+
+def test_a_resume_from_a_thinned_checkpoint_says_why_it_fails(local):
+    local.set_retention("r", thin={"['opt']": 1})
+    train(local, range(2))
+    with pytest.raises(TreeMismatch, match=r"retention has thinned r@0 of \['opt'\]"):
+        local.load("r@0", into=tree(9))
+    with pytest.raises(PathNotFound, match="retention has thinned"):
+        local.load("r@0", path="['opt']")
 
 
 def test_what_a_change_of_policy_thins_is_one_deletion_that_saves_do_not_push_out(vault):
@@ -112,6 +121,8 @@ def test_containers_keep_their_shape_and_ties_and_shards_survive(local):
     local.save("r", saved), local.save("r", saved)
     state, ordered, last = local.load("r@0", like=[State(split, None), {"kept": tied}, tied])
     assert (state.params.tolist(), state.opt) == (split.tolist(), None)
+    with pytest.raises(TreeMismatch, match="retention has thinned"):
+        local.load("r@0", path="[0]", like=saved[0])
     assert list(ordered) == ["kept"] and ordered["kept"] is last
 
 

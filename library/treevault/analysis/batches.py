@@ -29,14 +29,14 @@ _BATCH_PARTS = 8192
 
 class Part(NamedTuple):
     leaf: int
-    """The part's array has this index among those that were batched."""
+    """The index of the part's array among the batched arrays."""
     selection: Selection | None
     size: int
 
 
 @dataclass(frozen=True)
 class Segments:
-    """Segments divide a flat array among leaves. None is empty, and a leaf may have several."""
+    """The division of a flat array among leaves. No segment is empty; a leaf may have several."""
 
     leaves: NDArray
     sizes: NDArray
@@ -78,7 +78,7 @@ def is_numeric(form: Form) -> bool:
 
 
 def is_inexact(form: Form) -> bool:
-    """Real and complex floating-point dtypes are inexact."""
+    """Whether the dtype is a real or a complex floating-point one."""
     return is_floating(form.dtype) or form.dtype.startswith("complex")
 
 
@@ -138,7 +138,7 @@ def _parts(leaf: int, array: Array, limit: int) -> Iterator[Part]:
 
 def read(reader: Reader, leaves: Sequence[Tree], batch: Sequence[Part], dtype: str) -> NDArray:
     """Read the parts' values into one flat array. A leaf that is a Zero gives zeros."""
-    flat = np.zeros(sum(part.size for part in batch), numpy_dtype(dtype))
+    flat = np.empty(sum(part.size for part in batch), numpy_dtype(dtype))
 
     def targets() -> Iterator[Target]:
         at = 0
@@ -146,6 +146,8 @@ def read(reader: Reader, leaves: Sequence[Tree], batch: Sequence[Part], dtype: s
             if type(array := leaves[leaf]) is Array:
                 shape = array.form.shape if selection is None else shape_of(selection)
                 yield Target(array, flat[at : at + size].reshape(shape), selection)
+            else:
+                flat[at : at + size].view(np.uint8)[:] = 0
             at += size
 
     reader.fill(targets())

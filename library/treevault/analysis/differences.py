@@ -7,7 +7,7 @@ from treevault.analysis.batches import grouped, is_numeric
 from treevault.analysis.distances import Distance, array_distances, scalar_distance
 from treevault.analysis.layers import measure_layers
 from treevault.analysis.places import ABSENT, align, is_container, label, type_of
-from treevault.analysis.results import Change, ChangeKind, Diff
+from treevault.analysis.results import Change, ChangeKind, Diff, Layer
 from treevault.transfer.progress import progress
 from treevault.transfer.reader import Reader
 from treevault_schemas.tree.arrays import Array, Form
@@ -21,6 +21,15 @@ _Pair = tuple[Tree, Tree, Form, Form]
 def compare(a: Reader, b: Reader, path_a: str, path_b: str, by_layer: bool) -> Diff:
     """Compare a subtree of `a` with one of `b`. The changes have the paths of `b`."""
     first, (path, second) = select(a.content.tree, path_a), locate(b.content.tree, path_b)
+    changes, unchanged, moved = compare_trees(a, b, first, second, path, by_layer)
+    files = () if path_a or path_b else tuple(_changed_files(a.content.files, b.content.files))
+    return Diff(a.checkpoint.ref, b.checkpoint.ref, changes, unchanged, moved, files)
+
+
+def compare_trees(
+    a: Reader, b: Reader, first: Tree, second: Tree, path: str, by_layer: bool
+) -> tuple[tuple[Change, ...], int, tuple[Layer, ...]]:
+    """Return the changes, the number of unchanged leaves, and the layers if they are wanted."""
     found: list[tuple[str, ChangeKind, Tree, Tree]] = []
     pairs: dict[tuple[int, int], _Pair] = {}
     unchanged = 0
@@ -48,13 +57,12 @@ def compare(a: Reader, b: Reader, path_a: str, path_b: str, by_layer: bool) -> D
             shape = new.shape if new else None
             changes.append(Change(place, kind, old_text, new_text, *distance, shape))
     moved = measure_layers(a, first, second, path, changes) if by_layer else ()
-    files = () if path_a or path_b else tuple(_changed_files(a.content.files, b.content.files))
-    return Diff(a.checkpoint.ref, b.checkpoint.ref, tuple(changes), unchanged, moved, files)
+    return tuple(changes), unchanged, moved
 
 
 def _are_twins(a: Array, b: Array) -> bool:
     """The quick test for the usual unchanged array, which is stored in the very same chunks."""
-    return type(a.data) is tuple and a.data == b.data and a.form == b.form
+    return a is b or (type(a.data) is tuple and a.data == b.data and a.form == b.form)
 
 
 def _changed_files(a: Mapping[str, Array], b: Mapping[str, Array]) -> Iterator[Change]:
@@ -109,7 +117,7 @@ def _measure(a: Reader, b: Reader, pairs: list[_Pair]) -> dict[tuple[int, int], 
 
     measured: dict[tuple[int, int], Distance] = {}
     total = sum(old.nbytes + new.nbytes for _, _, old, new in pairs)
-    with progress(f"Comparing {a.checkpoint.ref} with {b.checkpoint.ref}", total) as advance:
+    with progress(f"Comparing {a.checkpoint.ref}", total) as advance:
         for (dtypes, numeric), group in grouped(pairs, key).items():
             leaves = [pair[:2] for pair in group]
             distances = array_distances((a, b), leaves, dtypes, numeric, advance)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from treevault.analysis import blocks
 from treevault.analysis.batches import (
     Segments,
     batch_size,
@@ -28,7 +29,7 @@ from treevault_schemas.tree.nodes import Tree
 
 
 class Distance(NamedTuple):
-    """These are the fields of a Change from `elements` to `norm`, in its order."""
+    """The fields of a Change from `elements` to `norm`, in its order."""
 
     elements: int | None = None
     max_abs: float | None = None
@@ -38,8 +39,8 @@ class Distance(NamedTuple):
 
 
 class _Norms:
-    """The Euclidean norms of many leaves are kept as sums of squares beside a power of two, since
-    neither the squares nor the norm itself need fit a float."""
+    """The Euclidean norms of many leaves, each as a sum of squares and a power of two, since the
+    squares of large or tiny values do not fit a float."""
 
     def __init__(self, count: int) -> None:
         self.squares = np.zeros(count)
@@ -50,7 +51,10 @@ class _Norms:
         found = exponents(segments.reduce(np.maximum, magnitudes))
         magnitudes *= segments.spread(np.ldexp(magnitudes.dtype.type(1), -found))
         squares = segments.reduce(np.add, np.square(magnitudes, out=magnitudes))
-        leaves, found = segments.leaves, found + shift
+        self.add_squares(segments.leaves, squares, found + shift)
+
+    def add_squares(self, leaves: NDArray, squares: NDArray, found: NDArray) -> None:
+        """Take in sums of the squares of values that were divided by `2**found`."""
         before = self.exponents[leaves]
         np.maximum.at(self.exponents, leaves, found)
         now = self.exponents[leaves]
@@ -79,10 +83,24 @@ def array_distances(
     elements = np.zeros(len(pairs), np.int64)
     largest: NDArray | None = None
     distances, norms = _Norms(len(pairs)), _Norms(len(pairs))
-    for batch in batches([b if type(b) is Array else a for a, b in pairs], batch_size(*dtypes)):
-        segments = Segments.of(batch)
-        a, b = (read(readers[side], sides[side], batch, dtypes[side]) for side in (0, 1))
+    covered = [b if type(b) is Array else a for a, b in pairs]
+    reads = (
+        (Segments.of(batch), *(read(readers[n], sides[n], batch, dtypes[n]) for n in (0, 1)))
+        for batch in batches(covered, batch_size(*dtypes))
+    )
+
+    def quickly(batch: tuple[Any, ...]) -> NDArray | None:
+        return blocks.gaps(*batch) if blocks.is_quick(batch[0], *dtypes) else None
+
+    for (segments, a, b), rows in blocks.in_workers(reads, quickly):
         advance(a.nbytes + b.nbytes)
+        if rows is not None:
+            largest = np.zeros(len(pairs)) if largest is None else largest
+            np.add.at(elements, segments.leaves, rows[0].astype(np.int64))
+            np.maximum.at(largest, segments.leaves, rows[1])
+            distances.add_squares(segments.leaves, rows[2], np.zeros(len(rows[2]), int))
+            norms.add_squares(segments.leaves, rows[3], np.zeros(len(rows[3]), int))
+            continue
         differing = as_raw(a) != as_raw(b) if dtypes[0] == dtypes[1] else None
         if numeric:
             a, b = numbers(a, dtypes[0]), numbers(b, dtypes[1])

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from treevault.analysis import blocks
 from treevault.analysis.batches import (
     Segments,
     batch_size,
@@ -32,7 +33,7 @@ Advance = Callable[[int], None]
 
 
 class Survey(NamedTuple):
-    """The first pass finds these, each with one entry for each array."""
+    """What the first pass finds. Each field has one entry for each array."""
 
     nan: NDArray
     inf: NDArray
@@ -86,8 +87,17 @@ def survey(reader: Reader, arrays: Sequence[Array], advance: Advance) -> Survey:
     info = np.finfo(real) if real.kind == "f" else np.iinfo(real)
     nan, inf, negative_inf, finite = np.zeros((4, len(arrays)), np.int64)
     low, high = np.full(len(arrays), info.max, real), np.full(len(arrays), info.min, real)
-    for segments, values in _values(reader, arrays, advance):
-        kept, reals = _finite(segments, values)
+
+    def quickly(batch: tuple[Segments, NDArray]) -> NDArray | None:
+        return blocks.bounds(*batch) if blocks.is_quick(batch[0], dtype) else None
+
+    for (segments, stored), rows in blocks.in_workers(_stored(reader, arrays, advance), quickly):
+        if rows is not None:
+            np.add.at(finite, segments.leaves, segments.sizes)
+            np.minimum.at(low, segments.leaves, rows[0])
+            np.maximum.at(high, segments.leaves, rows[1])
+            continue
+        kept, reals = _finite(segments, values := numbers(stored, dtype))
         if len(reals) < len(values):
             nans = np.isnan(values)
             np.add.at(nan, segments.leaves, segments.count(nans))
@@ -119,20 +129,29 @@ def _figures(reader: Reader, arrays: Sequence[Array], advance: Advance) -> list[
     mean, squares = np.zeros((2, len(arrays)))
     histogram = np.zeros((len(arrays), BINS), np.int64)
     moments = []
-    for segments, values in _values(reader, arrays, advance):
-        kept, values = _finite(segments, values)
-        values = scaled(values, kept.pick)
-        sums = kept.reduce(np.add, values)
-        work = values - kept.spread(sums / kept.sizes)
-        np.add.at(squares, kept.leaves, kept.reduce(np.add, np.square(work, out=work)))
-        np.add.at(mean, kept.leaves, sums)
-        moments.append((kept, sums / kept.sizes))
-        values -= kept.pick(first)
-        values /= kept.pick(width / BINS)
-        bins = np.minimum(values, BINS - 1, out=values).astype(np.intp)
-        bins += kept.spread(np.arange(len(kept.sizes)) * BINS)
-        counts = np.bincount(bins, minlength=len(kept.sizes) * BINS)
-        np.add.at(histogram, kept.leaves, counts.reshape(-1, BINS))
+    dtype, step = arrays[0].form.dtype, width / BINS / scale
+
+    def quickly(batch: tuple[Segments, NDArray]) -> tuple[NDArray, NDArray, NDArray] | None:
+        if not blocks.is_quick(batch[0], dtype) or (nan + inf)[batch[0].leaves].any():
+            return None
+        sums, spreads, counts = blocks.moments(*batch, low, step, BINS)
+        return sums * scale[batch[0].leaves], spreads * scale[batch[0].leaves] ** 2, counts
+
+    for (kept, stored), found in blocks.in_workers(_stored(reader, arrays, advance), quickly):
+        if found is None:
+            kept, values = _finite(kept, numbers(stored, dtype))
+            values = scaled(values, kept.pick)
+            sums = kept.reduce(np.add, values)
+            work = values - kept.spread(sums / kept.sizes)
+            values -= kept.pick(first)
+            values /= kept.pick(width / BINS)
+            bins = np.minimum(values, BINS - 1, out=values).astype(np.intp)
+            bins += kept.spread(np.arange(len(kept.sizes)) * BINS)
+            counts = np.bincount(bins, minlength=len(kept.sizes) * BINS).reshape(-1, BINS)
+            found = sums, kept.reduce(np.add, np.square(work, out=work)), counts
+        for total, part in zip((mean, squares, histogram), found, strict=True):
+            np.add.at(total, kept.leaves, part)
+        moments.append((kept, found[0] / kept.sizes))
     mean /= finite
     for kept, means in moments:
         np.add.at(squares, kept.leaves, kept.sizes * (means - mean[kept.leaves]) ** 2)
@@ -149,13 +168,13 @@ def _figures(reader: Reader, arrays: Sequence[Array], advance: Advance) -> list[
     ]
 
 
-def _values(
+def _stored(
     reader: Reader, arrays: Sequence[Array], advance: Advance
 ) -> Iterator[tuple[Segments, NDArray]]:
     dtype = arrays[0].form.dtype
     for batch in batches(arrays, batch_size(dtype)):
         stored = read(reader, arrays, batch, dtype)
-        yield Segments.of(batch), numbers(stored, dtype)
+        yield Segments.of(batch), stored
         advance(stored.nbytes)
 
 

@@ -15,19 +15,22 @@ class Analyses(Handle):
     def diff(
         self,
         a: str | Checkpoint,
-        b: str | Checkpoint,
+        b: Any,
         *,
         path: TreePath = "",
         path_b: TreePath | None = None,
         layers: bool = False,
     ) -> Diff:
-        """Find what differs from one checkpoint to another. Leaves with equal hashes are not read.
+        """Find what differs from a checkpoint to another, or to a tree in this process.
+
+        Leaves with equal hashes are not read.
 
         Args:
             a: The checkpoint to compare from.
-            b: The checkpoint to compare to.
-            path: Compare only this subtree.
-            path_b: The subtree of `b`, if it is not at `path`. Changes have the paths of `b`.
+            b: The checkpoint to compare to, or any tree that `save` takes. Of a sharded array, each
+                rank compares the part that it holds.
+            path: Compare only this subtree. A live tree stands for this subtree, as in `load`.
+            path_b: The subtree of `b`, if it is not at `path`.
             layers: Also measure how far each layer moved.
 
         Returns:
@@ -39,7 +42,14 @@ class Analyses(Handle):
 
         >>> vault.diff("gpt2@100", "gpt2@400", path="['model']").changes[0].max_abs
         300.0
+        >>> vault.diff("gpt2@400", {"w": np.full((2, 3), 400, "float32")}, path="['model']").same
+        True
         """
+        if not isinstance(b, str | Checkpoint):
+            from treevault.analysis.live import compare_live
+
+            paths = path_text(path), path_text(path_b)
+            return compare_live(self.store, self._ref(a), b, *paths, layers)
         other = None if path_b is None else path_text(path_b)
         return self._analyses.diff(self._ref(a), self._ref(b), path_text(path), layers, other)
 

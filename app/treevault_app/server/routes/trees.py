@@ -9,6 +9,7 @@ from urllib.parse import quote
 
 from fastapi import Query, Request, Response
 
+from treevault.exchange.casts import CastTo, cast
 from treevault.formats import LEAF_OUTPUTS
 from treevault.formats.leaf import leaf_form
 from treevault.formats.view import View
@@ -86,6 +87,7 @@ async def load(
     format: Annotated[OutputName | None, Query(description="Overrides Accept.")] = None,
     path: Annotated[str, Query(description="A subtree, such as `['opt'][0].mu`.")] = "",
     slice: Annotated[str | None, Query(description="Of one array, such as `0:2,::4`.")] = None,
+    dtype: Annotated[CastTo | None, Query(description="Cast floating-point arrays.")] = None,
     flat: Annotated[bool, Query(description="As a treespec and a list of leaves.")] = False,
     id: PinnedId = None,
 ) -> Response:
@@ -95,7 +97,7 @@ async def load(
     @contextmanager
     def prepare(reply: Response) -> Iterator[Iterable[Buffer]]:
         with pinned_reader(repository, ref, id, reply) as reader:
-            view = View(reader, path, slice)
+            view = View(cast(reader, dtype), path, slice)
             reply.headers["vary"] = "accept"
             if format or chosen.name != "json":
                 attach(reply, _file_stem(reader.checkpoint, path) + chosen.suffix)

@@ -23,6 +23,7 @@ PARTS = {
     **dict.fromkeys(["bucket", "commits"], "bucket"),
     **dict.fromkeys(["lazy", "wide"], "lazy"),
     "terabyte": "terabyte",
+    **dict.fromkeys(["analyses", "streaming"], "exchange"),
 }
 """Each part is a function of that name, in this module."""
 

@@ -151,7 +151,7 @@ class LazyArrays:
     def identity(self, value: LazyArray) -> Hashable:
         return id(value)
 
-    def capture(self, value: LazyArray) -> Source | Shards:
+    def capture(self, value: LazyArray, replicas: bool = False) -> Source | Shards:
         return value._opened.capture(value._number)
 
     def spans_processes(self, value: LazyArray) -> bool:

@@ -90,7 +90,7 @@ def grouped(items: Sequence[T], key: Callable[[T], K]) -> dict[K, list[T]]:
 
 
 def batch_size(*dtypes: str) -> int:
-    """Count a batch's elements. Narrow dtypes get no more than float32, as all become float64."""
+    """Give the most elements in a batch. Narrow dtypes count as float32, since they are widened."""
     return max(1, _BATCH_BYTES // max(4, *(numpy_dtype(dtype).itemsize for dtype in dtypes)))
 
 

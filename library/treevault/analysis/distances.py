@@ -6,7 +6,7 @@ norms. Any other NaN or Inf goes into the figures, as it would in arithmetic.
 
 import cmath
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -78,21 +78,22 @@ def array_distances(
     numeric: bool,
     advance: Callable[[int], None],
 ) -> list[Distance]:
-    """Measure pairs of arrays of one shape. One may be a Zero. `advance` is told of bytes read."""
+    """Measure pairs of arrays of one shape. One may be a Zero. `advance` counts the bytes read."""
     sides = list(zip(*pairs, strict=True))
     elements = np.zeros(len(pairs), np.int64)
     largest: NDArray | None = None
     distances, norms = _Norms(len(pairs)), _Norms(len(pairs))
     covered = [b if type(b) is Array else a for a, b in pairs]
-    reads = (
-        (Segments.of(batch), *(read(readers[n], sides[n], batch, dtypes[n]) for n in (0, 1)))
-        for batch in batches(covered, batch_size(*dtypes))
-    )
 
-    def quickly(batch: tuple[Any, ...]) -> NDArray | None:
+    def reads() -> Iterator[tuple[Segments, NDArray, NDArray]]:
+        for batch in batches(covered, batch_size(*dtypes)):
+            a, b = (read(readers[side], sides[side], batch, dtypes[side]) for side in (0, 1))
+            yield Segments.of(batch), a, b
+
+    def quickly(batch: tuple[Segments, NDArray, NDArray]) -> NDArray | None:
         return blocks.gaps(*batch) if blocks.is_quick(batch[0], *dtypes) else None
 
-    for (segments, a, b), rows in blocks.in_workers(reads, quickly):
+    for (segments, a, b), rows in blocks.in_workers(reads(), quickly):
         advance(a.nbytes + b.nbytes)
         if rows is not None:
             largest = np.zeros(len(pairs)) if largest is None else largest

@@ -96,6 +96,9 @@ class _LiveReader(Reader):
         if live not in self._hashed:
             shards = []
             for start, shape, source in _held(live).held:
+                if source.origin:  # A lazy array's hashes are known.
+                    shards.append(Shard(start, shape, source.origin.chunks))
+                    continue
                 pieces = _pieces(source)
                 hashes = (
                     [chunk_hash(piece) for piece in pieces]

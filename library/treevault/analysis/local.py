@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
+from treevault.analysis.averaging.averaged_tree import averaged, with_sources
 from treevault.analysis.averaging.mean import check_weights
-from treevault.analysis.averaging.trees import averaged, with_sources
 from treevault.analysis.differences import compare
 from treevault.analysis.layers import measure_layers
 from treevault.analysis.nonfinite import search

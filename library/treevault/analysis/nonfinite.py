@@ -126,6 +126,14 @@ def _nonfinite_leaves(reader: Reader, path: str, seen: _Seen) -> list[tuple[str,
     """Count each leaf's NaNs and Infs. An array is read only if `seen` lacks its hash."""
     place, tree = locate(reader.content.tree, path)
     places = values_with_paths(tree, place)
+    by_rank = reader.content.by_rank  # The tree has only rank 0's buffers.
+    places += [
+        (at, own)
+        for at, leaf in places
+        if type(leaf) is Array and leaf in by_rank
+        for own in dict.fromkeys(by_rank[leaf])
+        if not own.same_bytes(leaf)
+    ]
     stored = [(at, leaf) for at, leaf in places if type(leaf) is Array]
     if opaque := [(at, str(leaf.form)) for at, leaf in stored if leaf.form.dtype.startswith("V")]:
         raise Unsupported.at_each(

@@ -16,7 +16,7 @@ class Imported:
     """The tree, whose arrays the writer has taken."""
     files: dict[str, bytes | Path] = field(default_factory=dict)
     left_out: dict[str, str] = field(default_factory=dict)
-    """Each name that is not kept, with what it is."""
+    """The files that the import skips, each with the reason."""
     step: int | None = None
     metrics: dict[str, float] = field(default_factory=dict)
     meta: dict[str, Any] = field(default_factory=dict)
@@ -30,5 +30,5 @@ class Imported:
 
 
 def is_litter(name: str) -> bool:
-    """Whether an operating system or Python left this behind, and makes it anew."""
+    """Whether the name is a cache or a marker of an operating system or of Python."""
     return name in _NOT_WORTH_NAMING or name.startswith("._")

@@ -9,7 +9,7 @@ from treevault_schemas.errors import InvalidInput
 PICKLE_SUFFIXES = (".pkl", ".pickle", ".joblib", ".distcp", ".pt", ".pth", ".ckpt")
 _ZIP = b"PK\3\4"
 _LEGACY_TORCH = b"\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19"
-"""The number that `torch.save` pickled first, until it began to write zips."""
+"""The magic number of torch's files from before they were zips."""
 
 
 def first_bytes(file: Path) -> bytes:
@@ -18,7 +18,7 @@ def first_bytes(file: Path) -> bytes:
 
 
 def placeholder(file: Path) -> str | None:
-    """Say what the file is, if it only stands in for one that was never downloaded."""
+    """Describe the file if it is only a pointer to content that was never downloaded."""
     start = first_bytes(file).removeprefix(b"\xef\xbb\xbf")
     if start.startswith(b"version https://git-lfs"):
         return "a Git LFS pointer, not the file itself; fetch that with `git lfs pull`"
@@ -28,7 +28,7 @@ def placeholder(file: Path) -> str | None:
 
 
 def check_downloaded(file: Path) -> None:
-    """Refuse what a download that went wrong leaves in the place of a checkpoint."""
+    """Refuse what a failed download leaves: an empty file, a web page or a pointer."""
     if not file.is_file():
         file.stat()
         raise InvalidInput(f"{file} is not a regular file")

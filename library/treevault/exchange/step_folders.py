@@ -23,7 +23,7 @@ from treevault_schemas.errors import InvalidInput
 from treevault_schemas.runs.checkpoints import Checkpoint
 
 STAMP = "import_stamp"
-"""The key of a checkpoint's meta by which a later import knows that its folder has not changed."""
+"""The meta key with a hash of the source's file times, which lets a later import skip the step."""
 
 Fetched = Callable[[Path], AbstractContextManager[object]]
 """Makes the bytes of a file or folder local for the length of a block."""
@@ -129,9 +129,9 @@ def _is_model(name: str) -> bool:
 def due_steps(
     sources: Mapping[int, Path], present: Sequence[Checkpoint]
 ) -> tuple[list[int], list[int]]:
-    """List the steps that are new or have changed, and apart from them those that the run is past.
+    """Return the steps to import, and the missing steps that lie below the run's highest.
 
-    An earlier step would become the run's latest, and retention may have removed it on purpose.
+    Such a step is skipped: it would become the run's latest, and retention may have removed it.
     """
     stamps = {checkpoint.step: checkpoint.meta.get(STAMP) for checkpoint in present}
     highest = max(stamps, default=-1)

@@ -16,7 +16,7 @@ from treevault_schemas.tree.arrays import Array
 from treevault_schemas.tree.nodes import Node
 
 BEST_MODEL = "best-model"
-"""The tag of the checkpoint that `load_best_model_at_end` will need, which retention thus keeps."""
+"""The tag that keeps retention from the checkpoint which `load_best_model_at_end` will need."""
 STATE = "trainer_state.json"
 ARGUMENTS, PICKLED_ARGUMENTS = "training_args.json", "training_args.bin"
 UNFINISHED_MARK = "checkpoint-is-incomplete.txt"
@@ -51,7 +51,7 @@ def is_accelerate_step(folder: Path) -> bool:
 
 
 def trainer_steps(folder: Path) -> tuple[dict[int, Path], list[Path]]:
-    """List the checkpoints in an `output_dir` by step, and apart from them the unfinished ones."""
+    """Return an `output_dir`'s finished checkpoints by step, and its unfinished ones."""
     named = [entry for entry in folder.iterdir() if STEP_FOLDER.fullmatch(entry.name)]
     # The Trainer writes its state last.
     steps = {int(e.name.partition("-")[2]): e for e in named if (e / STATE).is_file()}

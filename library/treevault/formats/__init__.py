@@ -1,4 +1,9 @@
-"""Bodies and files: each format reads a tree into a Writer, and writes one out of a Reader."""
+"""JSON, msgpack, safetensors and npz, as HTTP bodies and as files.
+
+Each format reads a tree into a Writer and writes one out of a `View`; start at `FORMATS` below.
+JSON and msgpack share one document (`encode.py`, `decode.py`). safetensors and npz share a list of
+named arrays (`entries.py`).
+"""
 
 import io
 from collections.abc import Callable, Iterable, Iterator
@@ -7,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
-from treevault.formats import json, leaf, msgpack, npz, safetensors
+from treevault.formats import json, msgpack, npz, safetensors, single_leaf
 from treevault.formats.parsed import too_deep
 from treevault.formats.view import View, gather
 from treevault.formats.virtual_file import VirtualFile
@@ -22,7 +27,7 @@ from treevault_schemas.tree.types import Types
 
 @dataclass(frozen=True, slots=True)
 class Output:
-    """A way to write a tree out."""
+    """A format that a tree can be written in."""
 
     name: str
     media_type: str
@@ -33,7 +38,8 @@ class Output:
     def prepare(self, view: View, flat: bool = False) -> Iterable[Buffer]:
         """Give the bytes of a view: as a VirtualFile, if the format's size is known beforehand.
 
-        A refusal is raised by this call. Only damage and outages come out of the iterator.
+        This call raises if the format cannot hold the tree, so a server can still choose its
+        status. The iterator raises only for damage and outages.
         """
         if (write := self._write_flat if flat else self._write) is None:
             raise InvalidInput("flat=true is a form of json and msgpack only")
@@ -49,7 +55,7 @@ class Output:
 
 @dataclass(frozen=True, slots=True)
 class Format(Output):
-    """A way to write a tree out, and to read it in again."""
+    """An output that can also be read."""
 
     _read: Callable[[io.BufferedReader, Writer, Types, Path], Content]
 
@@ -103,7 +109,7 @@ FORMATS: dict[str, Format] = {
     )
 }
 LEAF_OUTPUTS = {
-    "npy": Output("npy", "application/x-npy", ".npy", leaf.write_npy),
-    "raw": Output("raw", "application/octet-stream", ".bin", leaf.write_raw),
+    "npy": Output("npy", "application/x-npy", ".npy", single_leaf.write_npy),
+    "raw": Output("raw", "application/octet-stream", ".bin", single_leaf.write_raw),
 }
 OUTPUTS: dict[str, Output] = {**FORMATS, **LEAF_OUTPUTS}

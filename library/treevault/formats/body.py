@@ -1,4 +1,4 @@
-"""Taking counted bytes from a body, and handing them to a Writer before their dtype is known."""
+"""Reading exact numbers of bytes from a body, and storing bytes whose dtype is not yet known."""
 
 import errno
 import io
@@ -17,7 +17,7 @@ from treevault_schemas.manifest.files import file_form
 from treevault_schemas.tree.arrays import Array
 
 ARRAY_BYTES = 700
-"""A writer's records of an array take this much memory."""
+"""The memory that a writer needs to keep track of one array."""
 
 
 def take(body: IO[bytes], size: int) -> bytes:
@@ -53,7 +53,7 @@ def check_end(body: io.BufferedReader) -> None:
 
 @contextmanager
 def spooling(scratch: Path) -> Iterator[IO[bytes]]:
-    """Open a file without a name, which is gone however the process ends."""
+    """Open an unnamed temporary file, which disappears even if the process is killed."""
     try:
         with tempfile.TemporaryFile(dir=scratch) as spool:
             yield spool
@@ -64,7 +64,7 @@ def spooling(scratch: Path) -> Iterator[IO[bytes]]:
 
 
 def bytes_leaf(writer: Writer, size: int, buffers: Iterable[Buffer]) -> bytes | Array:
-    """Store bytes as a checkpoint holds them: in the manifest if they are few, else as an array."""
+    """Store a bytes leaf: a short one in the manifest, and a long one as an array."""
     if size < SMALL_LEAF:
         return b"".join(buffers)
     return writer.array(file_form(size), Source(buffers))
@@ -76,7 +76,7 @@ def uncounted_bytes_leaf(writer: Writer, buffers: Iterable[Buffer]) -> bytes | A
     held = bytearray()
     for buffer in buffers:
         held += buffer
-        # A chunk's worth stays behind, so that the last part is never taken for a small leaf.
+        # Hold one chunk back, or the writer would take a short last part for a small leaf.
         while len(held) >= CHUNK_SIZE + SMALL_LEAF:
             parts.append(writer.array(file_form(CHUNK_SIZE), Source([held[:CHUNK_SIZE]])))
             del held[:CHUNK_SIZE]
@@ -89,7 +89,7 @@ def uncounted_bytes_leaf(writer: Writer, buffers: Iterable[Buffer]) -> bytes | A
 
 
 def read_file(body: IO[bytes], writer: Writer, size: int | None) -> Array:
-    """Store a whole body as a file. Its size is None if it is not known until the body ends."""
+    """Store a whole body as a file. `size` is None if the body does not declare it."""
     if size is not None:
         return writer.array(file_form(size), Source(pieces(body, size)))
     leaf = uncounted_bytes_leaf(writer, iter(lambda: body.read(CHUNK_SIZE), b""))

@@ -1,4 +1,4 @@
-"""From the document that JSON and msgpack share to a checked tree."""
+"""Checking the document that JSON and msgpack share, and turning it into a tree."""
 
 import base64
 from collections import ChainMap
@@ -42,7 +42,7 @@ NODE_KEYS = ("$type", *_HOLDERS, "attributes", "context", "context_json")
 def decode_document(
     data: Json, writer: Writer, known_types: Types, entries: Mapping[str, Array] | None = None
 ) -> Content:
-    """Check a parsed document and turn it into a tree, taking `data` apart on the way.
+    """Check a parsed document and turn it into a tree, emptying `data` to save memory.
 
     `entries` are the arrays of a file, which `$entry` may name.
     """
@@ -67,7 +67,7 @@ def decode_document(
 
 
 def decode_array(data: dict[str, Json], writer: Writer) -> Array | bytes:
-    """Store an `$array` form. A parser that streams has left an Array where long bytes were."""
+    """Store an `$array` form. A streaming parser has already stored long bytes as an Array."""
     given = data.pop("$array")
     if type(given) is str:
         try:
@@ -100,7 +100,7 @@ def _from_nested_numbers(flags: dict[str, Json], numbers: Json) -> tuple[Form, m
 
 
 class _Decoder:
-    """An error gathers its path on the way out, so a good tree pays nothing for paths."""
+    """Decodes one document. Paths are built only while an error propagates, to keep it fast."""
 
     def __init__(self, writer: Writer, types: Types, entries: Mapping[str, Array]) -> None:
         self.writer, self.limits, self.types, self.entries = writer, writer.limits, types, entries
@@ -244,7 +244,7 @@ def _pairs(data: dict[str, Json], holder: str) -> tuple[list[Scalar], list[Json]
 
 
 def _order_fields(node: Node, fields: tuple[str, ...]) -> None:
-    """Name children that came by position, and sort those that came by name."""
+    """Put the children in the order of the type's fields, each under its field's name."""
     if node.keys is None:
         if len(node.children) != len(fields):
             raise InvalidInput(

@@ -6,7 +6,7 @@ from treevault_schemas.tree.types import BUILT_IN, Description, Types, type_name
 
 
 def used_types(tree: Tree, types: Types) -> dict[str, Description]:
-    """Find the descriptions that nodes, keys and scalars name. Contexts are not looked into."""
+    """Find the descriptions that nodes, keys and scalars name. Contexts are not searched."""
     names: set[str] = set()
     for item in descendants(tree):
         if type(item) is Node:

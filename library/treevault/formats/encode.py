@@ -1,4 +1,4 @@
-"""From a tree to the document that JSON and msgpack share."""
+"""Turning a tree into the document that JSON and msgpack share."""
 
 import json
 import uuid
@@ -17,15 +17,15 @@ from treevault_schemas.tree.treespec import encode_treespec
 from treevault_schemas.tree.types import Types, describe, encode_types
 
 Pack = Callable[[Json, Callable[[Array], Json]], bytes]
-"""A Pack serializes data, calling the function for what is to stand in the place of each Array."""
+"""Serializes data. The second argument gives the value to write in place of each Array."""
 Spell = Callable[[Iterable[Buffer]], Iterable[Buffer]]
-"""A Spell turns the bytes of an array into the text that stands for it in the document."""
+"""Turns an array's bytes into the array's text in the document."""
 
 
 def encode_document(
     tree: Tree, types: Types, flat: bool = False, scalar: Callable[[Scalar], Json] = encode_scalar
 ) -> Json:
-    """Turn a tree into plain data. Each Array stays as it is, and its repeats become ties.
+    """Turn a tree into plain data. An Array stays an Array once, and then becomes a tie.
 
     >>> encode_document(Node("builtins.tuple", [0.9, None]), {})
     {'$type': 'builtins.tuple', 'children': [0.9, None]}
@@ -55,7 +55,7 @@ def encode_document(
 def serialize(
     view: View, document: Json, pack: Pack, speller: Callable[[Form], Spell]
 ) -> Iterator[Buffer]:
-    """Let a stock serializer do all but the arrays, and stream each of those into its gap."""
+    """Serialize with a placeholder for each array, and stream the arrays into those places."""
     speller = lru_cache(maxsize=1024)(speller)
     arrays: list[Array] = []
     gap = uuid.uuid4().hex

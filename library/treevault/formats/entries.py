@@ -1,4 +1,4 @@
-"""A tree as a flat file holds it: named arrays, and the structure that makes them the tree again.
+"""A tree in a flat file: named arrays, and a structure from which the tree is rebuilt.
 
 The structure is JSON: `{"tree": <the document, with {"$entry": name} for each array>, "entries":
 {name: <its form>}}`. Stock readers get bytes under every name, so a Zero's entry holds zeros
@@ -29,7 +29,7 @@ from treevault_schemas.tree.scalars import Json, show
 from treevault_schemas.tree.types import Types
 
 MAX_INDEX_BYTES = 100_000_000
-"""The most that is parsed in memory of a flat file, and stock safetensors' limit on a header."""
+"""The limit on a flat file's header, directory or structure. safetensors has the same limit."""
 
 
 class Entry(NamedTuple):
@@ -92,7 +92,7 @@ def _walk(
 
 
 def is_bare(tree: Tree, entries: list[Entry], read_as: Callable[[Form], Form]) -> bool:
-    """Whether the entries alone, read as a stranger's file is, give this very tree."""
+    """Whether a file of these entries reads back as this tree even without a structure."""
     return (
         type(tree) is Node
         and tree.type == DICT
@@ -180,7 +180,7 @@ class Assembly:
 
 
 def at_name(name: str, error: InvalidInput) -> InvalidInput:
-    """Repeat the error at the path that the entry has in a file without structure."""
+    """Prefix the error with the entry's name, written as a path."""
     return type(error).at(f"[{name!r}]", str(error))
 
 

@@ -26,7 +26,7 @@ from treevault_schemas.tree.types import Types
 
 _NUMBERS = json.JSONEncoder(separators=(",", ":"), check_circular=False)
 _STEP = 3 * 256 * KiB
-"""Bytes are turned into base64 this many at a time."""
+"""The number of bytes that are turned into base64 at a time."""
 
 
 def read(body: io.BufferedReader, writer: Writer, known_types: Types, scratch: Path) -> Content:
@@ -39,7 +39,7 @@ def write(view: View, flat: bool = False) -> Iterator[Buffer]:
 
 
 def pack(data: Json, array: Callable[[Array], Json] | None = None) -> bytes:
-    """Write strict, compact JSON in UTF-8. `array` gives what stands for each Array."""
+    """Write strict, compact JSON in UTF-8. `array` gives the value to write for an Array."""
     encoder = json.JSONEncoder(
         default=array, allow_nan=False, ensure_ascii=False, separators=(",", ":")
     )

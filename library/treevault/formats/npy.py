@@ -65,7 +65,7 @@ def _parse(header: bytes, encoding: str) -> tuple[Form, DType]:
 
 
 def stored_as(form: Form) -> Form:
-    """What `numpy.load` sees. A dtype that it cannot name, such as bfloat16, is void bytes."""
+    """Give the form that `numpy.load` sees. It reads dtypes such as bfloat16 as raw bytes."""
     return Form(_descriptor(form.dtype)[1], form.shape)
 
 

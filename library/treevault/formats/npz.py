@@ -1,4 +1,4 @@
-"""npz: a zip of .npy files. Its directory comes last, so a body is spooled; a reply streams."""
+"""npz: a zip of .npy files. A zip's directory comes last, so a body is spooled to disk."""
 
 import io
 import struct
@@ -129,7 +129,7 @@ def _zip(members: Iterable[tuple[str, Form, Iterable[Buffer]]]) -> Iterator[Buff
 
 
 class _Bounded(io.BufferedReader):
-    """A file that refuses one huge read, which is how `ZipFile` takes in the directory."""
+    """A file that refuses huge reads, since `ZipFile` reads a whole directory in one call."""
 
     reads_directory = True
 
@@ -191,7 +191,7 @@ def _members(
     for name, info in zip(names, infos, strict=True):
         if counts[name] > 1:
             raise at_name(name, InvalidInput("it occurs twice in the zip"))
-        # Only these two unpack in bounded memory.
+        # zipfile unpacks only stored and deflated members in bounded memory.
         if info.flag_bits & 1 or info.compress_type not in (0, zipfile.ZIP_DEFLATED):
             raise at_name(
                 name, InvalidInput("it is encrypted, or compressed other than by deflate")

@@ -1,4 +1,4 @@
-"""Arrays spelled as nested numbers."""
+"""Arrays written as nested lists of numbers."""
 
 import math
 from functools import cache
@@ -18,7 +18,7 @@ MAX_NUMBERS = 1024
 """A JSON reply spells out arrays of up to this many elements."""
 
 _EXACT = 2**53
-"""Up to here a float64, which is all that many JSON parsers have, holds every integer."""
+"""Many JSON parsers have only float64, which holds every integer up to this one."""
 _WHOLE = {name for name in NUMERIC if "int" in name} | {"bool"}
 _REAL = set(filter(is_floating, NUMERIC))
 _COMPLEX = {"complex64": "float32", "complex128": "float64"}
@@ -42,7 +42,7 @@ def unnest(data: Json) -> tuple[Shape, list[Json]]:
 
 
 def from_numbers(items: list[Json], name: str) -> NDArray:
-    """A flat array of the dtype `name`. Floats round; nothing else may change.
+    """A flat array of the dtype `name`. Floats are rounded, and other changes refused.
 
     >>> from_numbers([1, 300], "int8")
     Traceback (most recent call last):

@@ -1,4 +1,4 @@
-"""What a parser hands over: plain Python data, of a bounded amount, with its faults in place."""
+"""Limits and checks on parsed data. A bad value stays in place as a Fault, to get its path."""
 
 import math
 
@@ -18,7 +18,7 @@ _forms: dict[str, Form] = {}
 
 
 def most_values(limits: Limits) -> int:
-    """How much a parser may hold, counting a value as 1 and a container as 2 more.
+    """The most values that a parser may hold, counting a value as 1 and a container as 2 more.
 
     A `$` form spells one node with several values. The exact count follows, on the parsed data.
     """
@@ -81,7 +81,7 @@ def read_form(flags: dict[str, Json]) -> Form:
 
 
 def is_portable(data: Json) -> bool:
-    """Whether msgpack, too, can hold this strict JSON."""
+    """Whether msgpack can hold this JSON value too."""
     if type(data) is list:
         return all(map(is_portable, data))
     if type(data) is dict:
@@ -110,7 +110,7 @@ def parse_within(text: str, limits: Limits, *, tree: bool = False) -> Json:
 
 
 def _count(text: str) -> tuple[int, int, int]:
-    """Commas, containers and (at most) empty ones, leaving out strings and commas in `$array`."""
+    """Count commas, containers and empty containers, except in strings and `$array` numbers."""
     text = text.replace("\\\\", "").replace('\\"', "").replace('"$array"', "\1")
     commas = containers = empty = quotes = 0
     in_array = False

@@ -34,7 +34,7 @@ from treevault_schemas.tree.scalars import Json, is_text
 from treevault_schemas.tree.types import Types
 
 METADATA = "__metadata__"
-"""The header's key for strings, and the key of the tree's root under which they are kept."""
+"""The key of a file's metadata, both in its header and in the root of a posted tree."""
 STRUCTURE = "treevault"
 
 _DTYPES = {
@@ -112,7 +112,7 @@ def list_tensors(head: Callable[[int], IO[bytes]], size: int) -> list[Tensor]:
 
 
 def write(view: View) -> VirtualFile:
-    """Lay out the tree, with a structure in the metadata unless the tensors alone give it again."""
+    """Lay out the tree. The metadata gets a structure unless the tree is a plain dict."""
     entries, metadata = _entries(view), _metadata(view.tree)
     if not _is_bare(view.tree, entries, metadata):
         # Loaders such as transformers refuse metadata that names no format.
@@ -122,7 +122,7 @@ def write(view: View) -> VirtualFile:
 
 
 def tensors_file(reader: Reader, tensors: Node, metadata: dict[str, str]) -> VirtualFile:
-    """Lay out a flat dict of arrays for other tools: just its names, and just this metadata."""
+    """Lay out a flat dict of arrays for other tools: with this metadata and no structure."""
     view = View(reader, "", None)
     view.tree = tensors
     return _layout(view, _entries(view), metadata)

@@ -32,7 +32,7 @@ _BINS = {0xC4: 1, 0xC5: 2, 0xC6: 4}
 _STRINGS = {0xD9: 1, 0xDA: 2, 0xDB: 4}
 _LISTS = {0xDC: 2, 0xDD: 4}
 _MAPS = {0xDE: 2, 0xDF: 4}
-"""Each table gives the width of the length that follows the code."""
+"""These four tables map a type code to the width of the length that follows it."""
 _LIST_BYTES, _ITEM_BYTES, _MAP_BYTES, _PAIR_BYTES = 160, 44, 400, 160
 """What a container takes in memory, with the node that is made from it and the numbers in it."""
 
@@ -51,9 +51,9 @@ _TREE, _ARRAY, _PLAIN = _Place
 _PLACES = {"$array": _ARRAY, "$types": _PLAIN, "$treespec": _PLAIN}
 _FORM_KEYS = {*NODE_KEYS, *Form._fields, *SCALAR_FORMS, *_PLACES}
 _FORM_KEYS |= {"$tie", "$entry", "$tree", "leaves", "name", "data"}
-"""A value under one of these may be no node or leaf: the `$` key that tells can come after it."""
+"""A value under one of these keys may belong to a `$` form whose `$` key has not come yet."""
 _UNSURE_KEYS = _FORM_KEYS - {"$tree", "leaves", "children"}
-"""What lies within a value under one of these may be no node or leaf either."""
+"""The keys under which nested values, too, may belong to a `$` form and not to the tree."""
 
 
 def unpack(body: io.BufferedReader, writer: Writer) -> Json:
@@ -150,7 +150,7 @@ class _Parser:
             raise too_deep(self.limits)
 
     def _count(self, nodes: int) -> None:
-        """Count only sure nodes and leaves, so that no tree within the limit is refused."""
+        """Count only what is surely a node or a leaf, so that no valid tree is refused."""
         if not self.unsure:
             self.nodes_left -= nodes
             if self.nodes_left < 0:
@@ -199,7 +199,7 @@ class _Parser:
                 self.trail.append((data, key))
                 raise
             self.unsure -= unsure
-        # What is let go here no longer counts.
+        # The values that are freed here no longer count against the limit.
         if place is _TREE and "$array" in data:
             leaf = decode_array(data, self.writer)
             self.values_left, self.arrays_left = before[0], self.arrays_left - 1

@@ -22,7 +22,7 @@ _FREE_ZEROS, _ZEROS_PER_BYTE = 16 * GiB, 16
 
 
 class View:
-    """What a reply holds. `tree` is the subtree at `path`, or the array that its slice makes."""
+    """What a reply or a file holds. `tree` is the subtree at `path`, or a slice of the array."""
 
     def __init__(self, reader: Reader, path: str, slice: str | None) -> None:
         self.path, self.types, self._reader = path, reader.content.types, reader
@@ -71,7 +71,7 @@ class View:
         stored, selection = self._slices.get(array) or (array, whole(array.form.shape))
         width = numpy_dtype(array.form.dtype).itemsize
         first, end = start // width, -(-stop // width)
-        # Reads that begin where a chunk does need no chunk twice.
+        # Split at the first chunk boundary, so that no chunk is read twice.
         aligned = min(end, first + -first * width % CHUNK_SIZE // width)
         shape, at = shape_of(selection), first * width
         for box in (*boxes_between(shape, first, aligned), *boxes_between(shape, aligned, end)):

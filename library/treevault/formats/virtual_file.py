@@ -1,4 +1,4 @@
-"""A file whose size is known, and any range of which can be read, before it is ever written."""
+"""A file that exists only as a plan: its size is known, and any range of it can be read."""
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -11,7 +11,7 @@ from treevault_schemas.tree.arrays import Array
 
 
 class VirtualFile:
-    """The bytes of `head`, and then those of each array. It is good while its reader is open."""
+    """The bytes of `head`, then each array's bytes. It can be read while its reader is open."""
 
     def __init__(self, view: View, head: bytes, arrays: Sequence[Array] = ()) -> None:
         self._view, self._head, self.arrays = view, head, arrays

@@ -131,8 +131,11 @@ class Framework(Protocol):
     def identity(self, value: Any) -> Hashable | None:
         """Return a key that is equal for tied arrays, or None for one that is tied to nothing."""
 
-    def capture(self, value: Any) -> Source | Shards:
-        """Return the source of the array's bytes, or this process's shards of it."""
+    def capture(self, value: Any, replicas: bool = False) -> Source | Shards:
+        """Return the source of the array's bytes, or this process's shards of it.
+
+        Of a shard that several processes hold, only the first returns it, unless `replicas` is set.
+        """
 
     def spans_processes(self, value: Any) -> bool:
         """Tell whether other processes hold parts or replicas of the array."""

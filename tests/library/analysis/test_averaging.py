@@ -219,7 +219,7 @@ def test_equal_integers_may_be_sharded_differently(local):
 
 @pytest.mark.parametrize("seed", range(6))
 def test_safetensors_among_the_files_are_averaged_like_a_tree(local, monkeypatch, seed):
-    monkeypatch.setattr("treevault.analysis.averaging.files._PIECE", 24)
+    monkeypatch.setattr("treevault.analysis.averaging.averaged_files._PIECE", 24)
     random = np.random.default_rng(seed)
     forms = [
         (random.choice(["f2", "f4", "f8", "i4"]), random.integers(9, size=2)) for _ in range(7)

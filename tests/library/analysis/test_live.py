@@ -16,10 +16,11 @@ def test_a_live_tree_differs_as_its_checkpoint_would(vault):
     old = {"a": tied, "b": tied, "f": np.ones((300, 400)).T, "gone": 1, "n": np.ones(2), "s": b"x"}
     new = {"a": tied, "b": -tied, "f": np.eye(300, 400).T, "new": 2, "n": np.ones(3), "s": b"y"}
     vault.save("r", old)
-    assert vault.diff("r", old).same
+    assert vault.diff("r", old).same and vault.diff("r", vault.load("r", lazy=True)).same
     live = vault.diff("r", new, layers=True)
     assert len(live.changes) == 6
     assert replace(live, b="r@1") == vault.diff("r@0", vault.save("r", new), layers=True)
+    assert vault.diff("r@0", vault.load("r@1", lazy=True)).changes == live.changes
     with pytest.raises(Unsupported, match="cannot be compared"):
         vault.diff("r", {"a": object()})
 

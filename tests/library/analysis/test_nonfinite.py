@@ -7,6 +7,11 @@ import pytest
 
 import treevault
 from treevault.analysis import Onset, nonfinite
+from treevault.transfer.sources import source_of
+from treevault.transfer.writer import Writer
+from treevault_schemas.manifest.content import Content
+from treevault_schemas.runs.checkpoints import Commit
+from treevault_schemas.tree.arrays import Form
 
 INF, NAN = math.inf, math.nan
 
@@ -134,3 +139,10 @@ def test_no_leaf_is_passed_over(local):
     with pytest.raises(treevault.Unsupported, match=r"\['w'\]"):
         first(local, raw)
     assert first(local, raw, path="['v']") is None
+
+
+def test_a_buffer_of_another_rank_is_searched(local):
+    with Writer(local.store, run="r") as writer:
+        ranks = [writer.array(Form("float64", (1,)), source_of(np.array([x]))) for x in (1.0, NAN)]
+        writer.commit(Commit("r"), Content(ranks[0], by_rank={ranks[0]: ranks}))
+    assert local.first_nonfinite("r").leaves[0].nan == 1

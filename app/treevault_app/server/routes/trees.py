@@ -9,9 +9,10 @@ from urllib.parse import quote
 
 from fastapi import Query, Request, Response
 
-from treevault.exchange.casts import CastTo, cast
+from treevault.adapters.casts import CastTo
+from treevault.exchange.casts import cast
 from treevault.formats import LEAF_OUTPUTS
-from treevault.formats.leaf import leaf_form
+from treevault.formats.single_leaf import leaf_form
 from treevault.formats.view import View
 from treevault.transfer.writer import Writer
 from treevault_app.server.auth.roles import needs

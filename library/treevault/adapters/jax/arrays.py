@@ -48,7 +48,7 @@ class JaxArrays:
     def identity(self, value: Any) -> Hashable | None:
         return id(value)
 
-    def capture(self, value: Any) -> Source | Shards:
+    def capture(self, value: Any, replicas: bool = False) -> Source | Shards:
         sharding = value.sharding
         if _is_unreduced(sharding):
             sharding = sharding.update(spec=sharding.spec.update(unreduced=frozenset()))
@@ -59,14 +59,16 @@ class JaxArrays:
         layout = Sharded(())
         if isinstance(sharding, NamedSharding) and all(type(n) is str for n in sharding.mesh.shape):
             layout = layout_of(PartitionSpec.from_jax(sharding.spec), sharding.mesh.shape)
+        shards = [shard for shard in value.addressable_shards if replicas or not shard.replica_id]
+        if replicas:  # Several of this process's devices may hold one box.
+            shards = list({str(shard.index): shard for shard in shards}.values())
         held = [
             (
                 tuple(axis.start for axis in _selection(shard.index, value.shape)),
                 shard.data.shape,
                 source(shard.data),
             )
-            for shard in value.addressable_shards
-            if shard.replica_id == 0
+            for shard in shards
         ]
         return Shards(layout, held)
 

@@ -44,7 +44,7 @@ class NumpyArrays:
             return None
         return value.ctypes.data, value.shape, value.strides, value.dtype
 
-    def capture(self, value: Any) -> Source:
+    def capture(self, value: Any, replicas: bool = False) -> Source:
         return source_of(np.asarray(value))
 
     def spans_processes(self, value: Any) -> bool:

@@ -108,11 +108,11 @@ class TorchArrays:
         # On XLA and other lazy devices, every address is 0.
         return value.data_ptr() or id(value), _interned(view)
 
-    def capture(self, value: Any) -> Source | Shards:
+    def capture(self, value: Any, replicas: bool = False) -> Source | Shards:
         if sharded_tensor.is_its_class(type(value)):
             return sharded_tensor.capture(value)
         return (
-            dtensor.capture(value)
+            dtensor.capture(value, replicas)
             if dtensor.is_dtensor_class(type(value))
             else memory.source(value)
         )

@@ -25,7 +25,7 @@ def identity(tensor: Any) -> Hashable:
     return place, tensor.shape, tensor.dtype, tensor.device_mesh, tensor.placements
 
 
-def capture(tensor: Any) -> Shards:
+def capture(tensor: Any, replicas: bool = False) -> Shards:
     """Take this rank's shard. Partial placements are reduced first, which is collective."""
     from torch.distributed.tensor import Replicate
 
@@ -36,7 +36,8 @@ def capture(tensor: Any) -> Shards:
     record = layout(tensor)
     coordinate = mesh.get_coordinate()
     if coordinate is None or any(
-        at and p.is_replicate() for at, p in zip(coordinate, placements, strict=True)
+        at and p.is_replicate() and not replicas
+        for at, p in zip(coordinate, placements, strict=True)
     ):
         return Shards(record, [])  # The first replica saves it.
     local, selection = local_part(tensor)

@@ -47,7 +47,7 @@ def is_orbax(folder: Path) -> bool:
 
 
 def orbax_steps(folder: Path) -> tuple[dict[int, Path], list[Path]]:
-    """List a manager's checkpoints by step, and apart from them the unfinished ones."""
+    """Return a CheckpointManager's finished checkpoints by step, and its unfinished ones."""
     steps: dict[int, Path] = {}
     unfinished, prefixes = [], set()
     for entry in sorted(folder.iterdir()):
@@ -138,7 +138,7 @@ def _is_readable(item: Path, handler: str) -> bool:
 
 
 def _read_item(folder: Path, handler: str, large: "_LargeArrays | None" = None) -> Any:
-    """The handler's name is only compared: nothing is imported by it."""
+    """Restore one item of a step. Nothing is imported by the handler's stored name."""
     import jax
     import orbax.checkpoint as ocp
     from etils import epath  # type: ignore[import-untyped]

@@ -11,7 +11,7 @@ from treevault_schemas.json.strict import parse_json
 CONFIG, ADAPTER_CONFIG, PIPELINE = "config.json", "adapter_config.json", "model_index.json"
 FLAX_WEIGHTS = "flax_model.msgpack"
 WEIGHTS_FILE, WEIGHTS_PATH = "weights_file", "weights_path"
-"""The keys of a checkpoint's meta that say what its weights are called, and where they are."""
+"""The meta keys for the name of the weights' file, and for their path in the tree."""
 
 _TRANSFORMERS, _DIFFUSERS = "model.safetensors", "diffusion_pytorch_model.safetensors"
 ADAPTER_WEIGHTS, _OPEN_CLIP = "adapter_model.safetensors", "open_clip_model.safetensors"
@@ -116,7 +116,7 @@ def best_of_each(names: Collection[str]) -> dict[str, str]:
 
 
 def main_weights(names: Collection[str], config: dict[str, Any]) -> list[str]:
-    """Pick a model's weights among its folder's names: one, or each variant if all are such."""
+    """Pick a model's main file of weights. A folder with only variants gives all of them."""
     if type(named := config.get("transformers_weights")) is str:
         if named not in names:
             raise InvalidInput(f"{CONFIG} names the weights {named!r:.200}, which are missing")

@@ -96,7 +96,7 @@ def _listing(folder: Path, prefix: str, left_out: dict[str, str]) -> Iterator[tu
             yield name, entry
         elif (entry / "treevault.json").exists():
             left_out[name] = "a vault"
-        elif trainer.STEP_FOLDER.fullmatch(entry.name):
+        elif trainer.STEP_FOLDER.fullmatch(entry.name) or trainer.is_accelerate_step(entry):
             left_out[name] = "a checkpoint of its own"
         elif folder.resolve().is_relative_to(entry.resolve()):
             left_out[name] = "a link to a folder that holds it"
@@ -202,7 +202,7 @@ def _by_name(contents: Mapping[str, Content]) -> Content:
 
 
 def _take(name: str, unread: dict[str, Path], imported: Imported) -> Path:
-    """Strike off these weights, and any others that `from_pretrained` passes over for them."""
+    """Remove these weights from `unread`, with the copies that `from_pretrained` would ignore."""
     file = unread.pop(name)
     shards = shards_of(file) if is_index(name) else {}
     for other in list(unread):
@@ -217,7 +217,7 @@ def _take(name: str, unread: dict[str, Path], imported: Imported) -> Path:
 def _keep_the_rest(unread: dict[str, Path], imported: Imported) -> None:
     for safe, name in best_of_each(unread).items():
         file = unread[name]
-        # A model cannot do without these, such as the dense layer of a sentence transformer.
+        # A model may need these pickled weights, such as a sentence transformer's dense layer.
         if joined_name(name).endswith(".bin") and (is_index(name) or is_torch_file(file)):
             imported.files[safe] = _as_safetensors(_take(name, unread, imported))
     for name, file in unread.items():

@@ -58,9 +58,9 @@ def for_config(tensors: Tensors, config: dict[str, Any], path: str) -> Tensors:
             f"from_pretrained would not find these weights: a {kind} model has "
             f"{' or '.join(firsts)}, and they have names like {next(iter(tensors))}. {_AS_A_FILE}",
         )
-    roots = {name.partition(".")[0] for name in tensors}
+    roots = {name.partition(".")[0] if name.count(".") > 1 else "" for name in tensors}
     heads = {name.partition(".")[0] for name in tensors if name.split(".")[1:2] == ["lm_head"]}
-    usual = {"model", "transformer", "text_model", "vision_model", kind} if not heads else set()
+    usual = {"", "model", "transformer", "text_model", "vision_model", kind} if not heads else set()
     if suspects := (heads - {"language_model"}) or (len(roots) == 1 and roots - usual):
         raise Unsupported.at(
             path,

@@ -29,11 +29,11 @@ _PATHS = {
     "WindowsPath": pathlib.Path if os.name == "nt" else pathlib.PureWindowsPath,
 }
 _UNSPELLABLE = "\n"
-"""A pickle's names end at a newline, so a class allowed under one can be filled but not called."""
+"""A pickle cannot spell a name with a newline, so it can fill such a class but not call it."""
 
 
 class PlainData:
-    """Serves one `torch.load`: pass it `allowed()`, and its result through `finish`.
+    """The allow-list for one `torch.load`. Give torch `allowed()`, and its result to `finish`.
 
     torch fills only exact dicts and lists, so those stand in for a defaultdict and a deque.
     """

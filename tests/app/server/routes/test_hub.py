@@ -23,7 +23,7 @@ from tests.app.server.probes import MiB, noise, problem
 from tests.servers import Server
 
 TOKEN = "secret"
-FILES = {"config.json": b'{"model_type": "gpt2"}', "tokenizer/a b#ü.txt": b"words", "empty": b""}
+FILES = {"config.json": b'{"model_type": "demo"}', "tokenizer/a b#ü.txt": b"words", "empty": b""}
 
 
 @pytest.fixture(scope="module")

@@ -171,3 +171,16 @@ def test_damage_is_a_500_or_a_broken_transfer(shared, http, run, checkpoints, tm
     assert not found["ok"]
     assert [item["paths"] for item in found["damage"] if item["ref"] == f"{run}@0"] == [["['bad']"]]
     assert http.delete(f"{checkpoints}/0").status_code == 204
+
+
+def test_a_download_may_be_cast(http, checkpoints):
+    http.post(checkpoints, json=TREE)
+    whole = http.get(f"{checkpoints}/latest", params={"dtype": "float16"}).json()
+    assert whole == TREE | {"w": TREE["w"] | {"dtype": "float16"}}
+    query = {"path": "w", "slice": "1", "format": "raw"}
+    plain = http.get(f"{checkpoints}/latest", params=query)
+    query["dtype"] = "float64"
+    cast = http.get(f"{checkpoints}/latest", params=query, headers={"range": "bytes=3-"})
+    assert cast.content == np.array([3.0, 4.0]).tobytes()[3:]
+    assert cast.headers["etag"] != plain.headers["etag"]
+    assert http.get(f"{checkpoints}/latest", params={"dtype": "int8"}).status_code == 422

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import pairwise
 
 from treevault.adapters.composites import INTEGERS_WITH_SCALES, VALUES_WITH_PATTERN
-from treevault.analysis.averaging.files import AveragedFiles
+from treevault.analysis.averaging.averaged_files import AveragedFiles
 from treevault.analysis.averaging.kinds import (
     comes_from_last,
     is_generator,

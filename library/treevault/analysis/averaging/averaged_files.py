@@ -28,7 +28,8 @@ _RECORDS = (
 )
 """Files that tell how a model was trained, and that no loader of the model reads."""
 _BOOKKEEPING = re.compile(
-    r".*_version(__)?|_?name_or_path|_commit_hash|_from_model_config|is_local|local_files_only"
+    r"(transformers|peft|_diffusers)_version|__version__|_?name_or_path|_commit_hash|is_local"
+    r"|_from_model_config|local_files_only"
     r"|use_cache|gradient_checkpointing|inference_mode|.*(dropout|pdrop).*"
 )
 """Keys of a config that do not change what its weights compute."""

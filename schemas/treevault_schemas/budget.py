@@ -11,7 +11,6 @@ from treevault_schemas.limits import MiB
 
 LARGE = 96 * MiB
 """A request that needs this much would hold the GIL for long in a single call to C."""
-LEAF_SPEC_TEXT = '{"type":null,"context":null,"children_spec":[]}'
 
 
 class Account(Protocol):
@@ -35,19 +34,14 @@ def is_large_request() -> bool:
     return account is not None and account.reserved >= LARGE
 
 
-def weigh_json(text: str, *, shared_leaves: bool = False) -> int:
-    """Estimate the bytes of the parsed data, and of a tree made from it. The text is not included.
-
-    `shared_leaves` says that the parser keeps one copy of a treespec's leaf.
-    """
-    leaves = text.count(LEAF_SPEC_TEXT) if shared_leaves else 0
-    length = len(text) - len(LEAF_SPEC_TEXT) * leaves
-    objects, lists = text.count("{") - leaves, text.count("[") - leaves
-    commas, keys = text.count(",") - 2 * leaves, text.count(":") - 3 * leaves
-    strings = max(0, text.count('"') // 2 - 3 * leaves - keys)
+def weigh_json(text: str) -> int:
+    """Estimate the bytes of the parsed data, and of a tree made from it, without the text."""
+    length, objects, lists = len(text), text.count("{"), text.count("[")
+    commas, keys = text.count(","), text.count(":")
+    strings = max(0, text.count('"') // 2 - keys)
     # The parser keeps one copy of equal keys, and these are the ones that come in numbers.
     for form in ('"children_spec"', '"$array"'):
-        keys -= 3 * (text.count(form) - leaves * (form in LEAF_SPEC_TEXT))
+        keys -= 3 * text.count(form)
     # Python keeps one copy of each number of one digit.
     numbers = min(max(0, commas - strings - objects), max(0, length - 2 * commas))
     width = 1 if text.isascii() and "\\u" not in text else 4

@@ -56,7 +56,7 @@ def show(
     json: AsJson = False,
 ) -> None:
     """Show a checkpoint's labels, descent, tree and files."""
-    from treevault.analysis.outline import outline
+    from treevault.analysis.outline import Outline
     from treevault_schemas.tree.paths import locate
 
     with open_vault(vault, catalog) as opened:
@@ -65,8 +65,7 @@ def show(
         inspection = opened.inspect(ref)
     checkpoint = inspection.checkpoint
     place, tree = locate(inspection.content.tree, path)
-    rows = outline(tree, place)
-    shown = [row for row in rows if depth is None or row.depth <= depth]
+    shown = list(Outline(tree, place).rows(depth))
     files = (
         {} if place else {name: file.form.nbytes for name, file in inspection.content.files.items()}
     )

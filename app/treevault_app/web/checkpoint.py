@@ -7,7 +7,7 @@ from operator import itemgetter
 
 from fastapi import APIRouter, Request, Response
 
-from treevault.analysis.outline import Row, children, numbered, outline, with_paths
+from treevault.analysis.outline import Outline, Row
 from treevault_app.server.auth.roles import needs
 from treevault_app.server.http.routing import Repo
 from treevault_app.web.errors import PageRoute
@@ -19,7 +19,7 @@ from treevault_app.web.takeaway import formats_for
 from treevault_schemas.errors import InvalidInput, PathNotFound
 from treevault_schemas.runs.refs import make_ref
 from treevault_schemas.tree.nodes import Node
-from treevault_schemas.tree.paths import locate
+from treevault_schemas.tree.paths import locate, walk
 
 _ROWS = 200
 """The most children, matches or files in one reply."""
@@ -34,13 +34,13 @@ router = APIRouter(route_class=PageRoute, prefix="/runs/{run}/{at}")
 class _Listing:
     """The rows of a tree for the templates, one page of a node's children at a time."""
 
-    rows: list[Row]
+    outline: Outline
     opened: dict[int, int] = field(default_factory=dict)
     """Maps the number of each open row to the index of the first child that it shows."""
     size: int = _ROWS
 
     def page(self, parent: Row, start: int) -> list[Row]:
-        return list(islice(children(self.rows, parent), start, start + self.size))
+        return list(islice(self.outline.children(parent, start), self.size))
 
 
 @router.get("")
@@ -49,21 +49,21 @@ def checkpoint_page(
     request: Request, store: Repo, run: str, at: str, path: str | None = None, file: str = ""
 ) -> Response:
     manifest = store.manifest(make_ref(run, at))
-    rows = outline(manifest.content.tree)
+    outline = Outline(manifest.content.tree)
     chosen = fault = None
     try:
-        chosen = None if path is None else _row_at(rows, path)
+        chosen = None if path is None else _row_at(outline, path)
     except (PathNotFound, InvalidInput) as error:  # A link made for another step still leads here.
         fault = str(error)
     return render(
         request,
         "checkpoint.html",
         checkpoint=manifest.checkpoint,
-        top=rows[0],
+        top=outline.root,
         chosen=chosen,
         file=file,
         fault=fault,
-        listing=_Listing(rows, _upper_levels(rows) | _way_to(rows, chosen)),
+        listing=_Listing(outline, _upper_levels(outline) | _way_to(chosen)),
         files=Paged(list(manifest.content.files.items()), 0, _ROWS),
         parents=[ancestor(store, ref) for ref in manifest.checkpoint.parents[:_PARENTS]],
         descent=[ancestor(store, ref) for ref in manifest.checkpoint.descent],
@@ -81,15 +81,15 @@ def children_fragment(
     start: Count = 0,
     earlier: bool = False,
 ) -> Response:
-    rows = outline(manifest.content.tree)
+    outline = Outline(manifest.content.tree)
     return render(
         request,
         "children.html",
         checkpoint=manifest.checkpoint,
-        parent=numbered(rows, row),
-        start=min(start, len(rows)),
+        parent=outline.row(row),
+        start=min(start, outline.root.end),
         earlier=earlier,
-        listing=_Listing(rows),
+        listing=_Listing(outline),
     )
 
 
@@ -98,10 +98,13 @@ def children_fragment(
 def search_fragment(
     request: Request, manifest: PinnedManifest, q: str, start: Count = 0
 ) -> Response:
-    rows = with_paths(outline(manifest.content.tree))
-    leaves = (pair for pair in rows if pair[1].end == pair[1].number + 1)
-    page = Paged([row for _, row in matching(leaves, q, itemgetter(0))], start, _ROWS)
-    return render(request, "matches.html", checkpoint=manifest.checkpoint, q=q, page=page)
+    outline, places = Outline(manifest.content.tree), enumerate(walk(manifest.content.tree))
+    leaves = ((n, path) for n, (path, item) in places if not (type(item) is Node and item.children))
+    page = Paged([number for number, _ in matching(leaves, q, itemgetter(1))], start, _ROWS)
+    rows = map(outline.row, page.rows)
+    return render(
+        request, "matches.html", checkpoint=manifest.checkpoint, q=q, page=page, rows=rows
+    )
 
 
 @router.get("/files")
@@ -111,28 +114,26 @@ def files_fragment(request: Request, manifest: PinnedManifest, start: Count) -> 
     return render(request, "files.html", checkpoint=manifest.checkpoint, files=files)
 
 
-def _row_at(rows: list[Row], path: str) -> Row:
-    found = next((row for place, row in with_paths(rows) if place == path), None)
-    return found or _row_at(rows, locate(rows[0].item, path)[0])
+def _row_at(outline: Outline, path: str) -> Row:
+    """Find a path as we print it, or else as `locate` understands it."""
+    numbers = {place: number for number, (place, _) in enumerate(walk(outline.root.item))}
+    return outline.row(numbers[path if path in numbers else locate(outline.root.item, path)[0]])
 
 
-def _upper_levels(rows: list[Row]) -> dict[int, int]:
-    opened, shown, pending = {}, 0, deque(rows[:1])
+def _upper_levels(outline: Outline) -> dict[int, int]:
+    opened, shown, pending = {}, 0, deque([outline.root])
     while pending:
         row = pending.popleft()
         if type(row.item) is Node and row.depth < 3 and shown + len(row.item.children) <= _OPEN:
             opened[row.number] = 0
             shown += len(row.item.children)
-            pending.extend(children(rows, row))
+            pending.extend(outline.children(row))
     return opened
 
 
-def _way_to(rows: list[Row], chosen: Row | None) -> dict[int, int]:
-    """Open each node above the chosen row, at the page of its children that leads there."""
-    opened, parent = {}, rows[0]
-    while chosen and parent is not chosen:
-        index, child = next(
-            pair for pair in enumerate(children(rows, parent)) if pair[1].end > chosen.number
-        )
-        opened[parent.number], parent = index // _ROWS * _ROWS, child
+def _way_to(row: Row | None) -> dict[int, int]:
+    """Open each node above the row, at the page of its children that leads to the row."""
+    opened = {}
+    while row and isinstance(row.above, Row):
+        opened[row.above.number], row = row.index // _ROWS * _ROWS, row.above
     return opened

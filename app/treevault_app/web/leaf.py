@@ -2,7 +2,7 @@
 
 from fastapi import APIRouter, Request, Response
 
-from treevault.analysis.outline import numbered, outline
+from treevault.analysis.outline import Outline
 from treevault.analysis.places import is_container
 from treevault.analysis.statistics import leaf_stats
 from treevault_app.server.auth.roles import needs
@@ -27,7 +27,7 @@ router = APIRouter(route_class=PageRoute, prefix="/runs/{run}/{at}")
 @needs("read")
 @long_job
 def leaf_fragment(request: Request, store: Repo, manifest: PinnedManifest, row: Count) -> Response:
-    chosen = numbered(outline(manifest.content.tree), row)
+    chosen = Outline(manifest.content.tree).row(row)
     leaf, form = chosen.item, form_of(chosen.item)
     with reader_of(store, manifest) as reader:
         stats = leaf_stats(reader, [(chosen.path, leaf)])[0] if form else None
@@ -54,7 +54,7 @@ def leaf_fragment(request: Request, store: Repo, manifest: PinnedManifest, row: 
 def values_fragment(
     request: Request, store: Repo, manifest: PinnedManifest, row: Count, slice: str = ""
 ) -> Response:
-    leaf = numbered(outline(manifest.content.tree), row).item
+    leaf = Outline(manifest.content.tree).row(row).item
     if type(leaf) is not Array:
         raise InvalidInput("only an array can be sliced")
     with reader_of(store, manifest) as reader:

@@ -59,6 +59,13 @@ def align(
     [('', False), ('[0]', False), ('[1]', True)]
     """
     yield path, trees
+    if _have_equal_entries(trees) and trees[-1].type not in whole and trees[0].type not in whole:
+        for index, pair in enumerate(zip(trees[0].children, trees[1].children, strict=True)):
+            if type(pair[0]) is Node or type(pair[1]) is Node:
+                yield from align(pair, path + entry(trees[1], index), whole)
+            else:
+                yield path + entry(trees[1], index), pair
+        return
     children: dict[str, list[Tree]] = {}
     for side, node in reversed(list(enumerate(trees))):
         if type(node) is Node and node.type not in whole:
@@ -69,6 +76,15 @@ def align(
             yield from align(items, path + text, whole)
         else:
             yield path + text, items
+
+
+def _have_equal_entries(trees: Sequence[Tree]) -> bool:
+    """Whether these are two nodes with the same keys in the same order, which is the usual case."""
+    match trees:
+        case [Node() as a, Node() as b] if a.named == b.named and a.keys == b.keys:
+            # The keys 1, 1.0 and True are equal, but their paths differ.
+            return len(a.children) == len(b.children) and set(map(type, a.keys or ())) <= {str}
+    return False
 
 
 def matching_subtrees(a: Tree, b: Tree) -> tuple[str, str]:

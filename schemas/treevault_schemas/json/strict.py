@@ -11,10 +11,15 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import NoReturn
 
-from treevault_schemas.budget import LEAF_SPEC_TEXT, is_large_request, reserve, weigh_json
+from treevault_schemas.budget import is_large_request, reserve, weigh_json
 from treevault_schemas.errors import InvalidInput
+from treevault_schemas.limits import MiB
 from treevault_schemas.tree.scalars import Json
 
+_LEAF_SPEC_TEXT = '{"type":null,"context":null,"children_spec":[]}'
+_MARK = "-Infinity"
+"""A word for which the parser asks its caller, and which strict JSON does not have."""
+_PARSED_AT_ONCE = 8 * MiB
 _SLIPS = {
     r"//|/\*|#": "JSON has no comments",
     r"```": "this is a Markdown fence",
@@ -33,18 +38,18 @@ class Fault:
 
 
 def parse_json(
-    text: str | bytes | bytearray, what: str, *, nan: bool = False, shared: Json = None
+    text: str | bytes | bytearray, what: str, *, nan: bool = False, marked: Json = None
 ) -> Json:
     """Parse `text`, which errors call `what`. `nan` lets in NaN and Infinity as Python writes them.
 
-    Every object that equals `shared` becomes that one object, which saves memory.
+    If `marked` is given, each `_MARK` in the text stands for that one object.
 
     >>> parse_json('{"a": 1, "a": 2}', "meta")
     Traceback (most recent call last):
     treevault_schemas.errors.InvalidInput: meta is no valid JSON: the key 'a' occurs twice
     """
     try:
-        return _parse(text if isinstance(text, str) else decode_text(text), _refuse, nan, shared)
+        return _parse(text if isinstance(text, str) else decode_text(text), _refuse, nan, marked)
     except InvalidInput as error:
         raise InvalidInput(f"{what} is no valid JSON: {error}") from None
     except RecursionError:
@@ -63,8 +68,11 @@ def parse_with_faults(text: str) -> Json:
 def parse_manifest(data: bytes | bytearray | memoryview, what: str) -> Json:
     """Parse JSON that holds a treespec, once there is memory for the data and for its tree."""
     text = decode_text(data)
-    reserve(weigh_json(text, shared_leaves=True))
-    return parse_json(text, what, shared=json.loads(LEAF_SPEC_TEXT))
+    # Every leaf has the same object in a treespec. Parsing it only once saves time and memory.
+    marked = None if _MARK in text else json.loads(_LEAF_SPEC_TEXT)
+    text = text.replace(_LEAF_SPEC_TEXT, _MARK) if marked else text
+    reserve(weigh_json(text))
+    return parse_json(text, what, marked=marked)
 
 
 def decode_text(data: bytes | bytearray | memoryview) -> str:
@@ -87,11 +95,11 @@ def write_json(encoder: json.JSONEncoder, data: Json) -> bytes:
     return out.getvalue()
 
 
-def _parse(text: str, bad: Callable[[str], Fault], nan: bool, shared: Json = None) -> Json:
+def _parse(text: str, bad: Callable[[str], Fault], nan: bool, marked: Json = None) -> Json:
     def make_object(pairs: list[tuple[str, Json]]) -> Json:
         data = dict(pairs)
         if len(data) == len(pairs):
-            return shared if data == shared and list(data) == list(shared) else data
+            return data
         twice = next(key for key, _ in pairs if data.pop(key, Fault) is Fault)
         return bad(f"the key {twice!r:.200} occurs twice")
 
@@ -99,14 +107,20 @@ def _parse(text: str, bad: Callable[[str], Fault], nan: bool, shared: Json = Non
         value = float(digits)
         return value if value - value == 0 else bad(f"{digits:.40} overflows float64")
 
+    def make_constant(name: str) -> Json:
+        if marked and name == _MARK:
+            return marked
+        return float(name) if nan else bad(f"{name} is no finite float64")
+
+    takes_long = is_large_request() and len(text) > _PARSED_AT_ONCE
     try:
         return json.loads(
             text,
             object_pairs_hook=make_object,
             parse_float=make_float,
             # Each call into Python lets other threads run, such as a health check's.
-            parse_int=(lambda digits: int(digits)) if is_large_request() else None,
-            parse_constant=float if nan else lambda name: bad(f"{name} is no finite float64"),
+            parse_int=(lambda digits: int(digits)) if takes_long else None,
+            parse_constant=make_constant,
         )
     except InvalidInput:
         raise

@@ -79,8 +79,15 @@ def decode_treespec(
         specs, size = iter(data["children_spec"]), len(node.children)
         node.children = []
         parents.append(node)
-        for index in range(size):
-            node.children.append(None if index in nones else decode(next(specs)))
+        if data["children_spec"].count(LEAF_SPEC) == size:  # As in a state dict: only leaves.
+            try:
+                for _ in range(size):
+                    node.children.append(next_leaf())
+            except InvalidInput as error:
+                raise type(error).at(path_below(parents), str(error)) from None
+        else:
+            for index in range(size):
+                node.children.append(None if index in nones else decode(next(specs)))
         parents.pop()
         return node
 

@@ -118,7 +118,8 @@ def to_commit(weight: Weight) -> int:
 
 def weigh(tree: Tree) -> Weight:
     nodes = leaves = arrays = values = held = records = text = form_text = paths = 0
-    forms: dict[Form, int] = {}
+    forms: dict[Form, tuple[int, int]] = {}
+    form, form_length, nbytes = None, 0, 0
     sharded = False
     large: set[Array] = set()
     stack: list[tuple[Node, int]] = [(Node(LIST, [tree]), 0)]
@@ -140,11 +141,12 @@ def weigh(tree: Tree) -> Weight:
                 size, length = _weigh_data(child)
                 held, text = held + size, text + length
                 continue
-            if child.form not in forms:
-                size, length = _weigh_data(child.form)
-                held, text, forms[child.form] = held + size, text + length, length
-            arrays, form_text = arrays + 1, form_text + forms[child.form]
-            values += child.form.nbytes
+            if child.form is not form:  # Neighbours often share one form, and hashing it is slow.
+                if (form := child.form) not in forms:
+                    size, length = _weigh_data(form)
+                    held, text, forms[form] = held + size, text + length, (length, form.nbytes)
+                form_length, nbytes = forms[form]
+            arrays, form_text, values = arrays + 1, form_text + form_length, values + nbytes
             if type(child.data) is tuple and len(child.data) == 1 and not child.data[0].base:
                 records += _ARRAY_BYTES + _CHUNK_BYTES
             elif child not in large:
@@ -190,6 +192,9 @@ def _weigh_data(data: Any) -> tuple[int, int]:
         return size, sum(
             len(json.dumps(data[at : at + MiB])) for at in range(0, len(data) + 1, MiB)
         )
+    if type(data) is list and set(map(type, data)) == {str} and sum(map(len, data)) < 4 * MiB:
+        # A node's keys are weighed together, since they can be as many as the leaves.
+        return size + sum(map(getsizeof, data)) + 8 * len(data), 24 + len(json.dumps(data))
     if isinstance(data, Member | Value):
         data = data.type, data.name if isinstance(data, Member) else data.data
     if isinstance(data, list | tuple | dict):

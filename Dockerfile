@@ -16,7 +16,7 @@ RUN useradd --uid 10001 --no-create-home --shell /usr/sbin/nologin treevault \
     && install -d -o treevault -g treevault -m 1777 /data
 COPY --from=build /opt/treevault /opt/treevault
 ENV PATH=/opt/treevault/bin:$PATH \
-    TREEVAULT_DATA=/data TREEVAULT_HOST=0.0.0.0 TREEVAULT_CACHE=/tmp/treevault-cache
+    TREEVAULT_DATA=/data TREEVAULT_HOST=0.0.0.0
 USER 10001
 VOLUME /data
 EXPOSE 8700

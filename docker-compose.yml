@@ -1,5 +1,5 @@
-# `docker compose up` serves a volume. `docker compose --profile cluster up replica` serves S3 and
-# PostgreSQL from two replicas. docs/deployment.md describes both.
+# `docker compose up` serves a volume. `docker compose --profile cluster up replica` serves a bucket
+# from two replicas. docs/deployment.md describes both.
 
 x-server: &server
   build: .
@@ -33,30 +33,14 @@ services:
       TREEVAULT_ALLOWED_HOSTS: ${TREEVAULT_ALLOWED_HOSTS:-}
       TREEVAULT_PREFIX: ${TREEVAULT_PREFIX:-}
       TREEVAULT_DATA: s3://treevault/checkpoints
-      TREEVAULT_CATALOG: postgresql://treevault@postgres/treevault
       TREEVAULT_WORKERS: 2
-      PGPASSWORD: ${POSTGRES_PASSWORD:-}
       AWS_ENDPOINT_URL: http://s3:8333
       AWS_REGION: us-east-1
       AWS_ACCESS_KEY_ID: treevault
       AWS_SECRET_ACCESS_KEY: ${S3_SECRET_KEY:-}
     volumes: ["/tmp"]
     depends_on:
-      postgres: { condition: service_healthy }
       s3: { condition: service_healthy }
-
-  postgres:
-    profiles: [cluster]
-    image: postgres:18
-    restart: unless-stopped
-    environment:
-      POSTGRES_USER: treevault
-      POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:-}
-    volumes: ["catalog:/var/lib/postgresql"]
-    healthcheck:
-      test: [CMD, pg_isready, --host=127.0.0.1, --username=treevault]
-      interval: 5s
-      retries: 24
 
   s3:
     profiles: [cluster]
@@ -87,5 +71,4 @@ services:
 
 volumes:
   data:
-  catalog:
   blobs:

@@ -149,6 +149,6 @@ def _after_gc(folder: Path, share: float) -> float:
 
 
 def _stored(folder: Path) -> list[int]:
-    """List the sizes of the files, without the catalog's, whose journal grows and shrinks."""
-    files = [path for path in folder.rglob("*") if not path.name.startswith("catalog")]
+    """List the sizes of the files, without the reserve."""
+    files = [path for path in folder.rglob("*") if not path.name.startswith("reserve-")]
     return [path.stat().st_size for path in files if path.is_file()]

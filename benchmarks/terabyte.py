@@ -16,6 +16,8 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
 
+from treevault_storage.packs.writing import PACK_SIZE
+
 import treevault
 from benchmarks.measure import Report, fresh, seconds
 from treevault.objects.codecs import Shards
@@ -35,7 +37,6 @@ from treevault_schemas.tree.arrays import Form, Sharded
 from treevault_schemas.tree.nodes import DICT, Node
 from treevault_storage.layout import pack_key
 from treevault_storage.packs.index import Index, encode_index
-from treevault_storage.packs.writing import PACK_SIZE
 
 RANKS = 1024
 _ZEROS = memoryview(bytes(CHUNK_SIZE))

@@ -9,7 +9,7 @@ import sys
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.storage.services import azurite, fake_gcs, postgres, seaweed  # noqa: F401
+from tests.storage.services import azurite, fake_gcs, seaweed  # noqa: F401
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")

@@ -103,8 +103,8 @@ def test_jax_differentiates_through_an_attribute():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("emulator", ["seaweed", "azurite"])
-def test_a_tree_comes_back_from_a_bucket_with_postgresql(emulator, postgres, request):
+def test_a_tree_comes_back_from_a_bucket(emulator, request):
     location = request.getfixturevalue(emulator).location()
-    with treevault.open(location, catalog=postgres.database()) as vault:
+    with treevault.open(location) as vault:
         assert_same(vault.load(vault.save("run", STATE).ref))
         assert vault.verify().ok

@@ -35,6 +35,7 @@ from treevault_schemas.errors import (
     Unauthorized,
     Unavailable,
     UnknownType,
+    Unreadable,
     Unsupported,
 )
 from treevault_schemas.runs.checkpoints import Checkpoint
@@ -62,6 +63,7 @@ __all__ = [
     "Unauthorized",
     "Unavailable",
     "UnknownType",
+    "Unreadable",
     "Unsupported",
     "Vault",
     "Zero",

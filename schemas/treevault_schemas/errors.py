@@ -142,7 +142,7 @@ class Forbidden(TreevaultError):
 
 
 class Unavailable(TreevaultError):
-    """The server, catalog or blob store cannot be reached or is busy. Worth a retry."""
+    """The server or the bucket cannot be reached or is busy. Worth a retry."""
 
     code, status, exit_code = "unavailable", 503, 7
 
@@ -154,7 +154,7 @@ class StorageFull(TreevaultError):
 
 
 class RepositoryError(TreevaultError):
-    """The repository cannot be used as it is: a newer format, a lost catalog, an I/O error."""
+    """The repository cannot be used as it is: a newer format, a broken log, an I/O error."""
 
     code, status, exit_code = "repository_error", 500, 9
 

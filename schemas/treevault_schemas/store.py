@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 from treevault_schemas.budget import ACCOUNT, reserve, weigh_json
-from treevault_schemas.chunks.chunk import Buffer, Chunk, Piece, Span
+from treevault_schemas.chunks.chunk import Chunk, Piece, Span
 from treevault_schemas.manifest.content import Content
 from treevault_schemas.runs.checkpoints import Checkpoint, Commit
 from treevault_schemas.runs.events import Event, News
@@ -44,7 +44,7 @@ class Share(Protocol):
         """Make durable all that was put."""
 
     def findings(self) -> Json:
-        """What this process has learnt about stored packs, for `Upload.hear`."""
+        """Return the packs that this process wrote and the ranges that it used, after a flush."""
 
     def close(self) -> None:
         """Drop what was put and not flushed. The upload itself ends with `Store.release`."""
@@ -61,13 +61,11 @@ class Upload(Share, Protocol):
         Where there is none, give the hash of a base for a patch, and the most bytes it may have.
         """
 
-    def invite(self, ranks: int, probes: Iterable[Buffer]) -> list[Json]:
-        """Begin the upload, and give each rank what it needs for `Store.join`.
+    def invite(self, ranks: int) -> list[Json]:
+        """Begin the upload, and return what each rank needs for `Store.join`."""
 
-        `probes` are a few chunks of the save, by which a similar checkpoint may be found.
-        """
-
-    def hear(self, findings: Sequence[Json]) -> None: ...
+    def hear(self, findings: Sequence[Json]) -> None:
+        """Take every rank's `findings`, which spare the commit from reading the ranks' parts."""
 
     def commit(self, commit: Commit, content: Content, inline: Sequence[Piece] = ()) -> Checkpoint:
         """Make the checkpoint durable and visible, apply retention, and end the upload.
@@ -87,33 +85,38 @@ class Store(Protocol):
     pinned ref, a run by its `id`, and a list to be removed by its `digest_of` as `expect`.
     """
 
-    @property
-    def wants_tickets(self) -> bool:
-        """Whether this process would rather `redeem` a ticket than open the catalog."""
+    def create(self) -> str:
+        """Make the repository if there is none yet, and return its id."""
 
     def upload(
-        self, id: str, run: str | None = None, *, repeats: bool = False, part: int | None = None
+        self,
+        id: str,
+        run: str | None = None,
+        *,
+        repeats: bool = False,
+        part: int | None = None,
+        size: int = 0,
     ) -> Upload:
         """Chunks may be stored as patches on `run`'s latest. Nothing happens before a `put`.
 
         `repeats` says that the next save will be much the same, so that a copy may pay.
-        `part` is this process's rank, if it saves with others.
+        `part` is this process's rank, if it saves with others. `size` is the most bytes that it
+        will put, if known: a full disk purges the trash only for a save that would then fit.
         """
 
-    def join(self, id: str, run: str, invitation: Json, *, repeats: bool, part: int) -> Share:
+    def join(
+        self, id: str, run: str, invitation: Json, *, repeats: bool, part: int, size: int = 0
+    ) -> Share:
         """Take part in another process's upload, which that process keeps alive and ends."""
-
-    def ticket(self, lease: str, ref: Ref) -> Json:
-        """Lease the checkpoint for other processes. None if those would not want a ticket."""
-
-    def redeem(self, ticket: Json) -> Manifest | None:
-        """What the ticket's ref means, or NotFound. None if that may have changed since."""
 
     def lease(self, lease: str, ref: Ref) -> Manifest:
         """The manifest, whose chunks stay until the lease ends, even if it is deleted."""
 
     def fetch(self, reads: Sequence[tuple[Span, memoryview]]) -> None:
         """Fill each buffer with its span, unverified. What is gone reads as `assembly.UNREAD`."""
+
+    def vouch(self, chunks: Iterable[Chunk]) -> None:
+        """Report chunks that were read and had their hashes, so that a save need not read them."""
 
     def suspect(self, packs: Sequence[str]) -> None:
         """Report packs in which a read met damage, so that no save reuses them unchecked."""
@@ -127,6 +130,9 @@ class Store(Protocol):
     def checkpoint(self, ref: Ref) -> Checkpoint: ...
 
     def manifest(self, ref: Ref) -> Manifest: ...
+
+    def small_manifest(self, ref: Ref) -> Manifest | None:
+        """Return the manifest only if the checkpoint's arrays have at most SMALL_LEAF bytes."""
 
     def damaged(self, refs: Sequence[Ref]) -> list[str]:
         """List those of these checkpoints whose packs are gone or are known to be damaged."""
@@ -239,7 +245,7 @@ class Summary:
 
     id: str
     stored_bytes: int
-    """The bytes of its packs, with the trash and what gc has yet to free."""
+    """The bytes of its packs and its log, with the trash and what gc has yet to free."""
     last_event: int
     """The id of the newest event, or 0."""
 

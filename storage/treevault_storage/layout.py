@@ -1,31 +1,92 @@
-"""The names of a repository's files. Users' names never become one."""
+"""The names of a repository's files, and its marker. Users' names never become file names."""
 
+import json
 import re
+from typing import NamedTuple
 
 from treevault_schemas.chunks.chunk import PACK_ID
+from treevault_schemas.errors import RepositoryError
 from treevault_storage.backends import Backend
 
-FORMAT = 2
+FORMAT = 3
 MARKER = "treevault.json"
-CATALOG = "catalog.sqlite"
-LOG, PACKS, REPACKED, BLOBS, DAMAGED = "log", "packs", "repacked", "blobs", "damaged"
+LOG, SNAPSHOTS, SPARES, HOLDS = "log", "snapshots", "spares", "holds"
+PACKS, REPACKED, BLOBS, DAMAGED = "packs", "repacked", "blobs", "damaged"
+PACK_FOLDERS = (PACKS, REPACKED, BLOBS)
 
+_ID = "[0-9a-f]{32}"
 _OURS = {
-    LOG: re.compile(r"log/[0-9]{12}(-[0-9a-f]{16}\.snapshot)?\.json"),
+    LOG: re.compile(rf"log/{_ID}/[0-9]{{12}}\.(entry|snapshot)"),
+    SNAPSHOTS: re.compile(rf"snapshots/{_ID}/[0-9]{{12}}-{_ID}\.[ab]"),
+    SPARES: re.compile(rf"spares/{_ID}/[0-9]{{12}}-[0-9a-f]{{16}}"),
+    HOLDS: re.compile(rf"holds/{_ID}\.[a-z]+\.[-0-9a-z]*"),
     PACKS: re.compile(r"packs/[0-9a-f]{48}"),
-    REPACKED: re.compile(rf"repacked/({PACK_ID.pattern})-[0-9a-f]{{32}}"),
+    REPACKED: re.compile(rf"repacked/({PACK_ID.pattern})-{_ID}"),
     BLOBS: re.compile(r"blobs/([0-9a-f]{2})/\1[0-9a-f]{62}"),
-    DAMAGED: re.compile(r"damaged/[-.0-9a-z]+\.json"),
+    DAMAGED: re.compile(r"damaged/[-.0-9a-z]+\.(json|entry|snapshot)"),
 }
+FOLDERS = tuple(_OURS)
 
 
-def listing(backend: Backend, folder: str) -> list[str]:
-    """Give the keys of our files in a folder. Files named otherwise are someone else's."""
-    return sorted(filter(_OURS[folder].fullmatch, backend.keys(folder)))
+class Marker(NamedTuple):
+    """The content of `treevault.json`."""
+
+    format: int
+    id: str
+    """The repository's id."""
+    log: str = ""
+    """The name of the log's folder. A repository that is made anew in the same place has another,
+    so a process that still has the former one open cannot write into it."""
+
+    def encode(self) -> bytes:
+        return json.dumps(self._asdict()).encode() + b"\n"
+
+
+def read_marker(backend: Backend) -> Marker | None:
+    """Read the marker, or return None if there is none."""
+    data = backend.get(MARKER)
+    if data is None:
+        return None
+    try:
+        marker = json.loads(data)
+    except ValueError:
+        marker = None
+    match marker:
+        case {"format": int(version)} if version > FORMAT:
+            raise RepositoryError(
+                f"{backend.location} has format {version}, and this treevault reads format "
+                f"{FORMAT}; upgrade treevault"
+            )
+        case {"format": 1 | 2 as version, "id": str(id)} if id:
+            return Marker(version, id)
+        case {"format": 3, "id": str(id), "log": str(log)} if id and re.fullmatch(_ID, log):
+            return Marker(FORMAT, id, log)
+    raise RepositoryError(
+        f"{backend.location}/{MARKER} is damaged or not treevault's; if this is a repository, "
+        "move that file away and run `treevault recover`"
+    )
+
+
+def our_keys(backend: Backend, folder: str, after: str = "") -> list[str]:
+    """List our files in a folder, in order. Files with other names are someone else's."""
+    return sorted(filter(is_ours, backend.keys(folder, after)))
+
+
+def is_ours(key: str) -> bool:
+    return _OURS[key.partition("/")[0]].fullmatch(key) is not None
+
+
+def number_in(key: str) -> int:
+    """Return the entry's number that the name of a file of the log begins with.
+
+    >>> number_in("log/ab/000000000007.entry")
+    7
+    """
+    return int(key.rpartition("/")[2][:12])
 
 
 def pack_key(pack: str) -> str:
-    """Give the file that a pack was first written as.
+    """Return the file that a pack was first written as.
 
     >>> pack_key("ab" * 24)[:10], pack_key("cd" * 32 + "z")[:13]
     ('packs/abab', 'blobs/cd/cdcd')
@@ -43,11 +104,11 @@ def is_blob(pack: str) -> bool:
 
 
 def pack_in(key: str) -> str:
-    """Give the pack that a file holds. A compressed blob's id has a `z` after this."""
+    """Return the pack that a file holds. A compressed blob's id has a `z` after this."""
     return key.rpartition("/")[2].partition("-")[0]
 
 
 def writer_of(key: str) -> str:
-    """Give the hold under which a pack's file was written."""
+    """Return the id of the upload or the rewrite that wrote a pack's file."""
     name = key.rpartition("/")[2]
     return name.partition("-")[2] or name[:32]

@@ -1,76 +1,67 @@
 """What the views and uploads of one open repository share."""
 
-import threading
 from collections.abc import Callable
+from typing import TypeVar
 
-from treevault_schemas.errors import RepositoryError
 from treevault_schemas.runs.checkpoints import Checkpoint
 from treevault_schemas.runs.refs import Ref
 from treevault_storage.backends import Backend
-from treevault_storage.log.ledger import Ledger
+from treevault_storage.log.commit import Log
 from treevault_storage.log.records import Records
+from treevault_storage.maintenance.housekeeping import Housekeeping
+from treevault_storage.opening import Opener
 from treevault_storage.packs import holds
-from treevault_storage.packs.files import Packs
-from treevault_storage.packs.holds import Hold
+from treevault_storage.packs.integrity import Trust
 from treevault_storage.packs.manifests import Manifests
-from treevault_storage.packs.uses import Stored, get_manifest
+from treevault_storage.packs.reader import Packs
+from treevault_storage.packs.usage import Stored, get_manifest, is_in_use
 from treevault_storage.runs.resolve import resolve
 from treevault_storage.runs.state import RunState
-from treevault_storage.upkeep.housekeeping import Housekeeping
+
+T = TypeVar("T")
 
 
 class Opened:
-    """The catalog is opened by the first use of `ledger` or `housekeeping`."""
-
-    def __init__(self, backend: Backend, open_ledger: Callable[[], Ledger]) -> None:
-        self.packs = Packs(backend)
-        self.manifests = Manifests(self.packs)
-        self._open_ledger, self._opening = open_ledger, threading.Lock()
-        self._catalog: tuple[Ledger, Housekeeping] | None = None
-        self._closed = False
-
-    @property
-    def ledger(self) -> Ledger:
-        return (self._catalog or self.open_catalog())[0]
-
-    @property
-    def housekeeping(self) -> Housekeeping:
-        return (self._catalog or self.open_catalog())[1]
-
-    def open_catalog(self) -> tuple[Ledger, Housekeeping]:
-        with self._opening:
-            if self._closed:
-                raise RepositoryError("the vault is closed")
-            if self._catalog is None:
-                ledger = self._open_ledger()
-                self.packs.backend = ledger.backend  # That of a read-only format 1 is an overlay.
-                self._catalog = ledger, Housekeeping(ledger, self.packs)
-            return self._catalog
+    def __init__(self, backend: Backend, timeout: float) -> None:
+        self.backend, self.packs = backend, Packs(backend)
+        self.manifests, self.trust = Manifests(self.packs), Trust(self.packs)
+        self.log = Log(backend, Opener(self.packs), timeout)
+        self.housekeeping = Housekeeping(self.log, self.packs)
 
     def close(self) -> None:
-        self._closed = True
-        if self._catalog:
-            self.housekeeping.close()
-            self.ledger.catalog.close()
+        self.housekeeping.close()
+        self.log.closed = True
 
     def look(self, ref: Ref) -> tuple[Checkpoint, Stored]:
-        """Give the checkpoint that the ref means, and its manifest's record."""
-        return self.ledger.read(lambda records: _look(records, ref))
+        """Return the checkpoint that the ref means, and its manifest's record."""
+        return self.log.read(lambda records: look(records, ref))
 
     def hold(self, id: str, ref: Ref) -> tuple[Checkpoint, Stored]:
         """Look the ref up, and keep its manifest from gc until the hold ends."""
 
-        def hold(records: Records) -> tuple[Checkpoint, Stored]:
-            checkpoint, manifest = _look(records, ref)
-            held = holds.get(records, id) or Hold()
-            held.manifests = sorted({*held.manifests, manifest.id})
-            holds.keep(records, id, held)
-            return checkpoint, manifest
+        def keep(manifest: str) -> str:
+            self.backend.touch(key := holds.key_of(id, "manifest", manifest))
+            return key
 
-        return self.ledger.change(hold)
+        if not self.log.state.marker.log and not self.log.refresh().marker.log:
+            return self.look(ref)  # Reading an old format changes nothing.
+        checkpoint, manifest = self.keeping(lambda records: look(records, ref), keep)
+        assert manifest, "a ref that was found has a manifest"
+        return checkpoint, manifest
+
+    def keeping(
+        self, find: Callable[[Records], tuple[T, Stored | None]], keep: Callable[[str], str]
+    ) -> tuple[T, Stored | None]:
+        """Find a manifest and write its hold with `keep`, again if gc may have missed the hold."""
+        while True:
+            found, manifest = self.log.read(find)
+            key = keep(manifest.id if manifest else "")
+            if manifest is None or self.log.read(lambda r: is_in_use(r, manifest.id)):  # noqa: B023
+                return found, manifest
+            self.backend.remove([key])
 
 
-def _look(records: Records, ref: Ref) -> tuple[Checkpoint, Stored]:
+def look(records: Records, ref: Ref) -> tuple[Checkpoint, Stored]:
     run = RunState.load(records, ref.run)
     entry = resolve(run, ref.at)
     return run.checkpoint(entry), get_manifest(records, entry["manifest"])

@@ -1,153 +1,110 @@
-"""Opening and creating a repository, and making sure that the catalog is its own and sound."""
+"""What a location holds before it has a log of today's format: nothing, or an old format.
 
-import os
+Either can be read, and that changes no file. The first change makes or upgrades the repository.
+"""
+
 import uuid
+from typing import TYPE_CHECKING
 
-from treevault_schemas.errors import Forbidden, InvalidInput, RepositoryError, StorageFull
+from treevault_schemas.errors import RepositoryError, Unavailable
 from treevault_storage.backends import Backend
-from treevault_storage.backends.local import Local
-from treevault_storage.catalog import tables
-from treevault_storage.catalog.databases import WAIT_SECONDS, Database, open_database
-from treevault_storage.catalog.databases.sqlite import SQLite
-from treevault_storage.catalog.transactions import Catalog, Transaction
-from treevault_storage.catalog.unsound import UnsoundCatalog
-from treevault_storage.layout import BLOBS, CATALOG, FORMAT, LOG, MARKER, PACKS, REPACKED, listing
-from treevault_storage.log.ledger import Ledger
-from treevault_storage.log.records import Head, Records
-from treevault_storage.marker import (
+from treevault_storage.layout import (
+    FORMAT,
+    LOG,
+    MARKER,
+    PACK_FOLDERS,
     Marker,
-    foreign_catalog,
-    is_served_by,
-    new_head,
+    number_in,
+    our_keys,
     read_marker,
-    write_marker,
 )
-from treevault_storage.old_formats import run_records
-from treevault_storage.upkeep import format1
+from treevault_storage.log.creation import create_log, discard_log
+from treevault_storage.log.entries import Head
+from treevault_storage.log.reading import BrokenLog, read_log
+from treevault_storage.log.state import State
+from treevault_storage.packs.reader import Packs
+
+if TYPE_CHECKING:
+    from treevault_storage.old_formats.upgrade import Version
+
+_ATTEMPTS = 10
 
 
-def database_for(backend: Backend, url: str | None) -> Database:
-    if url:
-        return open_database(url)
-    if not isinstance(backend, Local):
-        raise InvalidInput(
-            f"{backend.location} needs a catalog beside it, such as postgresql://host/database"
-        )
-    return SQLite(f"{backend.location}/{CATALOG}", WAIT_SECONDS)
+class Opener:
+    """See `Origin`."""
 
+    def __init__(self, packs: Packs) -> None:
+        self._packs, self._backend = packs, packs.backend
+        self._old: tuple[Version, State] | None = None
 
-def is_embedded(backend: Backend, database: Database) -> bool:
-    """Tell whether the catalog lies in the repository's directory, and so moves with it."""
-    return database.name == f"{backend.location}/{CATALOG}"
-
-
-def is_absent(database: Database) -> bool:
-    """Tell whether connecting would make an empty file."""
-    return isinstance(database, SQLite) and not os.path.exists(database.name)
-
-
-def open_ledger(
-    backend: Backend, database: Database, namespace: str, create: bool, *, brief: bool = False
-) -> Ledger:
-    marker = read_marker(backend) or _check_free(backend, create)
-    catalog = Catalog(database, marker.namespace if marker else namespace, brief=brief)
-    try:
-        embedded = is_embedded(backend, database)
-        if marker and (marker.format == 1 or _is_upgrading(catalog)):
-            if is_absent(database):
-                raise _lost(backend, database)
-            try:
-                format1.upgrade(backend, catalog, marker, embedded)
-            except (Forbidden, StorageFull) as error:
-                marker = read_marker(backend) or marker  # The upgrade may have got past it.
-                ledger = format1.in_memory(backend, catalog, marker, embedded, str(error))
-                catalog.close()
-                return ledger
-        head = _audited_head(catalog) if marker else None
-        if marker is None or head is None:
-            marker, head = _create(backend, catalog)
-        if head.repository != marker.id or not (embedded or is_served_by(head, backend)):
-            raise foreign_catalog(database.name, backend, head.location)
-        ledger = Ledger(backend, catalog)
-        ledger.check(thorough=True)
-        if ledger.read(lambda r: any("deletions" in run for _, run in r.scan("run/", limit=1))):
-            ledger.change(run_records.convert)
-    except BaseException:
-        catalog.close()
-        raise
-    return ledger
-
-
-def records_in(tx: Transaction, name: str) -> Records | None:
-    """Give the records of this transaction's namespace, or None if the database has none."""
-    version = tables.stored_version(tx)
-    if version not in (None, tables.VERSION):
-        raise UnsoundCatalog.because(name, "is damaged, or was written by another release")
-    return Records(tx, name) if version and Records.exist(tx) else None
-
-
-def _audited_head(catalog: Catalog) -> Head | None:
-    def audit(tx: Transaction) -> Head | None:
-        if records := records_in(tx, catalog.database.name):
-            records.audit()
-        return records.head if records else None
-
-    return None if is_absent(catalog.database) else catalog.read(audit)
-
-
-def _is_upgrading(catalog: Catalog) -> bool:
-    def is_marked(tx: Transaction) -> bool:
-        records = records_in(tx, catalog.database.name)
-        return bool(records and records.get_text(format1.UPGRADE))
-
-    return not is_absent(catalog.database) and catalog.read(is_marked)
-
-
-def has_files(backend: Backend) -> bool:
-    return any(listing(backend, folder) for folder in (LOG, PACKS, REPACKED, BLOBS))
-
-
-def _check_free(backend: Backend, create: bool) -> Marker | None:
-    """Raise unless a repository may be made here. Returns the marker of one that just was."""
-    if has_files(backend) or format1.exists(backend):
-        if marker := read_marker(backend):
-            return marker
-        raise RepositoryError(
-            f"{backend.location} holds files named like a repository's, but no {MARKER}; "
-            "if it is one, run `treevault recover`, and otherwise choose another place"
-        )
-    if not create:
-        raise RepositoryError(f"there is no repository at {backend.location}")
-    if isinstance(backend, Local):
-        backend.make_root()
-    return None
-
-
-def _create(backend: Backend, catalog: Catalog) -> tuple[Marker, Head]:
-    """Make whichever is lacking of the marker and the catalog of a repository that is empty."""
-    name = catalog.database.name
-
-    def create(tx: Transaction) -> tuple[Marker, Head]:
-        records, marker = records_in(tx, name), read_marker(backend)
-        if records and marker:  # Another process was quicker.
-            return marker, records.head
-        if records:
-            raise foreign_catalog(name, backend, records.head.location)
-        if has_files(backend):
-            raise _lost(backend, catalog.database)
-        tables.create_tables(tx)
+    def find(self) -> State:
+        backend = self._backend
+        marker = read_marker(backend) or _check_free(backend)
         if marker is None:
-            write_marker(backend, marker := Marker(FORMAT, uuid.uuid4().hex, catalog.namespace))
-        Records.clear(tx, head := new_head(backend, marker.id))
-        return marker, head
+            return State.without_entries(backend, Marker(FORMAT, ""), {}, Head())
+        if marker.log:
+            self._old = None
+            return read_log(backend, marker)
+        from treevault_storage.old_formats import upgrade
 
-    if has_files(backend) and is_absent(catalog.database):
-        raise _lost(backend, catalog.database)
-    return catalog.write(create)
+        version = upgrade.Version.of(backend, marker)
+        if self._old and self._old[0] == version:
+            return self._old[1]
+        failure = None
+        try:
+            state = upgrade.read(backend, version)
+        except BrokenLog as error:
+            failure = error
+        # The old release, or an upgrade, may have removed files that were listed.
+        if read_marker(backend) != marker or upgrade.Version.of(backend, marker) != version:
+            return self.find()
+        if failure:
+            raise failure
+        self._old, self._packs.backend = (version, state), state.backend
+        return state
+
+    def start_log(self) -> State:
+        backend = self._backend
+        for _ in range(_ATTEMPTS):
+            marker = read_marker(backend) or _check_free(backend)
+            if marker is None:
+                create_repository(backend)
+            elif marker.log:
+                backend.sync("")  # The process that wrote the marker may have died too soon.
+                return read_log(backend, marker)
+            else:
+                from treevault_storage.old_formats import upgrade
+
+                try:
+                    upgrade.upgrade(backend, marker)
+                except BrokenLog:
+                    if read_marker(backend) == marker:
+                        raise
+        raise Unavailable(
+            f"{backend.location} keeps changing while it is upgraded; stop the processes that "
+            "use it with an earlier release"
+        )
 
 
-def _lost(backend: Backend, database: Database) -> UnsoundCatalog:
-    return UnsoundCatalog(
-        f"the catalog of {backend.location} is not in {database.name}: name the catalog that it "
-        "was created with or, if that is lost, rebuild it with `treevault recover`"
+def create_repository(backend: Backend) -> None:
+    """Make an empty repository, unless another process is quicker."""
+    backend.make_root()
+    marker = Marker(FORMAT, uuid.uuid4().hex, create_log(backend, {}, Head()))
+    if not backend.add(MARKER, marker.encode()) and read_marker(backend) not in (marker, None):
+        discard_log(backend, marker.log)
+
+
+def _check_free(backend: Backend) -> Marker | None:
+    """Raise unless a repository may be made here. Returns the marker of one that just was."""
+    from treevault_storage.old_formats.upgrade import guess_format
+
+    # A log's first entry is written before the marker.
+    has_log = any(number_in(key) > 1 for key in our_keys(backend, LOG))
+    if not (has_log or any(our_keys(backend, f) for f in PACK_FOLDERS) or guess_format(backend)):
+        return None
+    if marker := read_marker(backend):
+        return marker
+    raise RepositoryError(
+        f"{backend.location} holds files named like a repository's, but no {MARKER}; "
+        "if it is one, run `treevault recover`, and otherwise choose another place"
     )

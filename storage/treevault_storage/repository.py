@@ -1,75 +1,69 @@
-"""A repository: the `Store` that a vault on a directory, and the server, work on."""
+"""A repository: the `Store` that a vault on a directory or a bucket, and the server, work on."""
 
 import copy
+import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from functools import cache, partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from treevault_schemas.chunks.chunk import Span, check_pack, hash_of
-from treevault_schemas.errors import Damaged, Forbidden, NotFound, StorageFull, Unavailable
+from treevault_schemas.chunks.chunk import SMALL_LEAF, Chunk, Span, check_pack, hash_of
+from treevault_schemas.errors import (
+    Damaged,
+    Forbidden,
+    RepositoryError,
+    StorageFull,
+    Unavailable,
+    Unreadable,
+)
 from treevault_schemas.json.dataclasses import decode, encode
-from treevault_schemas.runs.checkpoints import Checkpoint, as_ref
+from treevault_schemas.runs.checkpoints import Checkpoint
 from treevault_schemas.runs.events import News
 from treevault_schemas.runs.refs import Ref, check_ref, check_run
 from treevault_schemas.runs.reports import Collected, Verified
 from treevault_schemas.store import Manifest, Summary
 from treevault_schemas.tree.scalars import Json
 from treevault_schemas.tree.types import Description, decode_types, encode_description
+from treevault_storage import quota
 from treevault_storage.backends import open_backend
-from treevault_storage.caller import Caller
-from treevault_storage.guest import GuestUpload, issue_ticket, redeem_ticket
 from treevault_storage.layout import MARKER
-from treevault_storage.log.ledger import Ledger
+from treevault_storage.log import receipts
+from treevault_storage.log.commit import Need
 from treevault_storage.log.records import Records
 from treevault_storage.news import wait_for_news
-from treevault_storage.opened import Opened
-from treevault_storage.opening import database_for, open_ledger
-from treevault_storage.packs import holds, soundness
+from treevault_storage.opened import Opened, look
+from treevault_storage.packs import holds, integrity
 from treevault_storage.packs.manifests import Manifests
-from treevault_storage.packs.uses import Stored, get_pack
-from treevault_storage.runs import purge, receipts
+from treevault_storage.packs.usage import Stored
+from treevault_storage.permissions import Caller
 from treevault_storage.runs.calls import RunCalls
 from treevault_storage.runs.change import Change
 from treevault_storage.settings import Settings
-from treevault_storage.upkeep.destroy import destroy
-from treevault_storage.upkeep.housekeeping import Housekeeping
-from treevault_storage.upkeep.verify import verify
-from treevault_storage.upload import LocalUpload
+from treevault_storage.upload import LocalUpload, UploadShare
+from treevault_storage.verify import damaged, verify
 
 T = TypeVar("T")
 
 _UNWRITABLE = (Forbidden, StorageFull, Unavailable)
+_logger = logging.getLogger("treevault")
 
 
 class Repository(RunCalls):
-    """Any number of threads and processes may have one repository open. See `Store`.
+    """Any number of threads, processes and machines may have one repository open. See `Store`.
 
-    `location` is a directory or a bucket's URL. `catalog` is a `postgresql://` or `sqlite:///` URL;
-    left out, it is a SQLite file in the directory. A new repository with a `namespace` can share
-    its catalog's database with others. A `guest`, such as a rank of a job other than rank 0, opens
-    the catalog only when a call needs it, and keeps no connection to a database server.
+    `location` is a directory or a bucket's URL. If it holds no repository, the first change makes
+    one; without `create`, that is an error. `timeout` is how long a store may be away.
     """
 
     def __init__(
-        self,
-        location: str | os.PathLike[str],
-        catalog: str | None = None,
-        *,
-        create: bool = True,
-        namespace: str = "",
-        timeout: float = 120,
-        guest: bool = False,
+        self, location: str | os.PathLike[str], *, create: bool = True, timeout: float = 120
     ) -> None:
-        backend = open_backend(location, timeout)
-        database = database_for(backend, catalog)
-        opening = partial(open_ledger, backend, database, namespace, create, brief=guest)
-        self._opened, self._caller = Opened(backend, opening), Caller()
-        self.wants_tickets = guest
-        if not guest:
-            self._opened.open_catalog()
+        self._opened, self._caller = Opened(open_backend(location, timeout), timeout), Caller()
+        self._log, self._housekeeping = self._opened.log, self._opened.housekeeping
+        self._warned = False
+        if not (create or self._log.state.marker.id):
+            raise RepositoryError(f"there is no repository at {self.location}")
 
     def __enter__(self) -> Self:
         return self
@@ -78,13 +72,24 @@ class Repository(RunCalls):
         self.close()
 
     def __repr__(self) -> str:
-        return f"Repository({self._opened.packs.backend.location!r})"
+        return f"Repository({self.location!r})"
 
     def acting(self, **caller: Any) -> Self:
-        """Give a view for one request, with the fields of a `Caller`. It needs no closing."""
+        """Return a view for one request, with the fields of a `Caller`. It needs no closing."""
         view = copy.copy(self)
         view._caller = Caller(**caller)
         return view
+
+    def create(self) -> str:
+        return (
+            self._log.state.marker.id
+            or self._log.refresh().marker.id
+            or self._log.start().marker.id
+        )
+
+    @property
+    def location(self) -> str:
+        return self._opened.backend.location
 
     @property
     def sees_projects(self) -> bool:
@@ -92,27 +97,34 @@ class Repository(RunCalls):
 
     @property
     def scratch(self) -> Path:
-        """Give a directory on disk for temporary files."""
-        return self._opened.packs.backend.scratch
+        """A directory on disk for temporary files."""
+        return self._opened.backend.scratch
 
     @property
     def manifests(self) -> Manifests:
         return self._opened.manifests
 
     def upload(
-        self, id: str, run: str | None = None, *, repeats: bool = False, part: int | None = None
+        self,
+        id: str,
+        run: str | None = None,
+        *,
+        repeats: bool = False,
+        part: int | None = None,
+        size: int = 0,
     ) -> LocalUpload:
         id, run = holds.check_hold(id), run and check_run(run)
-        return LocalUpload(self._opened, self._caller, id, run, part, self.after_new_step)
+        upload = LocalUpload(self._opened, self._caller, id, run, part, size)
+        upload.thin = self.after_new_step
+        return upload
 
-    def join(self, id: str, run: str, invitation: Json, *, repeats: bool, part: int) -> GuestUpload:
-        return GuestUpload(self._opened, holds.check_hold(id), part, invitation)
-
-    def ticket(self, lease: str, ref: Ref) -> Json:
-        return issue_ticket(self._opened, holds.check_hold(lease), check_ref(ref))
-
-    def redeem(self, ticket: Json) -> Manifest | None:
-        return redeem_ticket(self._opened, ticket)
+    def join(
+        self, id: str, run: str, invitation: Json, *, repeats: bool, part: int, size: int = 0
+    ) -> UploadShare:
+        id, ranks = holds.check_hold(id), invitation.get("ranks", 1)
+        share = UploadShare(self._opened, self._caller, id, run, part, size, ranks)
+        share.invitation = invitation
+        return share
 
     def lease(self, lease: str, ref: Ref) -> Manifest:
         return Manifest(*self._with_manifest(ref, lease, self.manifests.content))
@@ -120,125 +132,124 @@ class Repository(RunCalls):
     def manifest(self, ref: Ref) -> Manifest:
         return Manifest(*self._with_manifest(ref, None, self.manifests.content))
 
+    def small_manifest(self, ref: Ref) -> Manifest | None:
+        checkpoint, manifest = self._read(lambda records: look(records, check_ref(ref)))
+        with suppress(Damaged):  # It may have been deleted a moment ago. A lease will tell.
+            if checkpoint.nbytes <= SMALL_LEAF:
+                return Manifest(checkpoint, self.manifests.content(manifest, checkpoint.ref))
+        return None
+
     def manifest_text(self, ref: Ref, lease: str | None = None) -> tuple[Checkpoint, memoryview]:
-        """Give the manifest as it is stored, for passing on without decoding it."""
+        """Return the manifest as it is stored, for passing on without decoding it."""
         return self._with_manifest(ref, lease, self.manifests.text)
 
     def fetch(self, reads: Sequence[tuple[Span, memoryview]]) -> None:
-        self._opened.packs.fetch(reads)
+        try:
+            self._opened.packs.fetch(reads)
+        except Unreadable:
+            self.suspect(sorted({span.pack for span, _ in reads}))
+            raise
+
+    def vouch(self, chunks: Iterable[Chunk]) -> None:
+        self._opened.trust.loaded(chunks)
 
     def suspect(self, packs: Sequence[str]) -> None:
-        ids = list(map(check_pack, packs))
-        with suppress(*_UNWRITABLE):
-            self._ledger.change(lambda records: soundness.suspect(records, ids))
+        self._opened.trust.forget(ids := list(map(check_pack, packs)))
+        if self._log.state.marker.log:  # Reading an old format changes nothing.
+            with suppress(*_UNWRITABLE):
+                self._log.change(lambda records: integrity.suspect(records, ids))
 
     def renew(self, hold: str) -> None:
-        if holds.is_hold(hold):
+        if holds.is_hold(hold) and holds.find(self._opened.backend, hold).keys:
             with suppress(Forbidden):
-                self._ledger.change(lambda records: holds.renew(records, hold))
+                self._opened.backend.touch(holds.key_of(hold, "renewed"))
 
     def release(self, hold: str) -> None:
         if holds.is_hold(hold):
             with suppress(Forbidden):
-                if self._ledger.change(lambda records: holds.end(records, hold), freeing=True):
-                    self._housekeeping.sweep_soon()
+                self._housekeeping.release(hold)
 
     def news(self, run: str | None, after: int, wait: float = 0) -> News:
         return wait_for_news(self, run, after, wait)
 
     def summary(self) -> Summary:
-        head = self._ledger.read(lambda records: records.head)
-        return Summary(head.repository, head.stored, head.event)
+        state = self._log.refresh()
+        return Summary(state.marker.id, state.head.stored + state.log_bytes, state.head.event)
 
     def types(self) -> dict[str, Description]:
-        """Give the descriptions that were put. The built-in ones are not stored."""
-        found = self._ledger.read(lambda records: [item for _, item in records.scan("type/")])
+        """Return the descriptions that were put. The built-in ones are not stored."""
+        found = self._log.read(lambda records: [item for _, item in records.scan("type/")])
         return decode_types(dict(sorted((item["name"], item["description"]) for item in found)))
 
     def put_type(self, name: str, description: Description) -> None:
         """Add or replace a description. Checkpoints keep the ones that they were saved with."""
         record = {"name": name, "description": encode_description(description)}
         if decode_types({name: record["description"]}):
-            self._ledger.change(lambda r: r.put(f"type/{hash_of(name.encode())}", record))
+            self._write(lambda records: records.put(f"type/{hash_of(name.encode())}", record))
 
     def setting(self, name: str) -> Json:
-        return self._ledger.read(lambda r: Settings(Change(r, self._caller)).get(name))
+        return self._log.read(lambda r: Settings(Change(r, self._caller)).get(name))
 
     def settings(self, prefix: str = "") -> dict[str, Json]:
-        return self._ledger.read(lambda r: Settings(Change(r, self._caller)).list(prefix))
+        return self._log.read(lambda r: Settings(Change(r, self._caller)).list(prefix))
 
     def change_settings(self, function: Callable[[Settings], T]) -> T:
-        """Run `function` in one transaction. It works on a full disk, so that revoking does."""
-        return self._ledger.change(
-            lambda records: function(Settings(Change(records, self._caller))), freeing=True
-        )
+        """Commit what `function` does. This works on a full disk, so that revoking a token does."""
+        return self._write(lambda r: function(Settings(Change(r, self._caller))), freeing=True)
 
     def verify(self, full: bool = True) -> Verified:
-        return verify(self._opened, full)
-
-    def damaged(self, refs: Sequence[Ref]) -> list[str]:
-        @cache
-        def is_lost(id: str) -> bool:
-            # gc may move the pack between the look at its record and the look at its file.
-            looks = (self._ledger.read(lambda records: get_pack(records, id)) for _ in range(2))
-            return all(soundness.is_lost(self._opened.packs, id, pack) for pack in looks)
-
-        found = []
-        for ref in map(check_ref, refs):
-            with suppress(NotFound):
-                checkpoint, manifest = self._opened.look(ref)
-                if any(map(is_lost, manifest.all_uses())):
-                    found.append(self.checkpoint(as_ref(checkpoint)).ref)  # Unless it just went.
+        found = verify(self._opened, full)
+        self._warn_if_absent()
         return found
 
+    def damaged(self, refs: Sequence[Ref]) -> list[str]:
+        return damaged(self._opened, list(map(check_ref, refs)))
+
     def gc(self, *, expect: str | None = None) -> Collected:
-        self._change(purge.empty_trash, expect, freeing=True)
-        return self._housekeeping.gc()
+        return self._housekeeping.gc(self._caller, expect)
 
     def ping(self) -> None:
-        """Raise unless both the catalog and the files can be reached."""
+        """Raise unless the files can be reached."""
+        if self._opened.backend.stat(MARKER) is None:
+            raise Unavailable(f"{self.location} has lost its {MARKER}")
         self.summary()
-        if self._ledger.backend.stat(MARKER) is None:
-            raise Unavailable(f"{self._ledger.backend.location} has lost its {MARKER}")
 
     def close(self) -> None:
         self._opened.close()
 
-    def destroy(self) -> None:
-        """Remove all its files and its rows in the catalog, for good, and close it."""
-        self._housekeeping.close(sweep=False)
-        destroy(self._ledger)
-
-    @property
-    def _ledger(self) -> Ledger:
-        return self._opened.ledger
-
-    @property
-    def _housekeeping(self) -> Housekeeping:
-        return self._opened.housekeeping
-
     def _read(self, function: Callable[[Records], T]) -> T:
-        return self._ledger.read(function)
+        try:
+            return self._log.read(function)
+        finally:
+            self._warn_if_absent()
+
+    def _warn_if_absent(self) -> None:
+        if not (self._log.state.marker.id or self._warned):
+            self._warned = True
+            _logger.warning("there is no vault at %s; the first save makes one", self.location)
 
     def _with_manifest(
         self, ref: Ref, lease: str | None, read: Callable[[Stored, str], T]
     ) -> tuple[Checkpoint, T]:
         ref, found = check_ref(ref), None
-        if lease is not None:
+        if lease is not None and self._log.state.marker.id:
             # Loading goes on where nothing can be written. Without a lease, it is still verified.
-            with suppress(*_UNWRITABLE):
+            with suppress(Forbidden, StorageFull):
                 found = self._opened.hold(holds.check_hold(lease), ref)
-        checkpoint, manifest = found or self._opened.look(ref)
+        elif lease is not None:  # The repository may have been made since the last call.
+            self._read(lambda records: look(records, ref))
+            return self._with_manifest(ref, lease, read)
+        checkpoint, manifest = found or self._read(lambda records: look(records, ref))
         while True:
             try:
                 return checkpoint, read(manifest, checkpoint.ref)
-            except Damaged:
+            except (Damaged, Unreadable):
                 if found and lease:
                     self.release(lease)
                     raise
                 # Unless it was deleted a moment ago, and the ref now means another or none.
-                damaged, (checkpoint, manifest) = manifest.id, self._opened.look(ref)
-                if manifest.id == damaged:
+                faulty, (checkpoint, manifest) = manifest.id, self._opened.look(ref)
+                if manifest.id == faulty:
                     raise
 
     def _change(
@@ -247,7 +258,6 @@ class Repository(RunCalls):
         *arguments: object,
         freeing: bool = False,
     ) -> list[Checkpoint]:
-        """Call `function(change, *arguments)` in a transaction, once for each idempotency key."""
         key = self._caller.key and hash_of(f"change {self._caller.key}".encode())[:32]
         request = hash_of(ascii((function.__name__, arguments)).encode())
 
@@ -261,6 +271,17 @@ class Repository(RunCalls):
                 receipts.put(records, key, request, list(map(encode, results)))
             return results
 
-        results = self._ledger.change(run, freeing=freeing)
-        self._housekeeping.sweep_soon(changed=True)
-        return results
+        return self._write(run, freeing)
+
+    def _write(self, function: Callable[[Records], T], freeing: bool = False) -> T:
+        """Commit a change. One that is `freeing` leads to free space, so it may use the reserve."""
+
+        def within_quota(records: Records) -> T:
+            result = function(records)
+            if records.changes and not freeing and self._caller.quota is not None:
+                quota.check_labels(records, self._caller.quota)
+            return result
+
+        result = self._log.change(within_quota, Need.FREEING if freeing else Need.NONE)
+        self._housekeeping.changed()
+        return result

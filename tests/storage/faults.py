@@ -1,7 +1,4 @@
-"""Step into every file and catalog operation of a repository, and model what a power cut keeps.
-
-SQLite's own files are taken as they are: it syncs a commit itself, and has its own tests of that.
-"""
+"""Step into every file operation of a repository, and model what a power cut keeps."""
 
 import os
 import stat
@@ -11,11 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from treevault_storage.backends import local
-from treevault_storage.catalog.transactions import Transaction
+from treevault_storage.backends import directory as local
 
-_FILE_CALLS = ("open", "pwrite", "fsync", "replace", "unlink", "mkdir", "stat", "scandir")
-_BUCKET_CALLS = ("put", "get", "read_into", "stat", "keys", "remove", "create")
+_FILE_CALLS = ("open", "pwrite", "fsync", "link", "replace", "unlink", "mkdir", "stat", "scandir")
+_BUCKET_CALLS = ("add", "touch", "get", "read_into", "stat", "keys", "remove", "_upload")
 
 
 class _Watched:
@@ -33,24 +29,13 @@ class _Watched:
 
 @contextmanager
 def operations(around):
-    """Have `around(name, args, do)` run each operation. A statement's name is its first word."""
-
-    def statement(real):
-        def run(tx, sql, *rows, **values):
-            if rows and not rows[0]:
-                return None
-            name = sql.split()[0] if type(sql) is str else type(sql).__name__.upper()
-            return around(name, (), lambda: real(tx, sql, *rows, **values))
-
-        return run
+    """Have `around(name, args, do)` run each operation."""
 
     def request(name, real):
         return lambda *args: around(name, args, lambda: real(*args))
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(local, "os", _Watched(os, _FILE_CALLS, around))
-        for method in ("run", "rows", "command"):
-            patch.setattr(Transaction, method, statement(getattr(Transaction, method)))
         if bucket := sys.modules.get("treevault_storage.backends.bucket"):
             for name in _BUCKET_CALLS:
                 real = getattr(bucket.Bucket, name)
@@ -90,10 +75,10 @@ class Disk:
             old = self._durable.get(folder, {})
             new = self._entries(now[folder]) if folder in now else old
             for name in sorted({*old, *new}):
-                sqlite = name.startswith("catalog.sqlite")
+                sqlite = name.startswith("catalog.sqlite")  # Of format 1. It syncs by itself.
                 lasts = sqlite or entry_lasts() or (removals_last and name not in new)
                 inode = (new if lasts else old).get(name)
-                if inode is None or name == local.RESERVE:
+                if inode is None or name.startswith("reserve-"):
                     continue
                 if stat.S_ISDIR(os.fstat(self._open[inode]).st_mode):
                     image[prefix + name] = None

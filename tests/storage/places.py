@@ -20,22 +20,30 @@ from treevault_schemas.runs.refs import parse_ref
 from treevault_schemas.tree.arrays import Array, Form
 from treevault_schemas.tree.nodes import DICT, Node
 from treevault_storage.backends import open_backend
-from treevault_storage.layout import PACKS, REPACKED, listing, pack_in, pack_key
-from treevault_storage.packs.files import Packs
+from treevault_storage.layout import (
+    LOG,
+    PACKS,
+    REPACKED,
+    SNAPSHOTS,
+    SPARES,
+    our_keys,
+    pack_in,
+    pack_key,
+)
+from treevault_storage.maintenance import compaction
+from treevault_storage.packs.reader import Packs
 from treevault_storage.repository import Repository
 
 LONG = os.environ.get("TREEVAULT_LONG") == "1"
 
 
 class Place:
-    def __init__(self, location, postgres=None):
-        self.location, self.postgres = str(location), postgres
-        self.catalog = postgres and postgres.database()
-        self.files = open_backend(location)
+    def __init__(self, location):
+        self.location, self.files = str(location), open_backend(location)
         self._opened = []
 
     def open(self, **options):
-        self._opened.append(Repository(self.location, self.catalog, **options))
+        self._opened.append(Repository(self.location, **options))
         return self._opened[-1]
 
     def close(self):
@@ -43,7 +51,7 @@ class Place:
             self._opened.pop().close()
 
     def packs(self):
-        return listing(self.files, PACKS) + listing(self.files, REPACKED)
+        return our_keys(self.files, PACKS) + our_keys(self.files, REPACKED)
 
     def large_chunks(self):
         """The hashes of the large chunks in its files, each as often as it is there."""
@@ -59,29 +67,19 @@ class Place:
     def flip_bit(self, key, at=0):
         data = bytearray(self.files.get(key))
         data[at] ^= 1
-        self.files.put(key, bytes(data))
+        self.put(key, bytes(data))
 
-    def lose_catalog(self):
-        self.close()
-        if self.postgres:
-            self.catalog = self.postgres.database()
-        else:
-            os.unlink(Path(self.location, "catalog.sqlite"))
+    def put(self, key, data):
+        """Write over a file, as damage would."""
+        if self.files.remote:
+            return self.files.replace(key, data)
+        Path(self.location, key).write_bytes(data)
 
-    def back_up_catalog(self):
-        """Returns a function that puts the copy back."""
-        self.close()
-        file = Path(self.location, "catalog.sqlite")
-        copy = self.postgres.database(self.catalog) if self.postgres else file.read_bytes()
+    def log_files(self):
+        return [key for folder in (LOG, SNAPSHOTS, SPARES) for key in our_keys(self.files, folder)]
 
-        def restore():
-            self.close()
-            if self.postgres:
-                self.catalog = copy
-            else:
-                file.write_bytes(copy)
-
-        return restore
+    def entries(self):
+        return [key for key in our_keys(self.files, LOG) if key.endswith(".entry")]
 
     def copy_to(self, directory):
         shutil.copytree(self.location, directory)
@@ -118,7 +116,8 @@ def hashes_of(*trees):
 
 def send(repository, upload, tree, run=None, width=0):
     """Store the tree's bytes durably. Returns the content to commit."""
-    (content, pieces), opened = cut(tree, width), repository.upload(upload, run)
+    content, pieces = cut(tree, width)
+    opened = repository.upload(upload, run, size=content.nbytes)
     with closing(opened):
         content.place_inline(opened.put(pieces))
         opened.flush()
@@ -147,6 +146,15 @@ def delete(repository, ref, **options):
     return repository.delete([parse_ref(ref)], **options)
 
 
+def snapshot(repository):
+    compaction.snapshot(repository._log)
+
+
+def stored(repository):
+    """The bytes of the packs, as the log has them."""
+    return repository._log.refresh().head.stored
+
+
 def chunk_of(repository, ref, name):
     tree = repository.manifest(parse_ref(ref)).content.tree
     return tree.children[tree.keys.index(name)].chunks()[0]
@@ -164,6 +172,7 @@ def read(repository, content, only=None):
             if bad := read_chunks(repository.fetch, reads):
                 repository.suspect([link.pack for chunk in bad for link in chunk.links()])
                 raise Damaged(name)
+            repository.vouch(array.chunks())
             tree[name] = b"".join(buffer for _, buffer in reads)
     return tree
 

@@ -31,15 +31,15 @@ def work(repository, number):
         repository.gc()
 
 
-def alone(location, catalog, *numbers):
-    with Repository(location, catalog or None) as repository:
+def alone(location, *numbers):
+    with Repository(location) as repository:
         for number in numbers:
             work(repository, int(number))
 
 
-def forking(location, catalog, *numbers):
+def forking(location, *numbers):
     """The children use the parent's Repository, forked while a thread is writing through it."""
-    repository, done = Repository(location, catalog or None), threading.Event()
+    repository, done = Repository(location), threading.Event()
     repository.set_retention("busy", {"keep_last": 1})
 
     def keep_busy():
@@ -59,8 +59,8 @@ def forking(location, catalog, *numbers):
     assert [child.exitcode for child in children] == [0] * len(children)
 
 
-def forking_s3(location, catalog):
-    repository = Repository(location, catalog)
+def forking_s3(location):
+    repository = Repository(location)
     if os.fork() == 0:
         try:
             save(repository, "r", TREES[0])
@@ -94,7 +94,54 @@ def fill(location):
         delete(repository, f"r@{step}", force=True)
     save(repository, "r", tree := {"w": large(-1000, 1 << 20)})
     assert load(repository, "r") == tree and repository.verify().ok
-    assert os.path.getsize(f"{location}/treevault.reserve") > 0
+    assert os.path.getsize(f"{location}/treevault.tmp/reserve-23") > 0
+
+
+def other_program_writes(location):
+    with suppress(OSError), open(f"{location}/theirs", "ab", 0) as theirs:
+        while True:
+            theirs.write(bytes(4096))
+
+
+def delete_again_and_again(location):
+    """Another program takes whatever space becomes free."""
+    repository = Repository(location)
+    for step in range(12):
+        save(repository, "r", {"w": large(step, 500_000)})
+    for step in range(11):
+        other_program_writes(location)
+        delete(repository, f"r@{step}")
+        other_program_writes(location)
+        assert repository.gc().nbytes >= 500_000
+    assert load(repository, "r") == {"w": large(11, 500_000)} and repository.verify().ok
+
+
+def out_of_inodes(location):
+    repository = Repository(location)
+    for _ in range(3):
+        with suppress(StorageFull):
+            while True:
+                save(repository, "r", {"w": os.urandom(100)}, inline=True)
+        saved = steps(repository, "r")
+        assert len(saved) > 10
+        for step in saved:
+            delete(repository, f"r@{step}", trash=False)
+            repository.gc()
+    assert repository.verify().ok
+
+
+def trash_makes_room(location):
+    """Of 8 MB, four deletions of 1.5 MB each are in the trash."""
+    with treevault.open(location) as vault:
+        for step in range(4):
+            vault.save("old", large(step, 1_500_000))
+        for step in range(4):
+            vault.delete(f"old@{step}")
+        with suppress(StorageFull):
+            vault.save("hopeless", large(9, 20_000_000))
+        assert len(vault.trash()) == 4 and not vault.runs()
+        vault.save("new", large(10, 2_500_000))
+        assert [d.checkpoints[0].step for d in vault.trash()] == [1, 2, 3]
 
 
 def read_only_format_1(location):

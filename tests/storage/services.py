@@ -1,6 +1,6 @@
-"""PostgreSQL, and an emulator of each object store, as real servers on loopback.
+"""An emulator of each object store, as a real server on loopback.
 
-Use the context managers, or the session fixtures `postgres`, `seaweed`, `azurite` and
+Use the context managers, or the session fixtures `seaweed`, `azurite` and
 `fake_gcs`. Each emulator's `environment` holds dummy credentials and its endpoint,
 so that nothing looks for a cloud's metadata service.
 """
@@ -9,7 +9,6 @@ import base64
 import hmac
 import json
 import os
-import pwd
 import secrets
 import shutil
 import subprocess
@@ -78,69 +77,6 @@ class _Service:
             if self.process.poll() is not None or time.monotonic() > deadline:
                 raise RuntimeError((self.home / "log").read_text()[-4000:])
             time.sleep(0.1)
-
-
-class Postgres(_Service):
-    """`database()` gives the URL of a new, empty place for a catalog."""
-
-    parent = MEMORY
-
-    def __init__(self):
-        self._postgres = Path(_program("postgres")).resolve()
-        self.password = secrets.token_hex(8)
-        self.port = free_port()
-        self._as_user = {}
-        if os.geteuid() == 0:  # PostgreSQL refuses to run as root.
-            nobody = pwd.getpwnam("nobody")
-            self._as_user = {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
-
-    def set_up(self):
-        (self.home / "password").write_text(self.password)
-        if self._as_user:
-            for path in (self.home, self.home / "password"):
-                os.chown(path, self._as_user["user"], self._as_user["group"])
-        options = "-D data -U treevault -A password --pwfile password -E UTF8 --no-locale --no-sync"
-        subprocess.run(
-            [self._postgres.with_name("initdb"), *options.split()],
-            cwd=self.home,
-            check=True,
-            capture_output=True,
-            **self._as_user,
-        )
-
-    def start(self):
-        import psycopg
-
-        def answers():
-            with suppress(psycopg.OperationalError), psycopg.connect(self.url("postgres")):
-                return True
-
-        # The tests kill its processes but never its machine, so its fsyncs would only take time.
-        options = f"-D data -h 127.0.0.1 -p {self.port} -c unix_socket_directories= -c fsync=off"
-        self._launch([self._postgres, *options.split()], answers, **self._as_user)
-
-    def stop(self):
-        """As a crash would: with no shutdown checkpoint."""
-        self.process.send_signal(3)
-        self.process.wait()
-
-    def url(self, database):
-        return f"postgresql://treevault:{self.password}@127.0.0.1:{self.port}/{database}"
-
-    def database(self, copy_of=None):
-        """It is a schema on the search path, since a database takes hundreds of files."""
-        import psycopg
-
-        name, original = f"catalog_{uuid.uuid4().hex}", (copy_of or "").rpartition("%3D")[2]
-        with psycopg.connect(self.url("postgres"), autocommit=True) as connection:
-            connection.execute(f"CREATE SCHEMA {name}")
-            tables = "SELECT tablename FROM pg_tables WHERE schemaname = %s"
-            for (table,) in connection.execute(tables, [original]).fetchall():
-                connection.execute(
-                    f"CREATE TABLE {name}.{table} (LIKE {original}.{table} INCLUDING ALL);"
-                    f"INSERT INTO {name}.{table} SELECT * FROM {original}.{table}"
-                )
-        return self.url(f"postgres?options=-csearch_path%3D{name}")
 
 
 class Seaweed(_Service):
@@ -304,12 +240,6 @@ def _in_environment(emulator, prefix):
         for name, value in emulator.environment.items():
             patch.setenv(name, value)
         yield emulator
-
-
-@pytest.fixture(scope="session")
-def postgres():
-    with Postgres() as running:
-        yield running
 
 
 @pytest.fixture(scope="session")

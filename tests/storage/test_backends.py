@@ -35,7 +35,7 @@ def written(files, key, *pieces):
 @pytest.mark.parametrize("size", [0, 1, 5 << 20, (11 << 20) + 3])
 def test_a_file_comes_back_as_it_was_written(files, size):
     data = random.Random(size).randbytes(size)
-    files.put("a/whole", data)
+    files.add("a/whole", data)
     stat = written(files, "a/pieces", data[:1], b"", data[1:1000], data[1000:])
     assert files.get("a/whole") == files.get("a/pieces") == data
     assert stat[:2] == files.stat("a/pieces")[:2] and stat.size == size
@@ -45,7 +45,7 @@ def test_a_file_comes_back_as_it_was_written(files, size):
 
 def test_a_read_gives_the_bytes_that_the_file_has(files):
     data, seeded = bytes(range(200)), random.Random(0)
-    files.put("a/b", data)
+    files.add("a/b", data)
     ranges = [(0, 0), (0, 201), (199, 1), (199, 2), (200, 1), (900, 5)]
     for offset, length in ranges + [seeded.sample(range(260), 2) for _ in range(20)]:
         into, expected = bytearray(length), data[offset : offset + length]
@@ -70,19 +70,19 @@ def test_the_stamp_changes_with_the_file_and_not_with_a_read(files):
     before = written(files, "a/b", b"right")
     assert files.get("a/b") == b"right" and files.stat("a/b")[:2] == before[:2]
     files.remove(["a/b"])
-    files.put("a/b", b"wrong")
+    files.add("a/b", b"wrong")
     assert files.stat("a/b").stamp != before.stamp
 
 
 def test_a_listing_has_one_folder_at_any_depth(files):
     for key in ("a/b", "a/c/d", "ab/c", "e"):
-        files.put(key, b".")
+        files.add(key, b".")
     assert sorted(files.keys("a")) == ["a/b", "a/c/d"]
 
 
 def test_a_removal_passes_over_absent_files(files):
     for key in "abcd":
-        files.put(f"f/{key}", b".")
+        files.add(f"f/{key}", b".")
     files.remove([])
     files.remove(["f/absent", "f/a", "f/gone", "f/b", "f/c", "f/none"])
     assert files.keys("f") == ["f/d"]
@@ -93,16 +93,16 @@ def test_a_removal_passes_over_absent_files(files):
 def test_listings_and_removals_go_past_one_page(files):
     keys = [f"many/{number:04}" for number in range(1005)]
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda key: files.put(key, b"."), keys))
+        list(pool.map(lambda key: files.add(key, b"."), keys))
     assert sorted(files.keys("many")) == keys
     files.remove(keys)
     assert files.keys("many") == []
 
 
 def test_the_marker_can_be_replaced(files):
-    files.put("marker", b"the first")
+    files.add("marker", b"the first")
     files.replace("marker", b"next")
-    files.sync("marker")
+    files.sync("")
     assert files.get("marker") == b"next"
 
 
@@ -111,14 +111,13 @@ def test_a_vault_saves_loads_and_gives_space_back(location, files, tmp_path):
         return sum(files.stat(key).size for key in files.keys("packs"))
 
     trees = [{"w": np.random.default_rng(seed).random(1 << 20), "n": seed} for seed in range(2)]
-    catalog = None if location == tmp_path / "vault" else f"sqlite:///{tmp_path}/catalog.sqlite"
-    with treevault.open(location, catalog=catalog) as vault:
+    with treevault.open(location) as vault:
         for tree in trees:
             vault.save("run", tree)
         assert stored() > 2 * trees[0]["w"].nbytes
         vault.delete("run@0")
         vault.gc()
         assert stored() < 1.25 * trees[0]["w"].nbytes
-    with treevault.open(location, catalog=catalog) as vault:
+    with treevault.open(location) as vault:
         np.testing.assert_equal(vault.load("run"), trees[1])
         assert vault.verify().ok

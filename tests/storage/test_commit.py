@@ -20,7 +20,9 @@ from tests.storage.places import (
 from treevault_schemas.chunks.chunk import CHUNK_SIZE, Piece, Span, chunk_hash
 from treevault_schemas.errors import Conflict, InvalidInput, MissingChunks, NotFound
 from treevault_schemas.manifest.content import Content, encode_content
+from treevault_schemas.runs.checkpoints import Commit
 from treevault_schemas.runs.refs import MAX_STEP, Ref
+from treevault_schemas.tree.arrays import Shard, Sharded
 from treevault_schemas.tree.nodes import LIST, Node
 from treevault_storage.layout import pack_key
 from treevault_storage.packs import encoder
@@ -120,7 +122,7 @@ def test_the_same_content_only_merges_its_labels_and_never_moves_latest(reposito
 def test_same_content_does_not_depend_on_how_it_is_stored(repository):
     tree = {"w": bytes(70_000)}
     first = save(repository, "r", tree, 0, width=4)
-    repository._ledger.catalog.write(lambda tx: tx.command("DELETE FROM treevault_hints"))
+    repository._log.change(lambda r: [r.put(f"hint/{key}", None) for key in r.keys("hint/")])
     assert save(repository, "r", tree, 0, inline=True).id == first.id
 
 
@@ -273,3 +275,29 @@ def test_a_stored_tree_is_read_whatever_limits_it_was_saved_under(repository):
         tree = Node(LIST, [tree])
     commit(repository, new_id(), Content(tree), "deep")
     assert encode_content(repository.manifest(Ref("deep")).content) == encode_content(Content(tree))
+
+
+def test_an_array_whose_shards_do_not_cover_it_is_refused_and_retention_keeps_the_last(repository):
+    repository.set_retention("r", {"keep_last": 1})
+    save(repository, "r", A)
+    content = send(repository, upload := new_id(), B)
+    array = content.tree.children[0]
+    half = Shard((0,), array.form.shape, array.data)
+    array.form, array.data = array.form._replace(shape=(2 * len(B["w"]),)), Sharded((half,), (), ())
+    with pytest.raises(InvalidInput, match=r"\['w'\] is only a part of a sharded array"):
+        commit(repository, upload, content)
+    assert load(repository, "r") == A
+
+
+def test_a_fine_tune_logs_little_however_many_packs_its_base_has(directory, monkeypatch):
+    monkeypatch.setattr("treevault_storage.packs.writer.PACK_SIZE", 1)
+    repository, base = directory.open(), {str(n): large(n) for n in range(100)}
+    content, pieces = cut(base)
+    upload = repository.upload(new_id())
+    content.place_inline([upload.put([piece])[0] for piece in pieces])
+    upload.commit(Commit("base"), content)
+    assert len(directory.packs()) > 100
+    repository.set_retention("tuned", {"keep_last": 1})
+    for step in range(3):
+        save(repository, "tuned", base | {"adapter": large(-step - 1)})
+    assert directory.files.stat(directory.entries()[-1]).size < 10_000

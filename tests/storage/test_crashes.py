@@ -5,7 +5,6 @@ import itertools
 import os
 import random
 import shutil
-import sqlite3
 import sys
 import tempfile
 from collections.abc import Callable
@@ -28,16 +27,17 @@ from tests.storage.places import (
     new_id,
     save,
     send,
+    snapshot,
+    stored,
 )
 from tests.storage.services import MEMORY
 from treevault_schemas.errors import TreevaultError, Unavailable
 from treevault_schemas.runs.refs import Ref, parse_ref
 from treevault_schemas.store import HOLD_SECONDS
-from treevault_storage.backends import local
-from treevault_storage.layout import DAMAGED, LOG, listing
+from treevault_storage.backends import directory as local
+from treevault_storage.maintenance import compaction
+from treevault_storage.maintenance.housekeeping import Housekeeping
 from treevault_storage.repository import Repository
-from treevault_storage.upkeep.housekeeping import Housekeeping
-from treevault_storage.upkeep.recover import recover
 
 A, B, C = ({"shared": large(0), "own": large(n), "small": b"%d" % n} for n in (1, 2, 3))
 NEAR_B = B | {"own": b"\1" + B["own"][1:]}
@@ -75,7 +75,7 @@ def repeat_after_a_death(repository):
     with pytest.MonkeyPatch.context() as patch, suppress(TreevaultError):
         patch.setattr(local, "_sync", die_at_the_log)
         save(repository, "r", C, 0, inline=True, upload=upload)
-    with Repository(repository._ledger.backend.location) as other:
+    with Repository(repository._log.backend.location) as other:
         save(other, "r", C, 0, inline=True, upload=upload)
 
 
@@ -112,7 +112,8 @@ SCENARIOS = {
         lambda place, r: delete(r, "r@1", force=True),
         {"r@2": (B, ())},
     ),
-    "snapshot": Scenario(lambda r: r._ledger.snapshot(), START),
+    "snapshot": Scenario(lambda r: snapshot(r), START),
+    "sweep": Scenario(lambda r: compaction.write_spare(r._log), START),
     "label": Scenario(
         lambda r: r.label(Ref("r", 2), {"m": 1.0}, {}), {**START, "r@2": (B, (), {"m": 1.0})}
     ),
@@ -173,18 +174,8 @@ def check(place, repository, scenario, acknowledged, clock):
     clock.ahead += HOLD_SECONDS + 100
     repository.gc()
     assert place.large_chunks() == hashes_of(*(tree for tree, *_ in scenario.after.values()))
-    assert place.pack_bytes() == repository.summary().stored_bytes
+    assert place.pack_bytes() == stored(repository)
     assert state_of(repository) == scenario.after
-
-
-def check_without_catalog(place, scenario, acknowledged, clock):
-    """The files alone keep the same promise."""
-    place.lose_catalog()
-    # Packs without any log may be a first save's, or all that is left: recover spares them.
-    doubt = bool(place.packs() and not listing(place.files, LOG))
-    assert recover(place.location).damaged == doubt
-    place.files.remove(listing(place.files, DAMAGED))
-    check(place, place.open(), scenario, acknowledged, clock)
 
 
 # Errors
@@ -193,41 +184,29 @@ def check_without_catalog(place, scenario, acknowledged, clock):
 class Failing:
     """Fails the Nth operation. A write that fails may still have happened, so that counts too."""
 
-    def __init__(self, number, kind, postgres):
-        self.left, self.kind, self.postgres = number, kind, postgres
+    def __init__(self, number, kind):
+        self.left, self.kind = number, kind
 
     def __call__(self, name, args, do):
-        if self.kind == "ENOSPC" and name in ("SELECT", "stat", "scandir", "unlink"):
+        if self.kind == "ENOSPC" and name in ("stat", "scandir", "unlink"):
             return do()
         self._count(name)
         result = do()
-        if name in ("COMMIT", "replace", "bucket.put", "bucket.remove"):
+        if name in ("link", "replace", "bucket._upload", "bucket.remove"):
             self._count(name)
         return result
 
     def _count(self, name):
         self.left -= 1
         if self.left == 0 or (self.left < 0 and self.kind == "ENOSPC"):  # A disk stays full.
-            raise self._error(name)
-
-    def _error(self, name):
-        number = getattr(errno, self.kind)
-        if name.startswith("bucket."):
-            return Unavailable("the bucket does not answer")
-        if name.islower():
-            return OSError(number, os.strerror(number))
-        if self.postgres:
-            return pytest.importorskip("psycopg").OperationalError("the connection is lost")
-        error = sqlite3.OperationalError(os.strerror(number))
-        error.sqlite_errorcode = (
-            sqlite3.SQLITE_FULL if self.kind == "ENOSPC" else sqlite3.SQLITE_IOERR
-        )
-        return error
+            if name.startswith("bucket."):
+                raise Unavailable("the bucket does not answer")
+            raise OSError(number := getattr(errno, self.kind), os.strerror(number))
 
 
 def fail_each(places, scenario, kind, clock, numbers):
     for count, (number, place) in enumerate(zip(numbers, places, strict=False)):
-        failing, acknowledged = Failing(number, kind, place.postgres), False
+        failing, acknowledged = Failing(number, kind), False
         with closing(place):
             repository = place.open()
             with operations(failing), suppress(TreevaultError):
@@ -256,10 +235,10 @@ def test_any_operation_may_fail(scratch, clock, name, kind):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", SCENARIOS)
-def test_any_request_to_s3_or_postgresql_may_fail(seaweed, postgres, clock, name):
-    scenario, stride = SCENARIOS[name], 1 if LONG else 41
-    places = (set_up(Place(seaweed.location(), postgres), scenario) for _ in itertools.count())
-    numbers = itertools.count(1 if LONG else len(name), stride)
+def test_any_request_to_s3_may_fail(seaweed, clock, name):
+    scenario, stride = SCENARIOS[name], 1 if LONG else 11
+    places = (set_up(Place(seaweed.location()), scenario) for _ in itertools.count())
+    numbers = itertools.count(1 + len(name) % 2, stride)
     print("S3 failures:", fail_each(places, scenario, "EIO", clock, numbers))
 
 
@@ -294,7 +273,7 @@ def images_during(scenario, top, crash, skipped=None):
             images[tuple(image.items()), acknowledged] = None
 
     def around(name, args, do):
-        if name in ("SELECT", "INSERT", "UPDATE", "DELETE", "stat", "scandir"):
+        if name in ("stat", "scandir"):
             return do()  # These leave the disk as it is.
         record(False)
         if name == "pwrite":  # Only half of it, so that a crash comes in the middle too.
@@ -315,24 +294,20 @@ def images_during(scenario, top, crash, skipped=None):
 def kind_of_sync(path):
     """The backend's method that asked for it, and its file or folder with the ids left out."""
     frame = sys._getframe()
-    while frame.f_code.co_name not in ("make_root", "finish", "put", "replace", "sync", "remove"):
+    while frame.f_code.co_name not in ("make_root", "finish", "_temporary", "sync"):
         frame = frame.f_back
     kept = [part if part.isalpha() else "*" for part in path.parts]
-    return frame.f_code.co_name, "" if frame.f_code.co_name == "remove" else "/".join(kept)
+    return frame.f_code.co_name, "/".join(kept)
 
 
 def check_images(images, scenario, top, clock):
     for image, acknowledged in images:
-        for lose_catalog in (False, True):
-            write_image(image, top)
-            try:
-                with closing(Place(top / "jobs" / "vault")) as place:
-                    if not lose_catalog:
-                        check(place, place.open(), scenario, acknowledged, clock)
-                    elif "jobs/vault/treevault.json" in image:
-                        check_without_catalog(place, scenario, acknowledged, clock)
-            finally:
-                shutil.rmtree(top)
+        write_image(image, top)
+        try:
+            with closing(Place(top / "jobs" / "vault")) as place:
+                check(place, place.open(), scenario, acknowledged, clock)
+        finally:
+            shutil.rmtree(top)
 
 
 @pytest.mark.parametrize("crash", [death, power_cut])

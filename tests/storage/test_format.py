@@ -1,6 +1,7 @@
-"""The exact bytes of format 2, as docs/storage-format.md gives them."""
+"""The exact bytes of format 3, as docs/storage-format.md gives them."""
 
 import itertools
+import json
 import math
 import struct
 import uuid
@@ -55,39 +56,75 @@ def test_the_files_have_exactly_these_bytes(directory, monkeypatch):
         f'"chunks":[[3,"{abc}","",0,3],[{size},"{own}","",3,{size}]]}}'
     )
 
-    rows = f'[[{size},"{own}","{pack}",3,{size}]]'
-    id, digest = blake3(rows.encode()).hexdigest(16), blake3((outline + abc).encode()).hexdigest()
-    run, created = f"{4:032x}", '"2030-01-02T00:00:00+00:00"'
-    metrics = '"metrics":{"loss":{"$float":"nan"}}'
-    facts = (
-        f'{metrics},"meta":{{}},"created":{created},"nbytes":3,"new_bytes":3,"id":"{saved.id}",'
-        f'"sequence":{NOW},"parents":[],"descent":[],"source":null'
-    )
-    checkpoint = (
-        '{"ref":"\\u00e9@7","parent":null,"run":"\\u00e9","step":7,"tags":["prod"],'
-        f'{facts},"ancestor_ids":[],"thinned":[],"warnings":[]}}'
-    )
-    event = f'"run":"\\u00e9","step":7,"time":{created},"actor":null,"details":'
-    body = f"""\
-"number":1,"records":{{
-"event/000000000001":{{"id":1,"kind":"saved",{event}{{}},"checkpoint":{checkpoint},"run_id":"{run}"}},
-"event/000000000002":{{"id":2,"kind":"tagged",{event}{{"tag":"prod","from":null,"to":7}},\
-"checkpoint":{checkpoint},"run_id":"{run}"}},
-"manifest/{id}":{{"rows":{rows},"uses":{{"{pack}":[0,3]}},"digest":"{digest}","patchable":false,\
-"count":1}},
-"pack/{pack}":{{"file":"{key}","size":{len(data)},"kept":[0,{3 + size}],\
-"stamp":"{directory.files.stat(key).stamp}","checked":{NOW},"uses":[0,1,{3 + size},-1]}},
-"run/\\u00e9":{{"id":"{run}","tags":{{"prod":7}},"contenders":null,"last_event":2,\
-"count":1,"nbytes":3,"highest":7,"latest":{{"step":7,\
-"sequence":{NOW},"created":{created},{metrics},"manifest":"{id}","descent":[]}},\
-"subtotal":null,"stored":3,"counted":0,"best":{{}}}},
-"step/{run}/0000000000000000007":{{"step":7,{facts},"manifest":"{id}"}}}}}}
-"""
-    assert directory.files.keys("log") == ["log/000000000001.json"]
-    entry = directory.files.get("log/000000000001.json").decode()
-    assert entry[76:].splitlines() == body.splitlines()
-    assert entry[:76] == f'{{"hash":"{blake3(body.encode()).hexdigest()}",\n'
-    assert directory.files.get("treevault.json") == b'{"format": 2, "id": "%032x"}\n' % 1
+    marker = json.loads(directory.files.get("treevault.json"))
+    log = f"{2:032x}"
+    assert marker == {"format": 3, "id": f"{1:032x}", "log": log}
+    assert directory.log_files() == [
+        f"log/{log}/000000000001.entry",
+        f"log/{log}/000000000001.snapshot",
+        f"log/{log}/000000000002.entry",
+    ]
+    first = directory.files.get(f"log/{log}/000000000001.snapshot")
+    assert directory.files.get(f"log/{log}/000000000001.entry") == 2 * first
+    entry = directory.files.get(f"log/{log}/000000000002.entry")
+    magic, length, digest = struct.unpack_from("<4sI16s", entry)
+    frame, packed = entry[: 24 + length], entry[24 : 24 + length]
+    assert (magic, digest, entry) == (b"TVL3", blake3(packed).digest(16), 2 * frame + first)
+
+    header, keys, *values = map(json.loads, zstandard.decompress(packed).split(b"\n"))
+    assert header == {
+        "number": 2,
+        "previous": first[8:16].hex(),
+        "nonce": header["nonce"],
+        "head": {"event": 2, "stored": len(data)},
+        "pieces": None,
+    }
+    records = dict(zip(keys, values, strict=True))
+    rows, run = [[size, own, pack, 3, size]], records["run/é"]["id"]
+    id = blake3(json.dumps(rows, separators=(",", ":")).encode()).hexdigest(16)
+    hints = sorted([abc[:12], own[:12]])
+    assert keys == [
+        "event/000000000001",
+        "event/000000000002",
+        *(f"hint/{hint}" for hint in hints),
+        f"manifest/{id}",
+        f"pack/{pack}",
+        f"receipt/021916/{upload}",
+        "run/é",
+        f"step/{run}/0000000000000000007",
+        f"uncounted/{id}",
+    ]
+    assert records[f"manifest/{id}"] == {
+        "rows": rows,
+        "uses": {pack: [0, 3]},
+        "digest": blake3((outline + abc).encode()).hexdigest(),
+        "patchable": False,
+        "count": 1,
+    }
+    assert records[f"pack/{pack}"] == {
+        "file": key,
+        "size": len(data),
+        "kept": [0, 3 + size],
+        "stamp": directory.files.stat(key).stamp,
+        "checked": NOW,
+        "uses": [],
+        "hints": " ".join(hints),
+    }
+    assert records["run/é"]["tags"] == {"prod": 7}
+    assert records[f"step/{run}/0000000000000000007"] == {
+        "step": 7,
+        "metrics": {"loss": {"$float": "nan"}},
+        "meta": {},
+        "created": "2030-01-02T00:00:00+00:00",
+        "nbytes": 3,
+        "new_bytes": 3,
+        "id": saved.id,
+        "sequence": NOW,
+        "parents": [],
+        "descent": [],
+        "source": None,
+        "manifest": id,
+    }
 
 
 def test_a_compressed_chunk_is_a_header_and_one_frame_for_each_plane(directory):

@@ -17,16 +17,14 @@ from contextlib import closing
 import ml_dtypes
 import numpy as np
 import pytest
-import sqlalchemy
 
 import treevault
 from tests.storage.faults import Disk, operations, write_image
 from treevault_schemas.chunks.chunk import hash_of
-from treevault_schemas.errors import Damaged, Forbidden, RepositoryError
+from treevault_schemas.errors import Damaged, RepositoryError, StorageFull
 from treevault_schemas.runs.retention import Retention
 from treevault_schemas.tree.types import Description
 from treevault_storage.backends import open_backend
-from treevault_storage.upkeep import format1
 
 FIXTURE = pathlib.Path(__file__).with_name("format1")
 
@@ -108,6 +106,7 @@ def test_it_opens_with_all_its_values_and_no_array_is_copied(copy, lost):
     blobs = blobs_in(copy)
     if lost:
         (copy / lost).unlink()
+    if lost == "treevault.json":
         with pytest.raises(RepositoryError, match="treevault recover"):
             treevault.open(copy)
         assert treevault.recover(copy).checkpoints == 4
@@ -121,7 +120,7 @@ def test_it_opens_with_all_its_values_and_no_array_is_copied(copy, lost):
         assert vault.save("other", compressed_tree()).new_bytes == 0
         before = vault.inspect("plain@100").checkpoint
         assert vault.save("plain", plain_tree(), step=100).id == before.id
-    assert json.loads((copy / "treevault.json").read_text())["format"] == 2
+    assert json.loads((copy / "treevault.json").read_text())["format"] == 3
     assert not [*copy.glob("manifests/*"), *copy.glob("runs/*"), *copy.glob("types/*")]
 
 
@@ -143,6 +142,7 @@ def test_its_blobs_go_with_their_checkpoints_and_are_mended_like_packs(copy):
 def test_many_may_upgrade_it_at_once(copy):
     with ThreadPoolExecutor(6) as pool:
         vaults = list(pool.map(treevault.open, [copy] * 6))
+        assert sorted(pool.map(lambda v: v.save("new", 1).step, vaults)) == list(range(6))
     for vault in vaults:
         with vault:
             check_values(vault)
@@ -176,7 +176,7 @@ def test_an_unfinished_save_does_not_replace_the_checkpoint_at_its_step(copy):
         check_values(vault)
 
 
-@pytest.mark.parametrize(("call", "allowed"), [("pwrite", 0), ("pwrite", 3), ("unlink", 3)])
+@pytest.mark.parametrize(("call", "allowed"), [("pwrite", n) for n in (0, 3, 6, 8, 20)])
 def test_it_loads_on_a_disk_that_is_too_full_for_the_upgrade(copy, call, allowed):
     counter = itertools.count()
 
@@ -187,8 +187,10 @@ def test_it_loads_on_a_disk_that_is_too_full_for_the_upgrade(copy, call, allowed
 
     with operations(full), treevault.open(copy) as vault:
         check_values(vault)
-        with pytest.raises(Forbidden, match=r"could not be upgraded.*No space left"):
+        with pytest.raises(StorageFull, match="No space left"):
             vault.save("new", 1)
+    with closing(sqlite3.connect(copy / "catalog.sqlite")) as old:
+        assert old.execute("SELECT count(*) FROM checkpoints").fetchall() == [(4,)]
     with treevault.open(copy) as vault:
         check_values(vault)
         vault.save("new", 1)
@@ -202,13 +204,14 @@ def test_a_checkpoint_with_a_damaged_manifest_is_damaged_and_not_absent(copy):
         with pytest.raises(Damaged, match="manifest of sharded@0"):
             vault.load("sharded")
         vault.gc()
-        assert "damaged/" in vault.verify().problems[0] and blobs_in(copy) == blobs
+        assert manifest.name in vault.verify().problems[0] and blobs_in(copy) == blobs
 
 
 def test_a_process_of_the_old_release_is_told_to_upgrade(copy):
     with closing(sqlite3.connect(copy / "catalog.sqlite")) as old:
         assert old.execute("SELECT count(*) FROM checkpoints").fetchall() == [(4,)]
-        treevault.open(copy).close()
+        with treevault.open(copy) as vault:
+            vault.save("new", 1)
         for sql in ("SELECT step FROM checkpoints", "INSERT INTO holds VALUES ('a', 1, NULL)"):
             with pytest.raises(sqlite3.OperationalError, match="upgrade treevault"):
                 old.execute(sql)
@@ -222,14 +225,14 @@ def test_the_upgrade_survives_a_crash_at_any_operation(tmp_path, power_cut):
     images = {}
 
     def around(name, args, do):
-        if name not in ("SELECT", "stat", "scandir"):
+        if name not in ("stat", "scandir"):
             for names in {True, not power_cut}:
                 image = disk.image(lambda: names, lambda: not power_cut)  # noqa: B023
                 images[tuple(image.items())] = None
         return disk.synced(args[0]) if name == "fsync" else do()
 
-    with closing(Disk(top)) as disk, operations(around):
-        treevault.open(top / "vault").close()
+    with closing(Disk(top)) as disk, operations(around), treevault.open(top / "vault") as vault:
+        vault.set_retention("new", keep_last=1)
     print("images:", len(images))
     assert len(images) > 10
     for image in images:
@@ -237,38 +240,24 @@ def test_the_upgrade_survives_a_crash_at_any_operation(tmp_path, power_cut):
         write_image(dict(image), top)
         with treevault.open(top / "vault") as vault:
             check_values(vault)
+            vault.save("new", 1)
+            check_values(vault)
 
 
 @pytest.mark.slow
-def test_it_opens_on_s3_with_postgresql(copy, seaweed, postgres, monkeypatch):
-    location, catalog = seaweed.location(), postgres.database()
-    bucket, tables = open_backend(location), sqlalchemy.MetaData()
+def test_it_opens_on_s3_without_its_database(copy, seaweed):
+    bucket = open_backend(location := seaweed.location())
     for path in copy.rglob("*"):
         if path.is_file() and path.name != "catalog.sqlite":
-            bucket.put(path.relative_to(copy).as_posix(), path.read_bytes())
-    source = sqlalchemy.create_engine(f"sqlite:///{copy}/catalog.sqlite")
-    old = sqlalchemy.create_engine(catalog.replace("postgresql:", "postgresql+psycopg:"))
-    tables.reflect(source)
-    tables.tables["checkpoints"].c.score.type = sqlalchemy.Double()  # SQLite's own name is DOUBLE.
-    with source.connect() as reading, old.begin() as writing:
-        tables.create_all(writing)
-        for table in tables.tables.values():
-            for row in reading.execute(table.select()).mappings():
-                writing.execute(table.insert().values(**row))
-        writing.execute(tables.tables["repository"].update().values(location=json.dumps(location)))
-
-    def rebuild(tx, *args, **options):
-        """A large bucket takes longer to look through than a transaction may usually stand idle."""
-        limit = tx.connection.exec_driver_sql("SHOW idle_in_transaction_session_timeout").scalar()
-        assert limit == "0"
-        return real(tx, *args, **options)
-
-    real = format1.rebuild
-    monkeypatch.setattr(format1, "rebuild", rebuild)
-    with treevault.open(location, catalog=catalog) as vault:
+            bucket.add(path.relative_to(copy).as_posix(), path.read_bytes())
+    with treevault.open(location) as vault:
         check_values(vault)
         assert vault.save("other", compressed_tree()).new_bytes == 0
-    for sql in ("SELECT step FROM checkpoints", "INSERT INTO holds VALUES ('a', 1, NULL)"):
-        with pytest.raises(sqlalchemy.exc.DBAPIError, match="upgrade treevault"), old.begin() as tx:
-            tx.exec_driver_sql(sql)
-    source.dispose(), old.dispose()
+        check_values(vault)
+
+
+def test_reading_changes_nothing(copy):
+    before = {path: path.is_file() and path.read_bytes() for path in copy.rglob("*")}
+    with treevault.open(copy) as vault:
+        check_values(vault)
+    assert {path: path.is_file() and path.read_bytes() for path in copy.rglob("*")} == before

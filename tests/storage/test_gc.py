@@ -5,6 +5,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
@@ -21,15 +22,16 @@ from tests.storage.places import (
     save,
     send,
     steps,
+    stored,
 )
 from treevault_schemas.errors import Forbidden, MissingChunks, NotFound, StorageFull, Unavailable
 from treevault_schemas.runs.refs import Ref
 from treevault_schemas.runs.reports import Collected
 from treevault_schemas.store import HOLD_SECONDS
-from treevault_storage.packs.admission import Admission
-from treevault_storage.packs.files import Packs
+from treevault_storage.maintenance import compaction, scheduler
 from treevault_storage.packs.manifests import Manifests
-from treevault_storage.upkeep import housekeeping, sweeper
+from treevault_storage.packs.reader import Packs
+from treevault_storage.upload import LocalUpload
 
 A = {"shared": large(0), "own": large(1)}
 B = {"shared": large(0), "own": large(2)}
@@ -58,7 +60,7 @@ def test_gc_frees_exactly_what_nothing_uses(place, repository):
     assert collected == Collected(2, before - place.pack_bytes())
     assert repository.gc() == Collected(0, 0)
     assert (place.large_chunks(), load(place.open(), "b")) == (hashes_of(B), B)
-    assert repository.summary().stored_bytes == place.pack_bytes()
+    assert stored(repository) == place.pack_bytes()
     assert save(repository, "c", A).new_bytes == len(A["own"])
 
 
@@ -155,8 +157,8 @@ def test_space_comes_back_within_a_minute_or_by_close(place, repository, sweep_d
 
 
 def test_the_background_thread_frees_an_abandoned_upload(place, sweep_due, monkeypatch):
-    monkeypatch.setattr(sweeper, "sweep_due", sweep_due)
-    monkeypatch.setattr(sweeper, "SOON_SECONDS", 0)
+    monkeypatch.setattr(scheduler, "sweep_due", sweep_due)
+    monkeypatch.setattr(scheduler, "SOON_SECONDS", 0)
     repository, upload = place.open(), new_id()
     send(repository, upload, A)
     assert place.packs()
@@ -181,14 +183,14 @@ Repository(sys.argv[1]).delete([Ref("r")], trash=False)
 def test_a_script_s_last_background_save_commits_however_many_packs_it_has(directory):
     script = """
 import sys, threading, treevault
-from treevault_storage.packs.admission import Admission
+from treevault_storage.packs.commit_checks import CommitChecks
 
 vault, tree = treevault.open(sys.argv[1]), {}
 for n in range(20):
     tree[str(n)] = bytes([n]) * 70_000
     vault.save("r", tree)
-check = Admission.check
-Admission.check = lambda *args: (threading.main_thread().join(), check(*args))
+check = CommitChecks.check
+CommitChecks.check = lambda *args: (threading.main_thread().join(), check(*args))
 vault.save_async("r", tree, step=99)
 """
     subprocess.run([sys.executable, "-c", script, directory.location], check=True)
@@ -196,7 +198,7 @@ vault.save_async("r", tree, step=99)
 
 
 def test_the_log_stays_short_and_still_has_everything(place, repository, monkeypatch):
-    monkeypatch.setattr(housekeeping, "ENTRIES_PER_SNAPSHOT", 4)
+    monkeypatch.setattr(compaction, "ENTRIES_PER_SNAPSHOT", 4)
     repository.set_retention("r", {"keep_last": 2})
     for step in range(20):
         save(repository, "r", {"w": b"%d" % step}, inline=True)
@@ -206,11 +208,11 @@ def test_the_log_stays_short_and_still_has_everything(place, repository, monkeyp
 
 
 def test_a_sweep_frees_space_though_a_snapshot_finds_none(place, repository, monkeypatch):
-    def refuse():
+    def refuse(log):
         raise StorageFull("No space left on device")
 
-    monkeypatch.setattr(housekeeping, "ENTRIES_PER_SNAPSHOT", 1)
-    monkeypatch.setattr(repository._ledger, "snapshot", refuse)
+    monkeypatch.setattr(compaction, "ENTRIES_PER_SNAPSHOT", 1)
+    monkeypatch.setattr(compaction, "snapshot", refuse)
     save(repository, "a", A), delete(repository, "a", trash=False)
     repository._housekeeping.sweep()
     assert not place.packs()
@@ -220,7 +222,7 @@ def test_where_deletes_are_denied_sweeps_do_not_grow_the_log(place, repository, 
     def deny(backend, keys):
         raise Forbidden("AccessDenied")
 
-    monkeypatch.setattr(housekeeping, "ENTRIES_PER_SNAPSHOT", 3)
+    monkeypatch.setattr(compaction, "ENTRIES_PER_SNAPSHOT", 3)
     monkeypatch.setattr(type(place.files), "remove", deny)
     save(repository, "a", A), save(repository, "b", B), delete(repository, "a", trash=False)
     repository._housekeeping.sweep()
@@ -280,16 +282,15 @@ def test_a_load_that_a_delete_overtakes_before_its_manifest_is_read_leaves_nothi
     assert not place.packs()
 
 
-@pytest.mark.parametrize("when", ["before", "after"])
 @pytest.mark.parametrize("inline", [False, True])
 def test_a_save_that_stalls_past_its_upload_never_commits_what_gc_took(
-    place, repository, clock, monkeypatch, inline, when
+    place, repository, clock, monkeypatch, inline
 ):
     def stall():
         clock.ahead += EXPIRY
         assert place.open().gc().blobs > 0
 
-    once(monkeypatch, Admission, "check", **{when: stall})
+    once(monkeypatch, LocalUpload, "_store_manifest", after=stall)
     if inline:  # It still has its bytes, and writes them again.
         save(repository, "r", A, inline=True)
         assert load(repository, "r") == A
@@ -302,7 +303,10 @@ def test_a_save_that_stalls_past_its_upload_never_commits_what_gc_took(
 def test_a_small_save_whose_reused_chunk_gc_takes_writes_it_again(place, repository, monkeypatch):
     save(repository, "old", A)
     once(
-        monkeypatch, Admission, "check", after=lambda: (delete(repository, "old"), repository.gc())
+        monkeypatch,
+        LocalUpload,
+        "_store_manifest",
+        after=lambda: (delete(repository, "old"), repository.gc()),
     )
     assert save(repository, "r", A, inline=True).new_bytes == 2 * len(A["own"])
     assert load(repository, "r") == A
@@ -355,3 +359,34 @@ def test_gc_beside_saves_loads_and_deletes_never_takes_a_needed_chunk(place):
         assert sum(collector.result() for collector in collectors) > 0
     repositories[0].gc()
     assert (place.packs(), steps(repositories[0], "r0")) == ([], [])
+
+
+@pytest.mark.parametrize("days", [-8, 8])
+def test_ages_go_by_the_stores_clock_and_not_by_a_machines(place, repository, monkeypatch, days):
+    def with_wrong_clock(act):
+        with monkeypatch.context() as patch:
+            wrong = SimpleNamespace(time_ns=lambda: time.time_ns() + days * 86400 * 10**9)
+            patch.setattr("treevault_storage.clock.time", wrong)
+            act(other := place.open())
+            other.close()
+
+    save(repository, "r", A), save(repository, "s", A)
+    content = send(repository, upload := new_id(), B)
+    delete(repository, "r")
+    with_wrong_clock(lambda other: delete(other, "s"))
+    repository._housekeeping.sweep()
+    assert [deletion.run for deletion in repository.trash()] == ["r", "s"]
+    assert commit(repository, upload, content, "b").step == 0
+
+
+def test_a_process_that_only_reads_removes_and_writes_nothing(place, repository, clock):
+    save(repository, "r", A), save(repository, "kept", B), delete(repository, "r")
+    repository.close()
+    before = place.packs(), place.log_files()
+    clock.ahead += 8 * 86400
+    (reader := place.open()).runs(), reader.trash(), load(reader, "kept")
+    reader.close()
+    assert (place.packs(), place.log_files()) == before and not place.files.keys("holds")
+    save(writer := place.open(), "kept", B)
+    writer.close()
+    assert place.large_chunks() == hashes_of(B)

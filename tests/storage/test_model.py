@@ -18,7 +18,7 @@ from treevault_schemas.json.dataclasses import encode
 from treevault_schemas.runs.listing import Search
 from treevault_schemas.runs.refs import Ref
 from treevault_schemas.runs.retention import Retention
-from treevault_storage.upkeep.recover import recover
+from treevault_storage.recover import recover
 
 RUNS, STEPS, TAGS = st.sampled_from("aab"), st.integers(0, 4), st.sampled_from("xy")
 TREES = st.builds(
@@ -297,12 +297,11 @@ class Machine(RuleBasedStateMachine):
         assert self.place.large_chunks() == hashes_of(*trees, *(tree for *_, tree in self.leases))
         assert self.repository.verify().ok
 
-    @rule(lose_catalog=st.booleans())
-    def reopen(self, lose_catalog):
+    @rule(recovering=st.booleans())
+    def reopen(self, recovering):
         self.place.close()
-        if lose_catalog:
-            self.place.lose_catalog()
-            recover(self.place.location, self.place.catalog)
+        if recovering:
+            recover(self.place.location)
             self.leases = []
         self.repository = self.place.open()
 

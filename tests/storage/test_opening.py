@@ -1,30 +1,22 @@
 import os
 import shutil
-import sqlite3
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from pathlib import Path
 
 import pytest
 
+import treevault
 from tests.storage.places import contents, delete, load, save
 from treevault_schemas.errors import InvalidInput, RepositoryError
+from treevault_storage.maintenance.destroy import destroy
+from treevault_storage.recover import recover
 from treevault_storage.repository import Repository
-from treevault_storage.upkeep.recover import recover
 
 TREE = {"w": b"weights"}
 
 
 def snapshot(root):
     return {path: path.is_file() and path.read_bytes() for path in Path(root).rglob("*")}
-
-
-def test_sqlite_uses_a_rollback_journal_and_syncs_all_it_can(directory):
-    def pragmas(tx):
-        names = ("journal_mode", "synchronous")
-        return [tx.connection.exec_driver_sql(f"PRAGMA {name}").scalar() for name in names]
-
-    assert directory.open()._ledger.catalog.read(pragmas) == ["persist", 3]
 
 
 def test_every_file_follows_the_umask_so_that_a_group_can_share_a_directory(directory):
@@ -60,22 +52,12 @@ def test_many_may_create_one_repository_at_once(place):
 def test_a_newer_format_is_refused_untouched(directory):
     save(directory.open(), "r", TREE)
     directory.close()
-    directory.files.put("treevault.json", b'{"format": 3}')
+    directory.put("treevault.json", b'{"format": 4}')
     before = snapshot(directory.location)
     for use in (Repository, recover):
-        with pytest.raises(RepositoryError, match=r"format 3.*upgrade"):
+        with pytest.raises(RepositoryError, match=r"format 4.*upgrade"):
             use(directory.location)
     assert snapshot(directory.location) == before
-
-
-def test_a_catalog_of_another_release_is_refused_until_it_is_rebuilt(place, repository):
-    save(repository, "r", TREE)
-    sql = "UPDATE treevault_version SET version_num = '0003'"
-    repository._ledger.catalog.write(lambda tx: tx.command(sql))
-    with pytest.raises(RepositoryError, match=r"another release.*treevault recover"):
-        place.open()
-    recover(place.location, place.catalog)
-    assert load(place.open(), "r") == TREE
 
 
 def test_other_files_in_the_directory_are_never_touched(directory):
@@ -94,7 +76,7 @@ def test_other_files_in_the_directory_are_never_touched(directory):
     repository = directory.open()
     save(repository, "r", TREE, tags=("x",))
     delete(repository, "r", force=True)
-    directory.lose_catalog()
+    directory.close()
     assert recover(directory.location).damaged == 0
     repository = directory.open()
     repository.gc()
@@ -103,12 +85,11 @@ def test_other_files_in_the_directory_are_never_touched(directory):
 
 
 @pytest.mark.parametrize(
-    "name", ["catalog.sqlite", "treevault.json", f"blobs/aa/{'a' * 64}", f"packs/{'a' * 48}"]
+    "name", ["log/000000000001.json", "treevault.json", f"blobs/aa/{'a' * 64}", f"packs/{'a' * 48}"]
 )
 def test_a_directory_whose_files_have_our_names_is_refused_untouched(tmp_path, name):
     (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-    with closing(sqlite3.connect(tmp_path / name)) as theirs:
-        theirs.execute("CREATE TABLE books (title)")
+    (tmp_path / name).write_text("mine")
     before = snapshot(tmp_path)
     with pytest.raises(RepositoryError):
         Repository(tmp_path)
@@ -119,61 +100,6 @@ def test_without_create_nothing_is_made(tmp_path):
     with pytest.raises(RepositoryError, match="no repository at"):
         Repository(tmp_path / "typo", create=False)
     assert not snapshot(tmp_path)
-
-
-def test_a_catalog_of_another_repository_is_refused(new_place, tmp_path):
-    mine, other, unborn = new_place(), new_place(), new_place()
-    save(mine.open(), "r", TREE)
-    other.open()
-    theirs = other.catalog or f"sqlite:///{other.location}/catalog.sqlite"
-    for use, place in [(Repository, mine), (recover, mine), (Repository, unborn)]:
-        with pytest.raises(RepositoryError, match="belongs to another repository"):
-            use(place.location, theirs)
-    assert load(mine.open(), "r") == TREE
-
-
-@pytest.mark.parametrize("in_its_place", [False, True])
-def test_a_restored_copy_cannot_take_over_the_catalog_of_production(tmp_path, in_its_place):
-    production, drill, aside = (tmp_path / name for name in ("production", "drill", "aside"))
-    catalog = f"sqlite:///{tmp_path}/catalog.db"
-    with Repository(production, catalog) as repository:
-        save(repository, "r", TREE, 1, tags=("prod",))
-        shutil.copytree(production, drill)
-        save(repository, "r", {"w": b"new"}, 2, tags=("prod",))
-        save(repository, "r", {"w": b"newer"}, 3)
-        before = contents(repository)
-    if in_its_place:  # As on another machine, under the same path.
-        production.rename(aside), (drill := drill.rename(production))
-    with pytest.raises(RepositoryError, match=r"another repository|ahead of the files"):
-        Repository(drill, catalog)
-    with pytest.raises(RepositoryError, match="empty database"):
-        recover(drill, catalog)
-    assert recover(drill, f"sqlite:///{tmp_path}/empty.db").checkpoints == 1
-    if in_its_place:
-        drill.rename(tmp_path / "drill"), aside.rename(production)
-    with Repository(production, catalog) as repository:
-        assert contents(repository) == before
-
-
-def test_a_directory_is_known_to_its_catalog_under_another_path(tmp_path):
-    catalog = f"sqlite:///{tmp_path}/catalog.db"
-    with Repository(tmp_path / "vault", catalog) as repository:
-        save(repository, "r", TREE)
-    (tmp_path / "mount").symlink_to(tmp_path / "vault")
-    with Repository(tmp_path / "mount", catalog) as repository:
-        assert load(repository, "r") == TREE
-
-
-def test_namespaces_share_a_database_and_nothing_else(new_place, tmp_path):
-    first, second = new_place(), new_place()
-    first.catalog = second.catalog = first.catalog or f"sqlite:///{tmp_path}/shared.db"
-    one, two = first.open(namespace="one"), second.open(namespace="two")
-    save(one, "r", TREE)
-    assert (contents(two), save(two, "s", TREE).new_bytes) == ({}, len(TREE["w"]))
-    recover(first.location, first.catalog)
-    first.open().destroy()
-    assert not first.packs() and first.files.get("treevault.json") is None
-    assert list(contents(second.open())) == ["s@0"]
 
 
 def test_a_directory_can_be_moved_and_named_anything(tmp_path):
@@ -187,21 +113,51 @@ def test_a_directory_can_be_moved_and_named_anything(tmp_path):
         repository.runs()
 
 
-@pytest.mark.parametrize(
-    ("location", "catalog", "message"),
-    [
-        ("ftp://bucket", None, "s3://"),
-        ("", None, "a directory or"),
-        ("vault", "mysql://me:hunter2@127.0.0.1/db", "a catalog is postgresql://"),
-        ("vault", "postgresql://me:a@hunter2@127.0.0.1/db", "%40"),
-        ("vault", "password=hunter2", "a catalog is postgresql://"),
-    ],
-)
-def test_a_malformed_location_or_catalog_is_refused(
-    tmp_path, monkeypatch, location, catalog, message
-):
+@pytest.mark.parametrize(("location", "message"), [("ftp://b", "s3://"), ("", "a directory or")])
+def test_a_malformed_location_is_refused(tmp_path, monkeypatch, location, message):
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(InvalidInput, match=message) as caught:
-        Repository(location, catalog)
-    assert "hunter2" not in str(caught.value)
+    with pytest.raises(InvalidInput, match=message):
+        Repository(location)
     assert not snapshot(tmp_path)
+
+
+def test_reading_where_there_is_no_vault_makes_nothing_and_warns_once(tmp_path, caplog):
+    with treevault.open(typo := tmp_path / "typo") as vault:
+        assert vault.runs() == []
+        for call in (vault.load, vault.delete_run, vault.inspect):
+            with pytest.raises(treevault.NotFound):
+                call("gpt2")
+        assert vault.gc().blobs == 0 and vault.verify().ok
+    assert not snapshot(tmp_path)
+    assert [(r.levelname, str(typo) in r.message) for r in caplog.records] == [("WARNING", True)]
+
+
+def test_a_first_save_gives_no_warning_and_an_earlier_reader_sees_it(place, caplog):
+    reader = place.open()
+    save(place.open(), "r", TREE)
+    assert load(reader, "r") == TREE and not caplog.records
+
+
+def test_a_process_cannot_write_into_a_vault_that_was_made_anew_in_its_place(directory):
+    save(stale := directory.open(), "old", TREE)
+    shutil.rmtree(directory.location)
+    save(directory.open(), "new", TREE)
+    with pytest.raises(RepositoryError, match="is gone"):
+        save(stale, "old", TREE, inline=True)
+    assert list(contents(directory.open())) == ["new@0"] and directory.open().verify().ok
+
+
+def test_destroying_leaves_only_other_files(place, repository):
+    save(repository, "r", TREE), repository.gc()
+    place.put("notes.txt", b"mine")
+    repository.close(), destroy(place.files)
+    assert not (place.packs() or place.log_files() or place.files.get("treevault.json"))
+    assert place.files.get("notes.txt") == b"mine"
+
+
+def test_a_store_that_ignores_conditional_writes_is_refused_by_name(place, monkeypatch):
+    add = type(place.files).add
+    monkeypatch.setattr(type(place.files), "add", lambda *args: add(*args) or True)
+    with pytest.raises(RepositoryError, match=f"{place.location} ignores conditional writes"):
+        save(place.open(), "r", TREE)
+    assert not (place.log_files() or place.files.get("treevault.json"))

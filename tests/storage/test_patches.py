@@ -10,7 +10,6 @@ from treevault_schemas.chunks.chunk import MAX_PATCHES, SMALL_LEAF, Span
 from treevault_schemas.chunks.encodings import apply_patches, make_patch
 from treevault_schemas.errors import Damaged
 from treevault_schemas.runs.refs import parse_ref
-from treevault_storage.upkeep.recover import recover
 
 SIZE = 400_000
 
@@ -88,7 +87,7 @@ def test_a_run_is_patches_between_whole_copies(place, repository):
     trees = list(drifting(MAX_PATCHES + 2))
     sizes = [save(repository, "r", tree).new_bytes for tree in trees]
     assert sum(size > SIZE / 50 for size in sizes) == 2
-    place.lose_catalog(), recover(place.location, place.catalog)
+    place.close()
     repository = place.open()
     assert [load(repository, f"r@{step}") for step in range(len(trees))] == trees
     assert save(repository, "r", trees[-1]).new_bytes == 0

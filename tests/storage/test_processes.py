@@ -33,12 +33,9 @@ def check_work(place, workers):
     assert sorted(set(place.large_chunks())) == hashes_of(*(tree for tree, _ in found.values()))
 
 
-@pytest.mark.parametrize("catalog", ["sqlite", pytest.param("postgresql", marks=pytest.mark.slow)])
 @pytest.mark.slow
-def test_eight_processes_share_a_directory_forked_ones_included(directory, request, catalog):
-    if catalog == "postgresql":
-        directory.catalog = request.getfixturevalue("postgres").database()
-    where = [directory.location, directory.catalog or ""]
+def test_eight_processes_share_a_directory_forked_ones_included(directory):
+    where = [directory.location]
     run_all([*PROGRAM, "forking", *where, *range(7)], [*PROGRAM, "alone", *where, 7])
     check_work(directory, 8)
 
@@ -48,8 +45,8 @@ def test_eight_processes_share_a_directory_forked_ones_included(directory, reque
 def test_replicas_share_a_bucket_and_a_fork_is_refused_and_does_not_hang(new_place):
     place, other = new_place(), new_place()
     run_all(
-        *([*PROGRAM, "alone", place.location, place.catalog, n] for n in range(2)),
-        [*PROGRAM, "forking_s3", other.location, other.catalog],
+        *([*PROGRAM, "alone", place.location, n] for n in range(2)),
+        [*PROGRAM, "forking_s3", other.location],
     )
     check_work(place, 2)
 
@@ -65,6 +62,18 @@ def with_mount(mount, path, program):
 
 def test_a_full_file_system_keeps_its_checkpoints_and_a_delete_frees_space(tmp_path):
     with_mount("-t tmpfs -o size=8m small", tmp_path, "fill")
+
+
+def test_deleting_frees_space_again_and_again_though_another_program_takes_it(tmp_path):
+    with_mount("-t tmpfs -o size=8m small", tmp_path, "delete_again_and_again")
+
+
+def test_deleting_frees_inodes_again_and_again(tmp_path):
+    with_mount("-t tmpfs -o size=8m,nr_inodes=90 small", tmp_path, "out_of_inodes")
+
+
+def test_a_full_disk_purges_the_oldest_deletions_and_only_for_a_save_that_then_fits(tmp_path):
+    with_mount("-t tmpfs -o size=8m small", tmp_path, "trash_makes_room")
 
 
 def test_format_1_reads_on_a_read_only_file_system(tmp_path):

@@ -10,7 +10,6 @@ import typer
 from treevault_app import display
 from treevault_app.cli.options import (
     AsJson,
-    Catalog,
     Force,
     Location,
     Metrics,
@@ -46,13 +45,12 @@ def diff(
         bool, typer.Option("--layers", help="Show how far each layer moved, largest first.")
     ] = False,
     vault: Location,
-    catalog: Catalog = None,
     json: AsJson = False,
 ) -> None:
     """Show what differs between two checkpoints, and by how much."""
     from treevault.analysis import to_json
 
-    with open_vault(vault, catalog) as opened, waiting(_ON_SERVER, is_url(vault)):
+    with open_vault(vault) as opened, waiting(_ON_SERVER, is_url(vault)):
         found = opened.diff(a, b, path=path, path_b=path_b, layers=layers)
     if json:
         return print_json(to_json(found))
@@ -70,13 +68,12 @@ def stats(
     *,
     path: Subtree = "",
     vault: Location,
-    catalog: Catalog = None,
     json: AsJson = False,
 ) -> None:
     """Show each leaf's range, mean, histogram, NaNs and Infs."""
     from treevault.analysis import to_json
 
-    with open_vault(vault, catalog) as opened, waiting(_ON_SERVER, is_url(vault)):
+    with open_vault(vault) as opened, waiting(_ON_SERVER, is_url(vault)):
         leaves = opened.stats(ref, path=path)
     print_json(to_json(leaves)) if json else _print_stats(leaves)
 
@@ -92,13 +89,12 @@ def nonfinite(
     ] = None,
     path: Subtree = "",
     vault: Location,
-    catalog: Catalog = None,
     json: AsJson = False,
 ) -> None:
     """Find a run's first leaves and first metrics with a NaN or an Inf."""
     from treevault.analysis import to_json
 
-    with open_vault(vault, catalog) as opened, waiting(_ON_SERVER, is_url(vault)):
+    with open_vault(vault) as opened, waiting(_ON_SERVER, is_url(vault)):
         found = opened.first_nonfinite(run, strict=strict, after=after, path=path)
     if json:
         return print_json(to_json(found))
@@ -132,7 +128,6 @@ def average(
     overwrite: Overwrite = False,
     force: Force = False,
     vault: Location,
-    catalog: Catalog = None,
     json: AsJson = False,
 ) -> None:
     """Save the mean of several checkpoints as a new one.
@@ -140,7 +135,7 @@ def average(
     Floating-point arrays are averaged. Counters and plain values come from the last REF.
     """
     metrics = parse_metrics(metric)
-    with open_vault(vault, catalog) as opened, waiting(_ON_SERVER, is_url(vault)):
+    with open_vault(vault) as opened, waiting(_ON_SERVER, is_url(vault)):
         saved = opened.average(
             refs,
             to,

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from treevault_app import display
-from treevault_app.cli.options import AsJson, Catalog, Location, RefArgument, Subtree, open_vault
+from treevault_app.cli.options import AsJson, Location, RefArgument, Subtree, open_vault
 from treevault_app.cli.output import Styled, print_json, print_table, say
 from treevault_schemas.json.dataclasses import encode
 
@@ -25,13 +25,12 @@ def ls(
     run: Annotated[str | None, typer.Argument(metavar="[RUN]", help="Left out: all runs.")] = None,
     *,
     vault: Location,
-    catalog: Catalog = None,
     json: AsJson = False,
 ) -> None:
     """List the runs, or the checkpoints of one."""
     from treevault_schemas.runs.refs import Ref, check_run
 
-    with open_vault(vault, catalog) as opened:
+    with open_vault(vault) as opened:
         if run is None:
             runs = opened.runs()
             return print_json(list(map(encode, runs))) if json else _print_runs(runs)
@@ -52,14 +51,13 @@ def show(
         typer.Option("--slice", metavar="INDEX", help="Print these values of the array at --path."),
     ] = None,
     vault: Location,
-    catalog: Catalog = None,
     json: AsJson = False,
 ) -> None:
     """Show a checkpoint's labels, descent, tree and files."""
     from treevault.analysis.outline import Outline
     from treevault_schemas.tree.paths import locate
 
-    with open_vault(vault, catalog) as opened:
+    with open_vault(vault) as opened:
         if index is not None:
             return _print_slice(opened.store, ref, path, index, json)
         inspection = opened.inspect(ref)

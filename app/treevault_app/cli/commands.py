@@ -22,7 +22,7 @@ from treevault_app.cli import (
     tokens,
     watch,
 )
-from treevault_app.cli.options import CATALOG_HELP, JSON_HELP, VAULT_HELP
+from treevault_app.cli.options import JSON_HELP, VAULT_HELP
 from treevault_app.display import printable
 from treevault_schemas.errors import InvalidInput, TreevaultError
 
@@ -90,9 +90,6 @@ def _root(
     vault: Annotated[
         str, typer.Option(envvar="TREEVAULT_URL", metavar="LOCATION", help=VAULT_HELP)
     ] = "checkpoints",
-    catalog: Annotated[
-        str | None, typer.Option(envvar="TREEVAULT_CATALOG", metavar="URL", help=CATALOG_HELP)
-    ] = None,
     json: Annotated[bool, typer.Option("--json", help=JSON_HELP)] = False,
     version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
 ) -> None:

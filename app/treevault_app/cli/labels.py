@@ -9,7 +9,6 @@ import typer
 from treevault_app import display
 from treevault_app.cli.options import (
     AsJson,
-    Catalog,
     Force,
     Location,
     Metrics,
@@ -39,7 +38,6 @@ def tag(
         typer.Option(metavar="STEP", help="Move it only from this step; none: only if it is new."),
     ] = None,
     vault: Location,
-    catalog: Catalog = None,
     json: AsJson = False,
 ) -> None:
     """Tag a checkpoint. A tag that the run has already moves."""
@@ -48,7 +46,7 @@ def tag(
         if not (expect.isdecimal() or expect.lower() == "none"):
             raise InvalidInput(f"--expect is a step or none, not {expect!r}")
         condition["expect"] = int(expect) if expect.isdecimal() else None
-    with open_vault(vault, catalog) as opened:
+    with open_vault(vault) as opened:
         tagged = opened.tag(ref, name, **condition)
     print_json(encode(tagged)) if json else say(f"{tagged.run}@{name} is {tagged.ref}")
 
@@ -58,11 +56,10 @@ def untag(
     name: TagArgument,
     *,
     vault: Location,
-    catalog: Catalog = None,
     json: AsJson = False,
 ) -> None:
     """Remove a tag, but not its checkpoint."""
-    with open_vault(vault, catalog) as opened:
+    with open_vault(vault) as opened:
         opened.untag(run, name)
     print_json({"run": run, "tag": name}) if json else say(f"Removed the tag {name} from {run}")
 
@@ -79,7 +76,6 @@ def label(
         list[str] | None, typer.Option(metavar="KEY", help="Remove this key of meta.")
     ] = None,
     vault: Location,
-    catalog: Catalog = None,
     json: AsJson = False,
 ) -> None:
     """Add metrics and meta to a checkpoint, or remove some."""
@@ -87,7 +83,7 @@ def label(
     notes = {**dict.fromkeys(drop_meta or ()), **parse_meta(meta)}
     if not (metrics or notes):
         raise InvalidInput("give a label, such as --metric mmlu=0.31 or --meta note=baseline")
-    with open_vault(vault, catalog) as opened:
+    with open_vault(vault) as opened:
         labelled = opened.label(ref, metrics=metrics, meta=notes)
     if json:
         return print_json(encode(labelled))
@@ -108,7 +104,6 @@ def add_files(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace files it has.")] = False,
     force: Force = False,
     vault: Location,
-    catalog: Catalog = None,
     json: AsJson = False,
 ) -> None:
     """Put more files beside a checkpoint's tree."""
@@ -120,7 +115,7 @@ def add_files(
         for name, file in found.items():
             if files.setdefault(name, file) != file:
                 raise InvalidInput(f"{files[name]} and {file} would both be called {name!r}")
-    with open_vault(vault, catalog) as opened:
+    with open_vault(vault) as opened:
         added = opened.add_files(ref, files, overwrite=overwrite, force=force)
     if json:
         return print_json(encode(added))

@@ -8,8 +8,7 @@ from typing import Annotated
 import typer
 
 from treevault_app import display
-from treevault_app.cli.move import SideCatalog
-from treevault_app.cli.options import AsJson, Catalog, Location, open_vault
+from treevault_app.cli.options import AsJson, Location, open_vault
 from treevault_app.cli.output import print_json, say, waiting
 from treevault_schemas.errors import Damaged, InvalidInput, RepositoryError
 from treevault_schemas.runs.refs import is_url
@@ -23,9 +22,7 @@ def verify(
     repair_from: Annotated[
         str | None, typer.Option(metavar="LOCATION", help="Mend the damage from this copy.")
     ] = None,
-    source_catalog: SideCatalog = None,
     vault: Location,
-    catalog: Catalog = None,
     json: AsJson = False,
 ) -> None:
     """Check every hash, and name what is damaged.
@@ -34,10 +31,8 @@ def verify(
     """
     token = os.environ.get("TREEVAULT_SOURCE_TOKEN")
     with (
-        open_vault(vault, catalog) as opened,
-        nullcontext()
-        if repair_from is None
-        else open_vault(repair_from, source_catalog, token=token) as backup,
+        open_vault(vault) as opened,
+        nullcontext() if repair_from is None else open_vault(repair_from, token=token) as backup,
         waiting("Verifying", shown=backup is None),
     ):
         found = opened.verify(full=not quick, repair_from=backup)
@@ -68,17 +63,17 @@ def verify(
         raise typer.Exit((Damaged if found.damage else RepositoryError).exit_code)
 
 
-def gc(*, vault: Location, catalog: Catalog = None, json: AsJson = False) -> None:
+def gc(*, vault: Location, json: AsJson = False) -> None:
     """Empty the trash, and free now the space that no checkpoint needs."""
-    with open_vault(vault, catalog) as opened, waiting("Collecting"):
+    with open_vault(vault) as opened, waiting("Collecting"):
         freed = opened.gc()
     if json:
         return print_json(asdict(freed))
     say(f"Freed {display.size(freed.nbytes)} in {display.counted(freed.blobs, 'pack')}")
 
 
-def recover(*, vault: Location, catalog: Catalog = None, json: AsJson = False) -> None:
-    """Rebuild a lost or stale catalog from the repository's files.
+def recover(*, vault: Location, json: AsJson = False) -> None:
+    """Make a vault and its projects usable again after their logs have lost files.
 
     Stop whatever writes to the repository first.
     """
@@ -89,12 +84,13 @@ def recover(*, vault: Location, catalog: Catalog = None, json: AsJson = False) -
             "recover works on the files: stop the server, and give its --data as --vault"
         )
     with waiting("Recovering"):
-        found = treevault.recover(vault, catalog=catalog)
+        found = treevault.recover(vault)
     if json:
         return print_json(asdict(found))
     counts = (found.checkpoints, "checkpoint"), (found.runs, "run"), (found.tags, "tag")
     say("Recovered " + ", ".join(display.counted(*count) for count in counts))
     if found.damaged:
-        say(
-            f"Moved {display.counted(found.damaged, 'damaged file')} to the folder 'damaged'", "red"
-        )
+        say(f"Could not use {display.counted(found.damaged, 'file')} of the log", "red")
+    if found.unexplained:
+        kept = display.counted(found.unexplained, "pack")
+        say(f"Kept {kept} that no entry explains; `treevault verify` names them", "red")

@@ -9,7 +9,6 @@ import typer
 from treevault_app import display
 from treevault_app.cli.options import (
     AsJson,
-    Catalog,
     Force,
     Location,
     Metrics,
@@ -26,8 +25,6 @@ from treevault_app.cli.output import print_json, say
 from treevault_schemas.errors import InvalidInput
 from treevault_schemas.json.dataclasses import encode
 from treevault_schemas.runs.refs import check_run, parse_ref
-
-SideCatalog = Annotated[str | None, typer.Option(metavar="URL", help="As --catalog elsewhere.")]
 
 
 def import_file(
@@ -50,14 +47,13 @@ def import_file(
         bool, typer.Option("--no-steps", help="Take the model at the top of an output_dir.")
     ] = False,
     vault: Location,
-    catalog: Catalog = None,
     json: AsJson = False,
 ) -> None:
     """Save another tool's checkpoint in a run. Of a folder of steps, save those that are new."""
     if "://" not in file and not Path(file).expanduser().exists():
         raise InvalidInput(f"{file} does not exist")
     run, metrics = check_run(run), parse_metrics(metric)
-    with open_vault(vault, catalog, create=True) as opened:
+    with open_vault(vault, create=True) as opened:
         before = {checkpoint.id for checkpoint in opened.checkpoints(run)}
         last = opened.import_file(
             file,
@@ -107,11 +103,10 @@ def export(
     ] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace FILE.")] = False,
     vault: Location,
-    catalog: Catalog = None,
     json: AsJson = False,
 ) -> None:
     """Write a checkpoint to a file, or to a folder that from_pretrained loads."""
-    with open_vault(vault, catalog) as opened:
+    with open_vault(vault) as opened:
         found = opened.store.checkpoint(parse_ref(ref)).ref
         opened.export(
             found,
@@ -140,8 +135,6 @@ def copy(
     mirror: Annotated[
         bool, typer.Option("--mirror", help="Make DST's runs equal to SRC's, through its trash.")
     ] = False,
-    source_catalog: SideCatalog = None,
-    destination_catalog: SideCatalog = None,
     json: AsJson = False,
 ) -> None:
     """Copy checkpoints between vaults, sending only the chunks that are missing.
@@ -150,8 +143,8 @@ def copy(
     """
     tokens = [os.environ.get(f"TREEVAULT_{side}_TOKEN") for side in ("SOURCE", "DESTINATION")]
     with (
-        open_vault(source, source_catalog, token=tokens[0]) as origin,
-        open_vault(destination, destination_catalog, token=tokens[1], create=True) as target,
+        open_vault(source, token=tokens[0]) as origin,
+        open_vault(destination, token=tokens[1], create=True) as target,
     ):
         copied = origin.copy(target, refs or None, mirror=mirror)
     if json:

@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     from treevault import Vault
 
 VAULT_HELP = "A directory, a server's URL, or s3://bucket/prefix."
-CATALOG_HELP = "The catalog, if it is not the SQLite file in the directory."
 JSON_HELP = "Print JSON, for scripts."
 PROJECT_IN_URL = re.compile(r"(?<!/)/p/[^/,]+/*(?=,|$)")
 
@@ -35,7 +34,6 @@ Location = Annotated[
         help=f"{VAULT_HELP}  [default: TREEVAULT_URL, or else checkpoints]",
     ),
 ]
-Catalog = Annotated[str | None, typer.Option(metavar="URL", callback=_inherit, help=CATALOG_HELP)]
 AsJson = Annotated[bool, typer.Option("--json", callback=_inherit, help=JSON_HELP)]
 
 RefArgument = Annotated[str, typer.Argument(metavar="REF", help="run@step, run@tag or run.")]
@@ -55,15 +53,12 @@ Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the step i
 Force = Annotated[bool, typer.Option("--force", help="Do so even to a tagged checkpoint.")]
 
 
-def open_vault(
-    location: str, catalog: str | None, *, create: bool = False, token: str | None = None
-) -> "Vault":
+def open_vault(location: str, *, create: bool = False, token: str | None = None) -> "Vault":
     import treevault
 
     if not location:
         raise InvalidInput("the vault's location is empty; give a directory or a URL")
-    catalog = None if is_url(location) else catalog
-    return treevault.open(location, token=token, catalog=catalog, create=create)
+    return treevault.open(location, token=token, create=create)
 
 
 def ask_server(

@@ -9,7 +9,6 @@ import typer
 from treevault_app import display
 from treevault_app.cli.options import (
     AsJson,
-    Catalog,
     Location,
     RefArgument,
     RunArgument,
@@ -35,11 +34,10 @@ def fork(
     *,
     path: Subtree = "",
     vault: Location,
-    catalog: Catalog = None,
     json: AsJson = False,
 ) -> None:
     """Start a new run from a checkpoint. No array is copied."""
-    with open_vault(vault, catalog) as opened:
+    with open_vault(vault) as opened:
         forked = opened.fork(ref, name, path=path)
     print_json(encode(forked)) if json else say(f"Forked {forked.ref} from {forked.parent}")
 
@@ -49,11 +47,10 @@ def rename(
     name: NewRun,
     *,
     vault: Location,
-    catalog: Catalog = None,
     json: AsJson = False,
 ) -> None:
     """Give a run another name."""
-    with open_vault(vault, catalog) as opened:
+    with open_vault(vault) as opened:
         opened.rename(run, name)
     print_json({"run": name, "from": run}) if json else say(f"Renamed {run} to {name}")
 
@@ -77,7 +74,6 @@ def retention(
     clear: Annotated[bool, typer.Option("--clear", help="Drop the rules not given.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
     vault: Location,
-    catalog: Catalog = None,
     json: AsJson = False,
 ) -> None:
     """Show or change which checkpoints a run keeps.
@@ -95,7 +91,7 @@ def retention(
     rules = {name: value for name, value in rules.items() if value is not None}
     if clear:
         rules = dict.fromkeys(asdict(Retention())) | rules
-    with open_vault(vault, catalog) as opened:
+    with open_vault(vault) as opened:
         removed = opened.set_retention(run, **rules, dry_run=dry_run) if rules or dry_run else []
         policy = opened.retention(run)
     if dry_run:

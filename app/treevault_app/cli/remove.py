@@ -10,7 +10,6 @@ import typer
 from treevault_app import display
 from treevault_app.cli.options import (
     AsJson,
-    Catalog,
     Force,
     Location,
     RefArgument,
@@ -29,11 +28,10 @@ def rm(
     *,
     force: Force = False,
     vault: Location,
-    catalog: Catalog = None,
     json: AsJson = False,
 ) -> None:
     """Put checkpoints in the trash."""
-    with open_vault(vault, catalog) as opened:
+    with open_vault(vault) as opened:
         removed = opened.delete(refs, force=force)
     _report(context, removed, json)
 
@@ -44,11 +42,10 @@ def rollback(
     *,
     force: Force = False,
     vault: Location,
-    catalog: Catalog = None,
     json: AsJson = False,
 ) -> None:
     """Make a checkpoint its run's latest, and put the later steps in the trash."""
-    with open_vault(vault, catalog) as opened:
+    with open_vault(vault) as opened:
         removed = opened.rollback(ref, force=force)
         latest = opened.store.checkpoint(Ref(parse_ref(ref).run))
     if not json:
@@ -62,11 +59,10 @@ def delete_run(
     *,
     force: Force = False,
     vault: Location,
-    catalog: Catalog = None,
     json: AsJson = False,
 ) -> None:
     """Put a whole run in the trash, with its tags and its policy."""
-    with open_vault(vault, catalog) as opened:
+    with open_vault(vault) as opened:
         removed = opened.delete_run(run, force=force)
     _report(context, removed, json)
 
@@ -75,11 +71,10 @@ def trash(
     run: Annotated[str | None, typer.Argument(metavar="[RUN]", help="Left out: all runs.")] = None,
     *,
     vault: Location,
-    catalog: Catalog = None,
     json: AsJson = False,
 ) -> None:
     """List what can be brought back, and until when."""
-    with open_vault(vault, catalog) as opened:
+    with open_vault(vault) as opened:
         deletions = opened.trash(run)
     if json:
         return print_json(list(map(encode, deletions)))
@@ -115,11 +110,10 @@ def undelete(
         str | None, typer.Option(metavar="RUN", help="Restore it as a run of this name.")
     ] = None,
     vault: Location,
-    catalog: Catalog = None,
     json: AsJson = False,
 ) -> None:
     """Bring checkpoints back from the trash, with their labels and tags."""
-    with open_vault(vault, catalog) as opened:
+    with open_vault(vault) as opened:
         restored = opened.undelete(ref, force=force, name=name)
     if json:
         return print_json(list(map(encode, restored)))
@@ -142,10 +136,8 @@ def _report(context: typer.Context, removed: Sequence[Checkpoint], as_json: bool
 
 def _same_vault(context: typer.Context) -> str:
     """Return the options without which a suggested command would act on another vault."""
-    vault, catalog = context.params["vault"], context.params["catalog"]
+    vault = context.params["vault"]
     options = ""
     if vault != (os.environ.get("TREEVAULT_URL") or "checkpoints"):
         options += f" --vault {shlex.quote(vault)}"
-    if catalog and catalog != os.environ.get("TREEVAULT_CATALOG"):
-        options += " --catalog URL"  # Its value may hold a password.
     return options

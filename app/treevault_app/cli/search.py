@@ -8,7 +8,6 @@ from treevault_app import display
 from treevault_app.cli.labels import Meta, parse_meta
 from treevault_app.cli.options import (
     AsJson,
-    Catalog,
     Location,
     open_vault,
 )
@@ -34,12 +33,11 @@ def find(
     meta: Meta = None,
     limit: Limit = None,
     vault: Location,
-    catalog: Catalog = None,
     json: AsJson = False,
 ) -> None:
     """List checkpoints across runs: the best first, or else the newest."""
     wanted = parse_meta(meta)
-    with open_vault(vault, catalog) as opened:
+    with open_vault(vault) as opened:
         found = opened.find(
             pattern,
             metric=metric,
@@ -73,11 +71,10 @@ def history(
     actor: Annotated[str | None, typer.Option(help="Only this token's changes.")] = None,
     limit: Limit = None,
     vault: Location,
-    catalog: Catalog = None,
     json: AsJson = False,
 ) -> None:
     """List the changes, oldest first, and who made them. A limit takes the newest."""
-    with open_vault(vault, catalog) as opened:
+    with open_vault(vault) as opened:
         events = opened.history(run, kind=kind, actor=actor, limit=limit)
     if json:
         return print_json(list(map(encode, events)))

@@ -4,7 +4,6 @@ from typing import Annotated
 
 import typer
 
-from treevault_app.cli.options import Catalog
 from treevault_schemas.errors import InvalidInput
 
 
@@ -16,7 +15,6 @@ def serve(
             metavar="LOCATION", help="A directory, or s3://bucket/prefix.  [default: checkpoints]"
         ),
     ] = None,
-    catalog: Catalog = None,
     host: Annotated[
         str | None, typer.Option(help="Any other address needs a token.  [default: 127.0.0.1]")
     ] = None,

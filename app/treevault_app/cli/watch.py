@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from treevault_app import display
-from treevault_app.cli.options import AsJson, Catalog, Location, open_vault
+from treevault_app.cli.options import AsJson, Location, open_vault
 from treevault_app.cli.output import print_json, say
 
 Timeout = Annotated[float | None, typer.Option(metavar="SECONDS", help="End after so much quiet.")]
@@ -21,13 +21,12 @@ def watch(
     ] = None,
     timeout: Timeout = None,
     vault: Location,
-    catalog: Catalog = None,
     json: AsJson = False,
 ) -> None:
     """Print a line for each new checkpoint."""
     from treevault_schemas.json.dataclasses import encode
 
-    with open_vault(vault, catalog) as opened:
+    with open_vault(vault) as opened:
         for checkpoint in opened.watch(ref, after=after, timeout=timeout):
             if json:
                 print_json(encode(checkpoint))
@@ -45,13 +44,12 @@ def follow(
     path: Annotated[str, typer.Option(help="Where the weights are in the tree.")] = "",
     timeout: Timeout = None,
     vault: Location,
-    catalog: Catalog = None,
     json: AsJson = False,
 ) -> None:
     """Keep a folder for from_pretrained at a run's newest step, or at a tag."""
     from treevault_schemas.json.dataclasses import encode
 
-    with open_vault(vault, catalog) as opened:
+    with open_vault(vault) as opened:
         for checkpoint, own in opened.follow_folder(ref, folder, path=path, timeout=timeout):
             if json:
                 print_json(encode(checkpoint) | {"folder": str(own)})

@@ -94,7 +94,7 @@ async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
     settings: Settings = app.state.settings
     app.state.capacity = Capacity(settings)
     sharing = app.state.memory.manifest_cache
-    with closing(Service(settings.data, settings.catalog, sharing)) as app.state.service:
+    with closing(Service(settings.data, sharing)) as app.state.service:
         app.state.authenticator = Authenticator(settings, app.state.service)
         app.state.health = Health(app.state.service.root.ping, settings.queue_seconds)
         yield

@@ -33,8 +33,8 @@ def serve(**given: Any) -> None:
     # These are tried here first, so that a fault is one clear error and not one for each worker.
     _check_certificate(settings)
     open_oidc(settings)
-    with closing(Repository(settings.data, settings.catalog)):
-        pass
+    with closing(Repository(settings.data)) as repository:
+        repository.create()
     if makes_token:
         file = Path(settings.data).expanduser().absolute() / "token"
         settings = read_settings(**given | {"token": _kept_token(file)})

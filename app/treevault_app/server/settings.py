@@ -64,7 +64,6 @@ class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="TREEVAULT_", env_ignore_empty=True)
 
     data: str = "checkpoints"
-    catalog: str | None = Field(None, repr=False)
     host: str = "127.0.0.1"
     port: Annotated[int, BeforeValidator(_own_port)] = Field(DEFAULT_PORT, ge=0, le=65535)
     workers: PositiveInt = 1

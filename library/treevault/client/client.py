@@ -1,7 +1,7 @@
 """Each method of a Store as requests that are safe to repeat."""
 
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from http.client import HTTPResponse, IncompleteRead
 from typing import Any, TypeVar
@@ -12,7 +12,7 @@ from treevault.client.copies import CopiesByRun
 from treevault.client.session import Request, Session, read_json
 from treevault.client.tokens import Token, token_source
 from treevault.client.upload import RemoteUpload
-from treevault_schemas.chunks.chunk import Span
+from treevault_schemas.chunks.chunk import SMALL_LEAF, Chunk, Span
 from treevault_schemas.json.dataclasses import decode, encode
 from treevault_schemas.limits import UNLIMITED
 from treevault_schemas.manifest.content import decode_content, dumps
@@ -43,29 +43,30 @@ class Client:
     long before Unavailable is raised.
     """
 
-    wants_tickets = False
-
     def __init__(self, url: str, token: Token | None = None, *, timeout: float = 120) -> None:
         self.url = url
         self._session = Session(url, token_source(token), timeout)
         self._copies = CopiesByRun()
 
     def upload(
-        self, id: str, run: str | None = None, *, repeats: bool = False, part: int | None = None
+        self,
+        id: str,
+        run: str | None = None,
+        *,
+        repeats: bool = False,
+        part: int | None = None,
+        size: int = 0,
     ) -> RemoteUpload:
         copies = self._copies.for_save(run) if repeats and run else None
-        return RemoteUpload(self._session, id, run, part, copies)
+        return RemoteUpload(self._session, id, run, part, copies, size)
 
     def join(
-        self, id: str, run: str, invitation: Json, *, repeats: bool, part: int
+        self, id: str, run: str, invitation: Json, *, repeats: bool, part: int, size: int = 0
     ) -> RemoteUpload:
-        return self.upload(id, run, repeats=repeats, part=part)
+        return self.upload(id, run, repeats=repeats, part=part, size=size)
 
-    def ticket(self, lease: str, ref: Ref) -> Json:
-        return None
-
-    def redeem(self, ticket: Json) -> Manifest | None:
-        return None
+    def create(self) -> str:
+        return self.summary().id  # A server makes its repositories itself.
 
     def lease(self, lease: str, ref: Ref) -> Manifest:
         return self._manifest(self._call("PUT", _query(f"/v1/leases/{lease}", ref=check_ref(ref))))
@@ -73,6 +74,9 @@ class Client:
     def fetch(self, reads: Sequence[tuple[Span, memoryview]]) -> None:
         for at in range(0, len(reads), wire.MAX_SPANS):
             self._fetch(reads[at : at + wire.MAX_SPANS])
+
+    def vouch(self, chunks: Iterable[Chunk]) -> None:
+        """Do nothing, since a server takes no client's word for its files."""
 
     def suspect(self, packs: Sequence[str]) -> None:
         self._hold(_request("POST", "/v1/packs/suspect", {"packs": packs[: wire.MAX_SPANS]}))
@@ -88,6 +92,9 @@ class Client:
 
     def manifest(self, ref: Ref) -> Manifest:
         return self._manifest(self._get(wire.checkpoint_path(check_ref(ref), "manifest")))
+
+    def small_manifest(self, ref: Ref) -> Manifest | None:
+        return self.manifest(ref) if self.checkpoint(ref).nbytes <= SMALL_LEAF else None
 
     def damaged(self, refs: Sequence[Ref]) -> list[str]:
         texts, found = list(map(str, map(check_ref, refs))), []

@@ -1,6 +1,6 @@
 """An upload to a server: ask what it has, send the rest, whole or as patches, and commit."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from urllib.parse import urlencode
 
 from treevault.client import wire
@@ -32,12 +32,18 @@ class RemoteUpload:
     """What one request brings becomes one pack, on whichever replica takes it."""
 
     def __init__(
-        self, session: Session, id: str, run: str | None, part: int | None, copies: Copies | None
+        self,
+        session: Session,
+        id: str,
+        run: str | None,
+        part: int | None,
+        copies: Copies | None,
+        size: int,
     ) -> None:
         self._session, self._copies = session, copies
         self._path = f"/v1/uploads/{id}"
-        query = {"run": run} | ({} if part is None else {"part": str(part)})
-        self._query = f"?{urlencode(query)}" if run else ""
+        self._query = {"run": run, "part": part if run else None}
+        self._left = size
         self._duplicates = Duplicates()
 
     def look_up(
@@ -50,6 +56,7 @@ class RemoteUpload:
         chunks = self._duplicates.once(
             [piece.hash for piece in hashed], lambda new: self._send([hashed[i] for i in new])
         )
+        self._left = self._left and max(1, self._left - sum(chunk.size for chunk in chunks))
         if self._copies:
             for piece in hashed:
                 if len(piece.data) >= SMALL_LEAF:
@@ -59,7 +66,7 @@ class RemoteUpload:
     def flush(self) -> None:
         """Do nothing, since what was put is durable already."""
 
-    def invite(self, ranks: int, probes: Iterable[Buffer]) -> list[Json]:
+    def invite(self, ranks: int) -> list[Json]:
         return [{}] * ranks  # Each asks the server itself.
 
     def findings(self) -> Json:
@@ -109,7 +116,9 @@ class RemoteUpload:
         return piece._replace(data=patch, hash=chunk_hash(patch), patches=made)
 
     def _post(self, route: str, body: list[Buffer]) -> Json:
-        request = Request("POST", f"{self._path}/{route}{self._query}", body, _FRAMES)
+        given = self._query | {"left": self._left or None} if route == "chunks" else self._query
+        query = urlencode({name: value for name, value in given.items() if value is not None})
+        request = Request("POST", f"{self._path}/{route}?{query}", body, _FRAMES)
         return self._session.send(request, read_json)
 
 

@@ -1,6 +1,5 @@
 """The group of processes that a call works in: its `process_group=`, or else the whole job."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -37,11 +36,6 @@ def given_group() -> Any:
 def current_job() -> Job | None:
     """Return this process's place in the current group, or None outside any distributed job."""
     return next(filter(None, (adapter.job(_given.get()) for adapter in adapters.in_use())), None)
-
-
-def is_guest() -> bool:
-    """Tell whether this process is a rank other than rank 0, or was launched to become one."""
-    return rank_and_size()[0] > 0 or os.environ.get("RANK", "0") not in ("0", "-1", "")
 
 
 def rank_and_size() -> tuple[int, int]:

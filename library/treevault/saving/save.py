@@ -30,8 +30,15 @@ def save(
     """Store a prepared tree and commit it."""
     if prepared.dtype:
         prepared = cast(prepared, prepared.dtype)
+    size = sum(live.form.nbytes for live in prepared.flat.arrays)
     new_writer = partial(
-        Writer, store, run=commit.run, repeats=True, compress=compress, spare_a_core=in_background
+        Writer,
+        store,
+        run=commit.run,
+        repeats=True,
+        compress=compress,
+        size=size,
+        spare_a_core=in_background,
     )
     if prepared.ranks and prepared.listing:
         return save_together(prepared.ranks, prepared, commit, new_writer)
@@ -70,7 +77,7 @@ def _save_in_job(
             return _digest(hasher, _write(hasher, prepared))
 
     name = commit.run if commit.step is None else f"{commit.run}@{commit.step}"
-    series = hash_of(f"{store.summary().id} {name}".encode())[:32]
+    series = hash_of(f"{store.create()} {name}".encode())[:32]
     claim = Claim(ranks.job, series, name, ranks.timeout)
     if (equal := claim.take(hash_only)) is not None:
         checkpoint = decode(Checkpoint, equal)

@@ -58,7 +58,7 @@ class Copy:
     def __init__(self, source: Store, destination: Store, compress: bool) -> None:
         self.source, self.destination, self._compress = source, destination, compress
         self.source_id, self._past = source.summary().id, Past(source)
-        self._destination_id = destination.summary().id
+        self._destination_id = destination.create()
         self.failures: dict[str, TreevaultError] = {}
         self._copied: dict[str, Checkpoint] = {}
         self._damaged: set[str] = set()

@@ -32,17 +32,10 @@ _SMALL_BYTES, _SMALL_CHUNKS = 8 * MiB, 8192
 class Reader:
     """Use it in a `with` block, from one thread at a time. Damage raises, naming the leaves."""
 
-    def __init__(
-        self,
-        store: Store,
-        what: Ref | Manifest,
-        shared_lease: str | None = None,
-        *,
-        always_lease: bool = False,
-    ) -> None:
+    def __init__(self, store: Store, what: Ref | Manifest, *, always_lease: bool = False) -> None:
         """Lease the checkpoint that a ref names, or copy all of it if it is small.
 
-        A manifest that is at hand gets no lease, but keeps another process's `shared_lease` alive.
+        A manifest that is at hand gets no lease.
         """
         self.store = store
         self.progress: Callable[[int], None] | None = None
@@ -54,9 +47,6 @@ class Reader:
             manifest = what
         else:
             manifest = (None if always_lease else self._copy(what)) or self._lease(what)
-        self.shared_lease = shared_lease
-        if shared_lease:
-            self._exits.enter_context(renewing(store, shared_lease))
         self.checkpoint, self.content = manifest.checkpoint, manifest.content
 
     def __enter__(self) -> Self:
@@ -155,6 +145,8 @@ class Reader:
         if bad := set(read_chunks(self.store.fetch, reads)):
             with suppress(TreevaultError):  # The damage is the thing to report.
                 self.store.suspect(sorted({link.pack for chunk in bad for link in chunk.links()}))
+        else:
+            self.store.vouch(chunk for chunk, _ in reads)
         return bad
 
     def _read(self, batch: list[Step]) -> list[Array]:
@@ -189,9 +181,8 @@ class Reader:
 
         Returns None if it is not small, or if damage or a deletion got in the way.
         """
-        if self.store.checkpoint(ref).nbytes > SMALL_LEAF:
+        if (manifest := self.store.small_manifest(ref)) is None:
             return None
-        manifest = self.store.manifest(ref)
         chunks = None if manifest.content.parts else set(manifest.content.listed())
         if chunks is None or sum(chunk.size for chunk in chunks) > SMALL_LEAF:
             return None

@@ -55,6 +55,7 @@ class Writer:
         repeats: bool = False,
         compress: bool = False,
         part: int | None = None,
+        size: int = 0,
         invitation: Json = None,
         limits: Limits = DEFAULT_LIMITS,
         memory: int | None = None,
@@ -70,6 +71,7 @@ class Writer:
             repeats: As for `Store.upload`.
             compress: Whether to compress chunks.
             part: This process's rank, if it saves with others.
+            size: As for `Store.upload`.
             invitation: Write into another process's upload, which only that process can commit.
             limits: The limits on a checkpoint's size.
             memory: The most bytes that may be held in copies at one time.
@@ -79,9 +81,9 @@ class Writer:
         self.store, self.upload, self.limits = store, upload or uuid.uuid4().hex, limits
         self._upload: Upload | None = None
         if invitation is None:
-            self._upload = store.upload(self.upload, run, repeats=repeats, part=part)
+            self._upload = store.upload(self.upload, run, repeats=repeats, part=part, size=size)
         self._share = self._upload or store.join(
-            self.upload, run or "", invitation, repeats=repeats, part=part or 0
+            self.upload, run or "", invitation, repeats=repeats, part=part or 0, size=size
         )
         self._put, self._compress, self._progress = self._share.put, compress, progress
         self._memory = memory or max(_MEMORY, self._share.batch_bytes * 5 // 2)
@@ -122,7 +124,7 @@ class Writer:
         """Make an invitation for each rank, this one too. See `Upload.invite`."""
         assert self._upload
         self._begun |= ranks > 1
-        return self._upload.invite(ranks, ()) if ranks > 1 else [None]
+        return self._upload.invite(ranks) if ranks > 1 else [None]
 
     def findings(self) -> Json:
         return self._share.findings()

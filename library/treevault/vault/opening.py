@@ -3,15 +3,13 @@
 import os
 from typing import TYPE_CHECKING
 
-from treevault.objects.job import is_guest
-from treevault_schemas.errors import InvalidInput
 from treevault_schemas.runs.refs import (
     is_url,
 )
 from treevault_schemas.store import Store
 
 if TYPE_CHECKING:
-    from treevault_storage.upkeep.recover import Recovered
+    from treevault_storage.recover import Recovered
 
 from treevault.vault.analyses import Analyses
 from treevault.vault.exchanges import Exchanges
@@ -31,16 +29,31 @@ def open(
     location: Location,
     token: str | None = None,
     *,
-    catalog: str | None = None,
     compress: bool = False,
     create: bool = True,
     timeout: float = 120,
     rank_timeout: float = 600,
 ) -> Vault:
-    """Open a directory, a server's URL, or a bucket (`s3://`, `gs://`, `az://`) with a `catalog`.
+    """Open a vault. Nothing is written until the first change.
 
-    `timeout` is how many seconds a server may stay silent or away, and `rank_timeout` how long the
-    ranks of a job wait for each other in a save.
+    Args:
+        location: A directory, a bucket (`s3://bucket/prefix`, `gs://`, `az://`) or a server's URL.
+        token: A server's token. By default it comes from TREEVAULT_TOKEN or TREEVAULT_TOKEN_FILE.
+        compress: Whether saves compress their arrays.
+        create: Whether the first change may make a vault where there is none.
+        timeout: How many seconds a server or a bucket may stay silent or away.
+        rank_timeout: How many seconds the ranks of a job wait for each other.
+
+    Returns:
+        The vault. Close it, or use it in `with`.
+
+    Raises:
+        RepositoryError: The location has a newer format or a broken log or, without `create`,
+            holds no vault.
+
+    >>> with treevault.open("checkpoints") as opened:
+    ...     opened.save("demo", {"lr": 0.1}).ref
+    'demo@0'
     """
     store: Store
     analyses = None
@@ -48,19 +61,34 @@ def open(
         from treevault.analysis.remote import RemoteAnalyses
         from treevault.client import Client
 
-        if catalog is not None:
-            raise InvalidInput("a server has its own catalog; leave out catalog=")
         store = Client(os.fspath(location), token, timeout=timeout)
         analyses = RemoteAnalyses(store)
     else:
         from treevault_storage.repository import Repository
 
-        store = Repository(location, catalog, create=create, timeout=timeout, guest=is_guest())
+        store = Repository(location, create=create, timeout=timeout)
     return Vault(store, analyses, compress=compress, rank_timeout=rank_timeout)
 
 
-def recover(location: Location, catalog: str | None = None) -> "Recovered":
-    """Rebuild a lost or stale catalog from the repository's files."""
-    from treevault_storage.upkeep.recover import recover
+def recover(location: Location) -> "Recovered":
+    """Make a vault usable again after its log has lost files. Stop its writers first.
 
-    return recover(location, catalog)
+    The vault goes on from the last state that its files prove, and no pack is removed. A server's
+    projects are recovered with it.
+
+    Args:
+        location: A directory or a bucket.
+
+    Returns:
+        The counts of what the vault holds now, and of the files that could not be used.
+
+    Raises:
+        RepositoryError: There is no vault, or both copies of a piece of its snapshot are lost.
+
+    >>> vault.close()
+    >>> treevault.recover("example").checkpoints
+    4
+    """
+    from treevault_storage.recover import recover
+
+    return recover(location)

@@ -1,18 +1,21 @@
-"""Where a repository's files live: a directory, or a prefix in a bucket."""
+"""Where a repository's files live: a directory, or a prefix in a bucket.
+
+`interface.py` says what both promise.
+"""
 
 import os
 import re
 from pathlib import Path
 
 from treevault_schemas.errors import InvalidInput, RepositoryError
+from treevault_storage.backends.directory import Directory
 from treevault_storage.backends.interface import Backend, NewFile, Stat
-from treevault_storage.backends.local import Local
 
 __all__ = ["Backend", "NewFile", "Stat", "open_backend"]
 
 
 def open_backend(location: str | os.PathLike[str], timeout: float = 120) -> Backend:
-    """Make a backend without any I/O. A bucket's requests are retried for `timeout` seconds."""
+    """Make a backend without any I/O. It waits up to `timeout` seconds for a store that is away."""
     text = os.fspath(location)
     if re.match(r"[a-zA-Z][a-zA-Z0-9+]*://", text):
         try:
@@ -24,4 +27,4 @@ def open_backend(location: str | os.PathLike[str], timeout: float = 120) -> Back
         return Bucket(text, timeout)
     if not text or "\0" in text:
         raise InvalidInput(f"a repository is a directory or a bucket's URL, not {text!r}")
-    return Local(Path(text).expanduser().absolute())
+    return Directory(Path(text).expanduser().absolute(), timeout)

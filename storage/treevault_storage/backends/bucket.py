@@ -54,6 +54,8 @@ _first_process: int | None = None
 class Bucket:
     """Every call is tried again for `timeout` seconds while the store is away, busy or silent."""
 
+    remote = True
+
     def __init__(self, url: str, timeout: float) -> None:
         parts = re.fullmatch(r"(\w+)://([a-zA-Z0-9][a-zA-Z0-9._-]*)(?:/(.*?))?/*", url)
         if (
@@ -96,19 +98,23 @@ class Bucket:
                     break
         return False
 
-    def put(self, key: str, data: Buffer) -> None:
+    def replace(self, key: str, data: Buffer) -> None:
         self._upload(key, data, "overwrite")
 
-    replace = put
+    def touch(self, key: str) -> None:
+        self._upload(key, b"", "overwrite")
 
-    def sync(self, key: str) -> None:
+    def make_root(self) -> None:
+        """A prefix needs no making."""
+
+    def sync(self, folder: str) -> None:
         """A file that can be seen is durable already."""
 
     def reserve(self, size: int) -> None:
         """A delete needs no space in a bucket, so none is set aside."""
 
-    def free_reserve(self) -> None:
-        pass
+    def free_reserve(self, for_gc: bool) -> bool:
+        return False
 
     def get(self, key: str) -> bytes | None:
         with suppress(FileNotFoundError):
@@ -150,8 +156,8 @@ class Bucket:
         self._call(folder, read_pages)
         return found
 
-    def keys(self, folder: str) -> list[str]:
-        return list(self.listing(folder))
+    def keys(self, folder: str, after: str = "") -> list[str]:
+        return list(self.listing(folder, after))
 
     def remove(self, keys: Sequence[str]) -> None:
         if not keys:
@@ -253,6 +259,9 @@ class Spool:
         self._upload = upload
         with spool_errors():
             self._file = tempfile.TemporaryFile()  # noqa: SIM115
+
+    def allocate(self, size: int) -> None:
+        """Purging the trash would make no room for a temporary file."""
 
     def write(self, data: Buffer) -> None:
         with spool_errors():

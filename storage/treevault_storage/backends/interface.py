@@ -12,57 +12,82 @@ class Stat(NamedTuple):
     stamp: str
     """Changes whenever the file system or the bucket can see that the file has changed."""
     modified: int = 0
-    """The store's own time of the file, in microseconds since 1970. 0 if it is not known."""
+    """The time of the last write by the store's own clock, in microseconds since 1970."""
 
 
 class NewFile(Protocol):
     """A file under a name that nobody else writes. Used by one thread at a time."""
 
+    def allocate(self, size: int) -> None:
+        """Claim space for the next write. After a StorageFull, this may be called again."""
+
     def write(self, data: Buffer) -> None:
-        """Append `data`. After a StorageFull, the same call may be made again."""
+        """Append `data`. After any error the file must be given up: earlier writes may be lost."""
 
     def finish(self) -> Stat:
-        """Make the file durable and visible. Until then, any part of it may be seen."""
+        """Make the file durable and visible. Until then, any part of the file may be seen."""
 
     def abort(self) -> None:
         """Give the file up. This never raises, and may leave a part for gc to remove."""
 
 
 class Backend(Protocol):
-    """Files under keys such as `packs/<id>`. Whatever a call changed is durable on return."""
+    """Files under keys such as `packs/<id>`. No call takes a lock or waits for another process."""
 
     location: str
+    remote: bool
+    """True if every call is a round trip, so that calls are best made few and side by side."""
 
     @property
     def scratch(self) -> Path:
-        """Give a directory for temporary files."""
+        """A directory for temporary files."""
+
+    def make_root(self) -> None:
+        """Make the location itself. No other call does, so a removed repository stays removed."""
 
     def create(self, key: str) -> NewFile: ...
 
-    def put(self, key: str, data: Buffer) -> None:
-        """Write a small file in place. Several writers may put the same bytes at once."""
+    def add(self, key: str, data: Buffer) -> bool:
+        """Create a whole file, durably, if its name is free. Of racing callers, only one does.
+
+        Returns True only if this call surely created the file. After False, the file may be
+        another's, or absent, or this call's own, if a reply was lost.
+        """
 
     def replace(self, key: str, data: Buffer) -> None:
         """Swap a small file for another in one step. Only the marker is ever replaced."""
 
-    def sync(self, key: str) -> None:
-        """Make durable a file that another process has just put."""
+    def touch(self, key: str) -> None:
+        """Create an empty file, or renew its time. It is durable only after `sync`."""
+
+    def sync(self, folder: str) -> None:
+        """Make durable the names that any process has just put in this folder."""
 
     def get(self, key: str) -> bytes | None:
-        """Give the whole file, or None if there is no such file."""
+        """Return the whole file, or None if it is absent. No cached absence is believed."""
 
     def read_into(self, key: str, offset: int, into: memoryview) -> int | None:
-        """Fill `into` from `offset` on. Returns the bytes read, or None if the file is absent."""
+        """Fill `into` from `offset` on. Returns the bytes read, or None if the file is absent.
+
+        Raises Unreadable for bytes that exist and cannot be read now.
+        """
 
     def stat(self, key: str) -> Stat | None: ...
 
-    def keys(self, folder: str) -> list[str]:
-        """Give every key under the folder, at any depth."""
+    def keys(self, folder: str, after: str = "") -> list[str]:
+        """Return the keys under the folder, at any depth, that sort after the key `after`.
+
+        Every file that existed throughout the call is among them, whichever machine made it.
+        """
+
+    def listing(self, folder: str) -> dict[str, Stat]:
+        """Return the keys under the folder with their sizes and times."""
 
     def remove(self, keys: Sequence[str]) -> None:
-        """Remove these files. A key that is absent is ignored."""
+        """Remove these files. Absent keys are ignored, and a power cut may bring some back."""
 
     def reserve(self, size: int) -> None:
-        """Set at least this much space aside, where space can run out."""
+        """Set about this much space aside, where space can run out."""
 
-    def free_reserve(self) -> None: ...
+    def free_reserve(self, for_gc: bool) -> bool:
+        """Give up a part of the reserve, if one is left. The last parts are only for gc."""

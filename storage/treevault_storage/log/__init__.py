@@ -1,1 +1,6 @@
-"""The log: the files that say what a repository holds, and keeping the catalog in step."""
+"""The log: the only record of what a repository holds.
+
+The repository's state is a sorted map of records. Each entry of the log changes some of them, and a
+commit creates the next entry's file if nobody else has. Start with `commit.py`, which has the
+protocol; `reading.py` finds the newest state, and `records.py` is what a change works on.
+"""

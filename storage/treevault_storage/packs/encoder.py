@@ -1,8 +1,7 @@
 """Turning pieces into chunks: each is found stored, or written whole, compressed or as a patch."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Protocol
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -17,33 +16,22 @@ from treevault_schemas.chunks.chunk import (
     scratch,
 )
 from treevault_schemas.chunks.duplicates import Duplicates
-from treevault_schemas.errors import InvalidInput, MissingChunks
+from treevault_schemas.errors import InvalidInput, MissingChunks, Unreadable
 from treevault_schemas.limits import KiB
-from treevault_storage.packs.files import Packs
-from treevault_storage.packs.writing import Encoded, PackWriter
+from treevault_storage.packs.deduplicate import Reuse
+from treevault_storage.packs.reader import Packs
+from treevault_storage.packs.writer import Encoded, PackWriter
 
 _WORTH_COMPRESSING = 4 * KiB
 _SAMPLES = 2
 """After this many chunks of an array have changed all over, its other chunks are not sampled."""
 
 
-class Known(Protocol):
-    """What is stored already. `Reuse` answers from the catalog."""
-
-    def previous(self, slot: str, size: int) -> Chunk | None: ...
-
-    def look_up(self, wanted: Sequence[tuple[str, int, str]]) -> list[Chunk | None]: ...
-
-    def unsound(self, chunks: Iterable[Chunk]) -> list[Chunk]: ...
-
-    def mend(self, good: Mapping[Chunk, Buffer]) -> None: ...
-
-
 class Encoder:
     """Stores pieces from any thread. `reserve` hears of new bytes first, and may refuse them."""
 
     def __init__(
-        self, packs: Packs, writer: PackWriter, known: Known, reserve: Callable[[int], None]
+        self, packs: Packs, writer: PackWriter, known: Reuse, reserve: Callable[[int], None]
     ) -> None:
         self._packs, self._writer, self._known, self._reserve = packs, writer, known, reserve
         self._duplicates = Duplicates()
@@ -105,7 +93,10 @@ class Encoder:
             return True  # The last save made a patch too, or there is no plain sample to read.
         ours = encodings.sample_of(piece.data)
         span = Span(base.pack, base.offset + encodings.sample_start(base.size), len(ours))
-        self._packs.fetch([(span, theirs := scratch(len(ours)))])
+        try:
+            self._packs.fetch([(span, theirs := scratch(len(ours)))])
+        except Unreadable:
+            return False
         return encodings.mostly_equal(ours, theirs, piece.width)
 
     def _given_patch(self, piece: Piece, base_hash: str, hash: str, size: int) -> Encoded:

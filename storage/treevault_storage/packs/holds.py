@@ -1,33 +1,45 @@
-"""Holds: the uploads and leases that keep manifests and packs from gc until they end or expire."""
+"""Holds: empty files by which a running save or load keeps what it needs from gc.
+
+A holder first writes its file, then reads the log, and relies only on what is still in use there.
+gc first reads the log, then lists the holds, and frees only what was already unused in that state.
+So one of the two always sees the other.
+
+A hold that has expired only makes its save or load fail. No checkpoint depends on a hold.
+"""
 
 import re
-import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Literal
 
-from treevault_schemas.errors import InvalidInput, TreevaultError
+from treevault_schemas.errors import InvalidInput
 from treevault_schemas.store import HOLD_SECONDS
-from treevault_storage.clock import SECOND, now
-from treevault_storage.log.ledger import Ledger
-from treevault_storage.log.records import Records
+from treevault_storage.backends import Backend
+from treevault_storage.clock import SECOND
+from treevault_storage.layout import HOLDS, is_ours, our_keys
 
+Kind = Literal["manifest", "pack", "writes", "wrote", "renewed", "ended"]
+"""A hold's file is `holds/<id>.<kind>.<value>`.
+
+- `manifest` and `pack` keep the manifest or pack with this id.
+- `writes` says that packs with the hold's id may appear, which gc may remove if no commit follows.
+  It also keeps the manifest with this id, on which the upload builds its patches.
+- `wrote` gives the size of one such pack, for a quota.
+- `renewed` only has a time, and `ended` says that the hold is over before it expires.
+"""
 _ID = re.compile(r"[0-9a-f]{32}")
-STRAYS = "gc/strays"
-"""The record that asks gc to look for files that the catalog does not know."""
 
 
 @dataclass
 class Hold:
-    expires: int = 0
-    manifests: list[str] = field(default_factory=list)
-    packs: list[str] = field(default_factory=list)
-    writes: bool = False
-    """This is true if files may have been written under it."""
-    previous: str | None = None
-    """An upload's chunks may be patches on this manifest's."""
-    reserved: int = 0
-    """The bytes that count against a quota."""
+    keys: list[str] = field(default_factory=list)
+    renewed: int = 0
+
+    def values(self, *kinds: Kind) -> list[str]:
+        return [value for _, kind, value in (key.split(".") for key in self.keys) if kind in kinds]
+
+    def is_live(self, now: int) -> bool:
+        return not self.values("ended") and now < self.renewed + HOLD_SECONDS * SECOND
 
 
 def is_hold(id: str) -> bool:
@@ -40,44 +52,35 @@ def check_hold(id: str) -> str:
     return id
 
 
-def get(records: Records, id: str) -> Hold | None:
-    found = records.get(f"hold/{id}")
-    return Hold(**found) if found else None
+def key_of(id: str, kind: Kind, value: str = "") -> str:
+    return f"{HOLDS}/{id}.{kind}.{value}"
 
 
-def keep(records: Records, id: str, hold: Hold) -> None:
-    """Store the hold, to last for another HOLD_SECONDS."""
-    hold.expires = now() + HOLD_SECONDS * SECOND
-    records.put(f"hold/{id}", vars(hold))
+def find(backend: Backend, id: str) -> Hold:
+    """List one hold's files, without their times."""
+    prefix = f"{HOLDS}/{id}"
+    return Hold([key for key in our_keys(backend, HOLDS, prefix) if key.startswith(prefix)])
 
 
-def renew(records: Records, id: str) -> None:
-    if hold := get(records, id):
-        keep(records, id, hold)
+def survey(backend: Backend) -> dict[str, Hold]:
+    """List every hold, by its id."""
+    holds: dict[str, Hold] = {}
+    for key, stat in backend.listing(HOLDS).items():
+        if is_ours(key):
+            hold = holds.setdefault(key[len(HOLDS) + 1 :][:32], Hold())
+            hold.keys.append(key)
+            hold.renewed = max(hold.renewed, stat.modified)
+    return holds
 
 
-def end(records: Records, id: str, *, committed: bool = False) -> bool:
-    """End the hold. Returns whether there was one."""
-    hold = get(records, id)
-    if hold:
-        records.put(f"hold/{id}", None)
-        if hold.writes and not committed:
-            records.put(STRAYS, now())
-    return hold is not None
+def start_writing(backend: Backend, id: str, previous: str = "") -> str:
+    """Declare that files with this id may appear. Returns the key of the hold's file."""
+    backend.touch(key := key_of(id, "writes", previous))
+    # Durably, since gc never removes a pack that neither the log nor such a file explains.
+    backend.sync(HOLDS)
+    return key
 
 
-def every(records: Records) -> dict[str, Hold]:
-    return {id: Hold(**found) for id, found in records.scan("hold/")}
-
-
-@contextmanager
-def writing(ledger: Ledger) -> Iterator[str]:
-    """Start a hold under which to write one file that no upload owns."""
-    id, done = uuid.uuid4().hex, False
-    ledger.change(lambda records: keep(records, id, Hold(writes=True)), freeing=True)
-    try:
-        yield id
-        done = True
-    finally:
-        with suppress(TreevaultError):  # It expires anyway.
-            ledger.change(lambda records: end(records, id, committed=done), freeing=True)
+def written_bytes(keys: Iterable[str]) -> int:
+    """Add up the packs of these holds, which no commit has recorded and no gc has removed."""
+    return sum(int(value.partition("-")[0]) for value in Hold(list(keys)).values("wrote"))

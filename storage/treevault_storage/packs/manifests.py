@@ -2,34 +2,45 @@
 
 import json
 from collections.abc import Callable
+from contextlib import suppress
+from itertools import chain
+from typing import NamedTuple
 
 from treevault_schemas.budget import ACCOUNT, reserve
 from treevault_schemas.chunks.chunk import Chunk, scratch
 from treevault_schemas.chunks.reading import read_chunks
-from treevault_schemas.chunks.slots import chunks_by_slot
-from treevault_schemas.errors import Damaged, InvalidInput, TooLarge, Unavailable
+from treevault_schemas.chunks.slots import chunks_by_slot, shards_in
+from treevault_schemas.errors import Damaged, InvalidInput, TooLarge, Unavailable, Unreadable
 from treevault_schemas.json.strict import parse_manifest
 from treevault_schemas.limits import UNLIMITED
 from treevault_schemas.manifest.content import Content, decode_content
-from treevault_storage.packs.files import Packs
-from treevault_storage.packs.recent import Recent
-from treevault_storage.packs.uses import Stored
+from treevault_storage.cache import Cache
+from treevault_storage.packs.reader import Packs
+from treevault_storage.packs.usage import Stored
 
-Share = Callable[[str, Callable[[], Content]], Content]
+SharedContent = Callable[[str, Callable[[], Content]], Content]
 """Takes the hashes of a manifest's text and the way to decode it, and gives its content."""
 
-_slots: Recent[dict[str, Chunk]] = Recent(50_000, len)
-"""The slots, by manifest and part. No two repositories have one id, so all share this cache."""
+
+class Chunks(NamedTuple):
+    """The chunks of a checkpoint, for the next save of its run."""
+
+    by_slot: dict[str, Chunk]
+    by_hash: dict[str, Chunk]
+
+
+_chunks: Cache[Chunks] = Cache(100_000, lambda chunks: len(chunks.by_hash))
+"""By manifest and part. A manifest's id names its packs, so all repositories share this cache."""
 
 
 class Manifests:
     def __init__(self, packs: Packs) -> None:
         self._packs = packs
-        self.share: Share = lambda hashes, decode: decode()
+        self.share: SharedContent = lambda hashes, decode: decode()
         """A server puts its own here, so that readers share one content within one budget."""
 
     def text(self, manifest: Stored, ref: str) -> memoryview:
-        """Give the manifest's verified JSON."""
+        """Return the manifest's verified JSON."""
         chunks = manifest.chunks
         reserve(2 * sum(chunk.size for chunk in chunks))  # Whoever asks makes a copy.
         text, reads, at = scratch(sum(chunk.size for chunk in chunks)), [], 0
@@ -66,21 +77,21 @@ class Manifests:
                 raise _gone(ref)
         return content
 
-    def slots(self, manifest: Stored, part: int | None) -> dict[str, Chunk]:
-        """Give the manifest's large chunks by slot, or none if it is damaged or finds no memory."""
-        found = _slots.get(f"{manifest.id} {part}") if manifest.patchable else {}
-        if found is None:
-            try:
-                return self.note_slots(manifest, self.content(manifest, ""), part)
-            except (Damaged, TooLarge, Unavailable):
-                return {}
-        return found
+    def chunks(self, manifest: Stored, part: int | None) -> Chunks:
+        """Index the manifest's chunks, or one part's. A manifest that cannot be read has none."""
+        found = _chunks.get(f"{manifest.id} {part}")
+        if found is None and manifest.patchable:  # Hints find small chunks at less cost.
+            with suppress(Damaged, TooLarge, Unavailable, Unreadable):
+                return self.remember(manifest, self.content(manifest, ""), part)
+        return found or Chunks({}, {})
 
-    def note_slots(self, manifest: Stored, content: Content, part: int | None) -> dict[str, Chunk]:
+    def remember(self, manifest: Stored, content: Content, part: int | None) -> Chunks:
         if content.parts and part is None:
             reserve(6 * content.parts.nbytes)
-        _slots.put(f"{manifest.id} {part}", found := chunks_by_slot(content.stored, part))
-        return found
+        shards = (shard for array in content.parted for shard in shards_in(array, part))
+        chunks = chain(content.listed(), *(shard.data for shard in shards))
+        by_slot = chunks_by_slot(content.stored, part) if manifest.patchable else {}
+        return _chunks.put(f"{manifest.id} {part}", Chunks(by_slot, {c.hash: c for c in chunks}))
 
 
 def _gone(ref: str) -> Damaged:

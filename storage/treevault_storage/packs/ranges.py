@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import pairwise
 from typing import TypeAlias
 
 from treevault_schemas.chunks.chunk import Chunk
@@ -58,3 +59,17 @@ def union(several: Iterable[Mapping[str, Ranges]]) -> Uses:
         for pack, ranges in uses.items():
             found.setdefault(pack, set()).update(pairs(ranges))
     return {pack: merged(given) for pack, given in found.items()}
+
+
+def difference(ranges: Ranges, taken: Ranges) -> Ranges:
+    """Return what is left of the ranges without those that are taken.
+
+    >>> difference([0, 9], [0, 2, 4, 5, 8, 12])
+    [2, 4, 5, 8]
+    """
+    edges = sorted({*ranges, *taken})
+    return merged(
+        (start, end)
+        for start, end in pairwise(edges)
+        if contains(ranges, start, end) and not contains(taken, start, end)
+    )

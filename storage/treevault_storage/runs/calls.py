@@ -20,8 +20,8 @@ from treevault_schemas.runs.retention import Retention, Rules, check_rules
 from treevault_schemas.runs.trash import Deletion
 from treevault_schemas.store import ANYWHERE, Manifest, Upload
 from treevault_schemas.tree.paths import locate
-from treevault_storage.caller import Caller
 from treevault_storage.log.records import Records
+from treevault_storage.permissions import Caller
 from treevault_storage.runs import labels, listing, operations, purge, retention, subtrees, trash
 from treevault_storage.runs.find import find
 from treevault_storage.runs.history import page_of_events

@@ -7,9 +7,9 @@ from treevault_schemas.json.dataclasses import encode
 from treevault_schemas.limits import KiB
 from treevault_schemas.runs.checkpoints import Checkpoint
 from treevault_schemas.runs.events import Event
-from treevault_storage.caller import Caller
 from treevault_storage.clock import as_datetime, now
 from treevault_storage.log.records import Records
+from treevault_storage.permissions import Caller
 from treevault_storage.runs.state import RunState
 
 MAX_EVENTS = 100_000

@@ -9,8 +9,8 @@ from treevault_schemas.manifest.content import dumps
 from treevault_schemas.runs.events import Event, EventFilter
 from treevault_schemas.runs.listing import Page
 from treevault_schemas.tree.scalars import Json
-from treevault_storage.caller import Caller
 from treevault_storage.log.records import Records
+from treevault_storage.permissions import Caller
 from treevault_storage.runs.listing import PAGE_BYTES
 from treevault_storage.runs.state import RunState
 from treevault_storage.runs.trash import deleted_run_ids

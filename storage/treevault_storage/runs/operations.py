@@ -9,7 +9,7 @@ from treevault_schemas.runs.refs import Ref
 from treevault_schemas.tree.scalars import decode_meta
 from treevault_storage.clock import as_datetime
 from treevault_storage.packs.ranges import length
-from treevault_storage.packs.uses import count_manifest, get_manifest
+from treevault_storage.packs.usage import count_manifest, get_manifest
 from treevault_storage.runs import lineage, purge, trash
 from treevault_storage.runs.change import Change
 from treevault_storage.runs.resolve import check_exists, check_id, resolve

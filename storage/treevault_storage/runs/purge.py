@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 from treevault_schemas.tree.scalars import Json
 from treevault_storage.log.records import Records
-from treevault_storage.packs.uses import Freeable, count_manifest
+from treevault_storage.packs.usage import Freeable, count_manifest
 from treevault_storage.runs import trash
 from treevault_storage.runs.change import Change
 from treevault_storage.runs.state import Entry, RunState

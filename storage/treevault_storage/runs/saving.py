@@ -10,7 +10,7 @@ from treevault_schemas.runs.refs import MAX_STEP, SAVE_DIGITS
 from treevault_schemas.tree.scalars import decode_meta
 from treevault_storage.clock import as_datetime
 from treevault_storage.packs.ranges import Uses, covers, length
-from treevault_storage.packs.uses import Stored, count_manifest, get_manifest
+from treevault_storage.packs.usage import Stored, count_manifest, get_manifest
 from treevault_storage.runs import lineage, purge, retention, trash
 from treevault_storage.runs.change import Change
 from treevault_storage.runs.labels import set_labels, set_tags

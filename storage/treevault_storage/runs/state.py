@@ -18,7 +18,7 @@ from treevault_schemas.tree.scalars import Json, decode_meta, encode_meta
 from treevault_storage.clock import now
 from treevault_storage.log.records import Records
 from treevault_storage.packs.ranges import length, union
-from treevault_storage.packs.uses import get_manifest
+from treevault_storage.packs.usage import get_manifest
 
 Entry: TypeAlias = dict[str, Any]
 """A checkpoint's record: the JSON of a Checkpoint, less what its run knows, plus its `manifest`.

@@ -17,7 +17,7 @@ from treevault_schemas.tree.arrays import Array
 from treevault_schemas.tree.nodes import Node, Tree, map_leaves
 from treevault_schemas.tree.paths import entry, locate
 from treevault_schemas.tree.types import Types, describe
-from treevault_storage.packs.uses import count_manifest
+from treevault_storage.packs.usage import count_manifest
 from treevault_storage.runs import operations, purge
 from treevault_storage.runs.change import Change
 from treevault_storage.runs.resolve import resolve

@@ -16,7 +16,7 @@ def test_ls_lists_runs_and_checkpoints(cli, filled):
 
 
 def test_an_empty_vault_says_how_to_begin(cli):
-    treevault.open("checkpoints").close()
+    treevault.open("checkpoints").store.create()
     assert "treevault import" in cli("ls").out
     assert cli("ls", "--json").json == []
 

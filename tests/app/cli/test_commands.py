@@ -33,7 +33,7 @@ def test_help_imports_nothing_slow():
         "print(*sys.modules, file=sys.stderr)"
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
-    slow = {"treevault", "numpy", "fastapi", "sqlalchemy", "torch", "rich.console", "pydantic"}
+    slow = {"treevault", "numpy", "fastapi", "torch", "rich.console", "pydantic"}
     assert "typer" in done.stderr.split() and not slow & set(done.stderr.split())
 
 

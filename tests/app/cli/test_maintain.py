@@ -16,10 +16,10 @@ def test_gc_says_what_it_freed(cli, filled):
     assert cli("gc").out == "Freed 0 bytes in 0 packs\n"
 
 
-def test_recover_rebuilds_a_lost_catalog(cli, filled):
+def test_recover_writes_a_lost_marker_again(cli, filled):
     before = cli("ls", "gpt2").words
     filled.close()
-    Path("checkpoints/catalog.sqlite").unlink()
+    Path("checkpoints/treevault.json").unlink()
     lost = cli("ls")
     assert lost.code == 9 and "recover" in lost.err
     assert cli("recover").out == "Recovered 3 checkpoints, 1 run, 1 tag\n"

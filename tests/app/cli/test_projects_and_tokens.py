@@ -18,7 +18,7 @@ def test_a_project_from_its_creation_to_its_removal(cli, url):
     assert cli("project", "create", "vision").code == 4
     assert cli("project", "set", "visoin", "--quota", "1TB").code == 3
     assert "2TB" in cli("project", "set", "vision", "--quota", "1,5TB").err
-    assert cli("project", "ls").words[1] == ["vision", "0", "bytes", "2.0", "TB", "0%"]
+    assert cli("project", "ls").words[1][2:] == ["kB", "2.0", "TB", "0%"]  # Its log.
     assert cli("--json", "project", "set", "vision", "--quota", "none").json["quota"] is None
     create = "token create ci --project vision --role save --expires 30d"
     [[token]] = cli(*create.split()).words

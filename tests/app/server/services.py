@@ -1,4 +1,4 @@
-"""Two replicas of one service, on the embedded default and on S3 with PostgreSQL."""
+"""Two replicas of one service, on a directory and on S3."""
 
 import uuid
 
@@ -16,8 +16,8 @@ def new_place(request, folder):
     """The settings of a server on empty storage of the kind `request.param`."""
     settings = {"data": folder / "data", "token": ADMIN, "read_token": READER}
     if request.param == "cluster":
-        s3, database = request.getfixturevalue("seaweed"), request.getfixturevalue("postgres")
-        settings |= {"data": s3.location(), "catalog": database.database()}
+        s3 = request.getfixturevalue("seaweed")
+        settings |= {"data": s3.location()}
         settings["environment"] = s3.environment
     return settings
 

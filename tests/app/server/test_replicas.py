@@ -1,4 +1,4 @@
-"""Several servers on one repository in S3 and PostgreSQL."""
+"""Several servers on one repository in S3."""
 
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -12,29 +12,20 @@ from tests.app.server.probes import MiB, eventually, noise, problem
 from tests.app.server.proxy import Proxy
 from tests.app.server.workload import working
 from tests.servers import Server
-from tests.storage.services import Postgres, Seaweed
+from tests.storage.services import Seaweed
 
 
 @pytest.fixture(scope="module")
 def links():
-    """The way to each back end, to be cut without disturbing the service itself."""
-    with (
-        Postgres() as postgres,
-        Seaweed() as seaweed,
-        Proxy(postgres.port) as to_postgres,
-        Proxy(seaweed.port) as to_s3,
-    ):
+    """The way to the bucket, to be cut without disturbing the service itself."""
+    with Seaweed() as seaweed, Proxy(seaweed.port) as to_s3:
         yield {
-            "postgres": to_postgres,
             "s3": to_s3,
             "settings": {
                 "data": seaweed.location(),
-                "catalog": postgres.database().replace(
-                    f":{postgres.port}/", f":{to_postgres.port}/"
-                ),
                 "environment": seaweed.environment | {"AWS_ENDPOINT_URL": to_s3.url},
             },
-            "password": postgres.password,
+            "password": seaweed.environment["AWS_SECRET_ACCESS_KEY"],
         }
 
 
@@ -77,12 +68,11 @@ def test_an_upload_finishes_through_the_other_replica(first, second, run, way):
         assert np.array_equal(vault.load(run), array)
 
 
-@pytest.mark.parametrize("backend", ["postgres", "s3"])
-def test_an_outage_is_a_503_and_loses_nothing(links, first, run, checkpoints, backend):
+def test_an_outage_is_a_503_and_loses_nothing(links, first, run, checkpoints):
     link, before, during = (
-        links[backend],
+        links["s3"],
         noise(MiB, uuid.UUID(run).int),
-        noise(9 * MiB, len(backend)),
+        noise(9 * MiB, 2),
     )
     with treevault.open(first.url) as vault, ThreadPoolExecutor() as pool:
         vault.save(run, before)

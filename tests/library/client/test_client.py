@@ -152,8 +152,8 @@ def test_a_put_whose_reply_is_lost_is_not_sent_again(proxy, vault, run):
     ("request_line", "change"),
     [
         (b"/fork ", lambda vault, run: vault.fork(run, run + "2")),
-        (b"/rename ", lambda vault, run: vault.rename(run, run + "2")),
-        (b"/tags/t ", lambda vault, run: vault.untag(run, "t")),
+        (b"/rename", lambda vault, run: vault.rename(run, run + "2")),
+        (b"/tags/t", lambda vault, run: vault.untag(run, "t")),
         (b"/tags/t ", lambda vault, run: vault.tag(run, "t", expect=0)),
         (b"/v1/undelete ", lambda vault, run: vault.undelete(run)),
     ],

@@ -24,7 +24,7 @@ from treevault_schemas.manifest.parts import encode_part
 from treevault_schemas.runs.checkpoints import Commit
 from treevault_schemas.runs.refs import Ref
 from treevault_schemas.tree.arrays import Array
-from treevault_storage.packs import soundness
+from treevault_storage.packs.reader import Packs
 
 
 def noise(seed, rows=96):
@@ -144,24 +144,31 @@ def test_any_boxes_on_any_ranks_come_back(job):
     check()
 
 
-def test_a_rank_does_not_reuse_a_shard_that_has_rotted(job, tmp_path):
+def test_a_rank_mends_a_shard_that_has_rotted(job, tmp_path):
     job.save("run", TREE)
     flip_a_bit(job.vault, tmp_path / "local", "run", "['b']", chunk=2)
     assert job.vault.verify(full=False).damage[0].paths == ("['b']",)
-    assert job.save("run", TREE).new_bytes == noise(0).nbytes // 3
-    assert same(job.vault.load("run"), TREE)
+    assert job.save("run", TREE).new_bytes == 0
+    assert same(job.vault.load("run"), TREE) and job.vault.verify().ok
 
 
 def test_each_rank_hashes_its_own_packs_when_they_are_due(job, monkeypatch):
     job.save("run", TREE)
     job.stores[0].suspect([c.pack for c in job.vault.inspect("run").content.chunks()])
-    hashed, recheck = [], soundness.recheck
+    hashed, damaged = [], Packs.damaged
     monkeypatch.setattr(
-        soundness, "recheck", lambda p, id, r: hashed.append((p, id)) or recheck(p, id, r)
+        Packs,
+        "damaged",
+        lambda p, chunks: hashed.extend((p, c) for c in chunks) or damaged(p, chunks),
     )
     assert job.save("run", TREE).new_bytes == 0
-    assert len({id for _, id in hashed}) == len(hashed)
+    assert len({chunk for _, chunk in hashed}) == len(hashed)
     assert {packs for packs, _ in hashed} == {store._opened.packs for store in job.stores}
+
+
+def test_ranks_reuse_the_equal_shards_of_another_run(job):
+    job.save("run", TREE)
+    assert job.save("sweep", {"head": noise(2), "frozen": TREE["b"]}).new_bytes == noise(0).nbytes
 
 
 def test_a_damaged_part_is_reported_and_the_next_save_is_sound(job, tmp_path):
@@ -176,12 +183,10 @@ def test_a_damaged_part_is_reported_and_the_next_save_is_sound(job, tmp_path):
     assert same(job.vault.load("run"), TREE)
 
 
-def test_parts_outlast_gc_and_a_lost_catalog(job, tmp_path):
+def test_parts_outlast_gc_and_a_recovery(job, tmp_path):
     job.save("run", TREE)
     job.vault.gc()
-    shutil.copytree(
-        tmp_path / "local", tmp_path / "copy", ignore=shutil.ignore_patterns("catalog*")
-    )
+    shutil.copytree(tmp_path / "local", tmp_path / "copy")
     treevault.recover(tmp_path / "copy")
     with treevault.open(tmp_path / "copy") as vault:
         vault.gc()

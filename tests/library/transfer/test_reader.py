@@ -87,10 +87,9 @@ def test_a_bad_slice_is_refused(text):
 
 def test_a_small_load_writes_nothing_and_outlasts_a_deletion(local, tmp_path):
     local.save("r", {"w": np.arange(100)}, files={"a": b"text"})
-    catalog = tmp_path / "local" / "catalog.sqlite"
-    before = catalog.read_bytes()
+    before = set((tmp_path / "local").rglob("*"))
     with Reader(local.store, Ref("r")) as reader:
-        assert catalog.read_bytes() == before
+        assert set((tmp_path / "local").rglob("*")) == before
         local.delete("r@0"), local.gc()
         assert not list((tmp_path / "local" / "packs").iterdir())
         assert reader.array(*reader.content.arrays).tolist() == list(range(100))

@@ -333,7 +333,7 @@ def test_the_history_is_bounded(directory, monkeypatch):
     for _ in range(6):
         save(repository, "r", {"w": b"w"}, inline=True)
     assert [event.id for event in repository.events().items] == [4, 5, 6, 7, 8]
-    assert repository._ledger.read(lambda records: records.keys("run/")) == ["r"]
+    assert repository._log.read(lambda records: records.keys("run/")) == ["r"]
 
 
 def test_find_agrees_with_a_plain_sort_however_it_scans(directory, monkeypatch):

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from anyio import to_thread
 from cachetools import TTLCache
@@ -22,7 +22,8 @@ from treevault_schemas.errors import Conflict, InvalidInput, RepositoryError
 from treevault_schemas.manifest.content import Content
 from treevault_schemas.runs.events import Event, News
 from treevault_schemas.runs.listing import Page
-from treevault_storage.glance import Glance, glance
+from treevault_storage.backends import open_backend
+from treevault_storage.maintenance.destroy import destroy
 from treevault_storage.repository import Repository
 from treevault_storage.settings import Settings
 
@@ -39,7 +40,7 @@ ManifestCache = Callable[[str, Callable[[], Content]], Content]
 class Project:
     """A project's quota and use, in bytes. The root is the project "", which has no quota.
 
-    In a list, `stored_bytes` is None if the project's catalog is lost or damaged.
+    In a list, `stored_bytes` is None if the project's files cannot be read.
     """
 
     name: str
@@ -69,14 +70,17 @@ class _Root(Repository):
         return self.sees_projects or not event.kind.startswith("project_")
 
 
+class Glance(NamedTuple):
+    stored_bytes: int
+    settings: dict[str, Any]
+
+
 class Service:
     """A server's repositories. A project's is open only while in use. The methods block."""
 
-    def __init__(
-        self, data: str, catalog: str | None, sharing: Callable[[], ManifestCache]
-    ) -> None:
-        self._data, self._catalog = data.rstrip("/"), catalog
-        self.root = _Root(data, catalog)
+    def __init__(self, data: str, sharing: Callable[[], ManifestCache]) -> None:
+        self._data = data.rstrip("/")
+        self.root = _Root(data)
         self.root.manifests.share, self._sharing = sharing(), sharing
         self.forget()
         self.pool = Pool(partial(self._open, create=False))
@@ -131,7 +135,8 @@ class Service:
         _check_quota(quota)
         entry = projects.next_entry(self.root, name, key)
         # The files go first: a listed project without them is one that has lost them.
-        self._open(entry.folder, create=True).close()
+        with self._open(entry.folder, create=True) as repository:
+            repository.create()
         projects.add_entry(self.root.acting(actor=actor), entry)
         return self.set_quota(actor, name, quota)
 
@@ -162,7 +167,7 @@ class Service:
         projects.remove_entry(self.root.acting(actor=actor), entry)
         self.forget()
         time.sleep(FRESH_SECONDS)  # By then no replica lets a new request in.
-        self._open(entry.folder, create=True).destroy()
+        destroy(open_backend(self._location(entry.folder)))
 
     def tokens(self, project: str) -> list[Token]:
         with self.repository(project) as repository:
@@ -203,7 +208,7 @@ class Service:
         self.forget()
 
     def _open(self, folder: str, create: bool) -> Repository:
-        opened = Repository(self._location(folder), self._catalog, create=create, namespace=folder)
+        opened = Repository(self._location(folder), create=create)
         opened.manifests.share = self._sharing()
         return opened
 
@@ -211,7 +216,8 @@ class Service:
         return f"{self._data}/projects/{folder}"
 
     def _glance(self, entry: Entry, prefix: str) -> Glance:
-        return glance(self._location(entry.folder), self._catalog, entry.folder, prefix)
+        with self._open(entry.folder, create=False) as repository:
+            return Glance(repository.summary().stored_bytes, repository.settings(prefix))
 
     def _glance_at_all(self, prefix: str) -> Iterator[tuple[Entry, Glance | None]]:
         for entry in projects.list_entries(self.root):

@@ -40,7 +40,12 @@ async def save_body(
         with (
             closing(stream),
             Writer(
-                repository, upload, run=commit.run, limits=limits, memory=_WRITER_MEMORY
+                repository,
+                upload,
+                run=commit.run,
+                limits=limits,
+                memory=_WRITER_MEMORY,
+                size=0 if inflates else body.size or 0,
             ) as writer,
         ):
             content = read(stream, writer)

@@ -71,11 +71,15 @@ async def put_chunks(
     upload: HoldInPath,
     run: RunInQuery = None,
     part: PartInQuery = None,
+    left: Annotated[int, Query(ge=0, description="The most bytes still to come, if known.")] = 0,
 ) -> Response:
     """Store the pieces durably, having checked each one's hash, and say where they are."""
     capacity: Capacity = request.app.state.capacity
     body = _frames(request)
-    document, opened = Document(body, _LIST_BYTES), repository.upload(upload, run, part=part)
+    document, opened = (
+        Document(body, _LIST_BYTES),
+        repository.upload(upload, run, part=part, size=left),
+    )
     work = capacity.small if body.at_most <= SMALL_BODY else capacity.transfer
     chunks: list[Chunk] = []
     size = await document.measure() + min(body.at_most, BATCH_BYTES)

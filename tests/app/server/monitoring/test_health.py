@@ -5,7 +5,7 @@ from treevault_app.server.monitoring.health import Health
 from treevault_schemas.errors import Unavailable
 
 
-def test_a_busy_catalog_leaves_the_last_verdict_and_a_silent_one_fails():
+def test_a_busy_store_leaves_the_last_verdict_and_a_silent_one_fails():
     async def scenario():
         free = threading.Event()
         patient, impatient = Health(free.wait, 3600), Health(free.wait, 0)

@@ -32,11 +32,10 @@ def below(data, name):
     return data / name if isinstance(data, Path) else f"{data}/{name}"
 
 
-def recover_and_verify(place, *locations):
-    catalog = ["--catalog", place["catalog"]] if "catalog" in place else []
+def recover_and_verify(*locations):
     for location in locations:
         for command in "recover", "verify":
-            assert main([command, "--vault", str(location), *catalog]) == 0
+            assert main([command, "--vault", str(location)]) == 0
 
 
 def fill(service):
@@ -50,7 +49,7 @@ def fill(service):
     return tokens
 
 
-def test_the_whole_service_comes_back_from_its_files_alone(place, request):
+def test_the_whole_service_comes_back_from_its_files_alone(place):
     backup = type(place["data"])(f"{place['data']}-backup")
     with Server(**place) as server:
         tokens = fill(service := Administered(server))
@@ -59,16 +58,6 @@ def test_the_whole_service_comes_back_from_its_files_alone(place, request):
         before = [service.http.get(path).json() for path in ("/v1/projects", "/v1/tokens?all=1")]
     copy_files(place["data"], backup)
     restored = place | {"data": backup}
-    if "catalog" in place:
-        restored["catalog"] = request.getfixturevalue("postgres").database()
-    else:
-        catalogs = list(backup.rglob("catalog.sqlite*"))
-        assert len(catalogs) >= 3
-        for file in catalogs:
-            file.unlink()
-    recover_and_verify(
-        restored, backup, *(below(backup, f"projects/{p}") for p in ("vision", "nlp"))
-    )
     with Server(**restored) as server:
         service = Administered(server)
         assert [service.http.get(p).json() for p in ("/v1/projects", "/v1/tokens?all=1")] == before
@@ -95,7 +84,7 @@ def test_one_project_is_restored_while_the_others_keep_their_later_work(place):
             nlp.save("run", "later")
         server.stop()
         copy_files(backup, vision)
-        recover_and_verify(place, vision)
+        recover_and_verify(vision)
         server.start()
         with service.open("vision", tokens["vision"]) as vault, service.open("nlp") as nlp:
             assert np.array_equal(vault.load("run@prod"), noise(MiB, 1))
@@ -103,13 +92,13 @@ def test_one_project_is_restored_while_the_others_keep_their_later_work(place):
 
 
 @pytest.mark.slow
-def test_a_project_that_lost_its_marker_is_recovered_beside_the_root(tmp_path):
-    place = {"data": tmp_path / "data", "catalog": f"sqlite:///{tmp_path}/shared.sqlite"}
+def test_a_project_that_lost_its_marker_is_recovered_with_the_root(tmp_path):
+    place = {"data": tmp_path / "data"}
     with Server(**place, token=ADMIN) as server:
         tokens = fill(service := Administered(server))
         server.stop()
         (place["data"] / "projects" / "vision" / "treevault.json").unlink()
-        recover_and_verify(place, place["data"] / "projects" / "vision")
+        recover_and_verify(place["data"])
         server.start()
         for seed, (project, token) in enumerate(tokens.items()):
             with service.open(project, token) as vault:

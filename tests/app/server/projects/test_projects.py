@@ -161,10 +161,11 @@ def test_metrics_have_each_projects_use_for_those_who_may_know_it(service, other
     with service.open(project) as vault:
         vault.save("run", noise(MiB, 5))
     stored, quota = ("treevault_stored_bytes", project), ("treevault_quota_bytes", project)
+    reader = service.token(project, "read")
     whole = gauges(other.get("", READER, "/metrics"))
     assert MiB <= whole[stored] < 2 * MiB and whole[quota] == 10**9
-    assert whole["treevault_stored_bytes", foreign] == 0
-    own = gauges(other.get(project, service.token(project, "read"), "/metrics"))
+    assert whole["treevault_stored_bytes", foreign] < 2000  # Its log.
+    own = gauges(other.get(project, reader, "/metrics"))
     assert own == {stored: whole[stored], quota: 10**9}
     of_root = gauges(other.get("", service.token("", "read"), "/metrics"))
     assert {name for _, name in of_root} == {None, ""}
@@ -189,11 +190,15 @@ def test_idle_projects_cost_no_thread_connection_or_file(place):
 
 def test_a_project_is_closed_when_it_is_idle_and_never_while_it_is_used(tmp_path, monkeypatch):
     def is_open(name):
-        files = psutil.Process().open_files()
-        return any(file.path.startswith(str(tmp_path / name)) for file in files)
+        return not opened[name]._log.closed
 
+    def open_one(folder):
+        opened[folder] = Repository(tmp_path / folder)
+        return opened[folder]
+
+    opened = {}
     monkeypatch.setattr(pool, "IDLE_SECONDS", 0)
-    with closing(pool.Pool(lambda folder: Repository(tmp_path / folder))) as projects:
+    with closing(pool.Pool(open_one)) as projects:
         with projects.borrowed("busy") as busy:
             with projects.borrowed("idle"):
                 assert is_open("idle")

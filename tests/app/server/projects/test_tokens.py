@@ -13,6 +13,7 @@ from tests.app.server.probes import MiB, bearer, begin, eventually, noise, probl
 from tests.app.server.services import ADMIN, Administered
 from tests.servers import Server
 from treevault_app.server.projects.service import FRESH_SECONDS
+from treevault_storage.log.frames import sound_frames
 
 
 def listed(service, project):
@@ -137,6 +138,7 @@ def test_the_log_names_the_actor_and_no_file_or_log_holds_a_token(service):
     if isinstance(data := service.server.data, Path):
         files = [file for file in (data / "projects" / project).rglob("*") if file.is_file()]
         stored = b"".join(map(Path.read_bytes, files))
+        stored += b"".join(text for frame in sound_frames(stored) for text in frame.values)
         assert b"maria" in stored and token[-48:].encode() not in stored
 
 

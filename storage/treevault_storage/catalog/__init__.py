@@ -1,1 +1,0 @@
-"""The catalog: a checked copy of what the log says, in SQLite or PostgreSQL."""

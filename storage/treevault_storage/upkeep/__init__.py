@@ -1,1 +1,0 @@
-"""Looking after a repository: gc, verify, recover, and the upgrade from format 1."""

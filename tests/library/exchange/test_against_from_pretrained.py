@@ -213,3 +213,19 @@ def test_an_average_of_folders_is_the_average_of_their_models(local, tmp_path, f
     for variant in (None, "ema"):
         got = type(model).from_pretrained(tmp_path / "out", variant=variant).state_dict()
         torch.testing.assert_close(got, {name: (one[name] + other[name]) / 2 for name in one})
+
+
+@pytest.mark.slow
+def test_a_tuned_part_of_a_diffusers_pipeline(local, tmp_path):
+    from diffusers import DDPMPipeline, DDPMScheduler, UNet2DModel
+
+    blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"]}
+    unet = UNet2DModel(4, block_out_channels=[8], norm_num_groups=2, **blocks)
+    for variant in (None, "fp16"):
+        DDPMPipeline(unet, DDPMScheduler()).save_pretrained(tmp_path / "base", variant=variant)
+    meta = {"weights_file": "unet/diffusion_pytorch_model.safetensors"}
+    local.save("run", track(attribute("net")(trained(unet))), files=tmp_path / "base", meta=meta)
+    local.export("run", tmp_path / "out")
+    got = DDPMPipeline.from_pretrained(tmp_path / "out").unet.state_dict()
+    torch.testing.assert_close(got, unet.state_dict(), rtol=0, atol=0)
+    assert not list(tmp_path.glob("out/unet/*fp16*"))

@@ -273,3 +273,45 @@ def test_a_source_in_a_bucket(local, tmp_path, request, monkeypatch, service):
         local.import_file(f"{url}/absent", "other")
     monkeypatch.setattr(Bucket, "read_into", lambda *_: pytest.fail("a step was fetched again"))
     assert local.import_file(f"{url}/job", "run").id == last.id
+
+
+FSDP = """
+import os, sys, torch, treevault
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict
+from torch.distributed.fsdp import fully_shard
+
+rank = int(sys.argv[1])
+dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=rank, world_size=2)
+
+def state(seed):
+    torch.manual_seed(seed)
+    model = fully_shard(torch.nn.Sequential(torch.nn.Linear(4, 7), torch.nn.Linear(7, 1)))
+    optimizer = torch.optim.AdamW(model.parameters())
+    model(torch.randn(5, 4)).sum().backward(), optimizer.step()
+    return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer)))
+
+saved, fresh = state(0), state(1)
+dcp.save(saved, checkpoint_id="in")
+if not rank:
+    with treevault.open("vault") as vault:
+        vault.export(vault.import_file("in", "run"), "out", format="dcp")
+dist.barrier()
+dcp.load(fresh, checkpoint_id="out")
+for one, other in zip(*map(torch.utils._pytree.tree_leaves, (saved, fresh)), strict=True):
+    assert torch.equal(one, other) if torch.is_tensor(one) else one == other
+dist.destroy_process_group()
+"""
+
+
+@pytest.mark.slow
+def test_the_shards_of_an_fsdp_job_come_from_dcp_and_go_back(tmp_path):
+    settings = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    commands = [[sys.executable, "-c", FSDP, rank] for rank in "01"]
+    ranks = [subprocess.Popen(command, cwd=tmp_path, env=settings) for command in commands]
+    try:
+        assert [rank.wait() for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()

@@ -70,11 +70,12 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "project rm": projects.rm,
     "token create": tokens.create,
     "token ls": tokens.ls,
+    "token rotate": tokens.rotate,
     "token revoke": tokens.revoke,
 }
 _GROUPS = {
     "project": _new_app(help="Create, list, change and erase a server's projects."),
-    "token": _new_app(help="Create, list and revoke a server's tokens."),
+    "token": _new_app(help="Create, list, rotate and revoke a server's tokens."),
 }
 app = _new_app()
 for _name, _command in _COMMANDS.items():
@@ -96,7 +97,7 @@ def _root(
     """Serve, look into and look after checkpoints.
 
     A REF is run@step, run@tag, run@best, or run for its latest checkpoint. A server's token comes
-    from TREEVAULT_TOKEN.
+    from TREEVAULT_TOKEN or TREEVAULT_TOKEN_FILE.
     """
     if version:
         from importlib import metadata

@@ -1,4 +1,4 @@
-"""`token create`, `ls` and `revoke`."""
+"""`token create`, `ls`, `rotate` and `revoke`."""
 
 import re
 import sys
@@ -38,7 +38,26 @@ def create(
 ) -> None:
     """Create a token and print it, this once."""
     new = {"name": name, "role": role, "expires_in": None if expires is None else _seconds(expires)}
-    token = ask_server(vault, "POST", "/v1/tokens", new, project=project)
+    _print_secret(ask_server(vault, "POST", "/v1/tokens", new, project=project), json)
+
+
+def rotate(
+    name: Name,
+    *,
+    overlap: Annotated[
+        str, typer.Option(metavar="TIME", help="How long the old secret stays valid, such as 1h.")
+    ],
+    project: Project = None,
+    vault: Location,
+    json: AsJson = False,
+) -> None:
+    """Give a token a new secret and print it, this once."""
+    rotation = {"overlap": _seconds(overlap)}
+    project, path = _locate(vault, name, project)
+    _print_secret(ask_server(vault, "POST", f"{path}/rotate", rotation, project=project), json)
+
+
+def _print_secret(token: Any, json: bool) -> None:
     if json:
         return print_json(token)
     print(token["token"])
@@ -63,17 +82,22 @@ def ls(*, project: Project = None, vault: Location, json: AsJson = False) -> Non
 
 def revoke(name: Name, *, project: Project = None, vault: Location, json: AsJson = False) -> None:
     """Revoke a token. Without --project, it is found by its name."""
+    project, path = _locate(vault, name, project)
+    ask_server(vault, "DELETE", path, project=project)
+    if json:
+        return print_json({"name": name, "project": project})
+    say(f"Revoked {name} of {project}" if project else f"Revoked {name}")
+
+
+def _locate(vault: str, name: str, project: str | None) -> tuple[str | None, str]:
+    """Return the project of the token with this name, and the token's route."""
     if project is None:
         projects = [token["project"] for token in _tokens(vault, None) if token["name"] == name]
         if projects[1:]:
             choices = " or ".join(f"--project {project!r}" for project in projects)
             raise InvalidInput(f"{len(projects)} tokens are named {name!r}; add {choices}")
         project = projects[0] if projects else None
-    path = f"/v1/tokens/{quote(name, safe='', errors='replace')}"
-    ask_server(vault, "DELETE", path, project=project)
-    if json:
-        return print_json({"name": name, "project": project})
-    say(f"Revoked {name} of {project}" if project else f"Revoked {name}")
+    return project, f"/v1/tokens/{quote(name, safe='', errors='replace')}"
 
 
 def _tokens(vault: str, project: str | None) -> Any:

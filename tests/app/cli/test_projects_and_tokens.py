@@ -22,6 +22,8 @@ def test_a_project_from_its_creation_to_its_removal(cli, url):
     assert cli("--json", "project", "set", "vision", "--quota", "none").json["quota"] is None
     create = "token create ci --project vision --role save --expires 30d"
     [[token]] = cli(*create.split()).words
+    [[rotated]] = cli("token", "rotate", "ci", "--overlap", "1h").words
+    assert rotated != token and rotated.startswith("tv.vision.ci.")
     with treevault.open(f"{url}/p/vision", token=token) as vault:
         vault.save("run", 1)
         [listed] = cli("token", "ls", "--json").json

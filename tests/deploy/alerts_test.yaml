@@ -1,5 +1,5 @@
 rule_files: [../../deploy/alerts.yaml]
-evaluation_interval: 1m
+evaluation_interval: 10m
 tests:
   - name: a sound service raises nothing
     interval: 1m

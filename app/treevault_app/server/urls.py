@@ -7,11 +7,10 @@ from urllib.parse import unquote_to_bytes
 from starlette.datastructures import Headers
 from starlette.types import Scope
 
+from treevault.projects.registry import PROJECT_NAME
 from treevault_schemas.errors import InvalidInput
 
 PREFIX = re.compile(r"(/[\w~@+-][\w~@+.-]*)*", re.ASCII)
-PROJECT_NAME = re.compile(r"(?!resolve(?![\w-]))[a-z0-9][a-z0-9_-]{0,39}")
-"""No project is named "resolve": `/p/resolve/…` is the Hub's route for a run named "p"."""
 _PROJECT = re.compile(rf"/p/({PROJECT_NAME.pattern})(/.*)?", re.DOTALL)
 _FILE_NAME = re.compile(rb"(/checkpoints/[^/]+/files/).*")
 

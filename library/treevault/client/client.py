@@ -44,9 +44,14 @@ class Client:
     """
 
     def __init__(self, url: str, token: Token | None = None, *, timeout: float = 120) -> None:
-        self.url = url
-        self._session = Session(url, token_source(token), timeout)
+        self.url, self._token = url, token_source(token)
+        self._session = Session(url, self._token, timeout)
         self._copies = CopiesByRun()
+
+    def project(self, name: str) -> "Client":
+        """Return a new client, for a project of this root."""
+        urls = ",".join(f"{url.strip().rstrip('/')}/p/{name}" for url in self.url.split(","))
+        return Client(urls, self._token, timeout=self._session.timeout)
 
     def upload(
         self,
@@ -226,7 +231,7 @@ class Client:
         return [decode(Checkpoint, item) for item in self._change("PUT", target, rules)["removed"]]
 
     def verify(self, full: bool = True) -> Verified:
-        return decode(Verified, self.ask("POST", "/v1/verify", full=bool(full)))
+        return decode(Verified, self.ask("POST", "/v1/verify", full=bool(full), projects=False))
 
     def gc(self, *, expect: str | None = None) -> Collected:
         # With a key, a repeat does not purge what was deleted after the first try.

@@ -10,11 +10,12 @@ from treevault.vault.runs import digest
 from treevault_schemas.runs.checkpoints import Checkpoint
 from treevault_schemas.runs.reports import Collected, Verified
 from treevault_schemas.runs.trash import Deletion
+from treevault_schemas.store import Store
 
 
 class Maintenance(Handle):
     def verify(self, *, full: bool = True, repair_from: Handle | None = None) -> Verified:
-        """Look for damage before a load meets it.
+        """Look for damage before a load meets it. A server's root covers its projects too.
 
         Args:
             full: Check every hash. With False, read only the files that show a change.
@@ -26,9 +27,12 @@ class Maintenance(Handle):
         >>> vault.verify().ok
         True
         """
-        if repair_from is not None:
-            return repair(self.store, repair_from.store, full, self.compress)
-        return self.store.verify(full)
+        from treevault.projects.whole_service import verify_service
+
+        def verify_one(store: Store, backup: Store | None) -> Verified:
+            return repair(store, backup, full, self.compress) if backup else store.verify(full)
+
+        return verify_service(self.store, repair_from.store if repair_from else None, verify_one)
 
     def gc(self, *, expect: Iterable[Deletion] | None = None) -> Collected:
         """Empty the trash for good, and free all the space that no checkpoint needs.
@@ -59,7 +63,7 @@ class Maintenance(Handle):
 
         Args:
             destination: The open vault to copy to.
-            refs: The checkpoints to copy. Left out, all are copied.
+            refs: The checkpoints to copy. Left out, all are copied, with a server's projects.
             mirror: Make the destination's runs equal to this vault's. What that removes or
                 replaces goes to the destination's trash.
 
@@ -74,6 +78,16 @@ class Maintenance(Handle):
         ...     len(vault.copy(backup))
         4
         """
+        from treevault.projects.whole_service import copy_service
+
         self._background.wait()
-        copy = (Mirror if mirror else Copy)(self.store, destination.store, destination.compress)
-        return copy.carry_out(None if refs is None else self._refs(refs))
+        chosen = None if refs is None else self._refs(refs)
+
+        def copy_one(source: Store, target: Store) -> list[Checkpoint]:
+            return (Mirror if mirror else Copy)(source, target, destination.compress).carry_out(
+                chosen
+            )
+
+        if chosen is None:
+            return copy_service(self.store, destination.store, copy_one)
+        return copy_one(self.store, destination.store)

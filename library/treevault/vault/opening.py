@@ -1,6 +1,7 @@
 """`Vault`, and the function that opens one."""
 
 import os
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from treevault_schemas.runs.refs import (
@@ -27,7 +28,7 @@ class Vault(Saves, Loads, Following, Runs, Analyses, Exchanges, Maintenance):
 
 def open(
     location: Location,
-    token: str | None = None,
+    token: str | Callable[[], str] | None = None,
     *,
     compress: bool = False,
     create: bool = True,
@@ -38,7 +39,8 @@ def open(
 
     Args:
         location: A directory, a bucket (`s3://bucket/prefix`, `gs://`, `az://`) or a server's URL.
-        token: A server's token. By default it comes from TREEVAULT_TOKEN or TREEVAULT_TOKEN_FILE.
+        token: A server's token, or a function that returns it for each request. By default it
+            comes from TREEVAULT_TOKEN or TREEVAULT_TOKEN_FILE.
         compress: Whether saves compress their arrays.
         create: Whether the first change may make a vault where there is none.
         timeout: How many seconds a server or a bucket may stay silent or away.

@@ -100,7 +100,7 @@ class _Relaying(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(data)
 
-    do_GET = do_POST = do_PUT = do_PATCH = do_DELETE = relay
+    do_GET = do_HEAD = do_POST = do_PUT = do_PATCH = do_DELETE = relay
 
     def do_CONNECT(self):
         self.server.seen.append((self.command, self.path, self.headers))

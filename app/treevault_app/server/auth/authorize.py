@@ -66,7 +66,7 @@ async def repository_of(request: Request) -> Repository:
     caller, service = caller_of(request), service_of(request)
     if not caller.may("read"):
         raise Forbidden("a route that anyone may use has no repository")
-    repository, quota = service.root_for(sees_projects=caller.may("service")), None
+    repository, quota = service.root, None
     if project := project_of(request):
         folder, quota = await service.cached(service.folder_and_quota, project)
         pool = service.pool

@@ -7,9 +7,9 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
+from treevault.projects.registry import PROJECT_NAME
 from treevault_app.server.auth.roles import ROLES, Caller
 from treevault_app.server.settings import IssuerUrl, Settings, describe_faults
-from treevault_app.server.urls import PROJECT_NAME
 from treevault_schemas.errors import Forbidden, InvalidInput
 from treevault_schemas.tree.scalars import Json
 

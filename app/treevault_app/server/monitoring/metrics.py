@@ -1,7 +1,7 @@
 """Prometheus metrics, added up over all workers."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from prometheus_client import REGISTRY, CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import GaugeMetricFamily, Metric
@@ -21,6 +21,23 @@ SECONDS = Histogram(
     ["method", "route"],
     buckets=(0.002, 0.01, 0.05, 0.25, 1, 5, 30, 120, 600),
 )
+_GAUGES: dict[str, tuple[str, Callable[[Project], float | None]]] = {
+    "stored_bytes": ("Stored bytes.", lambda project: project.stored_bytes),
+    "quota_bytes": ("The quota.", lambda project: project.quota),
+    "last_save_timestamp_seconds": (
+        "When a checkpoint was last saved, or 0.",
+        lambda project: project.last_save.timestamp() if project.last_save else 0,
+    ),
+    "last_verify_timestamp_seconds": (
+        "When a verify last ended, or 0.",
+        lambda project: project.last_verify.timestamp() if project.last_verify else 0,
+    ),
+    "verify_damage": (
+        "The faults that the last verify found, or 1 if the project cannot be opened.",
+        lambda project: 1 if project.stored_bytes is None else project.faults,
+    ),
+}
+
 # Prometheus's increase() misses a series whose first sample is 1.
 for _code in (*BY_CODE, "internal"):
     ERRORS.labels(_code)
@@ -36,7 +53,7 @@ def traffic() -> bytes:
 
 
 def usage(projects: Sequence[Project]) -> bytes:
-    """Return each project's stored bytes and quota, in Prometheus's text format."""
+    """Return each project's gauges, in Prometheus's text format."""
     registry = CollectorRegistry()
     registry.register(_Usage(projects))
     return generate_latest(registry)
@@ -46,11 +63,10 @@ class _Usage(Collector):
     def __init__(self, projects: Sequence[Project]) -> None:
         self._projects = projects
 
-    def collect(self) -> list[Metric]:
-        stored = GaugeMetricFamily("treevault_stored_bytes", "Stored bytes.", labels=["project"])
-        quota = GaugeMetricFamily("treevault_quota_bytes", "The quota.", labels=["project"])
-        for project in self._projects:
-            for gauge, value in (stored, project.stored_bytes), (quota, project.quota):
-                if value is not None:
+    def collect(self) -> Iterator[Metric]:
+        for name, (meaning, measure) in _GAUGES.items():
+            gauge = GaugeMetricFamily(f"treevault_{name}", meaning, labels=["project"])
+            for project in self._projects:
+                if (value := measure(project)) is not None:
                     gauge.add_metric([project.name], value)
-        return [stored, quota]
+            yield gauge

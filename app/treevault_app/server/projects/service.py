@@ -1,27 +1,26 @@
 """The root's repository and its projects', with their quotas and tokens."""
 
-import copy
 import logging
 import time
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
-from datetime import datetime, timedelta
-from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Hashable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from itertools import chain
+from typing import Any, TypeVar
 
 from anyio import to_thread
 from cachetools import TTLCache
 
-from treevault_app.server.projects import registry as projects
+from treevault.projects import registry as projects
+from treevault.projects.registry import Entry
 from treevault_app.server.projects import tokens
 from treevault_app.server.projects.pool import Pool
-from treevault_app.server.projects.registry import Entry
 from treevault_app.server.projects.tokens import Token, TokenRole
-from treevault_schemas.errors import Conflict, InvalidInput, RepositoryError
+from treevault_schemas.errors import Conflict, InvalidInput, RepositoryError, TreevaultError
 from treevault_schemas.manifest.content import Content
-from treevault_schemas.runs.events import Event, News
-from treevault_schemas.runs.listing import Page
+from treevault_schemas.runs.reports import Verified
 from treevault_storage.backends import open_backend
 from treevault_storage.maintenance.destroy import destroy
 from treevault_storage.repository import Repository
@@ -32,7 +31,7 @@ log = logging.getLogger(__name__)
 
 FRESH_SECONDS = 1.0
 """A change to a project, token or session holds on every worker and replica within this time."""
-_QUOTA = "quota"
+_QUOTA, _VERIFIED = "quota", "verified"
 ManifestCache = Callable[[str, Callable[[], Content]], Content]
 
 
@@ -47,43 +46,20 @@ class Project:
     quota: int | None
     stored_bytes: int | None
     created: datetime | None
-
-
-class _Root(Repository):
-    """The root's repository. Its history names projects only to callers who may list them."""
-
-    sees_projects = True
-
-    def events(self, *arguments: Any, **options: Any) -> Page[Event]:
-        page = super().events(*arguments, **options)
-        return replace(page, items=list(filter(self._shows, page.items)))
-
-    def news(self, run: str | None, after: int, wait: float = 0) -> News:
-        news = super().news(run, after, wait)
-        return replace(news, events=tuple(filter(self._shows, news.events)))
-
-    def __repr__(self) -> str:
-        # Listeners share a poll if their repositories have the same repr.
-        return f"{super().__repr__()}{'' if self.sees_projects else ' without projects'}"
-
-    def _shows(self, event: Event) -> bool:
-        return self.sees_projects or not event.kind.startswith("project_")
-
-
-class Glance(NamedTuple):
-    stored_bytes: int
-    settings: dict[str, Any]
+    last_save: datetime | None = None
+    last_verify: datetime | None = None
+    faults: int = 0
+    """The number of damaged checkpoints and other problems that the last verify found."""
 
 
 class Service:
     """A server's repositories. A project's is open only while in use. The methods block."""
 
     def __init__(self, data: str, sharing: Callable[[], ManifestCache]) -> None:
-        self._data = data.rstrip("/")
-        self.root = _Root(data)
+        self.root = Repository(data)
         self.root.manifests.share, self._sharing = sharing(), sharing
         self.forget()
-        self.pool = Pool(partial(self._open, create=False))
+        self.pool = Pool(self._open)
 
     def close(self) -> None:
         self.pool.close()
@@ -103,11 +79,6 @@ class Service:
         # A new cache, so that a read that began before the change puts its answer in the old one.
         self._answers: TTLCache[Hashable, Any] = TTLCache(10_000, FRESH_SECONDS)
 
-    def root_for(self, sees_projects: bool) -> Repository:
-        view = copy.copy(self.root)
-        view.sees_projects = sees_projects
-        return view
-
     def repository(self, project: str) -> AbstractContextManager[Repository]:
         if not project:
             return nullcontext(self.root)
@@ -120,24 +91,35 @@ class Service:
 
     def project(self, name: str) -> Project:
         if not name:
-            return Project("", None, self.root.summary().stored_bytes, None)
+            return _describe(self.root, None)
         entry = projects.find_entry(self.root, name)
-        return _describe(entry, self._glance(entry, _QUOTA))
+        with self.pool.borrowed(entry.folder) as repository:
+            return _describe(repository, entry)
 
     def projects(self) -> list[Project]:
         """List the projects by name, without the root."""
-        return [_describe(entry, found) for entry, found in self._glance_at_all(_QUOTA)]
+        return self._read_each(
+            _describe, lambda entry: Project(entry.name, None, None, _created(entry))
+        )
+
+    def verify(self, project: str, full: bool) -> Verified:
+        """Verify the root or one project, and keep the result for the metrics of every replica."""
+        with self.repository(project) as repository:
+            found = repository.verify(full)
+            note = {
+                "time": datetime.now(UTC).isoformat(),
+                "faults": len(found.damage + found.problems),
+            }
+            with suppress(TreevaultError):  # A read-only repository can still be verified.
+                repository.change_settings(lambda settings: settings.put(_VERIFIED, note))
+        return found
 
     def create_project(
         self, actor: str, name: str, quota: int | None, key: str | None = None
     ) -> Project:
         """Create the project. A repeat with the same `key` is no conflict."""
         _check_quota(quota)
-        entry = projects.next_entry(self.root, name, key)
-        # The files go first: a listed project without them is one that has lost them.
-        with self._open(entry.folder, create=True) as repository:
-            repository.create()
-        projects.add_entry(self.root.acting(actor=actor), entry)
+        projects.create_project(self.root.acting(actor=actor), name, key)
         return self.set_quota(actor, name, quota)
 
     def set_quota(self, actor: str, name: str, quota: int | None) -> Project:
@@ -167,7 +149,7 @@ class Service:
         projects.remove_entry(self.root.acting(actor=actor), entry)
         self.forget()
         time.sleep(FRESH_SECONDS)  # By then no replica lets a new request in.
-        destroy(open_backend(self._location(entry.folder)))
+        destroy(open_backend(projects.location_of(self.root, entry.folder)))
 
     def tokens(self, project: str) -> list[Token]:
         with self.repository(project) as repository:
@@ -175,10 +157,11 @@ class Service:
 
     def all_tokens(self) -> list[Token]:
         """List the tokens of the root, and of each project that can be read."""
-        listed = self.tokens("")
-        for entry, found in self._glance_at_all(tokens.FOLDER):
-            listed += tokens.list_tokens(found.settings if found else {}, entry.name)
-        return listed
+
+        def read(repository: Repository, entry: Entry) -> list[Token]:
+            return tokens.list_tokens(repository.settings(tokens.FOLDER), entry.name)
+
+        return list(chain(self.tokens(""), *self._read_each(read, lambda _: [])))
 
     def create_token(
         self,
@@ -207,30 +190,42 @@ class Service:
             tokens.revoke_token(repository.acting(actor=actor), name)
         self.forget()
 
-    def _open(self, folder: str, create: bool) -> Repository:
-        opened = Repository(self._location(folder), create=create)
+    def _open(self, folder: str) -> Repository:
+        opened = Repository(projects.location_of(self.root, folder), create=False)
         opened.manifests.share = self._sharing()
         return opened
 
-    def _location(self, folder: str) -> str:
-        return f"{self._data}/projects/{folder}"
-
-    def _glance(self, entry: Entry, prefix: str) -> Glance:
-        with self._open(entry.folder, create=False) as repository:
-            return Glance(repository.summary().stored_bytes, repository.settings(prefix))
-
-    def _glance_at_all(self, prefix: str) -> Iterator[tuple[Entry, Glance | None]]:
-        for entry in projects.list_entries(self.root):
+    def _read_each(
+        self, read: Callable[[Repository, Entry], T], unreadable: Callable[[Entry], T]
+    ) -> list[T]:
+        def read_one(entry: Entry) -> T:
             try:
-                yield entry, self._glance(entry, prefix)
+                with self._open(entry.folder) as repository:
+                    return read(repository, entry)
             except RepositoryError as error:
                 log.error("the project %r cannot be read: %s", entry.name, error)
-                yield entry, None
+                return unreadable(entry)
+
+        with ThreadPoolExecutor(8) as threads:  # On a bucket, opening takes several round trips.
+            return list(threads.map(read_one, projects.list_entries(self.root)))
 
 
-def _describe(entry: Entry, found: Glance | None) -> Project:
-    quota, stored = (found.settings.get(_QUOTA), found.stored_bytes) if found else (None, None)
-    return Project(entry.name, quota, stored, datetime.fromisoformat(entry.created))
+def _describe(repository: Repository, entry: Entry | None) -> Project:
+    saves = repository.events(limit=1, kind="saved", newest_first=True).items
+    verified = repository.setting(_VERIFIED)
+    return Project(
+        name=entry.name if entry else "",
+        quota=repository.setting(_QUOTA) if entry else None,
+        stored_bytes=repository.summary().stored_bytes,
+        created=_created(entry) if entry else None,
+        last_save=saves[0].time if saves else None,
+        last_verify=verified and datetime.fromisoformat(verified["time"]),
+        faults=verified["faults"] if verified else 0,
+    )
+
+
+def _created(entry: Entry) -> datetime:
+    return datetime.fromisoformat(entry.created)
 
 
 def _check_quota(quota: int | None) -> None:

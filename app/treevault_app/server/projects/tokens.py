@@ -8,7 +8,7 @@ from datetime import UTC, datetime, timedelta
 from hashlib import sha256
 from typing import Literal, get_args
 
-from treevault_app.server.urls import PROJECT_NAME
+from treevault.projects.registry import PROJECT_NAME
 from treevault_schemas.errors import (
     Conflict,
     InvalidInput,

@@ -11,6 +11,8 @@ from fastapi.responses import PlainTextResponse
 from pydantic import BaseModel
 
 from treevault.client.session import API_VERSION
+from treevault.projects.registry import list_entries
+from treevault.projects.whole_service import verify_each
 from treevault_app.server.auth.authenticate import READER
 from treevault_app.server.auth.authorize import caller_of, project_of, service_of
 from treevault_app.server.auth.roles import needs
@@ -20,6 +22,7 @@ from treevault_app.server.monitoring import metrics
 from treevault_app.server.routes.runs import Expect
 from treevault_schemas import api
 from treevault_schemas.errors import TreevaultError, Unavailable
+from treevault_schemas.runs.reports import Verified
 
 router = api_router("operations")
 
@@ -35,11 +38,18 @@ class Version(BaseModel):
 @needs("write")
 async def verify(
     request: Request,
-    repository: Repo,
     full: Annotated[bool, Query(description="Check every hash, not only sizes.")] = True,
+    projects: Annotated[bool, Query(description="With false, the root leaves them out.")] = True,
 ) -> Response:
-    """Name each damaged checkpoint and path."""
-    verified = await request.app.state.capacity.long(repository.verify, full)
+    """Name each damaged checkpoint and path. The administrator's call covers the projects."""
+    service, project = service_of(request), project_of(request)
+
+    def verify_all() -> Verified:
+        covers = projects and not project and caller_of(request).may("service")
+        names = [entry.name for entry in list_entries(service.root)] if covers else []
+        return verify_each(names, lambda name: service.verify(name or project, full))
+
+    verified = await request.app.state.capacity.long(verify_all)
     return JsonReply({"ok": verified.ok, **asdict(verified)})
 
 

@@ -1,10 +1,12 @@
 """Projects and their quotas."""
 
+from dataclasses import dataclass
 from typing import Annotated
 
 from fastapi import Path, Query, Request, Response
 from pydantic import BaseModel, ConfigDict, Field
 
+from treevault.projects.registry import list_entries
 from treevault_app.server.auth.authorize import base_path, caller_of, key_of, project_of, service_of
 from treevault_app.server.auth.roles import needs
 from treevault_app.server.http.routing import api_router
@@ -28,15 +30,23 @@ class ProjectChange(BaseModel):
     quota: Quota
 
 
+@dataclass(frozen=True)
+class OwnProject(Project):
+    has_projects: bool = False
+    """True for a root with projects, even if the caller may not list them."""
+
+
 class Projects(BaseModel):
     items: list[Project]
 
 
 @router.get("/v1/project")
 @needs("read")
-def get_project(request: Request) -> Project:
-    """Get this project's stored bytes and its quota."""
-    return service_of(request).project(project_of(request))
+def get_project(request: Request) -> OwnProject:
+    """Get this project's stored bytes, its quota, its last save and its last verify."""
+    service, name = service_of(request), project_of(request)
+    has_projects = not name and bool(list_entries(service.root))
+    return OwnProject(**vars(service.project(name)), has_projects=has_projects)
 
 
 @router.get("/v1/projects")

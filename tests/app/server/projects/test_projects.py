@@ -166,7 +166,7 @@ def test_metrics_have_each_projects_use_for_those_who_may_know_it(service, other
     assert MiB <= whole[stored] < 2 * MiB and whole[quota] == 10**9
     assert whole["treevault_stored_bytes", foreign] < 2000  # Its log.
     own = gauges(other.get(project, reader, "/metrics"))
-    assert own == {stored: whole[stored], quota: 10**9}
+    assert own[quota] == 10**9 and {name for _, name in own} == {project}
     of_root = gauges(other.get("", service.token("", "read"), "/metrics"))
     assert {name for _, name in of_root} == {None, ""}
 

@@ -1,14 +1,16 @@
 """The root's list of projects. Each project is a repository in a folder below `projects/`."""
 
+import re
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 
-from treevault_app.server.urls import PROJECT_NAME
 from treevault_schemas.errors import Conflict, InvalidInput, ProjectNotFound
 from treevault_schemas.tree.scalars import Json
 from treevault_storage.repository import Repository
 from treevault_storage.settings import Settings
 
+PROJECT_NAME = re.compile(r"(?!resolve(?![\w-]))[a-z0-9][a-z0-9_-]{0,39}")
+"""No project is named "resolve": `/p/resolve/…` is the Hub's route for a run named "p"."""
 _FOLDER = "project/"
 
 
@@ -29,6 +31,25 @@ class Entry:
         return self.name if self.generation == 1 else f"{self.name}.{self.generation}"
 
 
+def location_of(root: Repository, folder: str) -> str:
+    return f"{root.location.rstrip('/')}/projects/{folder}"
+
+
+def create_project(root: Repository, name: str, key: str | None = None) -> Entry:
+    """Create the project. A repeat with the same `key` is no conflict."""
+    if not PROJECT_NAME.fullmatch(name):
+        raise InvalidInput(
+            f"{name!r:.80} cannot be a project's name: a name has up to 40 small letters, digits, "
+            "_ and -, starts with a letter or a digit, and is not 'resolve'"
+        )
+    entry = _after(_decode(root.setting(_FOLDER + name)), name, key)
+    # The files go first: a listed project without them is one that has lost them.
+    with Repository(location_of(root, entry.folder)) as repository:
+        repository.create()
+    _add_entry(root, entry)
+    return entry
+
+
 def list_entries(root: Repository) -> list[Entry]:
     entries = (Entry(**record) for _, record in sorted(root.settings(_FOLDER).items()))
     return [entry for entry in entries if not entry.removed]
@@ -43,17 +64,7 @@ def find_entry(root: Repository, name: str, *, or_removed: bool = False) -> Entr
     return entry
 
 
-def next_entry(root: Repository, name: str, key: str | None) -> Entry:
-    """Return the entry that a new project would get, or the one that this `key` has made."""
-    if not PROJECT_NAME.fullmatch(name):
-        raise InvalidInput(
-            f"{name!r:.80} cannot be a project's name: a name has up to 40 small letters, digits, "
-            "_ and -, starts with a letter or a digit, and is not 'resolve'"
-        )
-    return _after(_decode(root.setting(_FOLDER + name)), name, key)
-
-
-def add_entry(root: Repository, entry: Entry) -> None:
+def _add_entry(root: Repository, entry: Entry) -> None:
     def add(settings: Settings) -> None:
         earlier = _decode(settings.get(_FOLDER + entry.name))
         due = _after(earlier, entry.name, entry.key)

@@ -1,6 +1,7 @@
 """`into=track(x)` ends as `x.load_state_dict(saved)` does, which is the oracle here."""
 
 import copy
+import random
 
 import pytest
 import torch
@@ -141,6 +142,26 @@ MODULES = {
 def test_a_module_ends_as_torch_leaves_it(vault, name):
     saved, make = MODULES[name]
     compare(vault, seeded(saved, 0).state_dict(), make)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_generated_model_ends_as_torch_leaves_it(vault, seed):
+    """Four of those modules, in any wrappers, order and dtype, saved with or without versions."""
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    chance = random.Random(seed)
+    names = chance.sample([name for name in MODULES if "quantiz" not in name], 4)
+    wrappers = [lambda module: module, checkpoint_wrapper, nn.Sequential, nn.DataParallel]
+    wrapper = {name: chance.choice(wrappers) for name in names}
+
+    def build(side, order, dtype):
+        parts = {name: wrapper[name](MODULES[name][side]()) for name in order}
+        return nn.ModuleDict(parts).to(dtype)
+
+    before, after = chance.choices([torch.float32, torch.bfloat16, torch.float64], k=2)
+    state = seeded(lambda: build(0, names, before), 0).state_dict()
+    state = state if seed % 3 or "spectral norm" in names else dict(state)
+    compare(vault, state, lambda: build(1, names[::-1], after), cast=before != after)
 
 
 @pytest.mark.parametrize("make", [block, Logarithm])

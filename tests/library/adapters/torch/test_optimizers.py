@@ -77,7 +77,7 @@ def by_name(model, optimizer):
         for parameter in group["params"]
     }
     named = sorted(model.named_parameters(remove_duplicate=False))
-    return [(dict(optimizer.state.get(p, {})), settings[p]) for _, p in named]
+    return [(dict(optimizer.state.get(p, {})), settings.get(p)) for _, p in named]
 
 
 def same_state(first, second):
@@ -133,6 +133,44 @@ def test_state_ends_as_dcp_leaves_it(vault, seed, source):
     unchanged = case.make(seed)
     unchanged[1].load_state_dict(loaded)
     assert same_state((model, optimizer), unchanged)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(6))
+def test_a_transformers_model_resumes_as_with_dcp(vault, seed):
+    """Each side loads through the other's calls: `dcp.load` what `track` saved, and the reverse."""
+    import peft
+    import torch.distributed.checkpoint as checkpoint
+    import transformers as hf
+
+    from treevault.integrations.dcp import VaultReader, VaultWriter
+
+    sizes = {"vocab_size": 9, "hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
+    family = [hf.GPT2Config, hf.LlamaConfig, hf.GPTNeoXConfig][seed % 3]
+
+    def make(variant):
+        chance = random.Random(f"{seed} {variant}")
+        model = hf.AutoModelForCausalLM.from_config(family(**sizes, intermediate_size=8))
+        if seed >= 3:
+            model = peft.get_peft_model(model, peft.LoraConfig(r=2))
+        trained = [p for p in model.to(DTYPES[seed % 2]).parameters() if p.requires_grad]
+        return job(model, optim.AdamW(chance.sample(trained, len(trained))))
+
+    def through_dcp(model, optimizer, _):
+        return dict(zip(("model", "opt"), dcp.get_state_dict(model, optimizer), strict=True))
+
+    saved, theirs, ours = map(make, range(3))
+    stepped(saved[1])
+    vault.save(f"tracked{seed}", saved[2])
+    checkpoint.load(
+        state := through_dcp(*theirs), storage_reader=VaultReader(vault, f"tracked{seed}")
+    )
+    dcp.set_state_dict(*theirs[:2], model_state_dict=state["model"], optim_state_dict=state["opt"])
+    checkpoint.save(through_dcp(*saved), storage_writer=VaultWriter(vault, f"dcp{seed}"))
+    vault.load(f"dcp{seed}", into=ours[2])
+    for new in (theirs, ours):
+        assert same_state(saved, new)
+        assert all(map(torch.equal, saved[0].parameters(), new[0].parameters()))
 
 
 def test_the_stored_form_is_dcps(vault):

@@ -10,6 +10,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import treevault
+from benchmarks.bucket import distant_store
 from benchmarks.measure import Report, interleaved, ratio, seconds
 from treevault_schemas.chunks.chunk import CHUNK_SIZE
 
@@ -79,6 +80,12 @@ def lazy(report: Report, folder: Path, rounds: int, gigabytes: float = 10) -> No
         table = vault.load("table", lazy=True)["emb"]
         table[2043:2053]
         report.at_most("ten rows of a 512 MB table: chunks read", sum(fetched) / CHUNK_SIZE, 2, "")
+    with distant_store() as (store, link), treevault.open(store.location()) as vault:
+        vault.save("table", {"emb": torch.rand(25_000, 512)})  # Its size does not matter here.
+        with treevault.open(vault.store.location) as reader:
+            table = reader.load("table", lazy=True)["emb"]
+            _, in_a_row = link.count(lambda: table[2043:2053])
+        report.at_most("ten rows of a table on a bucket: requests in a row", in_a_row, 4, "")
     _in_turn(report, folder, "layers", "36 tensors of 2 to 67 MB", rounds)
     peak = subprocess.check_output(
         [sys.executable, "-c", PEAK_OF_READING_IN_TURN, folder / "vault"]

@@ -81,6 +81,11 @@ def test_a_manifest_that_fits_its_chunks_is_written_as_it_was_read():
         (manifest([10], [HASH[:32], 0, 0, 5] * 17), "up to 15 bases"),
         (manifest([10], [HASH[:32], 1, 0, 10]), "an index into packs"),
         (manifest([10], [HASH, 0, 0, 10]), "32 lower-case hex digits"),
+        (manifest([10], ["A" * 32, 0, 0, 10]), "32 lower-case hex digits"),
+        (manifest([10], ["\ud800" * 32, 0, 0, 10]), "32 lower-case hex digits"),
+        (manifest([10], [HASH[:32], False, 0, 10]), "an index into packs"),
+        (manifest([10], [HASH[:32], 0, 0.0, 10]), "cannot lie in the range"),
+        (manifest([10], [HASH[:32], 0, 0, 10], row=(-1,)), "an index into forms"),
         (manifest([CHUNK_SIZE + 1], [HASH, 0, 0, CHUNK_SIZE]), "need 2 chunks"),
         (manifest([10], row={"$tie": 0}), "earlier leaf"),
         (

@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import wait
 from contextlib import suppress
 from dataclasses import replace
@@ -45,14 +45,16 @@ class OpenCheckpoint:
         self._reader, self._ahead = reader, ReadAhead(reader, self.arrays)
         self._rebuilder = Rebuilder(reader.content.types, replace(options, unknown="opaque"))
         self._memory = PendingArrays(options.device)
-        self._forms: dict[Form, Form] = {}
+        self._allocators: dict[Form, Callable[[Any], Destination]] = {}
         self._refusal: str | None = "it is being opened"
         owner = os.getpid() if owns_reader else None
         self._release = weakref.finalize(self, _release_soon, reader, owner)
 
     def tree(self, saved: Tree) -> Any:
         """Build the lazy tree of a stored subtree. Call this once."""
-        built = self._build(saved, {})
+        tied: dict[Array, LazyArray] = {}
+        built = self._build(saved, tied)
+        self.arrays += tied
         self._refusal = None
         return built
 
@@ -115,14 +117,15 @@ class OpenCheckpoint:
 
     def _use(self, number: int) -> Array:
         self.check_open()
-        self.used.add(self.arrays[number])
-        return self.arrays[number]
+        self.used.add(array := self.arrays[number])
+        return array
 
     def _allocate(self, number: int) -> Destination:
-        saved = self.arrays[number].form
-        if saved not in self._forms:  # Whoever looks into a checkpoint need not have its GPU.
-            self._forms[saved] = self.form(number)._replace(device=None)
-        return self._memory.allocator(self._forms[saved])(None)
+        allocate = self._allocators.get(saved := self.arrays[number].form)
+        if allocate is None:  # Whoever looks into a checkpoint need not have its GPU.
+            form = self.form(number)._replace(device=None)
+            allocate = self._allocators[saved] = self._memory.allocator(form)
+        return allocate(None)
 
     def _allocate_numpy(self, number: int) -> Destination:
         form = self.arrays[number].form
@@ -131,10 +134,9 @@ class OpenCheckpoint:
 
     def _build(self, saved: Tree, tied: dict[Array, LazyArray]) -> Any:
         if type(saved) is Array:
-            if saved not in tied:
-                tied[saved] = LazyArray(self, len(self.arrays))
-                self.arrays.append(saved)
-            return tied[saved]
+            if (lazy := tied.get(saved)) is None:
+                lazy = tied[saved] = LazyArray(self, len(tied))
+            return lazy
         if type(saved) is not Node:
             return self._rebuilder.value(saved)
         children = [self._build(child, tied) for child in saved.children]

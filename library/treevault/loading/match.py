@@ -31,6 +31,7 @@ from treevault.objects.state_dicts import is_saved_optimizer, is_state_dict
 from treevault.objects.zero import Zero
 from treevault_schemas.errors import InvalidInput, TooLarge, TreeMismatch
 from treevault_schemas.limits import DEFAULT_LIMITS
+from treevault_schemas.tree.arrays import Array
 from treevault_schemas.tree.nodes import ORDERED_DICT, ZERO, Node, Tree, descendants, form_of
 from treevault_schemas.tree.paths import entry
 from treevault_schemas.tree.scalars import FUNCTION, Value, encode_scalar
@@ -67,7 +68,7 @@ class Matcher:
         self.unpaired = Unpaired(rebuilder)
         self.tracked_paths: set[str] = set()
         self._respeller = Respeller(self.splitter, rebuilder.types)
-        self._transformer = transformer
+        self._transformer, self._writes_dense = transformer, in_place and not transformer
         self._left_over = transformer.left_over if transformer else self.unpaired.only_in_checkpoint
         self._shared: dict[int, _Shared] = {}
 
@@ -105,6 +106,12 @@ class Matcher:
         return self._transformer.plan(path, target, self.leaves) if self._transformer else None
 
     def _match(self, saved: Tree, template: Any, path: str, depth: int) -> Plan:
+        if (
+            self._writes_dense
+            and type(saved) is Array
+            and (plan := self._dense(saved, template, path))
+        ):
+            return plan
         if type(template) in MARKERS and saved is not KEPT:
             return match_marker(self, saved, template, path, depth)
         codec = self.splitter.node_codec(template)
@@ -134,6 +141,15 @@ class Matcher:
         if codec.keeps_identity or (self.in_place and is_mutable):
             return self._once(saved, template, codec, path, depth)
         return self._container(saved, template, codec, path, depth)
+
+    def _dense(self, saved: Array, target: Any, path: str) -> Plan | None:
+        """A shortcut for the common case: an ordinary array of the saved dtype and shape."""
+        framework: Any = self.splitter.framework_for(type(target))
+        dense = type(target) in getattr(framework, "dense_classes", ()) and framework.dense(target)
+        if not dense or saved.form[:2] != dense.form[:2]:
+            return None
+        self.unpaired.note_array(path, None, is_saved=True)
+        return self.rebuilder.pending.overwrite_dense(saved, dense, target, framework, path)
 
     def _supplies(self, saved: Value, template: Any) -> bool:
         """Whether the template is the function or static value that was left out here."""
@@ -229,9 +245,11 @@ class Matcher:
     def _children(
         self, saved: Node, template: Any, codec: NodeCodec, wanted: Node, path: str, depth: int
     ) -> list[Plan]:
-        places = {key: index for index, key in enumerate(self._keys(saved))}
+        keys = self._keys(wanted)
+        is_same = saved.keys and saved.keys == wanted.keys and set(map(type, saved.keys)) == {str}
+        places = {key: index for index, key in enumerate(keys if is_same else self._keys(saved))}
         settings, plans = _settings(codec, template), []
-        for index, (key, child) in enumerate(zip(self._keys(wanted), wanted.children, strict=True)):
+        for index, (key, child) in enumerate(zip(keys, wanted.children, strict=True)):
             below = path + entry(wanted, index)
             stored = saved.children[places.pop(key)] if key in places else ABSENT
             if key in settings and not any(map(form_of, descendants(stored))):
@@ -240,7 +258,10 @@ class Matcher:
                         stored, flatten_static(child), below
                     )
                 stored = KEPT
-            with self.unpaired.only_in_template(below) if stored is ABSENT else nullcontext():
+            if stored is not ABSENT:
+                plans.append(self.match(stored, child, below, depth + 1))
+                continue
+            with self.unpaired.only_in_template(below):
                 plans.append(self.match(stored, child, below, depth + 1))
         for index in places.values():
             below = path + entry(saved, index)
@@ -249,6 +270,8 @@ class Matcher:
 
     def _has_same_keys(self, saved: Node, wanted: Node) -> bool:
         """Tell whether the stored context can describe the template's children, in their order."""
+        if saved.keys and saved.keys == wanted.keys and type(saved.keys[0]) is str:
+            return True
         arrange: Any = set if wanted.type == ORDERED_DICT else list
         return bool(arrange(self._keys(saved)) == arrange(self._keys(wanted)))
 

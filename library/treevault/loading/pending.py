@@ -1,15 +1,17 @@
 """The arrays of one load. Each is asked for while the tree is checked, and read only afterwards."""
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from treevault.loading.overlaps import Written, conflicts
+from treevault.loading.overlaps import Span, Written, conflicts, overlapping
 from treevault.objects.adapters import adapter, framework_named
 from treevault.objects.codecs import Destination, Framework
+from treevault.objects.dense import Dense
 from treevault.transfer.boxes import Selection, Slices, pieces, view
 from treevault.transfer.held import whole_reads
 from treevault.transfer.plan import Sink, Target
@@ -56,6 +58,8 @@ class PendingArray:
 
 
 class PendingArrays:
+    """All the arrays of one load, with the ties between them."""
+
     def __init__(self, device: Any) -> None:
         self._device = device
         self._pending: list[PendingArray] = []
@@ -63,6 +67,8 @@ class PendingArrays:
         self._overwritten: dict[Hashable, tuple[PendingArray, str]] = {}
         self._allocators: dict[Form, Callable[[Any], Destination]] = {}
         self._forms: dict[Form, Form] = {}
+        self._spans: dict[PendingArray, Span] = {}
+        """The memory of the overwritten arrays that are known to be dense."""
         self.deferred: list[Tree] = []
         """What a module's own loading code may read later, while the tree is built."""
         self.touched = False
@@ -70,9 +76,8 @@ class PendingArrays:
 
     @property
     def nbytes(self) -> int:
-        return sum(
-            pending.form.nbytes for pending in self._pending if type(pending.values) is Array
-        )
+        forms = Counter(each.form for each in self._pending if type(each.values) is Array)
+        return sum(form.nbytes * count for form, count in forms.items())
 
     def allocator(self, form: Form, like: Any = None) -> Callable[[Any], Destination]:
         """Check that such an array can be made, and return the function that makes one."""
@@ -92,23 +97,19 @@ class PendingArrays:
     ) -> Callable[[], Any]:
         """Ask for a new array. Those that were saved tied and have one `owner` share memory."""
         prepare = self.allocator(form, like)
-        if form.framework == "bytes":
-            return self._add(values, form, prepare, like)
-        framework = framework_named(form.framework)
         # JAX programs share arrays freely, since none can change. Elsewhere that would be a tie.
-        if type(values) is not Array or (values.form.framework == "jax" != form.framework):
+        if type(values) is not Array or values.form.framework == "jax" != form.framework:
             return self._add(values, form, prepare, like)
+        placement = None if like is None else framework_named(form.framework).placement(like)
         origin = (
             values if values.form.memory is None else (values.form.memory, values.fingerprint())
         )
-        # Only flags may differ between arrays that share memory.
-        layout = form._replace(requires_grad=False, parameter=False, attributes=None, memory=None)
-        placement = None if like is None else framework.placement(like)
-        key = (origin, self._shared(layout), placement, owner)
-        twin = self._tied.get(key)
-        if twin is None:
+        key = (origin, _memory_layout(form), placement, owner)
+        if (twin := self._tied.get(key)) is None:
             twin = self._tied[key] = self._add(values, form, prepare, like)
-        return twin if twin.form == form else lambda: framework.alias(twin.result, form)
+        elif twin.form != form:
+            return lambda: framework_named(form.framework).alias(twin.result, form)
+        return twin
 
     def overwrite(
         self, values: Values, form: Form, existing: Any, framework: Framework, path: str
@@ -116,30 +117,45 @@ class PendingArrays:
         """Fill an array that exists."""
         framework.check(form, existing, None)
         identity = framework.identity(existing) or object()
-        if identity not in self._overwritten:
-            self._overwritten[identity] = (
-                self._add(values, form, framework.overwrite, existing),
-                path,
-            )
-        elif not _equal(self._overwritten[identity][0].values, values):
+        return self._overwrite(
+            identity, PendingArray(values, form, framework.overwrite, existing), path
+        )
+
+    def overwrite_dense(
+        self, values: Array, dense: Dense, existing: Any, framework: Framework, path: str
+    ) -> Callable[[], Any]:
+        """Do as `overwrite`, for an array whose memory is known without asking the framework."""
+        pending = PendingArray(values, dense.form, framework.overwrite, existing)
+        start = dense.address_of(existing)
+        self._spans[pending] = span = dense.form.device or "cpu", start, start + dense.nbytes, False
+        return self._overwrite((span, dense.form[:2]), pending, path)
+
+    def _overwrite(self, identity: Hashable, new: PendingArray, path: str) -> Callable[[], Any]:
+        first, first_path = self._overwritten.setdefault(identity, (new, path))
+        if first is new:
+            self._pending.append(new)
+        elif not _equal(first.values, new.values):
             raise TreeMismatch(
-                f"it is tied to {self._overwritten[identity][1]} in the target, "
-                "but their saved values differ"
+                f"it is tied to {first_path} in the target, but their saved values differ"
             )
-        pending = self._overwritten[identity][0]
-        return pending if pending.like is existing else lambda: existing
+        return first if first.like is new.like else lambda: new.like
 
     def conflicts(self, reader: Reader) -> list[tuple[str, str]]:
         """List (path, cause) for each target that another would overwrite with other values."""
-        return list(
-            conflicts(
-                Written(path, pending.form, region, partial(self._try_out, reader, pending))
-                for pending, path in self._overwritten.values()
-                if pending.form.nbytes
-                and type(pending.values) is not str
-                and (region := adapter(pending.form.framework).region_of(pending.like))
-            )
-        )
+
+        def written(pending: PendingArray, path: str) -> Written | None:
+            is_due = pending.form.nbytes and type(pending.values) is not str
+            region = adapter(pending.form.framework).region_of(pending.like) if is_due else None
+            fill = partial(self._try_out, reader, pending)
+            return region and Written(path, pending.form, region, fill)
+
+        targets, spans = [], []
+        for pending, path in self._overwritten.values():
+            if span := self._spans.get(pending) or ((w := written(pending, path)) and w.span()):
+                targets.append((pending, path))
+                spans.append(span)
+        groups = ([written(*targets[number]) for number in group] for group in overlapping(spans))
+        return [fault for group in groups for fault in conflicts(list(filter(None, group)))]
 
     def free_computed(self, write: bool) -> None:
         """Free the values that are in memory. Without `write` the load is going to fail."""
@@ -183,11 +199,15 @@ class PendingArrays:
     def _add(
         self, values: Values, form: Form, prepare: Callable[[Any], Destination], like: Any
     ) -> PendingArray:
-        self._pending.append(PendingArray(values, self._shared(form), prepare, like))
+        shared = self._forms.setdefault(form, form)  # One copy does for many arrays.
+        self._pending.append(PendingArray(values, shared, prepare, like))
         return self._pending[-1]
 
-    def _shared(self, form: Form) -> Form:
-        return self._forms.setdefault(form, form)
+
+@lru_cache(maxsize=1024)
+def _memory_layout(form: Form) -> Form:
+    """Drop the flags in which arrays on the same memory may differ."""
+    return form._replace(requires_grad=False, parameter=False, attributes=None, memory=None)
 
 
 def _targets(

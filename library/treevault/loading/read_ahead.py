@@ -1,17 +1,20 @@
-"""Reading a lazy tree's next arrays in the background, once a program takes them in turn."""
+"""Reading a lazy tree's next arrays ahead, once a program takes them in turn."""
 
 import os
 import sys
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeAlias
 
 from treevault.objects.codecs import Destination
+from treevault.transfer.cycle_collector import collector_paused
 from treevault.transfer.plan import Target
 from treevault.transfer.reader import Reader
+from treevault_schemas.chunks.chunk import SMALL_LEAF
 from treevault_schemas.errors import TreevaultError
-from treevault_schemas.limits import KiB, MiB
+from treevault_schemas.limits import MiB
 from treevault_schemas.tree.arrays import Array
 
 Allocate: TypeAlias = Callable[[int], Destination]
@@ -19,30 +22,41 @@ Allocate: TypeAlias = Callable[[int], Destination]
 
 _FIRST_BYTES, _MOST_BYTES = 1 * MiB, 80 * MiB
 """A window grows between these sizes while the program goes on in turn. At most two are held."""
-_OVERHEAD_BYTES = 2 * KiB
-"""What each array counts for beside its bytes."""
+_MOST_ARRAYS = 1024
 _MOST_SKIPPED = 4
 """A program that passes over so many arrays, such as biases, still reads in turn."""
 
 
 class _Window:
-    """Consecutive arrays that one thread reads straight into the memory that the program gets."""
+    """Consecutive arrays that are read together, straight into the memory that the program gets."""
 
-    def __init__(self, numbers: range, ready: dict[int, Destination], fill: Callable[[], None]):
-        self.numbers, self._ready, self._sound = numbers, ready, False
-        self._thread = threading.Thread(target=self._read, args=[fill], name="treevault-ahead")
-        self._thread.daemon = True
+    def __init__(
+        self,
+        numbers: range,
+        destinations: dict[int, Destination],
+        fill: Callable[[], None],
+        in_background: bool,
+    ) -> None:
+        self.numbers = numbers
+        self.arrays: dict[int, Any] = {}
+        """Each is handed over once, since the program may change the array."""
+        self._destinations, self._sound = destinations, False
+        self._thread: threading.Thread | None = None
+        if not in_background:
+            self._read(fill)
+            self.finish()
+            return
+        self._thread = threading.Thread(target=self._read, args=[fill], daemon=True)
         self._thread.start()
 
-    def take(self, number: int) -> Destination | None:
-        """Hand an array over once, since the program may change it. None means to read it anew."""
-        if number not in self._ready:
-            return None
+    def finish(self) -> None:
         self.wait()
-        return self._ready.pop(number, None) if self._sound else None
+        destinations, self._destinations = self._destinations, {}
+        if self._sound:
+            self.arrays |= {number: each.finish() for number, each in destinations.items()}
 
     def wait(self) -> None:
-        if not self._sound:
+        if self._thread:
             self._thread.join()
 
     def _read(self, fill: Callable[[], None]) -> None:
@@ -59,29 +73,35 @@ class ReadAhead:
         self._reader, self._arrays = reader, arrays
         self._lock, self._pid = threading.Lock(), os.getpid()
         self._windows: list[_Window] = []
-        self._last, self._kind, self._size = sys.maxsize, "", _FIRST_BYTES
+        self._current: tuple[str, dict[int, Any]] = "", {}
+        """The kind of the last read, and the arrays that its window still holds."""
+        self._last, self._size = sys.maxsize, _FIRST_BYTES
 
     def read(self, number: int, kind: str, allocate: Allocate) -> Any:
         """Return one array. Only calls of the same `kind` share what `allocate` has made."""
-        window = None
-        if self._pid == os.getpid():  # A forked child has none of the threads.
-            with self._lock:
-                window = self._move_to(number, kind, allocate)
-        if not (destination := window and window.take(number)):
-            destination = allocate(number)
-            self._reader.fill(self._targets(number, destination))
+        ready_kind, ready = self._current
+        array = ready.pop(number, None) if kind == ready_kind else None
+        if array is None and self._pid == os.getpid():  # A forked child has none of the threads.
+            with self._lock, collector_paused():
+                array = self._move_to(number, kind, allocate)
+        self._last = number
+        if array is not None:
+            return array
+        destination = allocate(number)
+        self._reader.fill(Target(self._arrays[number], *part) for part in destination.parts)
         return destination.finish()
 
     def stop(self) -> None:
+        self._current = "", {}
         while self._windows:
             self._windows.pop().wait()
 
-    def _move_to(self, number: int, kind: str, allocate: Allocate) -> _Window | None:
-        """Drop the windows that the program has passed, start the next, and find the array's."""
+    def _move_to(self, number: int, kind: str, allocate: Allocate) -> Any:
+        """Drop the windows that the program has passed, begin the next, and take the array."""
         windows, in_turn = self._windows, 0 < number - self._last <= _MOST_SKIPPED + 1
-        if kind != self._kind:
+        if kind != self._current[0]:
             self.stop()
-        self._last, self._kind = number, kind
+        self._current = kind, {}
         while windows and number not in windows[0].numbers:
             windows.pop(0).wait()
         current = windows[0] if windows else None
@@ -91,21 +111,31 @@ class ReadAhead:
         elif len(windows) < 2 and start < len(self._arrays):
             windows.append(self._window(start, allocate))
             self._size = min(4 * self._size, _MOST_BYTES)
-        return current
+        if current is None:
+            return None
+        current.finish()
+        self._current = kind, current.arrays
+        return current.arrays.pop(number, None)
 
     def _window(self, start: int, allocate: Allocate) -> _Window:
         # The memory is allocated in the caller's thread, whose device and JAX settings apply.
-        ready, targets, stop, nbytes = {}, [], start, 0
-        while stop < len(self._arrays) and nbytes < self._size:
-            nbytes += self._arrays[stop].form.nbytes + _OVERHEAD_BYTES
+        destinations: dict[int, Destination] = {}
+        stop, nbytes = start, 0
+        while stop < len(self._arrays) and nbytes < self._size and stop - start < _MOST_ARRAYS:
+            nbytes += self._arrays[stop].form.nbytes
             if nbytes > _MOST_BYTES:
                 break
-            with suppress(TreevaultError):  # It is raised if the program asks for that array.
-                ready[stop] = allocate(stop)
-                targets += self._targets(stop, ready[stop])
+            try:  # noqa: SIM105  # `suppress` would add a tenth to the cost of a small array.
+                destinations[stop] = allocate(stop)
+            except TreevaultError:
+                pass  # It is raised if the program asks for that array.
             stop += 1
-        reader = self._reader
-        return _Window(range(start, max(stop, start + 1)), ready, lambda: reader.fill(targets))
-
-    def _targets(self, number: int, destination: Destination) -> list[Target]:
-        return [Target(self._arrays[number], out, part) for out, part in destination.parts]
+        targets = [
+            Target(self._arrays[number], out, part)
+            for number, destination in destinations.items()
+            for out, part in destination.parts
+        ]
+        numbers = range(start, max(stop, start + 1))
+        # With small arrays, a thread would only fight the program for the GIL.
+        in_background = nbytes >= SMALL_LEAF * len(numbers)
+        return _Window(numbers, destinations, partial(self._reader.fill, targets), in_background)

@@ -1,7 +1,7 @@
 """Planning a read: which chunks it needs, and where the bytes of each chunk go."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import NamedTuple, Protocol
 
@@ -21,7 +21,7 @@ from treevault.transfer.boxes import (
 from treevault.transfer.sources import as_raw, bytes_of
 from treevault_schemas.chunks.chunk import CHUNK_SIZE, Chunk
 from treevault_schemas.manifest.parts import PartedShards
-from treevault_schemas.tree.arrays import Array, Shape, Shard, Sharded
+from treevault_schemas.tree.arrays import Array, Shape, Shard
 from treevault_schemas.tree.dtypes import DType, NDArray, numpy_dtype
 
 
@@ -48,25 +48,23 @@ class Step(NamedTuple):
     to: memoryview | Callable[[memoryview], None]
 
 
-def steps(target: Target) -> Iterator[Step]:
-    """Yield a step for each chunk that holds any of the target's selection."""
+def steps(target: Target) -> Iterable[Step]:
+    """List a step for each chunk that holds any of the target's selection."""
     array, out, selection = target
     data = array.data
-    if (
-        selection is None
-        and isinstance(out, np.ndarray)
-        and out.flags.c_contiguous
-        and not isinstance(data, Sharded)
-    ):
-        flat = bytes_of(out)
-        for number, chunk in enumerate(data):
-            yield Step(
-                array, chunk, flat[number * CHUNK_SIZE :][: chunk.size] if len(data) > 1 else flat
-            )
-    elif array.form.nbytes:
-        yield from _selected(
-            array, out, whole(array.form.shape) if selection is None else selection
+    is_whole = selection is None and data
+    if is_whole and type(data) is tuple and type(out) is np.ndarray and out.flags.c_contiguous:
+        # The first way is faster, but Python's buffers know only the plain dtypes.
+        flat = out.data.cast("B") if out.dtype.kind == "u" else bytes_of(out)
+        if len(data) == 1:
+            return (Step(array, data[0], flat),)
+        return (
+            Step(array, chunk, flat[number * CHUNK_SIZE :][: chunk.size])
+            for number, chunk in enumerate(data)
         )
+    if not array.form.nbytes:
+        return ()
+    return _selected(array, out, whole(array.form.shape) if selection is None else selection)
 
 
 def _selected(array: Array, out: NDArray | Sink, selection: Selection) -> Iterator[Step]:

@@ -1,4 +1,4 @@
-"""One checkpoint, kept from gc while the workers read and verify its arrays."""
+"""Reading one checkpoint: a lease keeps it from gc while workers read and verify its arrays."""
 
 import uuid
 from collections import deque
@@ -30,7 +30,7 @@ _SMALL_BYTES, _SMALL_CHUNKS = 8 * MiB, 8192
 
 
 class Reader:
-    """Use it in a `with` block, from one thread at a time. Damage raises, naming the leaves."""
+    """An open checkpoint, to use in a `with` block. An error for damage names the leaves."""
 
     def __init__(self, store: Store, what: Ref | Manifest, *, always_lease: bool = False) -> None:
         """Lease the checkpoint that a ref names, or copy all of it if it is small.
@@ -59,7 +59,7 @@ class Reader:
         self._exits.close()
 
     def array(self, array: Array, selection: Selection | None = None) -> NDArray:
-        """The stored values in new C-order memory, with one axis for each of the array's."""
+        """Read the selected values into a new C-order array, which keeps all the axes."""
         shape = array.form.shape if selection is None else shape_of(selection)
         out = np.empty(shape, numpy_dtype(array.form.dtype))
         self.fill([Target(array, out, selection)])
@@ -73,7 +73,7 @@ class Reader:
         small: list[Step] = []
         weight = small_bytes = 0
         try:
-            for step in (step for target in targets for step in steps(target)):
+            for step in chain.from_iterable(map(steps, targets)):
                 if step.chunk.size < SMALL_LEAF:
                     # Small chunks are read in this thread: workers would only fight over the GIL.
                     small.append(step)
@@ -85,6 +85,7 @@ class Reader:
                 batch.append(step)
                 # Scratch memory weighs more, so that little of it is in use at a time.
                 weight += step.chunk.size * (1 if isinstance(step.to, memoryview) else 4)
+                # The first batches are small, so that every worker soon has one.
                 if (
                     weight >= min(_BATCH_BYTES, CHUNK_SIZE * (1 + len(futures) // 4))
                     or len(batch) == _BATCH_CHUNKS
@@ -99,7 +100,7 @@ class Reader:
             raise self.damage(damaged)
 
     def stream(self, array: Array, selection: Selection | None = None) -> Iterator[memoryview]:
-        """The stored bytes in C order, a verified piece at a time. Pieces may split an item."""
+        """Yield the stored bytes in C order, a verified piece at a time. Pieces may split items."""
         if selection is None and isinstance(array.data, tuple) and len(array.data) > 1:
             yield from self._stream_chunks(array, array.data)
             return
@@ -158,9 +159,9 @@ class Reader:
             for _, chunk, to in batch
         ]
         bad = self.read_chunks(reads)
-        for (_, chunk, to), (_, buffer) in zip(batch, reads, strict=True):
-            if callable(to) and chunk not in bad:
-                to(buffer)
+        for step, read in zip(batch, reads, strict=True):
+            if callable(step.to) and step.chunk not in bad:
+                step.to(read[1])
         if self.progress:
             self.progress(sum(step.chunk.size for step in batch))
         return [step.array for step in batch if step.chunk in bad] if bad else []

@@ -232,15 +232,13 @@ class Writer:
         """Tell whether the chunks of a lazy array lie in this store, so that none has to move."""
         key = id(origin.store), origin.checkpoint.id
         if key not in self._origins:
-            parent = None
-            with suppress(NotFound):  # It is another vault's, or was deleted under its lease.
-                parent = self.store.checkpoint(as_ref(origin.checkpoint)).pinned
+            is_same, parent = origin.store is self.store, None
+            if is_same or origin.store.summary().id == self.store.summary().id:
+                with suppress(NotFound):  # It may have been deleted under its lease.
+                    parent = self.store.checkpoint(as_ref(origin.checkpoint)).pinned
             # Another handle counts only if it sees the checkpoint: a folder copied by hand has the
             # same id, but lacks the packs that were written afterwards.
-            here = origin.store is self.store or (
-                parent is not None and origin.store.summary().id == self.store.summary().id
-            )
-            self._origins[key] = here, parent
+            self._origins[key] = is_same or parent is not None, parent
         return self._origins[key][0]
 
     def _add(self, batch: _Batch, array: Array, piece: Piece, copied: int) -> None:

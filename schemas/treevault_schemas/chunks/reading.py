@@ -1,7 +1,8 @@
 """Making chunks from the ranges of packs that hold them, and checking each against its hash."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from operator import itemgetter
+from typing import Any, TypeAlias
 
 from treevault_schemas.chunks.chunk import CHUNK_SIZE, SMALL_LEAF, Chunk, Span, chunk_hash, scratch
 from treevault_schemas.limits import KiB
@@ -19,17 +20,26 @@ def read_chunks(fetch: Fetch, reads: Sequence[tuple[Chunk, memoryview]]) -> list
     direct: list[tuple[Span, memoryview]] = []
     gathered: list[Chunk] = []
     plans: list[tuple[Chunk, memoryview, Sequence[Chunk]]] = []
-    for chunk, into in reads:
+    small: list[tuple[Chunk, memoryview]] = []  # These are only copied, and may be very many.
+    for read in reads:
+        chunk, into = read
+        if chunk.stored == chunk.size < SMALL_LEAF:
+            small.append(read)
+            continue
         links: Sequence[Chunk] = list(chunk.links())[::-1] if chunk.base else (chunk,)
         if links[0].stored >= chunk.size >= SMALL_LEAF:
             direct.append((Span(links[0].pack, links[0].offset, chunk.size), into))
             links = links[1:]
         gathered += links
         plans.append((chunk, into, links))
-    spans, places = _gather(gathered)
+    spans, places = _gather([chunk for chunk, _ in small] + gathered)
     if direct or spans:
         fetch(direct + spans)
     bad, place = [], iter(places)
+    for (chunk, into), (buffer, at) in zip(small, place, strict=False):
+        into[:] = buffer[at : at + chunk.size]
+        if chunk_hash(into) != chunk.hash:
+            bad.append(chunk)
     for chunk, into, links in plans:
         stored = [
             buffer[at : at + link.stored] for link, (buffer, at) in zip(links, place, strict=False)
@@ -68,16 +78,17 @@ def _gather(
     links: Sequence[Chunk],
 ) -> tuple[list[tuple[Span, memoryview]], list[tuple[memoryview, int]]]:
     """Few spans that cover the links, and for each link its buffer and its offset in that."""
-    groups: list[tuple[str, int, int, list[int]]] = []
-    for index in sorted(range(len(links)), key=lambda index: links[index][2:4]):
-        _, _, pack, offset, stored, _ = links[index]
-        if groups:
-            last, start, end, members = groups[-1]
-            if last == pack and offset <= end + _GAP and offset + stored - start <= CHUNK_SIZE:
-                groups[-1] = pack, start, max(end, offset + stored), members
-                members.append(index)
-                continue
-        groups.append((pack, offset, offset + stored, [index]))
+    groups: list[list[Any]] = []  # Each is a pack, a start, an end and the numbers of its links.
+    last: list[Any] = [None]
+    order = list(map(itemgetter(2, 3), links))
+    for index in sorted(range(len(links)), key=order.__getitem__):
+        pack, offset = order[index]
+        end = offset + links[index].stored
+        if last[0] != pack or offset > last[2] + _GAP or end - last[1] > CHUNK_SIZE:
+            groups.append(last := [pack, offset, end, []])
+        elif end > last[2]:
+            last[2] = end
+        last[3].append(index)
     spans, places = [], [(memoryview(b""), 0)] * len(links)
     for pack, start, end, members in groups:
         spans.append((Span(pack, start, end - start), buffer := scratch(end - start)))

@@ -229,7 +229,7 @@ def decode_content(
         raise InvalidInput(f"a manifest has the members {', '.join(_MEMBERS)}")
     types = decode_types(data["types"])
     reader = Rows(data, types, partial, LayoutReader(data, limits))
-    tree = decode_treespec(data["treespec"], types, reader.next, limits)
+    tree = decode_treespec(data["treespec"], types, reader.leaves().__next__, limits)
     if len(reader.read) < len(reader.rows):
         raise InvalidInput(
             f"the treespec has {len(reader.read)} leaves, but {len(reader.rows)} are given"

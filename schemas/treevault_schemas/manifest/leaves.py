@@ -1,6 +1,6 @@
 """The rows of a manifest, turned into leaves. They may come from anyone."""
 
-import re
+from collections.abc import Iterator
 from itertools import repeat
 
 from treevault_schemas.chunks.chunk import (
@@ -28,8 +28,6 @@ from treevault_schemas.tree.scalars import Json, decode_scalar, is_text
 from treevault_schemas.tree.shards import check_cover
 from treevault_schemas.tree.types import Types, check_scalar
 
-_HEX = re.compile("[0-9a-f]*")
-
 
 class Rows:
     """Turns rows into leaves, one after the other."""
@@ -41,7 +39,6 @@ class Rows:
         self.packs = [pack if pack == "" else check_pack(pack) for pack in data["packs"]]
         self.chunks, self.taken = data["chunks"], 0
         self.read: list[Tree] = []
-        self._small = _small_chunks(self.chunks, self.packs)
 
     def file(self, size: Json) -> Array:
         if not _is_index(size, 2**63):
@@ -61,20 +58,26 @@ class Rows:
             found[array] = [Array(array.form, self._take(array.form.nbytes)) for _ in range(row[1])]
         return found
 
-    def next(self) -> Tree:
-        read = self.read
-        if len(read) == len(self.rows):
-            raise InvalidInput(f"the treespec has more leaves than the {len(self.rows)} given")
-        row = self.rows[len(read)]
-        # Where the leaves are many, most are one small chunk each, and those were checked together.
-        if (small := self._small.get(self.taken)) and type(row) is list and len(row) == 1:
-            form, nbytes = self.forms[row[0]] if _is_index(row[0], len(self.forms)) else (None, 0)
-            if form and small.size == nbytes:
+    def leaves(self) -> Iterator[Tree]:
+        """Yield a leaf for each row. Asking for one more is an error."""
+        small, forms = _small_chunks(self.chunks, self.packs), self.forms
+        for row in self.rows:
+            # Where the leaves are many, most are one small chunk, and those were checked together.
+            if (
+                type(row) is list
+                and len(row) == 1
+                and type(number := row[0]) is int
+                and 0 <= number < len(forms)
+                and (chunk := small.get(self.taken))
+                and chunk.size == forms[number][1]
+            ):
                 self.taken += 1
-                read.append(Array(form, (small,)))
-                return read[-1]
-        read.append(self._leaf(row))
-        return read[-1]
+                leaf = Array(forms[number][0], (chunk,))
+            else:
+                leaf = self._leaf(row)
+            self.read.append(leaf)
+            yield leaf
+        raise InvalidInput(f"the treespec has more leaves than the {len(self.rows)} given")
 
     def _leaf(self, row: Json) -> Tree:
         if type(row) is list:
@@ -158,7 +161,8 @@ def _small_chunks(rows: list[Json], packs: list[str]) -> dict[int, Chunk]:
         return {}
     hashes, indexes, offsets, sizes = zip(*map(rows.__getitem__, numbers), strict=True)
     bounds = (indexes, 0, len(packs)), (offsets, 0, MAX_OFFSET), (sizes, 1, SMALL_LEAF)
-    if not _HEX.fullmatch("".join(hashes)) or not all(
+    not_hex = "".join(hashes).encode(errors="replace").translate(None, b"0123456789abcdef")
+    if not_hex or not all(
         set(map(type, column)) == {int} and low <= min(column) and max(column) < end
         for column, low, end in bounds
     ):

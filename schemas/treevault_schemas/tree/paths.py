@@ -39,6 +39,8 @@ def entry(node: Node, index: int) -> str:
     >>> entry(Node("builtins.dict", [0], keys=["w"]), 0)
     "['w']"
     """
+    if node.keys and type(key := node.keys[index]) is str and len(key) <= _LONGEST_KEY:
+        return f".{key}" if node.named else f"[{key!r}]"  # By far the most common case.
     text = _whole_entry(node, index)
     if len(text) > _LONGEST_KEY and node.keys and _length(node.keys[index]) > _LONGEST_KEY:
         digest = blake3(text.encode(errors="surrogatepass")).hexdigest(8)

@@ -230,6 +230,18 @@ def test_another_handle_on_the_vault_moves_nothing_and_another_vault_gets_all(
         assert np.array_equal(other.load(saved)["table"], NUMBERS)
 
 
+@pytest.mark.slow
+def test_surgery_on_a_bucket(seaweed):
+    with treevault.open(seaweed.location()) as vault:
+        vault.save("big", {"table": NUMBERS, "opt": noise(0)})
+        tree = vault.load("big", lazy=True)
+        vault.delete_run("big")
+        vault.gc()
+        assert np.array_equal(tree["table"][2, 290:300], NUMBERS[2, 290:300])
+        saved = vault.save("small", {"renamed": tree["table"]})
+        assert saved.new_bytes == 0 and np.array_equal(vault.load(saved)["renamed"], NUMBERS)
+
+
 def test_the_options_that_apply_and_those_that_cannot(local):
     local.save("run", {"model": {"a.w": torch.ones(2).bfloat16()}})
     tree = local.load("run", lazy=True, path="model", rename={"a.": "b."}, framework="numpy")

@@ -335,3 +335,19 @@ def test_a_list_of_arrays_and_a_tuple_do_not_change_their_length(local):
     for saved, held in (([np.ones(2)], []), ([1, 2], [np.ones(())]), ((1, 2), (1,))):
         with pytest.raises(TreeMismatch, match="only in the checkpoint"):
             local.load(local.save("run", saved).ref, like=held)
+
+
+def test_dense_tensors_that_overlap_are_loaded_only_if_their_saved_values_agree(local):
+    def target():
+        memory = torch.zeros(6)
+        return {"a": memory[:4], "b": memory[2:], "tied": memory[:4].detach(), "c": torch.zeros(4)}
+
+    values = torch.arange(6.0)
+    saved = {"a": values[:4], "b": values[2:], "tied": values[:4].clone(), "c": -values[:4]}
+    loaded = local.load(local.save("run", saved), into=target())
+    assert all(torch.equal(loaded[key], saved[key]) for key in saved)
+    for key in ("b", "tied"):
+        untouched = target()
+        with pytest.raises(treevault.TreeMismatch, match="saved values differ"):
+            local.load(local.save("run", saved | {key: -saved[key]}), into=untouched)
+        assert not any(tensor.any() for tensor in untouched.values())

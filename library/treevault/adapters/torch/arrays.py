@@ -20,6 +20,7 @@ from treevault_schemas.tree.arrays import Form
 from treevault_schemas.tree.scalars import decode_scalar, encode_scalar
 
 _FORMS_KEPT = 4096
+_CPU = torch.device("cpu")
 
 
 class TorchArrays:
@@ -147,22 +148,26 @@ class TorchArrays:
 
     def allocate(self, form: Form, like: Any, device: Any) -> Destination:
         dtype = memory.DTYPES[form.dtype]
-        if sharded_tensor.is_its_class(type(like)):
-            return self.overwrite(sharded_tensor.empty_like(like, dtype))
-        if dtensor.is_dtensor_class(type(like)) and not like.is_meta:
-            # `DTensor.from_local` would move a shard that is offloaded to the mesh's GPU.
-            new = torch.empty_like(like.detach(), dtype=dtype)
-            return _destination(*dtensor.local_part(new), lambda: _flagged(new, form))
-        if dtensor.is_dtensor_class(type(like)):
-            local, selection = dtensor.empty_local(like, dtype)
-            return _destination(local, selection, lambda: _flagged(dtensor.wrap(local, like), form))
-        device = (form.device or "cpu") if device is None else device
+        if like is not None and _is_sharded_class(type(like)):
+            return self._allocate_shards(form, like)
+        device = (form.device or _CPU) if device is None else device
         if form.order is None:
             tensor = torch.empty(form.shape, dtype=dtype, device=device)
         else:
             tensor = torch.empty_permuted(form.shape, form.order, dtype=dtype, device=device)
         memory.prefer_huge_pages(tensor)
         return _destination(tensor, None, lambda: _flagged(tensor, form))
+
+    def _allocate_shards(self, form: Form, like: Any) -> Destination:
+        dtype = memory.DTYPES[form.dtype]
+        if sharded_tensor.is_its_class(type(like)):
+            return self.overwrite(sharded_tensor.empty_like(like, dtype))
+        if like.is_meta:
+            local, selection = dtensor.empty_local(like, dtype)
+            return _destination(local, selection, lambda: _flagged(dtensor.wrap(local, like), form))
+        # `DTensor.from_local` would move a shard that is offloaded to the mesh's GPU.
+        new = torch.empty_like(like.detach(), dtype=dtype)
+        return _destination(*dtensor.local_part(new), lambda: _flagged(new, form))
 
     def is_writable(self, value: Any) -> bool:
         if sharded_tensor.is_its_class(type(value)):
@@ -171,18 +176,17 @@ class TorchArrays:
         return not value.is_meta and not spread
 
     def overwrite(self, value: Any) -> Destination:
-        if sharded_tensor.is_its_class(type(value)):
-            shards = (_destination(*part, None) for part in sharded_tensor.local_parts(value))
-            return Destination([part for shard in shards for part in shard.parts], lambda: value)
-
         def finish() -> Any:
             if not value.is_inference():  # Autograd has to notice, as it would a `copy_`.
                 torch.autograd.graph.increment_version(value)
             return value
 
+        if type(value) in self.dense_classes:
+            return _destination(value, None, finish)
         if dtensor.is_dtensor_class(type(value)):
             return _destination(*dtensor.local_part(value), finish)
-        return _destination(value, None, finish)
+        shards = (_destination(*part, None) for part in sharded_tensor.local_parts(value))
+        return Destination([part for shard in shards for part in shard.parts], lambda: value)
 
     def alias(self, value: Any, form: Form) -> Any:
         return _flagged(value.detach(), form)
@@ -206,10 +210,12 @@ def _interned(view: Hashable) -> Hashable:
 
 
 def _destination(tensor: torch.Tensor, selection: Selection | None, finish: Any) -> Destination:
+    if memory.is_addressable(tensor):
+        out = memory.raw_view(tensor)
+        return Destination(((out, selection),) if out.size else (), finish)
     if tensor.is_meta or not tensor.numel():
         return Destination((), finish)
-    out = memory.raw_view(tensor) if memory.is_addressable(tensor) else memory.Upload(tensor)
-    return Destination(((out, selection),), finish)
+    return Destination(((memory.Upload(tensor), selection),), finish)
 
 
 def _flagged(tensor: torch.Tensor, form: Form) -> torch.Tensor:

@@ -29,7 +29,7 @@ DTYPES: dict[str, torch.dtype] = {
 NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _HUGE_PAGE = 2 << 20
 _LIBC = ctypes.CDLL(None)
-_RAW_ITEMS = {1: "|u1", 2: "<u2", 4: "<u4", 8: "<u8", 16: "|V16"}
+_RAW_ITEMS = {dtype.itemsize: dtype for dtype in map(np.dtype, ("u1", "<u2", "<u4", "<u8", "V16"))}
 _ONE_THREAD = threading.Lock()
 _WORTH_PINNING = 64 << 20
 """A block of this size has pages of its own, which no other allocation shares."""
@@ -37,29 +37,27 @@ _FOR_ALL_GPUS = 1  # cudaHostRegisterPortable
 _pinned: set[int] = set()
 
 
-class _Exposed:
-    """Shows NumPy a tensor's memory. `Tensor.numpy` would make the user's storage unresizable for
-    good, which FSDP and quantization observers do not survive."""
+class _Exposed(ctypes.Array[ctypes.c_char]):
+    """A buffer that starts at a tensor's address, and keeps the tensor's storage alive.
 
-    __slots__ = ("__array_interface__", "storage")
+    `Tensor.numpy` would make the user's storage unresizable for good, which FSDP and quantization
+    observers do not survive. The length is no real bound: the view's shape is.
+    """
 
-    def __init__(self, tensor: torch.Tensor) -> None:
-        size = tensor.element_size()
-        self.storage = tensor.untyped_storage()
-        self.__array_interface__ = {
-            "version": 3,
-            "data": (tensor.data_ptr(), False),
-            "shape": tuple(tensor.shape),
-            "strides": None if tensor.is_contiguous() else tuple(s * size for s in tensor.stride()),
-            "typestr": _RAW_ITEMS[size],
-        }
+    _type_, _length_ = ctypes.c_char, sys.maxsize // 2
+    __slots__ = ("storage",)
+    storage: torch.UntypedStorage
 
 
 def raw_view(tensor: torch.Tensor) -> NDArray:
     """View the memory of a CPU tensor as unsigned items."""
+    dtype = _RAW_ITEMS[tensor.element_size()]
     if not tensor.numel():
-        return np.empty(tensor.shape, _RAW_ITEMS[tensor.element_size()])
-    return np.asarray(_Exposed(tensor))
+        return np.empty(tensor.shape, dtype)
+    buffer: Any = _Exposed.from_address(tensor.data_ptr())
+    buffer.storage = tensor.untyped_storage()
+    strides = None if tensor.is_contiguous() else [s * dtype.itemsize for s in tensor.stride()]
+    return np.ndarray(tensor.shape, dtype, buffer, 0, strides)
 
 
 def check_memory(tensor: torch.Tensor) -> None:
@@ -84,7 +82,7 @@ def check_memory(tensor: torch.Tensor) -> None:
 def prefer_huge_pages(tensor: torch.Tensor) -> None:
     """Ask for huge pages for a new tensor, as NumPy does: faulting in small pages takes longer
     than reading and hashing what goes in them."""
-    if sys.platform == "linux" and tensor.nbytes >= _HUGE_PAGE and tensor.is_cpu:
+    if tensor.nbytes >= _HUGE_PAGE and tensor.is_cpu and sys.platform == "linux":
         skipped = -tensor.data_ptr() % mmap.PAGESIZE
         start, size = tensor.data_ptr() + skipped, tensor.nbytes - skipped
         _LIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)

@@ -76,6 +76,7 @@ def test_the_gpu_in_use_goes_on_drawing(
 def test_a_tracked_object_loads_to_its_own_devices(local, monkeypatch):
     form = TorchArrays.form
     with monkeypatch.context() as saver:
+        saver.setattr(TorchArrays, "dense", lambda *_: None)
         saver.setattr(TorchArrays, "form", lambda *a, **k: form(*a, **k)._replace(device="cuda:7"))
         local.save("run", track(Average(torch.ones(2), torch.ones(3))))
     target = Average(torch.zeros(2), torch.zeros(0))

@@ -22,8 +22,10 @@ R = TypeVar("R")
 _BLOCK = 2**16
 _SHORTEST = 2048
 """Below this mean length of a batch's segments, a NumPy call for each segment costs too much."""
-_ROW = 4096
-"""BLAS starts threads of its own for a longer dot product."""
+_ROW = 512
+"""Short dot products lose few digits, and BLAS starts no threads of its own for them."""
+_TINY = 1e-25
+"""In a float32 sum of squares above this, the squares that underflowed do not matter."""
 
 
 def in_workers(items: Iterable[T], work: Callable[[T], R]) -> Iterator[tuple[T, R]]:
@@ -49,15 +51,18 @@ def is_quick(segments: Segments, *dtypes: str) -> bool:
 def gaps(segments: Segments, a: NDArray, b: NDArray) -> NDArray | None:
     """Give four rows with a column for each segment: the number of elements that differ, the
     largest gap, and the sums of the squares of the gaps and of `a`."""
-    rows, (old, gap) = np.zeros((4, len(segments.sizes))), np.empty((2, _BLOCK))
-    for segment, span, size in _blocks(segments):
-        old[:size], gap[:size] = a[span], b[span]
-        x, d = old[:size], np.subtract(gap[:size], old[:size], out=gap[:size])
-        differing = as_raw(a[span]) != as_raw(b[span]) if a.dtype == b.dtype else d
-        count, peak, moved, held = rows[:, segment]
-        peak = max(peak, d.max(), -d.min())
-        count += np.count_nonzero(differing)
-        rows[:, segment] = count, peak, moved + _squares(d), held + _squares(x)
+    rows = np.zeros((4, len(segments.sizes)))
+    for segment, span, _ in _blocks(segments, 4 * _BLOCK):
+        count = np.count_nonzero(as_raw(a[span]) != as_raw(b[span])) if a.dtype == b.dtype else None
+        # float32 is twice as fast, and good to six digits unless its squares leave its range.
+        for dtype in (np.float32, np.float64):
+            old = a[span].astype(dtype, copy=False)
+            gap = b[span].astype(dtype, copy=False) - old
+            peak, moved, held = max(gap.max(), -gap.min()), _squares(gap), _squares(old)
+            if _TINY < held < np.inf and (peak == 0 or _TINY < moved < np.inf):
+                break
+        rows[1, segment] = max(rows[1, segment], peak)
+        rows[[0, 2, 3], segment] += np.count_nonzero(gap) if count is None else count, moved, held
     return rows if np.isfinite(rows).all() else None
 
 
@@ -65,7 +70,7 @@ def gaps(segments: Segments, a: NDArray, b: NDArray) -> NDArray | None:
 def bounds(segments: Segments, values: NDArray) -> NDArray | None:
     """Give each segment's lowest and highest value, as two rows."""
     rows = np.full((2, len(segments.sizes)), [[np.inf], [-np.inf]])
-    for segment, span, _ in _blocks(segments):
+    for segment, span, _ in _blocks(segments, 4 * _BLOCK):
         block = values[span].astype(np.float32, copy=False)
         low, high = block.min(), block.max()
         if not (np.isfinite(low) and np.isfinite(high)):
@@ -84,7 +89,7 @@ def moments(
     sums, squares, seen = np.zeros((3, len(segments.sizes)))
     counts = np.zeros((len(segments.sizes), bins + 1), np.int64)
     (wide, work), indexes = np.empty((2, _BLOCK)), np.empty(_BLOCK, np.intp)
-    for segment, span, size in _blocks(segments):
+    for segment, span, size in _blocks(segments, _BLOCK):
         wide[:size] = values[span]
         x, leaf, before = wide[:size], segments.leaves[segment], seen[segment]
         total = x.sum()
@@ -101,15 +106,15 @@ def moments(
     return sums, squares, counts[:, :-1]
 
 
-def _blocks(segments: Segments) -> Iterator[tuple[int, slice, int]]:
+def _blocks(segments: Segments, most: int) -> Iterator[tuple[int, slice, int]]:
     spans = zip(segments.starts.tolist(), segments.sizes.tolist(), strict=True)
     for segment, (start, length) in enumerate(spans):
-        for at in range(start, start + length, _BLOCK):
-            size = min(_BLOCK, start + length - at)
+        for at in range(start, start + length, most):
+            size = min(most, start + length - at)
             yield segment, slice(at, at + size), size
 
 
 def _squares(values: NDArray) -> float:
     rest = len(values) % _ROW
     head, rows = values[:rest], values[rest:].reshape(-1, _ROW)
-    return float(head @ head + np.vecdot(rows, rows).sum())
+    return float(head @ head) + float(np.vecdot(rows, rows).sum(dtype=np.float64))

@@ -23,6 +23,7 @@ from treevault.formats.unpack import ExtType
 from treevault.objects.state_dicts import saved_items
 from treevault.transfer.files import files_under
 from treevault.transfer.writer import Writer
+from treevault_schemas.errors import InvalidInput
 from treevault_schemas.manifest.content import Content
 from treevault_schemas.tree.nodes import DICT, Node
 
@@ -48,6 +49,8 @@ def read_source(source: Path, writer: Writer) -> Imported:
     ):
         content, metadata = read_weights(source, writer)
         # The metadata stays out of the tree, and so out of `load_state_dict`'s way.
+        if saved_items(content.tree).keys() == {"pytorch-lightning_version", "treevault"}:
+            raise InvalidInput(f"{source} only points to a checkpoint that is in a vault already")
         meta = {METADATA: metadata} if metadata else {}
         return Imported(content, step=lightning_step(saved_items(content.tree)), meta=meta)
     if format.name == "msgpack" and has_structure(source):

@@ -12,7 +12,7 @@ from treevault.analysis import batches, blocks, to_json
 )
 def test_both_ways_agree(local, monkeypatch, dtype):
     monkeypatch.setattr(batches, "_BATCH_BYTES", 4 * 30_000)
-    monkeypatch.setattr(blocks, "_BLOCK", 5000)
+    monkeypatch.setattr(blocks, "_BLOCK", 1500)
     random, info = np.random.default_rng(0), ml_dtypes.finfo(dtype)
     for step in range(2):
         tree = {
@@ -32,7 +32,8 @@ def test_both_ways_agree(local, monkeypatch, dtype):
     quick = figures()
     monkeypatch.setattr(blocks, "_SHORTEST", 10**9)
     for one, other in zip(quick, figures(), strict=True):
+        digits = 1e-6 if "relative" in one else 1e-11  # As the manual says of a diff.
         assert one == {
-            name: pytest.approx(value, rel=1e-11, abs=0) if type(value) is float else value
+            name: pytest.approx(value, rel=digits, abs=0) if type(value) is float else value
             for name, value in other.items()
         }

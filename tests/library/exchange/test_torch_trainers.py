@@ -189,6 +189,9 @@ def test_lightnings_files_and_folders_arrive_at_their_steps(local, tmp_path):
         assert_equal(
             local.load(f"run@{step}"), rest(step) | {"state_dict": {"w": torch.ones(step)}}
         )
+    torch.save({"pytorch-lightning_version": "", "treevault": ""}, tmp_path / "pointer.ckpt")
+    with pytest.raises(InvalidInput, match="only points to"):
+        local.import_file(tmp_path / "pointer.ckpt", "other")
     os.link(folder / "best.ckpt", folder / "best-v1.ckpt")
     with pytest.raises(InvalidInput, match="several trainings"):
         local.import_file(folder, "other")

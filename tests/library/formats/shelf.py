@@ -47,6 +47,7 @@ def mapping(**children):
 class Shelf:
     def __init__(self, root):
         self.root, self.repository, self._steps = root, Repository(str(root)), count()
+        self.repository.create()
 
     def save(self, tree, types=None):
         with Writer(self.repository) as writer:

@@ -22,6 +22,7 @@ PARTS = {
     **dict.fromkeys(["follow", "watchers"], "follow"),
     **dict.fromkeys(["bucket", "commits"], "bucket"),
     **dict.fromkeys(["lazy", "wide"], "lazy"),
+    "long_runs": "long_runs",
     "terabyte": "terabyte",
     **dict.fromkeys(["analyses", "streaming"], "exchange"),
 }

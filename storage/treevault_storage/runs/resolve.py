@@ -1,7 +1,5 @@
 """Finding the checkpoint that a ref means, or saying why there is none."""
 
-from collections import deque
-
 from treevault_schemas.errors import Conflict, InvalidInput, NotFound, TreevaultError, did_you_mean
 from treevault_schemas.runs.refs import BEST, LATEST, Ref
 from treevault_storage.runs.state import Entry, RunState
@@ -70,9 +68,8 @@ def _why_not(run: RunState, at: int | str) -> TreevaultError:
             hint = did_you_mean(name, [other for other, found in runs if found["count"]])
         return NotFound(f"the run {name!r} has no checkpoints{hint}")
     if isinstance(at, int):
-        # Only the end of a long run is read: the steps after its last subtotal but one.
-        start = run.subtotal and run.records.get(run.subtotal_key(run.subtotal))["subtotal"]
-        steps = deque((entry["step"] for entry in run.entries(after=start)), 5)
+        last = run.records.scan_text(f"step/{run.id}/", limit=5, reverse=True)
+        steps = sorted(int(key) for key, _ in last)
         shown = "…, " * (run.count > 5) + ", ".join(map(str, steps))
         return NotFound(f"the run {name!r} has no step {at}; it has {shown}")
     if metric := _ranking(run, at)[1]:

@@ -239,7 +239,7 @@ class RunState:
         if not self._needs_scan:
             return
         subtotal = self.subtotal
-        totals = _NO_TOTALS if subtotal is None else self.records.get(self.subtotal_key(subtotal))
+        totals = _NO_TOTALS if subtotal is None else self.records.get(self._subtotal_key(subtotal))
         vars(self).update(totals, best=decode_meta(totals.get("best", {})), subtotal=subtotal)
         subtotals = []
         for entry in self.entries(after=subtotal):
@@ -252,7 +252,7 @@ class RunState:
     def recount(self) -> None:
         """Work out all totals from the checkpoints alone, trusting no subtotal."""
         for step in self.records.keys(f"subtotal/{self.id}/"):
-            self.records.put(self.subtotal_key(int(step)), None)
+            self.records.put(self._subtotal_key(int(step)), None)
         self.subtotal, self.contenders, self._needs_scan = None, None, True
         self.settle()
         self.stored = self.count_stored()
@@ -295,16 +295,16 @@ class RunState:
             return None
         totals = {name: getattr(self, name) for name in _NO_TOTALS}
         self.subtotal = step
-        return self.subtotal_key(step), totals | {"best": encode_meta(self.best)}
+        return self._subtotal_key(step), totals | {"best": encode_meta(self.best)}
 
     def _drop_subtotals(self, step: int) -> None:
         """Remove the subtotals that a change at this step makes wrong."""
         while self.subtotal is not None and self.subtotal >= step:
-            key = self.subtotal_key(self.subtotal)
+            key = self._subtotal_key(self.subtotal)
             self.subtotal = self.records.get(key)["subtotal"]
             self.records.put(key, None)
 
-    def subtotal_key(self, step: int) -> str:
+    def _subtotal_key(self, step: int) -> str:
         return f"subtotal/{self.id}/{step:019}"
 
     def _ancestor(self, link: list[Json]) -> str:

@@ -324,6 +324,13 @@ def test_a_change_with_a_key_happens_once(repository):
     assert [event.actor for event in repository.events().items] == [None] * 3 + ["ci"]
 
 
+def test_a_large_deletion_is_repeated_from_its_receipt(directory):
+    repository = directory.open()
+    saved = [save(repository, "r", {"w": b"w"}, inline=True) for _ in range(20)]
+    keyed = repository.acting(key="k")
+    assert keyed.delete_run("r") == keyed.delete_run("r") == saved
+
+
 def test_the_history_is_bounded(directory, monkeypatch):
     monkeypatch.setattr(change, "MAX_EVENTS", 5)
     (

@@ -226,7 +226,15 @@ def with_quota(request, tmp_path):
         yield make
 
 
-@pytest.mark.parametrize("examples", [2, pytest.param(12, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("with_quota", "examples"),
+    [
+        ("directory", 2),
+        pytest.param("directory", 12, marks=pytest.mark.slow),
+        pytest.param("url", 5, marks=pytest.mark.slow),
+    ],
+    indirect=["with_quota"],
+)
 def test_every_checkpoint_is_listed_or_in_the_trash_or_left_by_one_of_the_four_ways(
     with_quota, tmp_path, examples
 ):

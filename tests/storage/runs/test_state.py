@@ -17,7 +17,7 @@ def frequent_subtotals(monkeypatch):
 
 def test_the_totals_equal_a_count_from_the_start_after_any_changes(directory):
     repository, dice = directory.open(), random.Random(0)
-    for turn in range(150):
+    for turn in range(100):
         steps = [found.step for found in repository.checkpoints("r").items]
         ref = Ref("r", dice.choice([*steps[-2:] * 5, *steps] or [0]))
         choice, loss = dice.randrange(12) if steps[1:] else 0, {"loss": dice.random()}

@@ -56,13 +56,14 @@ def gaps(segments: Segments, a: NDArray, b: NDArray) -> NDArray | None:
         count = np.count_nonzero(as_raw(a[span]) != as_raw(b[span])) if a.dtype == b.dtype else None
         # float32 is twice as fast, and good to six digits unless its squares leave its range.
         for dtype in (np.float32, np.float64):
-            old = a[span].astype(dtype, copy=False)
-            gap = b[span].astype(dtype, copy=False) - old
+            old: NDArray = a[span].astype(dtype, copy=False)
+            gap = np.subtract(b[span].astype(dtype, copy=False), old)
             peak, moved, held = max(gap.max(), -gap.min()), _squares(gap), _squares(old)
             if _TINY < held < np.inf and (peak == 0 or _TINY < moved < np.inf):
                 break
         rows[1, segment] = max(rows[1, segment], peak)
-        rows[[0, 2, 3], segment] += np.count_nonzero(gap) if count is None else count, moved, held
+        count = np.count_nonzero(gap) if count is None else count
+        rows[:, segment] += np.array([count, 0, moved, held])
     return rows if np.isfinite(rows).all() else None
 
 

@@ -24,7 +24,7 @@ from tests.storage.services import MEMORY, Seaweed
 DELAY = 0.030
 CONNECTION_SPEED = 80e6
 OURS, DCP, STREAMER = "treevault", "DCP through s3fs", "Run:ai model streamer"
-_REQUEST = re.compile(rb"(GET|PUT|HEAD|POST|DELETE) /")
+_REQUEST = re.compile(rb"(GET|PUT|HEAD|POST|DELETE) (/|http:)")
 
 
 class Distance(Link):
@@ -144,6 +144,7 @@ def commits(report: Report, folder: Path, rounds: int, writers: int = 64) -> Non
         return {"w": np.frombuffer(os.urandom(10_000), np.uint8)}
 
     def commit(vault: treevault.Vault) -> float:
+        vault.runs()
         together.wait()
         return seconds(partial(vault.save, uuid.uuid4().hex, tree()), collect=False)
 
@@ -158,14 +159,8 @@ def commits(report: Report, folder: Path, rounds: int, writers: int = 64) -> Non
             report.add("10 KB on a bucket", "requests", {name: str(made)})
             report.at_most(f"a 10 KB {name} on a bucket: requests in a row", in_a_row, 3, "")
 
-        def with_own_cache(number: int) -> treevault.Vault:
-            """Open a vault that shares nothing with the others, as on a machine of its own."""
-            with mock.patch.dict(os.environ, XDG_CACHE_HOME=str(folder.absolute() / str(number))):
-                vault = exits.enter_context(treevault.open(place))
-                vault.runs()
-                return vault
-
-        vaults, together = list(map(with_own_cache, range(writers))), threading.Barrier(writers)
+        vaults = [exits.enter_context(treevault.open(place)) for _ in range(writers)]
+        together = threading.Barrier(writers)
         with ThreadPoolExecutor(writers) as threads:
             slowest = max(threads.map(commit, vaults))
         assert len(worker.runs()) == 1 + writers

@@ -6,6 +6,7 @@ from typing import Any, Protocol, TypeVar
 
 from treevault_schemas.budget import ACCOUNT, reserve, weigh_json
 from treevault_schemas.chunks.chunk import Chunk, Piece, Span
+from treevault_schemas.chunks.reading import Fetch
 from treevault_schemas.manifest.content import Content
 from treevault_schemas.runs.checkpoints import Checkpoint, Commit
 from treevault_schemas.runs.events import Event, News
@@ -29,6 +30,8 @@ ANYWHERE = -1
 class Manifest:
     checkpoint: Checkpoint
     content: Content
+    fetch: Fetch | None = None
+    """Set if the store has read a small checkpoint's bytes already. It serves those."""
 
 
 class Share(Protocol):

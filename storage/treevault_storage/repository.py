@@ -14,6 +14,7 @@ from treevault_schemas.errors import (
     Forbidden,
     RepositoryError,
     StorageFull,
+    TreevaultError,
     Unavailable,
     Unreadable,
 )
@@ -31,10 +32,12 @@ from treevault_storage.layout import MARKER
 from treevault_storage.log import receipts
 from treevault_storage.log.commit import Need
 from treevault_storage.log.records import Records
+from treevault_storage.log.state import State
 from treevault_storage.news import wait_for_news
 from treevault_storage.opened import Opened, look
 from treevault_storage.packs import holds, integrity
 from treevault_storage.packs.manifests import Manifests
+from treevault_storage.packs.reader import ReadAhead
 from treevault_storage.packs.usage import Stored
 from treevault_storage.permissions import Caller
 from treevault_storage.runs.calls import RunCalls
@@ -133,10 +136,21 @@ class Repository(RunCalls):
         return Manifest(*self._with_manifest(ref, None, self.manifests.content))
 
     def small_manifest(self, ref: Ref) -> Manifest | None:
-        checkpoint, manifest = self._read(lambda records: look(records, check_ref(ref)))
+        def read_ahead(state: State) -> None:
+            with suppress(TreevaultError):  # The reads that count will meet the same error.
+                checkpoint, manifest = look(Records(state), ref)
+                if checkpoint.nbytes <= SMALL_LEAF:
+                    ahead.read_now(manifest.all_uses())
+
+        ref, manifests, ahead = check_ref(ref), self.manifests, ReadAhead(self._opened.packs)
+        if remote := self._opened.backend.remote:  # One request for the manifest and the arrays.
+            read_ahead(self._log.refresh(read_ahead))
+            manifests = Manifests(ahead) if ahead.spans else manifests
+        checkpoint, manifest = self._read(lambda records: look(records, ref), fresh=not remote)
         with suppress(Damaged):  # It may have been deleted a moment ago. A lease will tell.
             if checkpoint.nbytes <= SMALL_LEAF:
-                return Manifest(checkpoint, self.manifests.content(manifest, checkpoint.ref))
+                content = manifests.content(manifest, checkpoint.ref)
+                return Manifest(checkpoint, content, ahead.fetch if ahead.spans else None)
         return None
 
     def manifest_text(self, ref: Ref, lease: str | None = None) -> tuple[Checkpoint, memoryview]:
@@ -217,9 +231,9 @@ class Repository(RunCalls):
     def close(self) -> None:
         self._opened.close()
 
-    def _read(self, function: Callable[[Records], T]) -> T:
+    def _read(self, function: Callable[[Records], T], fresh: bool = True) -> T:
         try:
-            return self._log.read(function)
+            return self._log.read(function, fresh=fresh)
         finally:
             self._warn_if_absent()
 

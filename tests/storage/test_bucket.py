@@ -1,18 +1,23 @@
 """Object stores when they are away, busy or refusing, and how their settings are found."""
 
+import itertools
 import json
 import os
 import random
 import re
+import threading
 import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from types import SimpleNamespace
+from urllib.parse import unquote
 
+import numpy as np
 import pytest
 from botocore.retries import standard
 
+import treevault
 from tests.forks import NUMPY
 from tests.storage.relay import SECRET, Relay, refusal
 from tests.storage.test_backends import EMULATORS, written
@@ -26,6 +31,7 @@ from treevault_schemas.errors import (
 )
 from treevault_storage.backends import bucket
 from treevault_storage.backends.bucket import Bucket
+from treevault_storage.packs import writer
 
 LARGE = bytes(range(256)) * (6 << 12)
 on_s3 = pytest.mark.parametrize(
@@ -95,6 +101,38 @@ def test_each_call_is_one_request(store):
     written(files, "a/small", b"data"), written(files, "a/large", LARGE)
     assert files.get("a/b") == b"data" and files.stat("a/b") and files.listing("a", "a/b")
     assert seen == ["PUT"] * 4 + ["GET", "HEAD", "GET"]
+
+
+@pytest.mark.parametrize("store", ["fake_gcs"], indirect=True)
+def test_a_small_load_reads_its_pack_once_and_beside_the_logs_last_listing(store):
+    def note(method, path):
+        seen.append("list" if "list-type" in path else unquote(path).split("/")[3])
+        if len(seen) > 2:
+            together.wait()
+
+    seen, together = [], threading.Barrier(2, timeout=60)
+    with treevault.open(store.location) as trainer, treevault.open(store.location) as worker:
+        trainer.save("run", np.zeros(100)), worker.load("run"), trainer.save("run", np.ones(100))
+        store.relay.fault = note
+        loaded = worker.load("run")
+        store.relay.fault = lambda *_: None
+    assert loaded.all() and seen[:2] == ["list", "log"] and sorted(seen[2:]) == ["list", "packs"]
+
+
+@pytest.mark.parametrize("store", ["fake_gcs"], indirect=True)
+def test_packs_are_sent_side_by_side_and_one_that_fails_fails_the_save(store, monkeypatch):
+    def meet(method, path):
+        if method == "PUT" and "/packs/" in unquote(path) and next(arrivals) < 2:
+            return refusal(403, "AccessDenied") if together.wait() else None
+
+    monkeypatch.setattr(writer, "PACK_SIZE", 1)
+    arrivals, together = itertools.count(), threading.Barrier(2, timeout=60)
+    with treevault.open(store.location) as vault:
+        vault.save("run", "first")
+        store.relay.fault = meet
+        with pytest.raises(Forbidden):
+            vault.save("run", np.random.default_rng(0).random(2 << 20))
+        assert vault.load("run") == "first"
 
 
 def test_one_of_many_writers_adds_a_file(store):

@@ -188,7 +188,7 @@ class Reader:
         if chunks is None or sum(chunk.size for chunk in chunks) > SMALL_LEAF:
             return None
         copies = {chunk: memoryview(bytearray(chunk.size)) for chunk in chunks}
-        if read_chunks(self.store.fetch, list(copies.items())):
+        if read_chunks(manifest.fetch or self.store.fetch, list(copies.items())):
             return None
         self._copies = copies
         return manifest

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import TypeVar
 
 K = TypeVar("K")
@@ -45,3 +45,40 @@ def ask_each(function: Callable[[K], V], keys: Iterable[K], remote: bool) -> dic
     if errors:
         raise errors[0]
     return {key: results[key] for key in order}
+
+
+class Background:
+    """Runs calls beside their caller, at most `limit` at a time. With a limit of 0, in turn."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = min(limit, _THREADS - 1)
+        self._turns = threading.Semaphore(self._limit)
+        self.errors: list[BaseException] = []
+
+    def start(self, function: Callable[[], object]) -> None:
+        """Wait for a turn, and start the call. Then raise the error of any earlier call."""
+
+        def work() -> None:
+            try:
+                function()
+            except BaseException as error:
+                self.errors.append(error)
+            finally:
+                self._turns.release()
+
+        if not self._limit:
+            function()
+            return
+        self._turns.acquire()
+        try:
+            threading.Thread(target=work, name="treevault-send", daemon=True).start()
+        except RuntimeError:  # The interpreter is exiting.
+            work()
+        if self.errors:
+            raise self.errors[0]
+
+    def wait(self) -> None:
+        """Wait until no call is running."""
+        with ExitStack() as turns:
+            for _ in range(self._limit):
+                turns.enter_context(self._turns)

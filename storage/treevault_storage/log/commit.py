@@ -79,14 +79,14 @@ class Log:
         """The newest state that is known to be part of the history."""
         self._queues: dict[int, tuple[threading.RLock, deque[_Job]]] = {}
 
-    def refresh(self) -> State:
+    def refresh(self, meanwhile: Callable[[State], object] | None = None) -> State:
         """Return a state that has every change which was acknowledged before this call."""
         state = self._open_state()
         if not state.marker.log:
             return self._adopt(self._origin.find())
         if not self.backend.remote:  # On a bucket this costs a request, so only gc does it.
             check_last_entry(state)
-        return self._adopt(catch_up(state))
+        return self._adopt(catch_up(state, meanwhile))
 
     def start(self) -> State:
         """Make sure that the repository exists in the present format, before any file is added."""

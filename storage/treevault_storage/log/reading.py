@@ -5,8 +5,10 @@ then create one of their names again. Such a file is no part of the history. So 
 written counts only once a later listing shows no snapshot above it.
 """
 
+from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from operator import call
+from typing import Any, NamedTuple
 
 from treevault_schemas.errors import RepositoryError
 from treevault_storage.backends import Backend
@@ -52,8 +54,11 @@ def read_log(backend: Backend, marker: Marker) -> State:
     return state
 
 
-def catch_up(state: State) -> State:
-    """Return a state that has every entry which was acknowledged before this call."""
+def catch_up(state: State, meanwhile: Callable[[State], object] | None = None) -> State:
+    """Return a state that has every entry which was acknowledged before this call.
+
+    `meanwhile` sees a new state beside the listing that confirms the state, so it may only read.
+    """
     backend, log = state.backend, state.marker.log
     listed = list_log(backend, log, state.number)
     if listed.continues(state) and listed.numbers[-1] == state.number:
@@ -64,7 +69,9 @@ def catch_up(state: State) -> State:
             newer = _read_listed(state, listed)
         except BrokenLog as error:
             failure = error
-        before, listed = listed, list_log(backend, log, state.number)
+        asks: list[Callable[[], Any]] = [partial(list_log, backend, log, state.number)]
+        asks += [partial(meanwhile, newer)] if meanwhile and not failure else []
+        before, listed = listed, ask_each(call, asks, backend.remote)[asks[0]]
         if failure is None and listed.snapshot <= before.snapshot:
             return _same_history(state, newer)
         if failure and listed == before:  # Otherwise a snapshot may have removed what was missed.

@@ -3,12 +3,21 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
-from treevault_schemas.chunks.chunk import CHUNK_SIZE, Buffer, Chunk, Span, check_pack, scratch
+from treevault_schemas.chunks.chunk import (
+    CHUNK_SIZE,
+    SMALL_LEAF,
+    Buffer,
+    Chunk,
+    Span,
+    check_pack,
+    scratch,
+)
 from treevault_schemas.chunks.encodings import decompress, plain_size
 from treevault_schemas.chunks.reading import UNREAD, read_chunks
 from treevault_schemas.errors import Damaged, Unreadable
 from treevault_schemas.limits import KiB
 from treevault_storage.backends import Backend, Stat
+from treevault_storage.backends.parallel import ask_each
 from treevault_storage.cache import Cache
 from treevault_storage.layout import (
     PACKS,
@@ -21,7 +30,7 @@ from treevault_storage.layout import (
     writer_of,
 )
 from treevault_storage.packs.index import FOOTER, MAGIC, Index, decode_index, encode_index
-from treevault_storage.packs.ranges import Ranges, contains, pairs
+from treevault_storage.packs.ranges import Ranges, Uses, contains, pairs
 
 _TAIL = 16 * KiB
 """This much of a file's end holds most indexes, so one read gets both footer and index."""
@@ -38,13 +47,21 @@ class Packs:
 
     def fetch(self, reads: Sequence[tuple[Span, memoryview]]) -> None:
         """See `Store.fetch`."""
-        for (pack, offset, _), into in reads:
+
+        def fill(number: int) -> None:
+            (pack, offset, _), into = reads[number]
             check_pack(pack)
             for _ in range(_REPACKS_OUTRUN):
                 if any(self._read(pack, key, offset, into) for key in self._files(pack)):
                     break
                 if not self._look_again(pack):
                     break
+
+        if self.backend.remote:
+            ask_each(fill, range(len(reads)), remote=True)
+        else:
+            for number in range(len(reads)):
+                fill(number)
 
     def read(self, chunk: Chunk) -> memoryview | None:
         """Return the chunk's verified bytes, or None if it is damaged or cannot be read now."""
@@ -194,3 +211,26 @@ class Packs:
             if index := decode_index(pack, data[: end + len(MAGIC)]):
                 return index
         return None
+
+
+class ReadAhead(Packs):
+    """The packs for one small load, which has read all its ranges before it knows its chunks."""
+
+    def __init__(self, packs: Packs) -> None:
+        self.backend, self._repacked = packs.backend, packs._repacked
+        self.spans: dict[Span, memoryview] = {}
+
+    def read_now(self, uses: Uses) -> None:
+        spans = {Span(id, a, b - a) for id, ranges in uses.items() for a, b in pairs(ranges)}
+        if sum(span.size for span in spans) <= 2 * SMALL_LEAF:
+            super().fetch(reads := [(s, scratch(s.size)) for s in spans - self.spans.keys()])
+            self.spans.update(reads)
+
+    def fetch(self, reads: Sequence[tuple[Span, memoryview]]) -> None:
+        for (pack, offset, size), into in reads:
+            for (held, start, length), data in self.spans.items():
+                if held == pack and start <= offset <= start + length - size:
+                    into[:] = data[offset - start :][:size]
+                    break
+            else:
+                super().fetch([(Span(pack, offset, size), into)])

@@ -3,11 +3,13 @@
 import threading
 import uuid
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from treevault_schemas.chunks.chunk import Buffer, Chunk, chunk_hash
 from treevault_schemas.errors import Unavailable
 from treevault_schemas.limits import MiB
+from treevault_storage.backends.parallel import Background
 from treevault_storage.layout import pack_key
 from treevault_storage.packs.hints import Sample
 from treevault_storage.packs.index import Index, encode_index
@@ -18,6 +20,8 @@ PACK_SIZE = 64 * MiB
 """A pack is finished once it has this many bytes."""
 _OPEN_PACKS = 4
 """Writes to one file take turns, so this many go side by side. Each may end up part-filled."""
+_PACKS_ON_THEIR_WAY = 16
+"""One connection to a bucket carries under 100 MB/s, so this many packs are sent side by side."""
 
 WithRoom = Callable[[Callable[[], Any]], Any]
 """Runs a step that stores something, and runs it again after making room if the disk is full."""
@@ -42,6 +46,7 @@ class PackWriter:
         self._idle: list[_OpenPack] = []
         # A job's ranks write side by side anyway.
         self._turns = threading.Semaphore(_OPEN_PACKS if ranks == 1 else 1)
+        self._sending = Background(_PACKS_ON_THEIR_WAY if packs.backend.remote else 0)
         self.sample = Sample(ranks)
         self._broken = False
         self.finished: dict[str, Pack] = {}
@@ -61,17 +66,22 @@ class PackWriter:
             if pack.size < PACK_SIZE:
                 self._idle.append(pack)
                 return chunks
-        self._finish(pack)  # Waiting for the disk takes no turn from the threads that write.
+        # Waiting for the store takes no turn from the threads that write.
+        self._sending.start(partial(self._finish, pack))
         return chunks
 
     def flush(self) -> None:
         """Finish every pack. No `append` may be running."""
         while self._idle:
-            self._finish(self._idle.pop())
+            self._sending.start(partial(self._finish, self._idle.pop()))
+        self._sending.wait()
+        if self._sending.errors:
+            raise self._sending.errors[0]
         if self._broken:
             raise Unavailable("a pack of this upload could not be written; save again")
 
     def close(self) -> None:
+        self._sending.wait()  # No pack may appear after its upload has ended.
         while self._idle:
             self._idle.pop().file.abort()
 

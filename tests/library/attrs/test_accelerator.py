@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, DistributedType
 
 import treevault
 from treevault.attrs import track
@@ -41,4 +41,12 @@ def test_hooks_whose_files_would_be_lost_are_refused():
     accelerator = Accelerator(cpu=True)
     accelerator.register_save_state_pre_hook(print)
     with pytest.raises(treevault.Unsupported, match="register_for_checkpointing"):
+        track(accelerator)
+
+
+@pytest.mark.parametrize("kind", [DistributedType.DEEPSPEED, DistributedType.MEGATRON_LM])
+def test_engines_that_keep_their_state_to_themselves_are_refused(monkeypatch, kind):
+    accelerator = Accelerator(cpu=True)
+    monkeypatch.setattr(accelerator.state, "distributed_type", kind)
+    with pytest.raises(treevault.Unsupported, match="import_file"):
         track(accelerator)

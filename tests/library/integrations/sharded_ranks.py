@@ -142,7 +142,8 @@ def accelerator_with(kind):
     if kind == "ddp":
         return Accelerator(cpu=not ON_GPU)
     as_if_on_gpus()
-    plugin = FullyShardedDataParallelPlugin(fsdp_version=2, state_dict_type="SHARDED_STATE_DICT")
+    how = {"fsdp_version": 2} if kind == "fsdp2" else {"fsdp_version": 1, "use_orig_params": True}
+    plugin = FullyShardedDataParallelPlugin(state_dict_type="SHARDED_STATE_DICT", **how)
     return Accelerator(fsdp_plugin=plugin)
 
 
@@ -150,7 +151,9 @@ def as_if_on_gpus():
     """Accelerate turns FSDP on only for GPUs, though FSDP2 and all that it does run on the CPU."""
     if not ON_GPU:
         PartialState(cpu=True)
-        PartialState._shared_state["distributed_type"] = DistributedType.MULTI_GPU
+        PartialState._shared_state.update(
+            distributed_type=DistributedType.MULTI_GPU, device=torch.device("cpu")
+        )
 
 
 @dataclass
@@ -213,6 +216,18 @@ def accelerate_job(kind, location):
     dist.barrier()
     assert_same(loop(5, 2, partial(load, run=f"{kind}-imported")), straight)
     return steps(location, kind)
+
+
+def accelerate_alone(location):
+    """One process takes up what the two ranks saved."""
+    vault = treevault.open(location)
+    for run in ("ddp", "fsdp1", "fsdp2"):
+        model = accelerate_loop("ddp", 5, 3, lambda a, run=run: vault.load(run, into=track(a)))
+        saved = vault.load(run, path="['model']", device=DEVICE)
+        torch.testing.assert_close(
+            accelerator_with("ddp").get_state_dict(model), saved, rtol=0, atol=0
+        )
+    return True
 
 
 class Stream:
@@ -305,7 +320,8 @@ SCENES = {
         f"lightning-{name}": partial(lightning_job, name, strategy)
         for name, strategy in STRATEGIES.items()
     },
-    **{f"accelerate-{kind}": partial(accelerate_job, kind) for kind in ("ddp", "fsdp2")},
+    **{f"accelerate-{kind}": partial(accelerate_job, kind) for kind in ("ddp", "fsdp1", "fsdp2")},
+    "accelerate-alone": accelerate_alone,
     "torchtitan": titan_job,
 }
 

@@ -15,22 +15,24 @@ STEPS = {
     "lightning-fsdp-whole": [6],
     "torchtitan": [4, 6],
     "accelerate-ddp": [1, 2, 3],
+    "accelerate-fsdp1": [1, 2, 3],
     "accelerate-fsdp2": [1, 2, 3],
 }
 """The steps that each scene leaves in its last run."""
 
 
-def play(folder, size, **environment):
+def play(folder, size, scenes=STEPS, **environment):
     module = "tests.library.integrations.sharded_ranks"
-    return launch(PYTHON, module, size, folder / "vault", *STEPS, **environment)
+    return launch(PYTHON, module, size, folder / "vault", *scenes, **environment)
 
 
 def test_lightning_torchtitan_and_accelerate_resume_bit_for_bit(tmp_path):
     assert play(tmp_path, 2) == {scene: [steps] * 2 for scene, steps in STEPS.items()}
+    assert play(tmp_path, 1, ["accelerate-alone"]) == {"accelerate-alone": [True]}
 
 
 def test_the_trainer_resumes_bit_for_bit_under_fsdp_and_deepspeed(tmp_path):
-    scenes = ["each-node", "fsdp", "fsdp-lora", "zero-1", "zero-2", "zero-3"]
+    scenes = ["each-node", "fsdp", "fsdp1", "fsdp-lora", "zero-1", "zero-2", "zero-3"]
     module = "tests.library.integrations.trainer_ranks"
     reports = launch(Parent("transformers.trainer"), module, 2, tmp_path / "vault", *scenes)
     assert reports == {scene: [[2, 4]] * 2 for scene in scenes}

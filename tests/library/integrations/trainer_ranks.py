@@ -37,7 +37,9 @@ def trainer_in(folder, callbacks, seed=0, lora=False, **arguments):
         str(folder), learning_rate=0.01, optim="adamw_torch", **quiet, **usual | arguments
     )
     if args.fsdp:  # Accelerate turns FSDP on only for GPUs, though FSDP2 runs on the CPU.
-        PartialState._shared_state["distributed_type"] = DistributedType.MULTI_GPU
+        PartialState._shared_state.update(
+            distributed_type=DistributedType.MULTI_GPU, device=torch.device("cpu")
+        )
     torch.manual_seed(0 if lora else seed)
     model = GPT2LMHeadModel(GPT2Config(vocab_size=16, n_positions=6, n_embd=8, n_layer=1, n_head=2))
     if lora:
@@ -72,6 +74,11 @@ def job(run, arguments, location, node=""):
     straight = trainer_in(root / "straight", [], **arguments)
     straight.train()
     resume(location, run, root / "lost", arguments, Interrupt())
+    if arguments.get("fsdp_config", {}).get("version") == 1:
+        # On the CPU, the Trainer's own resume of FSDP1 is not exact, so compare with that resume.
+        theirs = trainer_in(root / "theirs", [], seed=1, **arguments)
+        theirs.train(resume_from_checkpoint=str(root / "lost/checkpoint-2"))
+        straight = theirs
     resumed, start = resume(location, run, root / "new", arguments)
     assert start.endswith("checkpoint-2")
     torch.testing.assert_close(own_weights(resumed), own_weights(straight), rtol=0, atol=0)
@@ -119,6 +126,16 @@ def fsdp(location):
     return steps
 
 
+def fsdp1(location):
+    def arguments(layout):
+        config = {"version": 1, "state_dict_type": layout, "sync_module_states": False}
+        return {"fsdp": True, "fsdp_config": config}
+
+    with pytest.raises(treevault.Unsupported, match="use SHARDED_STATE_DICT"):
+        resume(location, "refused", f"{location}-local", arguments("LOCAL_STATE_DICT"))
+    return job("fsdp1", arguments("SHARDED_STATE_DICT"), location)
+
+
 def zero(stage, location):
     import deepspeed.comm.torch  # noqa: F401
 
@@ -135,6 +152,7 @@ def zero(stage, location):
 SCENES = {
     "each-node": each_node,
     "fsdp": fsdp,
+    "fsdp1": fsdp1,
     "fsdp-lora": partial(job, "fsdp-lora", FSDP | {"lora": True}),
     **{f"zero-{stage}": partial(zero, stage) for stage in (1, 2, 3)},
 }

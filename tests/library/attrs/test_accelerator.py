@@ -26,6 +26,7 @@ def train_an_epoch(accelerator, first, second, *rest):
     return [first.state_dict(), second.state_dict()]
 
 
+@pytest.mark.slow
 def test_two_models_go_on_as_if_never_stopped(local):
     accelerator, objects = prepared(0)
     train_an_epoch(accelerator, *objects)

@@ -26,9 +26,14 @@ def play(folder, size, scenes=STEPS, **environment):
     return launch(PYTHON, module, size, folder / "vault", *scenes, **environment)
 
 
-def test_lightning_torchtitan_and_accelerate_resume_bit_for_bit(tmp_path):
-    assert play(tmp_path, 2) == {scene: [steps] * 2 for scene, steps in STEPS.items()}
-    assert play(tmp_path, 1, ["accelerate-alone"]) == {"accelerate-alone": [True]}
+@pytest.mark.parametrize(
+    "trainer", ["lightning-parallel", "lightning-fsdp", "torchtitan", "accelerate"]
+)
+def test_a_sharded_training_resumes_bit_for_bit(tmp_path, trainer):
+    scenes = [scene for scene in STEPS if scene.startswith(trainer)]
+    assert play(tmp_path, 2, scenes) == {scene: [STEPS[scene]] * 2 for scene in scenes}
+    if trainer == "accelerate":
+        assert play(tmp_path, 1, ["accelerate-alone"]) == {"accelerate-alone": [True]}
 
 
 def test_the_trainer_resumes_bit_for_bit_under_fsdp_and_deepspeed(tmp_path):

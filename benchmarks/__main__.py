@@ -13,6 +13,7 @@ DOCS = Path(__file__).parents[1] / "docs"
 PARTS = {
     **dict.fromkeys(["large", "stall", "changed", "part", "many", "small", "compression"], "disk"),
     "storage": "storage",
+    "scale": "scale",
     "memory": "memory",
     **dict.fromkeys(["http", "rate"], "served"),
     **dict.fromkeys(["trees", "imports"], "python"),

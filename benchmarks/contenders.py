@@ -33,6 +33,7 @@ class Treevault(Contender):
     def __init__(self, folder: Path, state: State, location: str | None = None) -> None:
         super().__init__(folder, state)
         self.vault = treevault.open(location or folder)
+        self.vault.set_retention("other", keep_last=1)  # Making the vault is not timed.
 
     def save(self) -> treevault.Checkpoint:
         return self.vault.save("run", self.state)

@@ -298,4 +298,7 @@ class Repository(RunCalls):
 
         result = self._log.change(within_quota, Need.FREEING if freeing else Need.NONE)
         self._housekeeping.changed()
+        if self._log.state.marker.log and not freeing:
+            with suppress(*_UNWRITABLE):
+                self._housekeeping.fill_reserve()
         return result

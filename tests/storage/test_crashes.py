@@ -35,6 +35,7 @@ from treevault_schemas.errors import TreevaultError, Unavailable
 from treevault_schemas.runs.refs import Ref, parse_ref
 from treevault_schemas.store import HOLD_SECONDS
 from treevault_storage.backends import directory as local
+from treevault_storage.layout import SPARES
 from treevault_storage.maintenance import compaction
 from treevault_storage.maintenance.housekeeping import Housekeeping
 from treevault_storage.repository import Repository
@@ -168,6 +169,8 @@ def check(place, repository, scenario, acknowledged, clock):
     found = state_of(repository)
     assert found == scenario.after or (found == scenario.before and not acknowledged)
     assert repository.verify().ok
+    if acknowledged and scenario is SCENARIOS["sweep"]:
+        assert place.files.keys(SPARES)
     if found != scenario.after:
         scenario.act(repository)
         assert state_of(repository) == scenario.after
@@ -323,7 +326,7 @@ def test_without_any_one_fsync_a_power_cut_breaks_the_promise(scratch, clock):
     top, users = scratch / "top", {}
     images, _ = images_during(REPEATED, top, power_cut)
     check_images(images, REPEATED, top, clock)
-    telling = [SCENARIOS[name] for name in ("save that mends", "snapshot", "first save")]
+    telling = [SCENARIOS[name] for name in ("save that mends", "snapshot", "sweep", "first save")]
     for scenario in (*telling, REPEATED):
         for kind in images_during(scenario, top, lambda disk: [])[1]:
             users.setdefault(kind, []).append(scenario)

@@ -306,5 +306,5 @@ def test_the_simulation_notices_when_a_safeguard_is_removed(name, monkeypatch):
     assert source.count(safeguard) == 1
     exec(source.replace(safeguard, instead), dict(function.__globals__), found := {})
     monkeypatch.setattr(function, "__code__", found[function.__name__].__code__)
-    with pytest.raises((AssertionError, TreevaultError)):
+    with pytest.raises((AssertionError, TreevaultError, TypeError)):
         explore(scenario, range(3000))

@@ -142,9 +142,7 @@ def _remove_dead(log: Log) -> tuple[int, int]:
         return 0, 0
     log.sync()
     stats = list(filter(None, ask_each(backend.stat, dead, backend.remote).values()))
-    backend.remove(dead)
-    for folder in sorted({key.rpartition("/")[0] for key in dead}):
-        backend.sync(folder)  # A file that came back without its mark would be unexplained.
+    integrity.remove_durably(backend, dead)
     log.change(forget, Need.GC)
     return len(stats), sum(stat.size for stat in stats)
 

@@ -9,6 +9,7 @@ Reading converts the records in memory and changes nothing. The upgrade moves no
 3. The marker names the new log, and the files that only the old release needed are removed.
 """
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Self, cast
@@ -193,9 +194,11 @@ def _applied(records: Records) -> State:
     return State.without_entries(state.backend, state.marker, texts, records.head)
 
 
-def _with_reserve(backend: Backend, write: Any) -> None:
-    try:
-        write()
-    except StorageFull:
-        backend.free_reserve(for_gc=True)
-        write()
+def _with_reserve(backend: Backend, write: Callable[[], object]) -> None:
+    while True:
+        try:
+            write()
+            return
+        except StorageFull:
+            if not backend.free_reserve(for_gc=True):
+                raise

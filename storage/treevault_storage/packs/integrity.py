@@ -13,9 +13,9 @@ from dataclasses import dataclass, field
 
 from treevault_schemas.chunks.chunk import SMALL_LEAF, Buffer, Chunk
 from treevault_schemas.errors import TreevaultError, Unreadable
-from treevault_storage.backends import Stat
+from treevault_storage.backends import Backend, Stat
 from treevault_storage.clock import DAY, now
-from treevault_storage.layout import is_blob
+from treevault_storage.layout import is_blob, pack_in
 from treevault_storage.log.commit import Log, Need
 from treevault_storage.log.records import Records
 from treevault_storage.packs import holds
@@ -151,15 +151,22 @@ def rewrite(log: Log, packs: Packs, id: str, pack: Pack, mends: Mapping[int, Buf
     try:
         key, stat = packs.rewrite(id, pack.file, pack.kept, hold, mends)
         saved = log.change(switch, Need.FREEING)
-        # The file that lost goes now, since a reader takes the first one that it finds.
-        backend.remove([key] if saved is None else [pack.file] if old else [])
+        # The files that lost go now, and for good, since a reader takes the first that it finds.
+        dead = log.read(lambda records: records.keys(DEAD), fresh=False)
+        lost = [key] if saved is None else [k for k in dead if pack_in(k) == id.rstrip("z")]
+        remove_durably(backend, lost)
     except BaseException:
         with suppress(TreevaultError):  # It expires anyway.
             backend.touch(holds.key_of(hold, "ended"))
         raise
-    if saved is None:  # The hold explains the file until its removal is durable.
-        backend.sync(key.partition("/")[0])
-    else:
+    if saved is not None:
         packs.moved(id, key)
     backend.remove([writing])
     return saved
+
+
+def remove_durably(backend: Backend, keys: list[str]) -> None:
+    """Remove files of packs. One that a power cut brought back would be unexplained."""
+    backend.remove(keys)
+    for folder in sorted({key.rpartition("/")[0] for key in keys}):
+        backend.sync(folder)

@@ -5,8 +5,6 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated
 
-import typer
-
 from treevault_app import display
 from treevault_app.cli.options import (
     AsJson,
@@ -23,6 +21,7 @@ from treevault_app.cli.options import (
     parse_metrics,
 )
 from treevault_app.cli.output import Styled, print_json, print_table, report_saved, say, waiting
+from treevault_app.cli.parameters import Argument, Option
 from treevault_schemas.runs.refs import is_url
 
 if TYPE_CHECKING:
@@ -34,15 +33,15 @@ _ON_SERVER = "The server is at work"
 
 
 def diff(
-    a: Annotated[str, typer.Argument(metavar="A", help="The ref to compare from.")],
-    b: Annotated[str, typer.Argument(metavar="B", help="The ref to compare to.")],
+    a: Annotated[str, Argument(metavar="A", help="The ref to compare from.")],
+    b: Annotated[str, Argument(metavar="B", help="The ref to compare to.")],
     *,
     path: Subtree = "",
     path_b: Annotated[
-        str | None, typer.Option(metavar="PATH", help="The subtree of B, if it is not --path.")
+        str | None, Option(metavar="PATH", help="The subtree of B, if it is not --path.")
     ] = None,
     layers: Annotated[
-        bool, typer.Option("--layers", help="Show how far each layer moved, largest first.")
+        bool, Option("--layers", help="Show how far each layer moved, largest first.")
     ] = False,
     vault: Location,
     json: AsJson = False,
@@ -82,10 +81,10 @@ def nonfinite(
     run: RunArgument,
     *,
     strict: Annotated[
-        bool, typer.Option("--strict", help="Count masks and placeholders like best_loss=inf too.")
+        bool, Option("--strict", help="Count masks and placeholders like best_loss=inf too.")
     ] = False,
     after: Annotated[
-        int | None, typer.Option(metavar="STEP", help="Search only the steps above this.")
+        int | None, Option(metavar="STEP", help="Search only the steps above this.")
     ] = None,
     path: Subtree = "",
     vault: Location,
@@ -112,15 +111,15 @@ def nonfinite(
 
 
 def average(
-    refs: Annotated[list[str], typer.Argument(metavar="REF...", help="What to average.")],
+    refs: Annotated[list[str], Argument(metavar="REF...", help="What to average.")],
     *,
-    to: Annotated[str, typer.Option(metavar="RUN", help="The run to save the mean in.")],
+    to: Annotated[str, Option(metavar="RUN", help="The run to save the mean in.")],
     path: Subtree = "",
     weight: Annotated[
-        list[float] | None, typer.Option(metavar="NUMBER", help="Give it once for each REF.")
+        list[float] | None, Option(metavar="NUMBER", help="Give it once for each REF.")
     ] = None,
     exclude_file: Annotated[
-        list[str] | None, typer.Option(metavar="PATTERN", help="Leave these files out.")
+        list[str] | None, Option(metavar="PATTERN", help="Leave these files out.")
     ] = None,
     step: Step = None,
     tag: Tags = None,

@@ -5,11 +5,10 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
-
 from treevault_app import display
 from treevault_app.cli.options import AsJson, Location, RefArgument, Subtree, open_vault
 from treevault_app.cli.output import Styled, print_json, print_table, say
+from treevault_app.cli.parameters import Argument, Option
 from treevault_schemas.json.dataclasses import encode
 
 if TYPE_CHECKING:
@@ -22,7 +21,7 @@ _METRIC_COLUMNS = 6
 
 
 def ls(
-    run: Annotated[str | None, typer.Argument(metavar="[RUN]", help="Left out: all runs.")] = None,
+    run: Annotated[str | None, Argument(metavar="[RUN]", help="Left out: all runs.")] = None,
     *,
     vault: Location,
     json: AsJson = False,
@@ -45,10 +44,10 @@ def show(
     ref: RefArgument,
     *,
     path: Subtree = "",
-    depth: Annotated[int | None, typer.Option(min=1, help="Show this many levels.")] = None,
+    depth: Annotated[int | None, Option(min=1, help="Show this many levels.")] = None,
     index: Annotated[
         str | None,
-        typer.Option("--slice", metavar="INDEX", help="Print these values of the array at --path."),
+        Option("--slice", metavar="INDEX", help="Print these values of the array at --path."),
     ] = None,
     vault: Location,
     json: AsJson = False,

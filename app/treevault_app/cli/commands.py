@@ -1,12 +1,12 @@
 """The table of commands, and how their errors end the process."""
 
 import io
+import signal
 import sys
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Annotated, Any
+from typing import Annotated
 
-import typer
+import click
 
 from treevault_app.cli import (
     analyse,
@@ -23,16 +23,9 @@ from treevault_app.cli import (
     watch,
 )
 from treevault_app.cli.options import JSON_HELP, VAULT_HELP
+from treevault_app.cli.parameters import Option, command_of
 from treevault_app.display import printable
 from treevault_schemas.errors import InvalidInput, TreevaultError
-
-_new_app = partial(
-    typer.Typer,
-    add_completion=False,
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
-)
 
 _COMMANDS: dict[str, Callable[..., None]] = {
     "serve": serve.serve,
@@ -74,27 +67,20 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "token revoke": tokens.revoke,
 }
 _GROUPS = {
-    "project": _new_app(help="Create, list, change and erase a server's projects."),
-    "token": _new_app(help="Create, list, rotate and revoke a server's tokens."),
+    "project": "Create, list, change and erase a server's projects.",
+    "token": "Create, list, rotate and revoke a server's tokens.",
 }
-app = _new_app()
-for _name, _command in _COMMANDS.items():
-    _group, _, _verb = _name.rpartition(" ")
-    _GROUPS.get(_group, app).command(_verb)(_command)
-for _name, _commands in _GROUPS.items():
-    app.add_typer(_commands, name=_name)
 
 
-@app.callback(invoke_without_command=True)
 def _root(
-    context: typer.Context,
+    context: click.Context,
     vault: Annotated[
-        str, typer.Option(envvar="TREEVAULT_URL", metavar="LOCATION", help=VAULT_HELP)
+        str, Option(envvar="TREEVAULT_URL", metavar="LOCATION", help=VAULT_HELP)
     ] = "checkpoints",
-    json: Annotated[bool, typer.Option("--json", help=JSON_HELP)] = False,
-    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+    json: Annotated[bool, Option(help=JSON_HELP)] = False,
+    version: Annotated[bool, Option(help="Print the version.")] = False,
 ) -> None:
-    """Serve, look into and look after checkpoints.
+    """Serve, inspect and manage checkpoints.
 
     A REF is run@step, run@tag, run@best, or run for its latest checkpoint. A server's token comes
     from TREEVAULT_TOKEN or TREEVAULT_TOKEN_FILE.
@@ -103,9 +89,41 @@ def _root(
         from importlib import metadata
 
         print("treevault", metadata.version("treevault"))
-        raise typer.Exit
+        context.exit()
+    _help_without_a_command(context)
+
+
+def _help_without_a_command(context: click.Context) -> None:
     if context.invoked_subcommand is None:
         print(context.get_help())
+
+
+class _Group(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)  # In the table's order, where click would sort them.
+
+
+def application() -> click.Group:
+    """Build the `treevault` command from the table."""
+    root = command_of("treevault", _root)
+    app = _Group(
+        root.name,
+        invoke_without_command=True,
+        params=root.params,
+        callback=root.callback,
+        help=root.help,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    )
+    explain = click.pass_context(_help_without_a_command)
+    groups = {
+        name: _Group(name, invoke_without_command=True, callback=explain, help=text)
+        for name, text in _GROUPS.items()
+    }
+    for words, function in _COMMANDS.items():
+        group, _, name = words.rpartition(" ")
+        groups.get(group, app).add_command(command_of(name, function))
+    app.commands.update(groups)
+    return app
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -113,25 +131,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        return int(_run(sys.argv[1:] if arguments is None else arguments) or 0)
-    except typer.TyperException as error:
+        return int(application().main(arguments, "treevault", standalone_mode=False) or 0)
+    except click.ClickException as error:
         return _fail(" ".join(error.format_message().splitlines()), InvalidInput.exit_code)
+    except click.Abort:
+        return 128 + signal.SIGINT
     except TreevaultError as error:
         return _fail(str(error), error.exit_code)
     except OSError as error:
         return _fail(str(error), TreevaultError.exit_code)
-
-
-def _run(arguments: Sequence[str]) -> Any:
-    # Help goes past the root: to convert its options, typer would import pydantic.
-    match arguments:
-        case [*words, "-h" | "--help"] if (name := " ".join(words)) in _COMMANDS:
-            alone = _new_app()
-            alone.command(name)(_COMMANDS[name])
-            return alone(["--help"], prog_name=f"treevault {name}", standalone_mode=False)
-        case [name] | [name, "-h" | "--help"] if name in _GROUPS:
-            return _GROUPS[name](["--help"], prog_name=f"treevault {name}", standalone_mode=False)
-    return app(arguments, prog_name="treevault", standalone_mode=False)
 
 
 def _fail(message: str, exit_code: int) -> int:

@@ -4,8 +4,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
-
 from treevault_app import display
 from treevault_app.cli.options import (
     AsJson,
@@ -18,14 +16,15 @@ from treevault_app.cli.options import (
     parse_metrics,
 )
 from treevault_app.cli.output import print_json, say
+from treevault_app.cli.parameters import Argument, Option
 from treevault_schemas.errors import InvalidInput
 from treevault_schemas.json.dataclasses import encode
 from treevault_schemas.json.strict import parse_json
 
-TagArgument = Annotated[str, typer.Argument(metavar="TAG", help="A name such as prod.")]
+TagArgument = Annotated[str, Argument(metavar="TAG", help="A name such as prod.")]
 Meta = Annotated[
     list[str] | None,
-    typer.Option("--meta", metavar="KEY=VALUE", help="JSON, or else text. May be repeated."),
+    Option("--meta", metavar="KEY=VALUE", help="JSON, or else text. May be repeated."),
 ]
 
 
@@ -35,7 +34,7 @@ def tag(
     *,
     expect: Annotated[
         str | None,
-        typer.Option(metavar="STEP", help="Move it only from this step; none: only if it is new."),
+        Option(metavar="STEP", help="Move it only from this step; none: only if it is new."),
     ] = None,
     vault: Location,
     json: AsJson = False,
@@ -70,10 +69,10 @@ def label(
     metric: Metrics = None,
     meta: Meta = None,
     drop_metric: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="Remove this metric.")
+        list[str] | None, Option(metavar="NAME", help="Remove this metric.")
     ] = None,
     drop_meta: Annotated[
-        list[str] | None, typer.Option(metavar="KEY", help="Remove this key of meta.")
+        list[str] | None, Option(metavar="KEY", help="Remove this key of meta.")
     ] = None,
     vault: Location,
     json: AsJson = False,
@@ -96,12 +95,10 @@ def add_files(
     ref: RefArgument,
     paths: Annotated[
         list[Path],
-        typer.Argument(
-            metavar="FILE...", exists=True, help="Files, or folders whose files to add."
-        ),
+        Argument(metavar="FILE...", exists=True, help="Files, or folders whose files to add."),
     ],
     *,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace files it has.")] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace files it has.")] = False,
     force: Force = False,
     vault: Location,
     json: AsJson = False,

@@ -5,11 +5,12 @@ from contextlib import nullcontext
 from dataclasses import asdict
 from typing import Annotated
 
-import typer
+import click
 
 from treevault_app import display
 from treevault_app.cli.options import AsJson, Location, open_vault
 from treevault_app.cli.output import print_json, say, waiting
+from treevault_app.cli.parameters import Option
 from treevault_schemas.errors import Damaged, InvalidInput, RepositoryError
 from treevault_schemas.runs.refs import is_url
 
@@ -18,9 +19,9 @@ _PATHS_SHOWN = 20
 
 def verify(
     *,
-    quick: Annotated[bool, typer.Option("--quick", help="Read only files that changed.")] = False,
+    quick: Annotated[bool, Option("--quick", help="Read only files that changed.")] = False,
     repair_from: Annotated[
-        str | None, typer.Option(metavar="LOCATION", help="Mend the damage from this copy.")
+        str | None, Option(metavar="LOCATION", help="Mend the damage from this copy.")
     ] = None,
     vault: Location,
     json: AsJson = False,
@@ -60,7 +61,7 @@ def verify(
         )
         say(f"Checked {' and '.join(checked)}: {outcome}")
     if not found.ok:
-        raise typer.Exit((Damaged if found.damage else RepositoryError).exit_code)
+        raise click.exceptions.Exit((Damaged if found.damage else RepositoryError).exit_code)
 
 
 def gc(*, vault: Location, json: AsJson = False) -> None:

@@ -4,8 +4,6 @@ import os
 from pathlib import Path
 from typing import Annotated, Any, cast
 
-import typer
-
 from treevault_app import display
 from treevault_app.cli.options import (
     AsJson,
@@ -22,6 +20,7 @@ from treevault_app.cli.options import (
     parse_metrics,
 )
 from treevault_app.cli.output import print_json, say
+from treevault_app.cli.parameters import Argument, Option
 from treevault_schemas.errors import InvalidInput
 from treevault_schemas.json.dataclasses import encode
 from treevault_schemas.runs.refs import check_run, parse_ref
@@ -30,7 +29,7 @@ from treevault_schemas.runs.refs import check_run, parse_ref
 def import_file(
     file: Annotated[
         str,
-        typer.Argument(
+        Argument(
             metavar="FILE",
             help="A path, or an s3:// or gs:// URL: safetensors, npz, .pt or flax msgpack; "
             "a model's folder; a checkpoint of a trainer, DCP or Orbax, or their folder of steps.",
@@ -44,7 +43,7 @@ def import_file(
     overwrite: Overwrite = False,
     force: Force = False,
     no_steps: Annotated[
-        bool, typer.Option("--no-steps", help="Take the model at the top of an output_dir.")
+        bool, Option("--no-steps", help="Take the model at the top of an output_dir.")
     ] = False,
     vault: Location,
     json: AsJson = False,
@@ -82,7 +81,7 @@ def export(
     ref: RefArgument,
     file: Annotated[
         str,
-        typer.Argument(
+        Argument(
             metavar="FILE",
             help=".safetensors, .npz, .pt, .msgpack or .json; with no suffix, a model's folder.",
         ),
@@ -90,18 +89,18 @@ def export(
     *,
     path: Subtree = "",
     format: Annotated[
-        str | None, typer.Option(metavar="NAME", help="dcp or orbax, or instead of FILE's suffix.")
+        str | None, Option(metavar="NAME", help="dcp or orbax, or instead of FILE's suffix.")
     ] = None,
     dtype: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Cast floating arrays, as to bfloat16.")
+        str | None, Option(metavar="NAME", help="Cast floating arrays, as to bfloat16.")
     ] = None,
     exclude_file: Annotated[
-        list[str] | None, typer.Option(metavar="PATTERN", help="Leave these files out of a folder.")
+        list[str] | None, Option(metavar="PATTERN", help="Leave these files out of a folder.")
     ] = None,
     optimizer: Annotated[
-        bool, typer.Option("--optimizer", help="Give a trainer's folder what a resume needs.")
+        bool, Option("--optimizer", help="Give a trainer's folder what a resume needs.")
     ] = False,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace FILE.")] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace FILE.")] = False,
     vault: Location,
     json: AsJson = False,
 ) -> None:
@@ -126,14 +125,14 @@ def export(
 
 
 def copy(
-    source: Annotated[str, typer.Argument(metavar="SRC", help="The vault to copy from.")],
-    destination: Annotated[str, typer.Argument(metavar="DST", help="The vault to copy to.")],
+    source: Annotated[str, Argument(metavar="SRC", help="The vault to copy from.")],
+    destination: Annotated[str, Argument(metavar="DST", help="The vault to copy to.")],
     refs: Annotated[
-        list[str] | None, typer.Argument(metavar="[REF]...", help="Left out: everything.")
+        list[str] | None, Argument(metavar="[REF]...", help="Left out: everything.")
     ] = None,
     *,
     mirror: Annotated[
-        bool, typer.Option("--mirror", help="Make DST's runs equal to SRC's, through its trash.")
+        bool, Option("--mirror", help="Make DST's runs equal to SRC's, through its trash.")
     ] = False,
     json: AsJson = False,
 ) -> None:

@@ -6,8 +6,9 @@ from contextlib import closing
 from typing import TYPE_CHECKING, Annotated, Any
 from urllib.parse import quote
 
-import typer
+import click
 
+from treevault_app.cli.parameters import Argument, Option
 from treevault_schemas.errors import InvalidInput
 from treevault_schemas.runs.refs import is_url
 
@@ -19,38 +20,34 @@ JSON_HELP = "Print JSON, for scripts."
 PROJECT_IN_URL = re.compile(r"(?<!/)/p/[^/,]+/*(?=,|$)")
 
 
-def _inherit(context: typer.Context, parameter: typer.CallbackParam, value: Any) -> Any:
-    """Take an option that was not given from before the command's name."""
+def _inherit(context: click.Context, parameter: click.Parameter, value: Any) -> Any:
+    """Let a shared option stand before the command's name as well as after it."""
     return context.find_root().params[str(parameter.name)] if value in (None, False) else value
 
 
 Location = Annotated[
     str,
-    typer.Option(
+    Option(
         metavar="LOCATION",
-        default_factory=lambda: None,
-        show_default=False,
         callback=_inherit,
         help=f"{VAULT_HELP}  [default: TREEVAULT_URL, or else checkpoints]",
     ),
 ]
-AsJson = Annotated[bool, typer.Option("--json", callback=_inherit, help=JSON_HELP)]
+AsJson = Annotated[bool, Option("--json", callback=_inherit, help=JSON_HELP)]
 
-RefArgument = Annotated[str, typer.Argument(metavar="REF", help="run@step, run@tag or run.")]
-RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="The name of a run.")]
+RefArgument = Annotated[str, Argument(metavar="REF", help="run@step, run@tag or run.")]
+RunArgument = Annotated[str, Argument(metavar="RUN", help="The name of a run.")]
 Subtree = Annotated[
-    str, typer.Option("--path", metavar="PATH", help="""Only this subtree, such as "['model']".""")
+    str, Option("--path", metavar="PATH", help="""Only this subtree, such as "['model']".""")
 ]
 
-Step = Annotated[int | None, typer.Option(help="The new step.  [default: the highest plus one]")]
-Tags = Annotated[
-    list[str] | None, typer.Option("--tag", metavar="TAG", help="Tag it. May be repeated.")
-]
+Step = Annotated[int | None, Option(help="The new step.  [default: the highest plus one]")]
+Tags = Annotated[list[str] | None, Option("--tag", metavar="TAG", help="Tag it. May be repeated.")]
 Metrics = Annotated[
-    list[str] | None, typer.Option("--metric", metavar="NAME=VALUE", help="May be repeated.")
+    list[str] | None, Option("--metric", metavar="NAME=VALUE", help="May be repeated.")
 ]
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the step if it exists.")]
-Force = Annotated[bool, typer.Option("--force", help="Do so even to a tagged checkpoint.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace the step if it exists.")]
+Force = Annotated[bool, Option("--force", help="Do so even to a tagged checkpoint.")]
 
 
 def open_vault(location: str, *, create: bool = False, token: str | None = None) -> "Vault":

@@ -4,8 +4,6 @@ from dataclasses import asdict
 from enum import StrEnum
 from typing import Annotated, Any, cast
 
-import typer
-
 from treevault_app import display
 from treevault_app.cli.options import (
     AsJson,
@@ -16,11 +14,12 @@ from treevault_app.cli.options import (
     open_vault,
 )
 from treevault_app.cli.output import print_json, say
+from treevault_app.cli.parameters import Argument, Option
 from treevault_schemas.errors import InvalidInput
 from treevault_schemas.json.dataclasses import encode
 from treevault_schemas.runs.retention import Retention, Rules
 
-NewRun = Annotated[str, typer.Argument(metavar="NAME", help="A name that no run has.")]
+NewRun = Annotated[str, Argument(metavar="NAME", help="A name that no run has.")]
 
 
 class Mode(StrEnum):
@@ -58,21 +57,21 @@ def rename(
 def retention(
     run: RunArgument,
     *,
-    keep_last: Annotated[int | None, typer.Option(help="Keep the newest N.", metavar="N")] = None,
+    keep_last: Annotated[int | None, Option(help="Keep the newest N.", metavar="N")] = None,
     keep_every: Annotated[
-        int | None, typer.Option(help="Keep the steps that are multiples of N.", metavar="N")
+        int | None, Option(help="Keep the steps that are multiples of N.", metavar="N")
     ] = None,
     keep_best: Annotated[
-        int | None, typer.Option(help="Keep the best N by --metric.", metavar="N")
+        int | None, Option(help="Keep the best N by --metric.", metavar="N")
     ] = None,
-    metric: Annotated[str | None, typer.Option(help="The metric to rank by.")] = None,
-    mode: Annotated[Mode | None, typer.Option(help="Which end of the metric is best.")] = None,
+    metric: Annotated[str | None, Option(help="The metric to rank by.")] = None,
+    mode: Annotated[Mode | None, Option(help="Which end of the metric is best.")] = None,
     thin: Annotated[
         list[str] | None,
-        typer.Option(metavar="PATH=N", help="Keep this subtree in the newest N. May be repeated."),
+        Option(metavar="PATH=N", help="Keep this subtree in the newest N. May be repeated."),
     ] = None,
-    clear: Annotated[bool, typer.Option("--clear", help="Drop the rules not given.")] = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
+    clear: Annotated[bool, Option("--clear", help="Drop the rules not given.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only say what would go.")] = False,
     vault: Location,
     json: AsJson = False,
 ) -> None:

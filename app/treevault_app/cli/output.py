@@ -1,6 +1,8 @@
 """What commands print. Users' text is never markup, and its control characters are escaped."""
 
 import json
+import os
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -10,6 +12,7 @@ from treevault_app import display
 if TYPE_CHECKING:
     from treevault_schemas.runs.checkpoints import Checkpoint
 
+_ANSI = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "cyan": 36}
 _WIDEST_COLUMN = 100
 """A cell wider than this pushes its own row out, not the whole column."""
 
@@ -30,13 +33,8 @@ def say(text: str, style: str = "") -> None:
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str | Styled]]) -> None:
     """Print aligned columns. Those whose heading starts with `>` are flush right.
 
-    Unlike rich's tables, this never cuts or wraps a path, and takes 100,000 rows in its stride.
+    rich's tables would cut or wrap a path, and are slow to import and to fill with many rows.
     """
-    from rich.cells import cell_len
-    from rich.console import Console
-    from rich.segment import Segment, Segments
-    from rich.style import Style
-
     heading = [Styled(text.removeprefix(">"), "bold") for text in headings]
     table = [
         [_cell(cell) for cell in row]
@@ -44,22 +42,17 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[str | Styled]])
     ]
     right = [text.startswith(">") for text in headings] or [False] * len(table[0])
     widths = [
-        min(_WIDEST_COLUMN, max(cell_len(cell.text) for cell in column))
+        min(_WIDEST_COLUMN, max(_width(cell.text) for cell in column))
         for column in zip(*table, strict=True)
     ]
-    console = Console(soft_wrap=True)
-    segments = []
+    codes = _ANSI if _wants_colour() else {}
     for row in table:
-        pending = ""  # Padding is written only if text follows it.
+        line = ""
         for (text, style), width, flush_right in zip(row, widths, right, strict=True):
-            padding = " " * (width - cell_len(text))
-            pending += padding * flush_right
-            if text:
-                segments.append(Segment(pending + text, Style.parse(style) if style else None))
-                pending = ""
-            pending += padding * (not flush_right) + "  " * bool(width)
-        segments.append(Segment.line())
-    console.print(Segments(segments))
+            padding = " " * (width - _width(text))
+            text = f"\x1b[{codes[style]}m{text}\x1b[0m" if text and style in codes else text
+            line += (padding + text if flush_right else text + padding) + "  " * bool(width)
+        print(line.rstrip(" "))
 
 
 def report_saved(checkpoint: "Checkpoint", as_json: bool) -> None:
@@ -73,7 +66,7 @@ def report_saved(checkpoint: "Checkpoint", as_json: bool) -> None:
 
 @contextmanager
 def waiting(label: str, shown: bool = True) -> Iterator[None]:
-    """Show a moving bar on a terminal, for work that does not tell how far it is."""
+    """Show a moving bar on a terminal, for work whose progress is not known."""
     from rich import progress
     from rich.console import Console
 
@@ -83,6 +76,19 @@ def waiting(label: str, shown: bool = True) -> Iterator[None]:
     with progress.Progress(*columns, console=console, transient=True, disable=hidden) as bar:
         bar.add_task(label, total=None)
         yield
+
+
+def _wants_colour() -> bool:
+    is_terminal = sys.stdout.isatty() and os.environ.get("TERM") != "dumb"
+    return not os.environ.get("NO_COLOR") and (is_terminal or bool(os.environ.get("FORCE_COLOR")))
+
+
+def _width(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    from rich.cells import cell_len
+
+    return cell_len(text)
 
 
 def _cell(cell: str | Styled) -> Styled:

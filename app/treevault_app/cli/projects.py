@@ -3,15 +3,14 @@
 from typing import Annotated
 from urllib.parse import quote
 
-import typer
-
 from treevault_app import display
 from treevault_app.cli.options import AsJson, Location, ask_server
 from treevault_app.cli.output import print_json, print_table, say
+from treevault_app.cli.parameters import Argument, Option
 
-Name = Annotated[str, typer.Argument(metavar="PROJECT", help="The project's name.")]
+Name = Annotated[str, Argument(metavar="PROJECT", help="The project's name.")]
 Quota = Annotated[
-    str, typer.Option(metavar="SIZE", help="The most that it may store, such as 2TB, or `none`.")
+    str, Option(metavar="SIZE", help="The most that it may store, such as 2TB, or `none`.")
 ]
 
 
@@ -54,7 +53,7 @@ def set_quota(name: Name, *, quota: Quota, vault: Location, json: AsJson = False
 def rm(
     name: Name,
     *,
-    force: Annotated[bool, typer.Option("--force", help="Even if it has checkpoints.")] = False,
+    force: Annotated[bool, Option("--force", help="Even if it has checkpoints.")] = False,
     vault: Location,
     json: AsJson = False,
 ) -> None:

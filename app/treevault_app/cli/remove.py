@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Sequence
 from typing import Annotated
 
-import typer
+import click
 
 from treevault_app import display
 from treevault_app.cli.options import (
@@ -17,14 +17,15 @@ from treevault_app.cli.options import (
     open_vault,
 )
 from treevault_app.cli.output import print_json, print_table, say
+from treevault_app.cli.parameters import Argument, Option
 from treevault_schemas.json.dataclasses import encode
 from treevault_schemas.runs.checkpoints import Checkpoint
 from treevault_schemas.runs.refs import Ref, parse_ref
 
 
 def rm(
-    context: typer.Context,
-    refs: Annotated[list[str], typer.Argument(metavar="REF...", help="run@step or run@tag.")],
+    context: click.Context,
+    refs: Annotated[list[str], Argument(metavar="REF...", help="run@step or run@tag.")],
     *,
     force: Force = False,
     vault: Location,
@@ -37,7 +38,7 @@ def rm(
 
 
 def rollback(
-    context: typer.Context,
+    context: click.Context,
     ref: RefArgument,
     *,
     force: Force = False,
@@ -54,7 +55,7 @@ def rollback(
 
 
 def delete_run(
-    context: typer.Context,
+    context: click.Context,
     run: RunArgument,
     *,
     force: Force = False,
@@ -68,7 +69,7 @@ def delete_run(
 
 
 def trash(
-    run: Annotated[str | None, typer.Argument(metavar="[RUN]", help="Left out: all runs.")] = None,
+    run: Annotated[str | None, Argument(metavar="[RUN]", help="Left out: all runs.")] = None,
     *,
     vault: Location,
     json: AsJson = False,
@@ -99,15 +100,11 @@ def trash(
 
 
 def undelete(
-    ref: Annotated[
-        str, typer.Argument(metavar="REF", help="run@step, or run for its last deletion.")
-    ],
+    ref: Annotated[str, Argument(metavar="REF", help="run@step, or run for its last deletion.")],
     *,
-    force: Annotated[
-        bool, typer.Option("--force", help="Even if the step was saved again.")
-    ] = False,
+    force: Annotated[bool, Option("--force", help="Even if the step was saved again.")] = False,
     name: Annotated[
-        str | None, typer.Option(metavar="RUN", help="Restore it as a run of this name.")
+        str | None, Option(metavar="RUN", help="Restore it as a run of this name.")
     ] = None,
     vault: Location,
     json: AsJson = False,
@@ -121,7 +118,7 @@ def undelete(
         say(f"Restored {checkpoint.ref}")
 
 
-def _report(context: typer.Context, removed: Sequence[Checkpoint], as_json: bool) -> None:
+def _report(context: click.Context, removed: Sequence[Checkpoint], as_json: bool) -> None:
     if as_json:
         return print_json(list(map(encode, removed)))
     for checkpoint in removed:
@@ -134,7 +131,7 @@ def _report(context: typer.Context, removed: Sequence[Checkpoint], as_json: bool
         say(f"To empty the trash and free the space now: treevault gc{place}", "dim")
 
 
-def _same_vault(context: typer.Context) -> str:
+def _same_vault(context: click.Context) -> str:
     """Return the options without which a suggested command would act on another vault."""
     vault = context.params["vault"]
     options = ""

@@ -2,8 +2,6 @@
 
 from typing import Annotated
 
-import typer
-
 from treevault_app import display
 from treevault_app.cli.labels import Meta, parse_meta
 from treevault_app.cli.options import (
@@ -13,23 +11,18 @@ from treevault_app.cli.options import (
 )
 from treevault_app.cli.organise import Mode
 from treevault_app.cli.output import Styled, print_json, print_table, say
+from treevault_app.cli.parameters import Argument, Option
 from treevault_schemas.json.dataclasses import encode
 
-Limit = Annotated[int | None, typer.Option(min=1, metavar="N", help="Show at most this many.")]
+Limit = Annotated[int | None, Option(min=1, metavar="N", help="Show at most this many.")]
 
 
 def find(
-    pattern: Annotated[
-        str, typer.Argument(metavar="[PATTERN]", help="Runs, such as 'sweep-*'.")
-    ] = "*",
+    pattern: Annotated[str, Argument(metavar="[PATTERN]", help="Runs, such as 'sweep-*'.")] = "*",
     *,
-    metric: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The metric to rank by.")
-    ] = None,
-    mode: Annotated[Mode | None, typer.Option(help="Which end of the metric is best.")] = None,
-    tag: Annotated[
-        str | None, typer.Option("--tag", metavar="TAG", help="Only with this tag.")
-    ] = None,
+    metric: Annotated[str | None, Option(metavar="NAME", help="The metric to rank by.")] = None,
+    mode: Annotated[Mode | None, Option(help="Which end of the metric is best.")] = None,
+    tag: Annotated[str | None, Option("--tag", metavar="TAG", help="Only with this tag.")] = None,
     meta: Meta = None,
     limit: Limit = None,
     vault: Location,
@@ -65,10 +58,10 @@ def find(
 
 
 def history(
-    run: Annotated[str | None, typer.Argument(metavar="[RUN]", help="Left out: all runs.")] = None,
+    run: Annotated[str | None, Argument(metavar="[RUN]", help="Left out: all runs.")] = None,
     *,
-    kind: Annotated[str | None, typer.Option(help="Only this kind, such as deleted.")] = None,
-    actor: Annotated[str | None, typer.Option(help="Only this token's changes.")] = None,
+    kind: Annotated[str | None, Option(help="Only this kind, such as deleted.")] = None,
+    actor: Annotated[str | None, Option(help="Only this token's changes.")] = None,
     limit: Limit = None,
     vault: Location,
     json: AsJson = False,

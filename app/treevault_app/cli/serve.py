@@ -2,35 +2,36 @@
 
 from typing import Annotated
 
-import typer
+import click
 
+from treevault_app.cli.parameters import Option
 from treevault_schemas.errors import InvalidInput
 
 
 def serve(
-    context: typer.Context,
+    context: click.Context,
     data: Annotated[
         str | None,
-        typer.Option(
+        Option(
             metavar="LOCATION", help="A directory, or s3://bucket/prefix.  [default: checkpoints]"
         ),
     ] = None,
     host: Annotated[
-        str | None, typer.Option(help="Any other address needs a token.  [default: 127.0.0.1]")
+        str | None, Option(help="Any other address needs a token.  [default: 127.0.0.1]")
     ] = None,
-    port: Annotated[int | None, typer.Option(help="[default: 8700]")] = None,
-    workers: Annotated[int | None, typer.Option(help="Processes.  [default: 1]")] = None,
+    port: Annotated[int | None, Option(help="[default: 8700]")] = None,
+    workers: Annotated[int | None, Option(help="Processes.  [default: 1]")] = None,
     allowed_hosts: Annotated[
-        str | None, typer.Option(metavar="NAMES", help="A proxy's host names, with commas.")
+        str | None, Option(metavar="NAMES", help="A proxy's host names, with commas.")
     ] = None,
     prefix: Annotated[
-        str | None, typer.Option(metavar="PATH", help="A proxy's path to it, such as /vault.")
+        str | None, Option(metavar="PATH", help="A proxy's path to it, such as /vault.")
     ] = None,
     ssl_certfile: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Serve HTTPS with this certificate.")
+        str | None, Option(metavar="FILE", help="Serve HTTPS with this certificate.")
     ] = None,
     ssl_keyfile: Annotated[
-        str | None, typer.Option(metavar="FILE", help="The certificate's private key.")
+        str | None, Option(metavar="FILE", help="The certificate's private key.")
     ] = None,
 ) -> None:
     """Run the server: the HTTP API and the web pages.

@@ -7,17 +7,16 @@ from datetime import datetime
 from typing import Annotated, Any
 from urllib.parse import quote
 
-import typer
-
 from treevault_app import display
 from treevault_app.cli.options import PROJECT_IN_URL, AsJson, Location, ask_server
 from treevault_app.cli.output import print_json, print_table, say
+from treevault_app.cli.parameters import Argument, Option
 from treevault_schemas.errors import Forbidden, InvalidInput
 
-Name = Annotated[str, typer.Argument(metavar="NAME", help="The token's name, as in the history.")]
+Name = Annotated[str, Argument(metavar="NAME", help="The token's name, as in the history.")]
 Project = Annotated[
     str | None,
-    typer.Option("--project", metavar="PROJECT", help="[default: the one in the vault's URL]"),
+    Option("--project", metavar="PROJECT", help="[default: the one in the vault's URL]"),
 ]
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400, "y": 365 * 86400}
@@ -26,12 +25,10 @@ _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400, "y": 365 * 8
 def create(
     name: Name,
     *,
-    role: Annotated[
-        str, typer.Option("--role", metavar="ROLE", help="read, save, write or admin.")
-    ],
+    role: Annotated[str, Option("--role", metavar="ROLE", help="read, save, write or admin.")],
     project: Project = None,
     expires: Annotated[
-        str | None, typer.Option(metavar="TIME", help="Such as 12h, 30d or 1y.  [default: never]")
+        str | None, Option(metavar="TIME", help="Such as 12h, 30d or 1y.  [default: never]")
     ] = None,
     vault: Location,
     json: AsJson = False,

@@ -4,20 +4,19 @@ import sys
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
 from treevault_app import display
 from treevault_app.cli.options import AsJson, Location, open_vault
 from treevault_app.cli.output import print_json, say
+from treevault_app.cli.parameters import Argument, Option
 
-Timeout = Annotated[float | None, typer.Option(metavar="SECONDS", help="End after so much quiet.")]
+Timeout = Annotated[float | None, Option(metavar="SECONDS", help="End after so much quiet.")]
 
 
 def watch(
-    ref: Annotated[str, typer.Argument(metavar="RUN", help="A run, or run@tag for its moves.")],
+    ref: Annotated[str, Argument(metavar="RUN", help="A run, or run@tag for its moves.")],
     *,
     after: Annotated[
-        int | None, typer.Option(metavar="STEP", help="Begin after this step.  [default: now]")
+        int | None, Option(metavar="STEP", help="Begin after this step.  [default: now]")
     ] = None,
     timeout: Timeout = None,
     vault: Location,
@@ -38,10 +37,10 @@ def watch(
 
 
 def follow(
-    ref: Annotated[str, typer.Argument(metavar="REF", help="A run, or run@tag.")],
-    folder: Annotated[Path, typer.Argument(help="A new name, which becomes a link.")],
+    ref: Annotated[str, Argument(metavar="REF", help="A run, or run@tag.")],
+    folder: Annotated[Path, Argument(metavar="FOLDER", help="A new name, which becomes a link.")],
     *,
-    path: Annotated[str, typer.Option(help="Where the weights are in the tree.")] = "",
+    path: Annotated[str, Option(help="Where the weights are in the tree.")] = "",
     timeout: Timeout = None,
     vault: Location,
     json: AsJson = False,

@@ -9,14 +9,13 @@ from pathlib import Path
 import httpx
 import numpy as np
 import pytest
-import typer
 
 import treevault
 from tests.app.cli.conftest import fill
 from tests.servers import Server, free_port
-from treevault_app.cli.commands import app
+from treevault_app.cli.commands import application
 
-ROOT = typer.main.get_command(app)
+ROOT = application()
 COMMANDS = {
     f"{name} {verb}".strip(): command
     for name, entry in ROOT.commands.items()
@@ -34,12 +33,18 @@ def test_help_imports_nothing_slow():
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     slow = {"treevault", "numpy", "fastapi", "torch", "rich.console", "pydantic"}
-    assert "typer" in done.stderr.split() and not slow & set(done.stderr.split())
+    assert "click" in done.stderr.split() and not slow & set(done.stderr.split())
 
 
-def test_a_commands_help_is_the_same_behind_a_shared_option(cli):
-    for words in map(str.split, {*ROOT.commands, *COMMANDS}):
-        assert cli(*words, "-h").words == cli("--json", *words, "--help").words
+def test_ls_imports_only_what_it_needs(filled, tmp_path):
+    code = "import sys; from treevault_app.cli import main; main(['ls']); print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True).split()
+    assert "gpt2" in modules and not {"pydantic", "rich.console", "fastapi"} & set(modules)
+
+
+def test_help_describes_the_arguments_and_a_group_alone_lists_its_commands(cli):
+    assert "REF  run@step" in cli("show", "-h").out
+    assert "revoke" in cli("token").out and "undelete" in cli().out
 
 
 def test_the_docs_have_every_command_and_option_and_no_others():

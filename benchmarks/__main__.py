@@ -25,6 +25,7 @@ PARTS = {
     **dict.fromkeys(["lazy", "wide"], "lazy"),
     "long_runs": "long_runs",
     "terabyte": "terabyte",
+    **dict.fromkeys(["pages", "ls"], "interfaces"),
     **dict.fromkeys(["analyses", "streaming"], "exchange"),
 }
 """Each part is a function of that name, in this module."""

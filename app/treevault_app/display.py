@@ -1,4 +1,4 @@
-"""Figures as people read them, on the command line and in the web pages."""
+"""Formatting numbers, policies and events, for both the commands and the web pages."""
 
 import math
 import re
@@ -33,7 +33,8 @@ _STEPS_SHOWN = 6
 
 
 def size(nbytes: int) -> str:
-    """
+    """Print a number of bytes in decimal units.
+
     >>> size(327_650_304)
     '327.7 MB'
     """
@@ -41,7 +42,7 @@ def size(nbytes: int) -> str:
 
 
 def number(value: float | None, digits: int = 4) -> str:
-    """Round a float to `digits`, or to more where it would pass for a whole number.
+    """Round a float to `digits`, or to more digits if it would look like a whole number.
 
     Integers are printed in full up to 128 bits.
 
@@ -65,7 +66,7 @@ def number(value: float | None, digits: int = 4) -> str:
 
 
 def exact(value: object) -> str:
-    """Print a number with all the digits that tell it from its neighbours.
+    """Print a number with every digit that is needed to read it back exactly.
 
     >>> exact(0.1 + 0.2), exact(2.0), exact(float("-inf"))
     ('0.30000000000000004', '2', '-Inf')
@@ -86,7 +87,8 @@ def digits_for(values: Iterable[float | None]) -> int:
 
 
 def percent(ratio: float | None) -> str:
-    """
+    """Print a ratio as a percentage with three digits.
+
     >>> percent(0.01234), percent(25.0), percent(float("inf"))
     ('1.23%', '2500%', 'Inf')
     """
@@ -96,13 +98,14 @@ def percent(ratio: float | None) -> str:
 
 
 def largest_first(ratio: float | None) -> tuple[bool, float]:
-    """Sort by this key to have NaN first, then the largest ratio, and None last."""
+    """A sort key that puts NaN first, then the largest ratio, and None last."""
     if ratio is None:
         return True, math.inf
     return (False, 0) if math.isnan(ratio) else (True, -ratio)
 
 
 def transition(change: "Change") -> str:
+    """Print both sides of a change, or one if they read the same."""
     return " → ".join(dict.fromkeys(filter(None, (change.before, change.after))))
 
 
@@ -115,7 +118,8 @@ def onset(found: "Nonfinite") -> str:
 
 
 def counted(count: int, one: str, many: str = "") -> str:
-    """
+    """Print a count with its noun, in the singular or the plural.
+
     >>> counted(1, "run"), counted(1200, "leaf", "leaves")
     ('1 run', '1,200 leaves')
     """

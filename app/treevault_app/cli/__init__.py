@@ -1,7 +1,7 @@
 """The `treevault` command.
 
-Commands import the library when they run, not at the top of their modules, so that `--help` and
-a mistyped option answer at once.
+`commands.py` has the table of commands. Each is a function whose annotations `parameters.py` turns
+into options. A command imports the library only when it runs, so that `--help` answers at once.
 """
 
 from treevault_app.cli.commands import main

@@ -1,4 +1,4 @@
-"""`ls` and `show`."""
+"""The commands that look into a vault: `ls` and `show`."""
 
 import sys
 from collections.abc import Iterator, Sequence

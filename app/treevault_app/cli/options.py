@@ -84,7 +84,8 @@ def ask_server(
 
 
 def parse_metrics(given: list[str] | None) -> dict[str, float]:
-    """
+    """Read each NAME=VALUE.
+
     >>> parse_metrics(["loss=2.5", "val/acc=0.9"])
     {'loss': 2.5, 'val/acc': 0.9}
     """
@@ -96,5 +97,5 @@ def parse_metrics(given: list[str] | None) -> dict[str, float]:
         try:
             metrics[name] = float(value)
         except ValueError:
-            raise InvalidInput(f"{text!r} is no metric; write it as loss=2.31") from None
+            raise InvalidInput(f"{text!r} is not a metric; write it as loss=2.31") from None
     return metrics

@@ -1,4 +1,4 @@
-"""`serve`."""
+"""The command `serve`, which starts the server."""
 
 from typing import Annotated
 

@@ -110,7 +110,7 @@ def _tune_process() -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, 64 * MiB)
     # Requests make few cycles, and the objects of start-up never become garbage.
     gc.freeze()
-    gc.set_threshold(10_000)
+    gc.set_threshold(100_000)
     sys.setswitchinterval(0.001)  # A small request waits for the GIL dozens of times.
 
 

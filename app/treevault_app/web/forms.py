@@ -25,7 +25,7 @@ Form = Annotated[defaultdict[str, str], Depends(_fields)]
 
 
 def number_in(fields: Mapping[str, str], name: str, kind: type[N]) -> N | None:
-    """Read a field as an int or a float. One that was left empty gives None."""
+    """Read a field as an int or a float. An empty field gives None."""
     text = fields.get(name, "").strip()
     try:
         return kind(text) if text else None

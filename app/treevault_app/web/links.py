@@ -10,7 +10,7 @@ from treevault_app.server.auth.authorize import base_path
 
 
 def address(base: str, parts: tuple[object, ...], query: Mapping[str, object]) -> str:
-    """Quote each part, and leave out the empty parameters. A list repeats its parameter.
+    """Make an address. Quote each part, leave out empty parameters, and repeat a list's.
 
     >>> address("/p/nlp", ("runs", "50% #1"), {"q": "a&b", "start": None, "log": ["x", "y"]})
     '/p/nlp/runs/50%25%20%231?q=a%26b&log=x&log=y'

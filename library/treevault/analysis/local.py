@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-from treevault.analysis.averaging.averaged_tree import averaged, with_sources
-from treevault.analysis.averaging.mean import check_weights
 from treevault.analysis.differences import compare
 from treevault.analysis.layers import measure_layers
 from treevault.analysis.nonfinite import search
@@ -65,6 +63,10 @@ class LocalAnalyses:
         upload: str | None = None,
     ) -> Checkpoint:
         """Calls that are repeated with one `upload` id make one checkpoint."""
+        # Averaging needs the file formats, which would slow every `import treevault`.
+        from treevault.analysis.averaging.averaged_tree import averaged, with_sources
+        from treevault.analysis.averaging.mean import check_weights
+
         weights = check_weights(len(refs), weights)
         with ExitStack() as exits:
             readers, leaves = [], 0

@@ -23,14 +23,18 @@ from tests.servers import free_port
 def traefik(server, folder, prefix, tls=None, most_bytes=0):
     """The URL of `server` behind the stock middlewares that strip a prefix and compress.
 
+    A list of servers get the requests in turn.
     `tls` is what `certify` returns, and `most_bytes` limits the size of a request's body.
     """
     program = shutil.which("traefik") or pytest.skip("`traefik` is not on PATH (conda-forge)")
+    replicas = server if isinstance(server, list) else [server]
     route = {"rule": f"PathPrefix(`{prefix}`)", "service": "vault", "middlewares": ["cut", "zip"]}
     routes = {
         "routers": {"vault": route},
         "middlewares": {"cut": {"stripPrefix": {"prefixes": [prefix]}}, "zip": {"compress": {}}},
-        "services": {"vault": {"loadBalancer": {"servers": [{"url": server.url}]}}},
+        "services": {
+            "vault": {"loadBalancer": {"servers": [{"url": each.url} for each in replicas]}}
+        },
     }
     if most_bytes:
         routes["middlewares"]["limit"] = {"buffering": {"maxRequestBodyBytes": most_bytes}}

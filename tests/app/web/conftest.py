@@ -2,6 +2,7 @@
 
 import shutil
 from contextlib import contextmanager
+from urllib.parse import urlencode
 
 import httpx
 import numpy as np
@@ -122,3 +123,36 @@ def page(tab, site):
 def stranger(browser, site):
     with browser.new_page(base_url=site.home + "/") as page, watched(page, site.home):
         yield page
+
+
+@pytest.fixture
+def run(served, request):
+    name = request.node.name[5:35] + " #?é"
+    for step, loss in enumerate([3, 1, 2, 4]):
+        tags = ["good"] * (step == 2)
+        served.save(name, np.full(2, step), step=step, metrics={"loss": loss}, tags=tags)
+    return name
+
+
+def address(run, *rest):
+    return "/".join(["runs", run.replace("#", "%23").replace("?", "%3F"), *map(str, rest)])
+
+
+def undo(page):
+    with page.expect_navigation():
+        page.get_by_role("button", name="Undo").click()
+
+
+def steps(served, run):
+    return [checkpoint.step for checkpoint in served.checkpoints(run)]
+
+
+def preview(page, run, fields):
+    page.goto("retention?" + urlencode({"run": run}))
+    for label, text in fields.items():
+        page.get_by_label(label).fill(text)
+    page.get_by_role("button", name="Preview").click()
+
+
+def column(page, number):
+    return page.locator(f"#table tbody tr > :nth-child({number})")

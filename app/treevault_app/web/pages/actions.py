@@ -8,11 +8,11 @@ from treevault.saving.labels import label_changes
 from treevault_app import display
 from treevault_app.server.auth.roles import needs
 from treevault_app.server.http.routing import Repo
-from treevault_app.web.errors import PageRoute
+from treevault_app.web.error_pages import PageRoute
 from treevault_app.web.forms import Form, number_in
 from treevault_app.web.links import url
+from treevault_app.web.notices import Undo, result
 from treevault_app.web.pinning import PinnedCheckpoint, PinnedRun
-from treevault_app.web.results import Undo, result
 from treevault_schemas.errors import Conflict, InvalidInput, NotFound
 from treevault_schemas.json.strict import parse_json
 from treevault_schemas.manifest.content import dumps

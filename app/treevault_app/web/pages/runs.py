@@ -12,12 +12,9 @@ from treevault_app.display import saving
 from treevault_app.server.auth.authorize import project_of, service_of
 from treevault_app.server.auth.roles import needs
 from treevault_app.server.http.routing import Repo
-from treevault_app.web.charts import Plot, chart, plot
-from treevault_app.web.errors import PageRoute
-from treevault_app.web.metrics import EXTREMES, by_importance, values_by_metric
-from treevault_app.web.render import render
-from treevault_app.web.snippets import first_save_snippets
-from treevault_app.web.sweeps import (
+from treevault_app.web.drawing.best_values import EXTREMES, by_importance, values_by_metric
+from treevault_app.web.drawing.charts import Plot, chart, plot
+from treevault_app.web.drawing.sweeps import (
     Setting,
     by_variety,
     narrowed,
@@ -25,6 +22,9 @@ from treevault_app.web.sweeps import (
     setting_order,
     settings_of,
 )
+from treevault_app.web.error_pages import PageRoute
+from treevault_app.web.render import render
+from treevault_app.web.snippets import first_save_snippets
 from treevault_app.web.tables import Paged, TableView, matching, natural
 from treevault_schemas.runs.listing import Run
 from treevault_schemas.runs.refs import check_run

@@ -7,7 +7,8 @@ _UNITS = {"G": 10**9, "M": 10**6, "k": 10**3}
 
 
 def linear(low: float, high: float) -> list[float]:
-    """
+    """Choose up to six round values between `low` and `high`.
+
     >>> linear(0.13, 0.92), linear(1.0, 1.00005)
     ([0.2, 0.4, 0.6, 0.8], [1.0, 1.00002, 1.00004])
     """
@@ -15,7 +16,8 @@ def linear(low: float, high: float) -> list[float]:
 
 
 def logarithmic(low: float, high: float) -> list[float]:
-    """
+    """Choose up to six values for a log scale, or linear ones if the range is narrow.
+
     >>> logarithmic(3e-9, 20), logarithmic(0.4, 7)
     ([1e-08, 1e-06, 0.0001, 0.01, 1.0], [0.5, 1.0, 2.0, 5.0])
     """
@@ -29,7 +31,7 @@ def logarithmic(low: float, high: float) -> list[float]:
 
 
 def steps(first: int, last: int) -> dict[int, str]:
-    """Label round steps. No label is rounded, so where they are long there are fewer.
+    """Label round steps. Labels are exact, so an axis has fewer of them where they are long.
 
     >>> list(steps(0, 20_000_000).values())
     ['0', '5M', '10M', '15M', '20M']

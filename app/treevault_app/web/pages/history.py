@@ -6,7 +6,7 @@ from fastapi import APIRouter, Request, Response
 
 from treevault_app.server.auth.roles import needs
 from treevault_app.server.http.routing import Repo
-from treevault_app.web.errors import PageRoute
+from treevault_app.web.error_pages import PageRoute
 from treevault_app.web.render import render
 
 _ROWS = 50

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from treevault.analysis import LeafStats
 from treevault_app.display import digits_for, exact, number
-from treevault_app.web import ticks
-from treevault_app.web.metrics import Best, Values, best_points
-from treevault_app.web.sweeps import Setting, setting_order
+from treevault_app.web.drawing import ticks
+from treevault_app.web.drawing.best_values import Best, Values, best_points
+from treevault_app.web.drawing.sweeps import Setting, setting_order
 from treevault_schemas.errors import shorten
 from treevault_schemas.runs.labels import Mode
 
@@ -28,7 +28,7 @@ class Point(NamedTuple):
     step: int
     value: float
     on_scale: bool
-    """NaN and Inf are off every scale, and values up to zero are off a log scale."""
+    """False for NaN and Inf and, on a log scale, for zero and negative values."""
 
 
 class Tick(NamedTuple):
@@ -48,7 +48,7 @@ class Curve:
 
     @property
     def line(self) -> str:
-        """The SVG path has a gap wherever a value is off the scale."""
+        """The SVG path, with a gap wherever a value is off the scale."""
         return "".join("M" + "L".join(f"{p.x},{p.y}" for p in each) for each in self.stretches)
 
     @property
@@ -58,7 +58,7 @@ class Curve:
 
     @property
     def hover(self) -> list[tuple[float, float, str, str]]:
-        """Steps and values go to the script as text, since its numbers would round them."""
+        """The points for the script, with steps and values as text: JavaScript would round them."""
         return [(point.x, point.y, str(point.step), exact(point.value)) for point in self.points]
 
 
@@ -172,7 +172,7 @@ def plot(setting: str, metric: str, runs: Mapping[str, tuple[Setting, float]], l
 
 
 def histogram(stats: LeafStats) -> list[Bar]:
-    """A bin that is not empty is always tall enough to see."""
+    """Make a bar for each bin that has values, at least tall enough to see."""
     counts = stats.histogram
     if len(counts) < 2 or stats.min is None or stats.max is None:
         return []

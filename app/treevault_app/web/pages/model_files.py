@@ -7,7 +7,7 @@ from treevault.exchange.models.file_names import ADAPTER_CONFIG, CONFIG, parse_c
 from treevault.formats.safetensors import can_hold
 from treevault_app.server.auth.roles import needs
 from treevault_app.server.http.routing import Repo
-from treevault_app.web.errors import PageRoute
+from treevault_app.web.error_pages import PageRoute
 from treevault_app.web.pinning import PinnedManifest, reader_of
 from treevault_app.web.render import render
 from treevault_app.web.snippets import export_snippet, from_pretrained_snippet

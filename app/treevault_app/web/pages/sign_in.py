@@ -12,7 +12,7 @@ from treevault_app.server.auth.authenticate import Authenticator
 from treevault_app.server.auth.authorize import base_path
 from treevault_app.server.auth.roles import needs
 from treevault_app.server.urls import project_in
-from treevault_app.web.errors import PageRoute
+from treevault_app.web.error_pages import PageRoute
 from treevault_app.web.forms import Form
 from treevault_app.web.links import redirect
 from treevault_app.web.render import render

@@ -11,9 +11,9 @@ from treevault.analysis import LocalAnalyses
 from treevault_app.display import digits_for
 from treevault_app.server.auth.roles import needs
 from treevault_app.server.http.routing import Repo
-from treevault_app.web.charts import chart
-from treevault_app.web.errors import PageRoute
-from treevault_app.web.metrics import by_importance, values_by_metric
+from treevault_app.web.drawing.best_values import by_importance, values_by_metric
+from treevault_app.web.drawing.charts import chart
+from treevault_app.web.error_pages import PageRoute
 from treevault_app.web.pinning import ancestor
 from treevault_app.web.render import long_job, render
 from treevault_app.web.tables import Count, Paged, TableView
@@ -36,7 +36,7 @@ class RunView(TableView):
 def run_page(
     request: Request, store: Repo, run: str, view: Annotated[RunView, Query()]
 ) -> Response:
-    # The event comes first, so that the page hears of all that happens while it is being made.
+    # Read the event id first, so that live updates cover what happens while the page is made.
     last_event = store.summary().last_event
     latest, summary = store.checkpoint(Ref(check_run(run))), store.run(run)
     checkpoints = every_item(partial(store.checkpoints, run, limit=10_000))

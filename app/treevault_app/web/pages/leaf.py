@@ -7,14 +7,14 @@ from treevault.analysis.places import is_container
 from treevault.analysis.statistics import leaf_stats
 from treevault_app.server.auth.roles import needs
 from treevault_app.server.http.routing import Repo
-from treevault_app.web.charts import histogram
-from treevault_app.web.errors import PageRoute
+from treevault_app.web.drawing.array_window import window
+from treevault_app.web.drawing.charts import histogram
+from treevault_app.web.error_pages import PageRoute
+from treevault_app.web.pages.model_files import formats_for
 from treevault_app.web.pinning import PinnedManifest, reader_of
 from treevault_app.web.render import long_job, render
 from treevault_app.web.snippets import load_snippet
 from treevault_app.web.tables import Count
-from treevault_app.web.takeaway import formats_for
-from treevault_app.web.values import window
 from treevault_schemas.errors import InvalidInput
 from treevault_schemas.tree.arrays import Array
 from treevault_schemas.tree.nodes import form_of

@@ -10,11 +10,11 @@ from treevault_app.display import size
 from treevault_app.server.auth.authorize import caller_of, project_of, service_of
 from treevault_app.server.auth.roles import needs
 from treevault_app.server.settings import Size
-from treevault_app.web.errors import PageRoute
+from treevault_app.web.error_pages import PageRoute
 from treevault_app.web.forms import Form, number_in
 from treevault_app.web.links import url
+from treevault_app.web.notices import Undo, result
 from treevault_app.web.render import render
-from treevault_app.web.results import Undo, result
 from treevault_app.web.snippets import vault_address
 from treevault_app.web.tables import Count, Paged
 from treevault_schemas.errors import InvalidInput

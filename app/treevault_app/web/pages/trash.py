@@ -7,12 +7,12 @@ from fastapi import APIRouter, Request, Response
 from treevault_app import display
 from treevault_app.server.auth.roles import needs
 from treevault_app.server.http.routing import Repo
-from treevault_app.web.errors import PageRoute
+from treevault_app.web.error_pages import PageRoute
 from treevault_app.web.forms import Form, number_in
 from treevault_app.web.links import url
+from treevault_app.web.notices import Undo, result, trashed
 from treevault_app.web.pinning import PinnedCheckpoint, PinnedRun
 from treevault_app.web.render import render
-from treevault_app.web.results import Undo, result, trashed
 from treevault_app.web.tables import Count, Paged
 from treevault_schemas.errors import Conflict, InvalidInput
 from treevault_schemas.runs.checkpoints import Checkpoint, as_ref

@@ -3,9 +3,7 @@ import re
 
 from playwright.sync_api import expect
 
-
-def column(page, number):
-    return page.locator(f"#table tbody tr > :nth-child({number})")
+from tests.app.web.conftest import address, column
 
 
 def test_a_curve_names_its_best_point_and_leads_to_any(page):
@@ -69,51 +67,6 @@ def test_the_metric_of_the_retention_has_the_first_curve(page, served):
     expect(page.locator(".extremes").first).to_have_text("Best (highest) 2 at step 0")
 
 
-def test_runs_are_searched_ranked_and_charted_together(page, served):
-    for n in range(52):
-        served.save(f"sweep-{n:02}", 0, metrics={"val_loss": 2 + abs(n - 7) / 10})
-    served.save("sweep-07", 0, metrics={"val_loss": 9})
-    page.goto("./")
-    page.get_by_label("Search runs").fill("SWEEP")
-    expect(page.get_by_role("status")).to_have_text("52 runs match")
-    page.get_by_role("link", name="val_loss lowest").click()
-    expect(column(page, 2).first).to_have_text("sweep-07")
-    page.get_by_label("Choose sweep-07").check()
-    totals = page.locator(".tiles").text_content()
-    page.get_by_role("link", name="Next").click()
-    expect(column(page, 2)).to_have_text(["sweep-50", "sweep-51"])
-    assert page.locator(".tiles").text_content() == totals
-    page.get_by_label("Choose sweep-51").check()
-    page.get_by_role("link", name="Previous").click()
-    expect(page.get_by_label("Choose sweep-07")).to_be_checked()
-    page.get_by_label("Which value").select_option("latest")
-    expect(column(page, 2).first).to_have_text("sweep-06")
-    page.get_by_role("button", name="Chart the chosen runs").click()
-    expect(page.locator(".plot .curve")).to_have_count(2)
-    expect(page.locator(".extremes")).to_have_text("Best (lowest) 2 at sweep-07@0")
-    page.go_back()
-    expect(page.get_by_role("link", name="val_loss latest")).to_be_visible()
-    page.get_by_role("button", name="Chart the chosen runs").click()
-    expect(page.locator(".plot .curve")).to_have_count(2)
-
-
-def test_a_failed_search_says_so_in_view(page):
-    page.set_viewport_size({"width": 1280, "height": 330})
-    page.goto("./")
-    page.route("**/*q=*", lambda route: route.abort(), times=1)
-    page.get_by_label("Search runs").fill("g")
-    expect(page.get_by_role("alert")).to_be_in_viewport()
-    page.get_by_label("Search runs").fill("gpt")
-    expect(page.get_by_role("alert")).to_have_count(0)
-
-
-def test_a_run_whose_name_is_a_space_has_a_link(page, served):
-    served.save(" ", 0)
-    page.goto("./?sort=name&order=asc")
-    page.get_by_role("link", name="␣", exact=True).click()
-    expect(page.get_by_role("heading", level=1)).to_have_text("␣")
-
-
 def test_the_first_nan_leads_to_its_leaf(page):
     page.goto("runs/gpt2")
     page.get_by_role("link", name="Find the first NaN").click()
@@ -144,3 +97,22 @@ def test_the_oldest_kept_step_is_not_called_the_first_with_a_nan(http, served):
         served.save("pruned", 0, metrics={"loss": math.nan})
     text = http.get("nonfinite?run=pruned").text
     assert "already in pruned@2, the oldest checkpoint" in text and "first appears" not in text
+
+
+def test_a_run_page_shows_checkpoints_as_they_arrive(page, served, run):
+    page.goto(address(run))
+    expect(page.locator(".live")).to_be_visible()
+    page.get_by_label("Step 0 as A").check()
+    page.get_by_role("button", name="Rename…").click()
+    page.get_by_label("New name").fill("half typed")
+    served.save(run, 0, metrics={"loss": 0.5})
+    page.wait_for_timeout(500)
+    expect(page.get_by_label("New name")).to_have_value("half typed")
+    page.keyboard.press("Escape")
+    expect(page.locator(".extremes")).to_have_text("Best (lowest) 0.5 at step 4")
+    expect(page.get_by_label("Step 0 as A")).to_be_checked()
+    for control in (page.get_by_label("Step 1 as B"), page.get_by_role("link", name="Open the")):
+        control.focus()
+        step = served.save(run, 0).step
+        expect(page.get_by_label(f"Step {step} as B")).to_be_visible()
+        expect(control).to_be_focused()

@@ -20,7 +20,7 @@ from treevault.analysis.places import matching_subtrees
 from treevault_app.display import largest_first
 from treevault_app.server.auth.roles import needs
 from treevault_app.server.http.routing import Repo
-from treevault_app.web.errors import PageRoute
+from treevault_app.web.error_pages import PageRoute
 from treevault_app.web.render import long_job, render
 from treevault_app.web.tables import Paged, matching
 from treevault_schemas.errors import InvalidInput, NotFound, PathNotFound

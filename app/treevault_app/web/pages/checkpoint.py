@@ -10,12 +10,12 @@ from fastapi import APIRouter, Request, Response
 from treevault.analysis.outline import Outline, Row
 from treevault_app.server.auth.roles import needs
 from treevault_app.server.http.routing import Repo
-from treevault_app.web.errors import PageRoute
+from treevault_app.web.error_pages import PageRoute
+from treevault_app.web.pages.model_files import formats_for
 from treevault_app.web.pinning import PinnedManifest, ancestor
 from treevault_app.web.render import render
 from treevault_app.web.snippets import load_snippet
 from treevault_app.web.tables import Count, Paged, matching
-from treevault_app.web.takeaway import formats_for
 from treevault_schemas.errors import InvalidInput, PathNotFound
 from treevault_schemas.runs.refs import make_ref
 from treevault_schemas.tree.nodes import Node

@@ -6,7 +6,7 @@ import pytest
 from playwright.sync_api import expect
 
 from treevault.analysis import Layer
-from treevault_app.web.compare import layer_charts
+from treevault_app.web.pages.compare import layer_charts
 
 
 def test_two_checkpoints_are_compared_by_layer(page):

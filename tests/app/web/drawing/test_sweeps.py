@@ -4,7 +4,7 @@ from itertools import product
 import pytest
 from playwright.sync_api import expect
 
-from treevault_app.web.sweeps import Condition
+from treevault_app.web.drawing.sweeps import Condition
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -13,22 +13,22 @@ from treevault_schemas.tree.arrays import Array, Form
 from treevault_schemas.tree.dtypes import NDArray, numpy_dtype
 
 _GLANCE, _ASKED = (6, 5), (32, 16)
-"""A window has up to this many rows and columns: at first, and for a slice that was typed."""
+"""The most rows and columns of a window: by default, and for a slice that was typed."""
 _CELL = 60
 
 
 class Window(NamedTuple):
     slice: str
-    """What is shown is written in NumPy's indexing."""
+    """The values that are shown, in NumPy's indexing."""
     rows: list[tuple[str, list[str]]]
-    """Each row comes with its index."""
+    """Pairs of a row's index and its cells."""
     columns: list[str]
     shown: int
     selected: int
 
 
 def window(reader: Reader, array: Array, text: str) -> Window | None:
-    """Read the first values of the slice `text`. An array with none worth showing gives None."""
+    """Read the first values of the slice `text`. Empty arrays and huge items give None."""
     form = array.form
     selection = parse_slice(text, form.shape)[0] if text.strip() else whole(form.shape)
     if not form.nbytes or numpy_dtype(form.dtype).itemsize > 64 * KiB:
@@ -53,7 +53,7 @@ def window(reader: Reader, array: Array, text: str) -> Window | None:
 
 
 def _clipped(selection: Selection, axes: list[int], height: int, width: int) -> Selection:
-    """The last of `axes` gives the columns. The others share the rows, the inner ones first."""
+    """Fit a selection into the window: the last axis across, and the others down, inner first."""
     clipped = list(selection)
     clipped[axes[-1]] = selection[axes[-1]][:width]
     for axis in reversed(axes[:-1]):

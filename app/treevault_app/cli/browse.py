@@ -2,11 +2,12 @@
 
 import sys
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import TYPE_CHECKING, Annotated, Any
 
 from treevault_app import display
-from treevault_app.cli.options import AsJson, Location, RefArgument, Subtree, open_vault
+from treevault_app.cli.options import AsJson, Location, RefArgument, Subtree, open_store, open_vault
 from treevault_app.cli.output import Styled, print_json, print_table, say
 from treevault_app.cli.parameters import Argument, Option
 from treevault_schemas.json.dataclasses import encode
@@ -28,13 +29,14 @@ def ls(
 ) -> None:
     """List the runs, or the checkpoints of one."""
     from treevault_schemas.runs.refs import Ref, check_run
+    from treevault_schemas.store import every_item
 
-    with open_vault(vault) as opened:
+    with open_store(vault) as store:
         if run is None:
-            runs = opened.runs()
+            runs = every_item(store.runs)
             return print_json(list(map(encode, runs))) if json else _print_runs(runs)
-        latest = opened.store.checkpoint(Ref(check_run(run)))
-        checkpoints = opened.checkpoints(run)
+        latest = store.checkpoint(Ref(check_run(run)))
+        checkpoints = every_item(partial(store.checkpoints, run))
     if json:
         return print_json(list(map(encode, checkpoints)))
     _print_checkpoints(checkpoints, latest)

@@ -2,7 +2,8 @@
 
 import re
 import secrets
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING, Annotated, Any
 from urllib.parse import quote
 
@@ -14,6 +15,7 @@ from treevault_schemas.runs.refs import is_url
 
 if TYPE_CHECKING:
     from treevault import Vault
+    from treevault_schemas.store import Store
 
 VAULT_HELP = "A directory, a server's URL, or s3://bucket/prefix."
 JSON_HELP = "Print JSON, for scripts."
@@ -56,6 +58,19 @@ def open_vault(location: str, *, create: bool = False, token: str | None = None)
     if not location:
         raise InvalidInput("the vault's location is empty; give a directory or a URL")
     return treevault.open(location, token=token, create=create)
+
+
+@contextmanager
+def open_store(location: str) -> Iterator["Store"]:
+    """Open only the store, for a listing. On files that spares importing the whole library."""
+    if location and not is_url(location):
+        from treevault_storage.repository import Repository
+
+        with closing(Repository(location, create=False)) as repository:
+            yield repository
+    else:
+        with open_vault(location) as vault:
+            yield vault.store
 
 
 def ask_server(

@@ -42,7 +42,7 @@ def rotate(
     name: Name,
     *,
     overlap: Annotated[
-        str, typer.Option(metavar="TIME", help="How long the old secret stays valid, such as 1h.")
+        str, Option(metavar="TIME", help="How long the old secret stays valid, such as 1h.")
     ],
     project: Project = None,
     vault: Location,

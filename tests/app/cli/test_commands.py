@@ -39,7 +39,7 @@ def test_help_imports_nothing_slow():
 def test_ls_imports_only_what_it_needs(filled, tmp_path):
     code = "import sys; from treevault_app.cli import main; main(['ls']); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True).split()
-    assert "gpt2" in modules and not {"pydantic", "rich.console", "fastapi"} & set(modules)
+    assert "gpt2" in modules and not {"treevault", "pydantic", "rich.console"} & set(modules)
 
 
 def test_help_describes_the_arguments_and_a_group_alone_lists_its_commands(cli):

@@ -73,7 +73,8 @@ def reply_on(connection):
 def certify(folder, name):
     """The settings of a server with a new certificate for `name`, such as `IP:127.0.0.1`."""
     certificate, key = folder / "certificate.pem", folder / "key.pem"
-    make = f"openssl req -x509 -newkey ed25519 -nodes -subj /CN=test -addext subjectAltName={name}"
+    kind = "ec -pkeyopt ec_paramgen_curve:prime256v1"  # Browsers do not take Ed25519.
+    make = f"openssl req -x509 -newkey {kind} -nodes -subj /CN=test -addext subjectAltName={name}"
     subprocess.run(
         [*make.split(), "-out", certificate, "-keyout", key], check=True, capture_output=True
     )

@@ -14,7 +14,7 @@ from treevault import at
 
 def larger_vocabulary(path, saved, target):
     """Give an embedding, its head and their optimizer's moments more rows."""
-    if not re.search(r"\b(embed|head)\b", path) or len(at(saved, path)) == len(target):
+    if not re.search(r"\b(embed|head)\b", path) or at(saved, path).shape == target.shape:
         return None
     old = at(saved, path)[...]
     # New tokens start as the mean token, with no momentum. A second moment of zero would make their

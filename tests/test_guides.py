@@ -42,7 +42,7 @@ def folders(tmp_path):
 
 
 def test_the_pytorch_loop_goes_on_bit_for_bit_after_sigterm(folders):
-    code = "".join(["import torch; torch.manual_seed(0)\n", *blocks("pytorch.md", "python")[:3]])
+    code = "".join(["import torch; torch.manual_seed(0)\n", *blocks("pytorch.md", "python")[:2]])
     last = "    train_step()\n"
     preempted = replaced(code, last, f"{last}    if state['step'] == 27: {SIGTERM}\n")
     TORCH.run("-c", code, cwd=folders[0])

@@ -26,6 +26,7 @@ from treevault.objects.codecs import NodeCodec, Parts
 from treevault.objects.flatten import Splitter, flatten_static
 from treevault.objects.freezing import is_function, stand_in
 from treevault.objects.markers import AsSaved
+from treevault.objects.opaque import Opaque
 from treevault.objects.stand_ins import without_functions
 from treevault.objects.state_dicts import is_saved_optimizer, is_state_dict
 from treevault.objects.zero import Zero
@@ -114,7 +115,8 @@ class Matcher:
             return plan
         if type(template) in MARKERS and saved is not KEPT:
             return match_marker(self, saved, template, path, depth)
-        codec = self.splitter.node_codec(template)
+        # An Opaque is a dataclass, but it stands for whatever was saved.
+        codec = None if type(template) is Opaque else self.splitter.node_codec(template)
         if saved is KEPT and not (codec and codec.keeps_identity):
             return constant(template)
         framework = self.splitter.framework_for(type(template))

@@ -131,6 +131,7 @@ def test_no_class_is_needed_and_an_opaque_node_can_be_changed(local):
     local.save("run", State({"w": noise(0)}, 3))
     tree = local.load("run", lazy=True)
     assert type(treevault.at(tree, "params.w")) is LazyArray and tree.params["w"].size == 100_000
+    assert np.array_equal(local.load("run", like=tree, unknown="opaque").params["w"], noise(0))
     tree["step"] = 0
     loaded = local.load(local.save("new", tree), like=State({"w": noise(1)}, 9))
     assert differences(State({"w": noise(0)}, 0), loaded) == []

@@ -42,6 +42,8 @@ def test_a_larger_vocabulary_with_its_optimizer(local, monkeypatch, tied, held):
     monkeypatch.setattr(transform, "HELD_BYTES", held)
     old, new = language_model(5, tied), language_model(8, tied)
     train(*old)
+    if held:  # An optimizer that has state offers its own tensors, the step among them.
+        train(*new)
     local.save("run", old[2])
     assert refusal(local, into=new[2]).count("transform=") >= 6
     local.load("run", into=new[2], transform=recipes.larger_vocabulary)

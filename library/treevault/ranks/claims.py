@@ -6,7 +6,7 @@ a number makes that save. A rank that finds the claim taken stores nothing and c
 
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import count
@@ -26,45 +26,27 @@ class Claim:
     def __init__(self, job: Job, series: str, name: str, timeout: float) -> None:
         self._job, self._board, self._timeout = job, job.board, timeout
         self._series, self._name, self._key = series, name, ""
+        self._refusal: Exception | None = None
 
     def take(self, digest: Callable[[], str]) -> Json:
         """Claim this save and return None, or return the result of another rank's equal save."""
-        job, refusal = self._job, None
-        for number in count(job.next_claims[self._series]):
-            self._key = f"claim/{self._series}/{number}"
-            if refusal is None:
-                job.next_claims[self._series] = number + 1
-                text = mine = self._entry()
-                with suppress(Unavailable):  # The last save of a job that is dying must succeed.
-                    text = self._board.put_new(self._key, mine)
-                if text == mine:
-                    return None
-            else:
-                # The other rank may have made that save alone, and be about to make this one too.
-                deadline = time.monotonic() + min(choice.GRACE_SECONDS, self._timeout / 2)
-                if not (
-                    text := job.poll(lambda: self._board.get(self._key) or None, deadline) or b""
-                ):
-                    break
-            if self._is_stale(found := json.loads(text)):
-                continue
-            ended = found if "ended" in found else self._join(found["rank"], digest)
-            if "result" in ended and ended["digest"] == digest():
-                job.next_claims[self._series] = number + 1
-                return ended["result"]
-            refusal = refusal or self._refusal(ended)
-            if ended is not found:
-                break
-        assert refusal
-        raise refusal
+        with suppress(Unavailable):  # The last save of a job that has lost its board must succeed.
+            for ended in self._other_saves(digest):
+                if "result" in ended and ended["digest"] == digest():
+                    self._job.next_claims[self._series] = ended["number"] + 1
+                    return ended["result"]
+                self._refusal = self._refusal or self._why_not(ended)
+        if self._refusal:
+            raise self._refusal
+        return None
 
     def compare(self, digest: Callable[[], str]) -> None:
         """Before the commit, refuse it if a rank has joined with other content."""
-        digests, deadline = {}, time.monotonic() + self._timeout
-        with suppress(Unavailable):
-            for rank in range(self._job.size) if self._board.get(f"{self._key}/joined") else ():
-                digests[rank] = self._job.poll(partial(self._digest_of, rank), deadline)
-        for rank, theirs in digests.items():
+        deadline = time.monotonic() + self._timeout
+        for rank in self._joined():
+            theirs = None
+            with suppress(Unavailable):
+                theirs = self._job.poll(partial(self._digest_of, rank), deadline)
             if theirs and theirs != digest():
                 raise self._mismatch(self._job.rank, rank, "nothing was saved")
 
@@ -74,6 +56,29 @@ class Claim:
         fields = {"error": error_json(outcome)} if failed else {"result": outcome, "digest": digest}
         with suppress(Unavailable):
             self._board.put(self._key, self._entry(ended=True, **fields))
+            # The board may live in this process, which may exit next. So the others leave first.
+            self._job.poll(lambda: not self._joined() or None, self._briefly())
+
+    def _other_saves(self, digest: Callable[[], str]) -> Iterator[Json]:
+        """Yield the ended claims that may be this save. Ends early if this rank gets the claim."""
+        job, board, is_next = self._job, self._board, True
+        for number in count(job.next_claims[self._series]):
+            self._key = f"claim/{self._series}/{number}"
+            if is_next:
+                job.next_claims[self._series] = number + 1
+                if (text := board.put_new(self._key, mine := self._entry())) == mine:
+                    return
+            # The other rank may have made its last save alone, and be about to make this one too.
+            elif not (
+                text := job.poll(lambda: board.get(self._key) or None, self._briefly()) or b""
+            ):
+                return
+            if self._is_stale(found := json.loads(text)):
+                continue
+            is_next, is_running = False, "ended" not in found
+            yield (self._join(found["rank"], digest) if is_running else found) | {"number": number}
+            if is_running:
+                return
 
     def _join(self, rank: int, digest: Callable[[], str]) -> Json:
         """Show this rank's digest to the rank that has the claim, and wait until its save ends."""
@@ -87,13 +92,22 @@ class Claim:
         self._board.put(f"{self._key}/joined", b"yes")
         try:
             self._board.put(own, digest().encode())
-        except BaseException:
-            self._board.delete(own)
-            raise
-        if entry := self._job.poll(ended, time.monotonic() + self._timeout):
-            return entry
+            entry = self._job.poll(ended, time.monotonic() + self._timeout)
+        finally:
+            with suppress(Unavailable):
+                self._board.delete(own)
         cause = f"rank {rank} is saving to {self._name} too, and took over {self._timeout:g} s"
-        return {"error": error_json(Unavailable(cause))}
+        return entry or {"error": error_json(Unavailable(cause))}
+
+    def _joined(self) -> list[int]:
+        """List the ranks that wait for this claim. A lone rank asks the board only once."""
+        with suppress(Unavailable):
+            ranks = range(self._job.size) if self._board.get(f"{self._key}/joined") else ()
+            return [rank for rank in ranks if self._board.get(f"{self._key}/{rank}")]
+        return []
+
+    def _briefly(self) -> float:
+        return time.monotonic() + min(choice.GRACE_SECONDS, self._timeout / 2)
 
     def _digest_of(self, rank: int) -> str | None:
         posted = self._board.get(f"{self._key}/{rank}")
@@ -106,11 +120,12 @@ class Claim:
         ).encode()
 
     def _is_stale(self, entry: Json) -> bool:
-        """Tell whether the claim is too old to be this save's, or from before a restart."""
-        life = self._board.get(f"life/{entry['rank']}").decode()
-        return bool(time.time() - entry["at"] > self._timeout or life != entry["life"])
+        """Tell whether the claim is this rank's own, too old, or from before a restart."""
+        if entry["rank"] == self._job.rank or time.time() - entry["at"] > self._timeout:
+            return True
+        return bool(self._board.get(f"life/{entry['rank']}").decode() != entry["life"])
 
-    def _refusal(self, ended: Json) -> Exception:
+    def _why_not(self, ended: Json) -> Exception:
         if "error" in ended:
             return error_from(ended["error"])
         outcome = f"step {ended['result']['step']} holds only rank {ended['rank']}'s tree"

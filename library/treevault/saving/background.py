@@ -26,7 +26,7 @@ class Background:
         prepare: Callable[..., Prepared],
         save: Callable[[Prepared], Checkpoint],
     ) -> Pending:
-        """Wait for the save before, snapshot what `prepare` gives, and `save` it in a thread."""
+        """Wait for the previous save, snapshot what `prepare` gives, and `save` in a thread."""
         with self._turn:
             self.wait()
             with collector_paused():
@@ -60,7 +60,7 @@ class Background:
             wait([last])
 
     def finish(self) -> None:
-        """Wait for the save under way, and raise a failure that nobody has heard of."""
+        """Wait for the save under way, and raise its error if the program has not seen it."""
         last = self._last
         self.wait()
         if last and last.unheard:

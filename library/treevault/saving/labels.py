@@ -1,28 +1,13 @@
-"""The step, metrics, meta and tags of a save, as training loops have them at hand."""
+"""Checking the step, metrics, meta and tags of a save, which may be arrays or nested dicts."""
 
 import operator
 from collections.abc import Iterable, Mapping
-from typing import Any, TypedDict
+from typing import Any
 
 from treevault_schemas.errors import InvalidInput
 from treevault_schemas.runs.checkpoints import Checkpoint, Commit, as_ref
 from treevault_schemas.runs.refs import SAVE_DIGITS
 from treevault_schemas.tree.scalars import decode_meta, encode_meta
-
-
-class Labels(TypedDict, total=False):
-    step: Any
-    """A whole number, or a 0-d array of one. Left out, it is the run's highest plus one."""
-    metrics: Mapping[str, Any] | None
-    """Each metric is a number, or a 0-d array."""
-    meta: Mapping[str, Any] | None
-    tags: Iterable[str]
-    overwrite: bool
-    """Replace a step that exists with other content."""
-    force: bool
-    """Let `overwrite` replace a step that is tagged."""
-    parent: str | Checkpoint | None
-    """The ref of the checkpoint that this one was made from."""
 
 
 def commit_for(

@@ -1,4 +1,4 @@
-"""A process that lost a background save, and never heard of it, must not exit with status 0."""
+"""The future of a background save. If nobody asks for its error, the process exits with one."""
 
 import atexit
 import multiprocessing
@@ -13,12 +13,12 @@ from typing import Any
 from treevault_schemas.runs.checkpoints import Checkpoint
 
 _unheard: dict["Pending", None] = {}
-"""The saves that are under way, and those that failed without anyone asking."""
+"""The saves that are under way, and the failed saves whose errors nobody has seen."""
 _watched_children: set[int] = set()
 
 
 class Pending(Future[Checkpoint]):
-    """A background save. Asking for its result or its exception counts as hearing of a failure."""
+    """A background save. Its failure counts as seen once `result` or `exception` is called."""
 
     def __init__(self, run: str) -> None:
         super().__init__()
@@ -32,7 +32,7 @@ class Pending(Future[Checkpoint]):
 
     @property
     def unheard(self) -> bool:
-        """Tell whether this process began it, and it is under way or has failed unnoticed."""
+        """True if this process began the save, and the save is under way or failed unseen."""
         return self.pid == os.getpid() and self in _unheard
 
     def set_result(self, result: Checkpoint) -> None:

@@ -8,6 +8,7 @@ import torch
 
 import treevault
 from tests.library.ranks.threads import Threads
+from treevault.adapters.torch.group import StoreBoard
 from treevault.ranks import choice
 from treevault.ranks.claims import Claim
 from treevault.saving.snapshot import Snapshots
@@ -208,3 +209,12 @@ def test_all_ranks_may_save_after_rank_0_has_saved_alone(train):
         assert rank or vault.checkpoints("run")[2].tags == ("final",)
 
     assert train(program) == {0: 0, 1: 1, 2: 2}
+
+
+def test_a_rank_saves_alone_when_the_jobs_store_is_gone(train, monkeypatch):
+    def gone(*_):
+        raise treevault.Unavailable("gone")
+
+    for method in ("put", "put_new", "get"):
+        monkeypatch.setattr(StoreBoard, method, gone)
+    assert train(lambda vault, rank: rank and vault.save("run", 7)) == {0: 7}

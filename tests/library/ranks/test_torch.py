@@ -42,6 +42,7 @@ def four(url):
         "layouts",
         "own_state",
         "rank_0_alone",
+        "rank_0_alone_under_fsdp1_without_shards",
         "dcp_save",
         "a_rank_dies",
     )
@@ -202,6 +203,7 @@ def test_dcp_keeps_a_bytesio(local):
 
 def test_a_plain_tree_from_rank_0_waits_for_nobody(four):
     assert four["rank_0_alone"] == ["alone@0", 1, 2, 3]
+    assert four["rank_0_alone_under_fsdp1_without_shards"] == ["ddp@0", 1, 2, 3]
 
 
 def test_dcp_saves_on_4_ranks_and_loads_on_2_without_unpickling(four, two, saved):

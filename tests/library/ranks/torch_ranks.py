@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 import treevault
@@ -133,6 +133,13 @@ def one_cannot_save(location):
 
 def rank_0_alone(location):
     return dist.get_rank() or treevault.open(location).save("alone", {"w": torch.ones(2)}).ref
+
+
+def rank_0_alone_under_fsdp1_without_shards(location):
+    how = {"sharding_strategy": ShardingStrategy.NO_SHARD, "use_orig_params": True}
+    model = FullyShardedDataParallel(torch.nn.Linear(2, 2), device_id=torch.device("cpu"), **how)
+    state = [track(model), track(torch.optim.SGD(model.parameters()))]
+    return dist.get_rank() or treevault.open(location, rank_timeout=9).save("ddp", state).ref
 
 
 def a_rank_dies(location):

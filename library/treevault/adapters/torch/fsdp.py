@@ -24,7 +24,8 @@ def model_of(obj: Any) -> Any:
     if "torch.distributed.fsdp" not in sys.modules:
         return None
     if isinstance(obj, torch.nn.Module):
-        return obj if any(isinstance(child, _fsdp()) for child in obj.modules()) else None
+        wrappers = [child for child in obj.modules() if isinstance(child, _fsdp())]
+        return None if all(map(_only_replicates, wrappers)) else obj
     if not isinstance(obj, torch.optim.Optimizer):
         return None
     held = {id(parameter) for group in obj.param_groups for parameter in group["params"]}
@@ -96,6 +97,11 @@ def _optimizer_template(optimizer: Any, model: Any, saved: Tree) -> StateTemplat
         optimizer.load_state_dict(_fsdp().optim_state_dict_to_load(model, optimizer, filled))
 
     return StateTemplate({"state": state, "param_groups": AsSaved()}, load, faults, arrange)
+
+
+def _only_replicates(wrapper: Any) -> bool:
+    """Tell whether FSDP works as DDP does here, so that one rank may save without the others."""
+    return bool(wrapper.sharding_strategy.name == "NO_SHARD" and wrapper.world_size > 1)
 
 
 def _fsdp() -> Any:

@@ -1,4 +1,4 @@
-"""What a manifest in parts has besides: `layouts`, `digests` and `parts`.
+"""The members that only a manifest in parts has: `layouts`, `digests` and `parts`.
 
 A layout is a list of `[start, shape, part]`. For each part, `digests` has its digest and `parts`
 the chunks of its text.
@@ -36,7 +36,7 @@ class LayoutReader:
 
     def __init__(self, data: Json, limits: Limits) -> None:
         layouts, digests, texts = (data.get(name, []) for name in ("layouts", "digests", "parts"))
-        if not (_is_rows(layouts) and _is_rows(texts) and type(digests) is list):
+        if not (is_rows(layouts) and is_rows(texts) and type(digests) is list):
             raise InvalidInput("a manifest's layouts, digests and parts are lists")
         if len(digests) != len(texts):
             raise InvalidInput("a manifest has a digest for each of its parts")
@@ -63,12 +63,12 @@ class LayoutReader:
             raise InvalidInput("the arrays in a manifest's parts are numbered from 0, with no gap")
 
 
-def _is_rows(value: Json) -> bool:
+def is_rows(value: Json) -> bool:
     return type(value) is list and all(type(item) is list for item in value)
 
 
 def _decode_part(rows: Json, digest: Json) -> Part:
-    if not (type(digest) is str and _is_rows(rows) and all(rows)):
+    if not (type(digest) is str and is_rows(rows) and all(rows)):
         raise InvalidInput("a part has a digest, and the chunks of its text")
     text = tuple(map(decode_sized, rows))
     if any(chunk.size != CHUNK_SIZE for chunk in text[:-1]):
@@ -77,7 +77,7 @@ def _decode_part(rows: Json, digest: Json) -> Part:
 
 
 def _decode_layout(rows: Json, parts: int) -> Layout:
-    if not (_is_rows(rows) and all(len(row) == 3 for row in rows)) or not all(
+    if not (is_rows(rows) and all(len(row) == 3 for row in rows)) or not all(
         type(part) is int and 0 <= part < parts for _, _, part in rows
     ):
         raise InvalidInput("each shard of a layout is [start, shape, an index into parts]")

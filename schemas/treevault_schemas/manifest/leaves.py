@@ -13,7 +13,7 @@ from treevault_schemas.chunks.chunk import (
 )
 from treevault_schemas.errors import InvalidInput
 from treevault_schemas.manifest.files import file_form
-from treevault_schemas.manifest.layouts import LayoutReader
+from treevault_schemas.manifest.layouts import LayoutReader, is_rows
 from treevault_schemas.tree.arrays import (
     Array,
     Chunks,
@@ -28,6 +28,9 @@ from treevault_schemas.tree.scalars import Json, decode_scalar, is_text
 from treevault_schemas.tree.shards import check_cover
 from treevault_schemas.tree.types import Types, check_scalar
 
+_Axes = tuple[tuple[tuple[str, int], ...], tuple[tuple[str, ...], ...]]
+_SPEC = "a spec lists, for each axis of the array, names from the mesh"
+
 
 class Rows:
     """Turns rows into leaves, one after the other."""
@@ -39,6 +42,7 @@ class Rows:
         self.packs = [pack if pack == "" else check_pack(pack) for pack in data["packs"]]
         self.chunks, self.taken = data["chunks"], 0
         self.read: list[Tree] = []
+        self._axes: dict[str, _Axes] = {}
 
     def file(self, size: Json) -> Array:
         if not _is_index(size, 2**63):
@@ -115,27 +119,14 @@ class Rows:
     def _sharded(self, form: Form, data: Json) -> Sharded:
         data = data if type(data) is dict else {}
         mesh, spec, rows = data.get("mesh"), data.get("spec"), data.get("shards", [])
-        if not all(
-            type(part) is list and all(type(i) is list for i in part) for part in (mesh, spec, rows)
-        ):
-            raise InvalidInput("a sharded leaf has a mesh, a spec and shards, each a list of lists")
-        if not all(
-            len(axis) == 2
-            and type(axis[0]) is str
-            and is_text(axis[0])
-            and _is_index(axis[1], 2**63)
-            for axis in mesh
-        ):
-            raise InvalidInput("each axis of a mesh is [name, size]")
-        names = {name for name, _ in mesh}
-        if len(spec) > len(form.shape) or not all(
-            type(n) is str and n in names for axis in spec for n in axis
-        ):
-            raise InvalidInput("a spec lists, for each axis of the array, names from the mesh")
-        axes = tuple((name, size) for name, size in mesh), tuple(map(tuple, spec))
+        if (text := repr((mesh, spec))) not in self._axes:  # Many arrays have the same.
+            self._axes[text] = _decode_axes(mesh, spec)
+        axes = self._axes[text]
+        if len(axes[1]) > len(form.shape):
+            raise InvalidInput(_SPEC)
         if "layout" in data:
             return Sharded(self.layouts.shards(form, data["layout"], data.get("number")), *axes)
-        if not all(len(row) == 2 for row in rows):
+        if not (is_rows(rows) and all(len(row) == 2 for row in rows)):
             raise InvalidInput("a shard gives its start and its shape")
         boxes = [(decode_shape(row[0]), decode_shape(row[1])) for row in rows]
         if not self.partial:
@@ -169,6 +160,20 @@ def _small_chunks(rows: list[Json], packs: list[str]) -> dict[int, Chunk]:
         return {}
     fields = zip(hashes, sizes, map(packs.__getitem__, indexes), offsets, sizes, repeat(None))
     return dict(zip(numbers, map(tuple.__new__, repeat(Chunk), fields), strict=False))
+
+
+def _decode_axes(mesh: Json, spec: Json) -> _Axes:
+    if not (is_rows(mesh) and is_rows(spec)):
+        raise InvalidInput("a sharded leaf has a mesh, a spec and shards, each a list of lists")
+    if not all(
+        len(axis) == 2 and type(axis[0]) is str and is_text(axis[0]) and _is_index(axis[1], 2**63)
+        for axis in mesh
+    ):
+        raise InvalidInput("each axis of a mesh is [name, size]")
+    names = {name for name, _ in mesh}
+    if not all(type(name) is str and name in names for axis in spec for name in axis):
+        raise InvalidInput(_SPEC)
+    return tuple((name, size) for name, size in mesh), tuple(map(tuple, spec))
 
 
 def _is_index(value: Json, length: int) -> bool:

@@ -4,7 +4,7 @@ import time
 import uuid
 from datetime import UTC, datetime, timedelta
 
-from treevault_schemas.errors import Unavailable
+from treevault_schemas.errors import Forbidden
 from treevault_storage.backends import Backend
 from treevault_storage.layout import HOLDS
 
@@ -18,15 +18,26 @@ def now() -> int:
     return time.time_ns() // 1000
 
 
-def store_time(backend: Backend) -> int:
-    """Return the time that the store gives to a file which is written now."""
-    key = f"{HOLDS}/{uuid.uuid4().hex}.clock."  # If this process dies, it expires like any hold.
-    backend.touch(key)
-    stat = backend.stat(key)
-    backend.remove([key])
-    if stat is None:
-        raise Unavailable(f"{backend.location}/{key} vanished as soon as it was written")
-    return stat.modified
+class StoreClock:
+    """Asks a store for its time, by writing an empty file."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._undeleted: list[str] = []
+        """Files that a bucket would not let go. They are used again, so that they stay few."""
+
+    def now(self) -> int:
+        try:
+            key = self._undeleted.pop()
+        except IndexError:  # If this process dies, the file expires like any hold.
+            key = f"{HOLDS}/{uuid.uuid4().hex}.clock."
+        self._backend.touch(key)
+        stat = self._backend.stat(key)
+        try:
+            self._backend.remove([key])
+        except Forbidden:
+            self._undeleted.append(key)
+        return stat.modified if stat else self.now()  # gc took it while this process was paused.
 
 
 def as_datetime(moment: int) -> datetime:

@@ -184,7 +184,7 @@ class Repository(RunCalls):
                 self._housekeeping.release(hold)
 
     def news(self, run: str | None, after: int, wait: float = 0) -> News:
-        return wait_for_news(self, run, after, wait)
+        return wait_for_news(self, self._log, run, after, wait)
 
     def summary(self) -> Summary:
         state = self._log.refresh()

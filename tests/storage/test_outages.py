@@ -7,6 +7,7 @@ import pytest
 from tests.storage.places import delete, hashes_of, large, load, save
 from tests.storage.relay import Relay, refusal
 from treevault_schemas.errors import Forbidden, Unavailable
+from treevault_schemas.store import HOLD_SECONDS
 
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("new_place", ["s3"], indirect=True)]
 
@@ -41,7 +42,7 @@ def test_an_outage_of_s3_is_no_damage_and_loses_nothing(relay, new_place, reply,
     place.close()
 
 
-def test_with_deletes_denied_gc_says_so_and_saves_go_on(place, repository, monkeypatch):
+def test_with_deletes_denied_gc_says_so_and_saves_go_on(place, repository, monkeypatch, clock):
     def deny(backend, keys):
         raise Forbidden("AccessDenied")
 
@@ -51,6 +52,7 @@ def test_with_deletes_denied_gc_says_so_and_saves_go_on(place, repository, monke
         patch.setattr(type(place.files), "remove", deny)
         with pytest.raises(Forbidden):
             repository.gc()
-        save(repository, "r", A)
+        save(repository, "r", B), save(repository, "r", A, 0, overwrite=True)
+    clock.ahead += HOLD_SECONDS + 10  # The saves could not remove their holds.
     repository.gc()
     assert (load(repository, "r"), place.large_chunks()) == (A, hashes_of(A))

@@ -74,7 +74,7 @@ class Log:
 
     def __init__(self, backend: Backend, origin: Origin, timeout: float) -> None:
         self.backend, self._origin, self._timeout = backend, origin, timeout
-        self.closed = False
+        self.closed, self._clock = False, clock.StoreClock(backend)
         self.state = origin.find()
         """The newest state that is known to be part of the history."""
         self._queues: dict[int, tuple[threading.RLock, deque[_Job]]] = {}
@@ -130,7 +130,7 @@ class Log:
                     raise
 
     def store_time(self) -> int:
-        return self.with_reserve(partial(clock.store_time, self.backend), Need.FREEING)
+        return self.with_reserve(self._clock.now, Need.FREEING)
 
     def sync(self) -> None:
         """Make durable the entries that were read, since their writer may have died too soon."""

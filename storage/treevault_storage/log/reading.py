@@ -6,16 +6,20 @@ written counts only once a later listing shows no snapshot above it.
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from operator import call
 from typing import Any, NamedTuple
 
-from treevault_schemas.errors import RepositoryError
+from treevault_schemas.errors import RepositoryError, Unreadable
 from treevault_storage.backends import Backend
 from treevault_storage.backends.parallel import ask_each
 from treevault_storage.layout import LOG, Marker, number_in, our_keys
 from treevault_storage.log.entries import Entry, Head, entry_key, read_entry, spare_keys
 from treevault_storage.log.state import State
+
+_SEAL_BYTES = 24
+"""This much of a frame's start holds its hash."""
 
 
 class BrokenLog(RepositoryError):
@@ -85,9 +89,11 @@ def read_entries(state: State, first: int, last: int) -> list[Entry | None]:
 
 def check_last_entry(state: State) -> None:
     """Raise if the state's entry was swapped for another, as when a backup is put back and used."""
-    found = state.backend.get(entry_key(state.marker.log, state.number))
-    if state.last and found and not found.startswith(state.last.frame):
-        _same_history(state, read_log(state.backend, state.marker))
+    key, start = entry_key(state.marker.log, state.number), memoryview(bytearray(_SEAL_BYTES))
+    with suppress(Unreadable):
+        is_there = state.backend.read_into(key, 0, start)
+        if state.last and is_there and not state.last.frame.startswith(start):
+            _same_history(state, read_log(state.backend, state.marker))
 
 
 def _read_listed(state: State, listed: Listed) -> State:

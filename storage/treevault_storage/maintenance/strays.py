@@ -5,11 +5,12 @@ removed. A stray that nothing explains may belong to a checkpoint whose entry wa
 saved in another copy of the vault, so it is kept, and `verify` names it.
 """
 
+import re
 from collections.abc import Callable, Collection
 from functools import partial
 
 from treevault_schemas.store import HOLD_SECONDS
-from treevault_storage.backends.directory import RESERVE, SCRATCH
+from treevault_storage.backends.directory import SCRATCH
 from treevault_storage.clock import SECOND
 from treevault_storage.layout import PACK_FOLDERS, PACKS, our_keys, pack_in, writer_of
 from treevault_storage.log import receipts
@@ -18,6 +19,8 @@ from treevault_storage.log.records import Records
 from treevault_storage.packs import holds
 from treevault_storage.packs.integrity import ABANDONED, DEAD
 from treevault_storage.packs.usage import get_pack
+
+_TEMPORARY = re.compile(rf"{SCRATCH}/[0-9a-f]{{32}}")
 
 
 def give_up_strays(log: Log, now: Callable[[], int], thorough: bool) -> list[str]:
@@ -54,7 +57,7 @@ def unexplained(log: Log) -> list[str]:
 def remove_temporary_files(log: Log, now: Callable[[], int]) -> None:
     """Remove what killed processes have left in a directory's folder for temporary files."""
     if not log.backend.remote:
-        files = [item for item in log.backend.listing(SCRATCH).items() if item[0] not in RESERVE]
+        files = [item for item in log.backend.listing(SCRATCH).items() if _TEMPORARY.match(item[0])]
         log.backend.remove(
             [k for k, stat in files if stat.modified < now() - HOLD_SECONDS * SECOND]
         )

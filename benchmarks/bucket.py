@@ -1,4 +1,4 @@
-"""A vault on a bucket: SeaweedFS, made to seem as far away as a cloud's store."""
+"""A vault on a bucket: a store in memory, made to seem as far away as a cloud's."""
 
 import os
 import re
@@ -16,10 +16,10 @@ from unittest import mock
 import numpy as np
 
 import treevault
+from benchmarks import light_store
 from benchmarks.link import Direction, Link
 from benchmarks.measure import Report, interleaved, ratio, seconds
 from benchmarks.revisions import Revision
-from tests.storage.services import MEMORY, Seaweed
 
 DELAY = 0.030
 CONNECTION_SPEED = 80e6
@@ -63,20 +63,23 @@ class Distance(Link):
 
 
 @contextmanager
-def distant_store() -> Iterator[tuple[Seaweed, Distance]]:
+def distant_store() -> Iterator[Distance]:
     """Start the store, and set the environment that leads to it through the link."""
-    store = Seaweed()
-    store.parent = MEMORY  # The link is to be the limit, and not this machine's disk.
-    with store, Distance(store.port) as link:
+    with light_store.serving() as port, Distance(port) as link:
         settings = {"AWS_ENDPOINT_URL": link.url, "RUNAI_STREAMER_S3_USE_VIRTUAL_ADDRESSING": "0"}
-        with mock.patch.dict(os.environ, store.environment | settings):
-            yield store, link
+        with mock.patch.dict(os.environ, light_store.ENVIRONMENT | settings):
+            os.environ.pop("AWS_ENDPOINT_URL_S3", None)  # It would lead to another store.
+            yield link
+
+
+def _new_place() -> str:
+    return f"s3://vaults/{uuid.uuid4().hex}"
 
 
 def bucket(report: Report, folder: Path, rounds: int, share: float = 2) -> None:
     """`share` is the multiple of GPT-2's 498 MB to measure with."""
-    with distant_store() as (store, _), closing(Revision(None, folder)) as process:
-        places = {name: store.location() for name in (OURS, DCP, STREAMER)}
+    with distant_store(), closing(Revision(None, folder)) as process:
+        places = {name: _new_place() for name in (OURS, DCP, STREAMER)}
         trials = {
             call: {name: partial(process.call, call, name, places[name], share) for name in names}
             for call, names in [(_save, [OURS, DCP]), (_load, places)]
@@ -148,8 +151,8 @@ def commits(report: Report, folder: Path, rounds: int, writers: int = 64) -> Non
         together.wait()
         return seconds(partial(vault.save, uuid.uuid4().hex, tree()), collect=False)
 
-    with distant_store() as (store, link), ExitStack() as exits:
-        place = store.location()
+    with distant_store() as link, ExitStack() as exits:
+        place = _new_place()
         trainer, worker = (exits.enter_context(treevault.open(place)) for _ in range(2))
         trainer.save("run", tree()), worker.load("run")
         calls = {"save": lambda: trainer.save("run", tree()), "load": lambda: worker.load("run")}

@@ -23,7 +23,7 @@ _OURS = {
     PACKS: re.compile(r"packs/[0-9a-f]{48}"),
     REPACKED: re.compile(rf"repacked/({PACK_ID.pattern})-{_ID}"),
     BLOBS: re.compile(r"blobs/([0-9a-f]{2})/\1[0-9a-f]{62}"),
-    DAMAGED: re.compile(r"damaged/[-.0-9a-z]+\.(json|entry|snapshot)"),
+    DAMAGED: re.compile(rf"damaged/([-.0-9a-z]+\.json|{_ID}/.+)"),
 }
 FOLDERS = tuple(_OURS)
 

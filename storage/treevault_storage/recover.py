@@ -2,26 +2,30 @@
 
 import os
 import uuid
-from contextlib import suppress
 from dataclasses import astuple, dataclass
+from functools import partial
 
 from treevault_schemas.errors import RepositoryError
 from treevault_storage.backends import Backend, open_backend
+from treevault_storage.backends.parallel import ask_each
 from treevault_storage.layout import (
     DAMAGED,
     FORMAT,
     LOG,
     MARKER,
     PACK_FOLDERS,
+    SNAPSHOTS,
+    SPARES,
     Marker,
     number_in,
     our_keys,
     read_marker,
 )
 from treevault_storage.log.commit import Log
-from treevault_storage.log.entries import Entry, Head, entry_key, snapshot_key, spare_keys
-from treevault_storage.log.reading import BrokenLog, list_log, read_entries, read_log
+from treevault_storage.log.entries import Entry, Head, entry_key, read_entry
+from treevault_storage.log.reading import BrokenLog, read_log
 from treevault_storage.log.records import Records
+from treevault_storage.log.snapshots import PieceGone, Snapshot
 from treevault_storage.log.state import State
 from treevault_storage.maintenance import compaction
 from treevault_storage.maintenance.log_check import LOST, check_log
@@ -43,7 +47,7 @@ class Recovered:
     tags: int
     types: int
     damaged: int
-    """The files of the log that could not be used. Their changes are lost."""
+    """The entries of the log that could not be used. Their changes are lost."""
     unexplained: int = 0
     """The packs that no entry explains. They are kept, and `verify` names them."""
 
@@ -60,13 +64,15 @@ def recover(location: str | os.PathLike[str]) -> Recovered:
         marker = read_marker(backend) or marker
     damaged = 0
     try:
-        read_log(backend, marker)
-    except BrokenLog:
+        snapshot = read_log(backend, marker).snapshot
+        for piece in snapshot.pieces:
+            snapshot.get(piece.first)
+    except (BrokenLog, PieceGone):
         damaged = _restart_log(backend, marker)
     log = Log(backend, Opener(Packs(backend)), _TIMEOUT)
     damaged += log.change(_accept_losses)
-    check_log(log)
     compaction.trim(log)
+    check_log(log)
     compaction.write_spare(log)
 
     def count(records: Records) -> tuple[int, int, int, int]:
@@ -83,7 +89,7 @@ def recover(location: str | os.PathLike[str]) -> Recovered:
 
 
 def _write_marker(backend: Backend) -> Marker:
-    keys, id = our_keys(backend, LOG), uuid.uuid4().hex
+    keys, id = our_keys(backend, LOG) or our_keys(backend, SPARES), uuid.uuid4().hex
     used = {key.split("/")[1] for key in keys if number_in(key) > 1}
     if len(used) > 1:
         raise RepositoryError(
@@ -101,29 +107,49 @@ def _write_marker(backend: Backend) -> Marker:
     return read_marker(backend) or marker
 
 
-def _restart_log(backend: Backend, marker: Marker) -> int:
-    """Put a snapshot of the log's sound beginning after its end. Returns the files set aside."""
-    state = State.without_entries(backend, marker, {}, Head())
-    listed, spares = list_log(backend, marker.log), spare_keys(backend, marker.log)
-    first = listed.snapshot or min(listed.numbers, default=1)
-    last = max([first, *listed.numbers, *map(number_in, spares)])
-    sound: list[Entry] = []
-    for entry in read_entries(state, first, last):
-        if entry is None or (entry.previous != sound[-1].hash if sound else entry.pieces is None):
+def _restart_log(backend: Backend, old: Marker) -> int:
+    """Start a new log from what the old one proves. Returns the number of entries that are lost.
+
+    Nothing of the old log is destroyed. Its files and its marker move to `damaged/<its name>/`.
+    """
+    files = [key for f in (LOG, SNAPSHOTS, SPARES) for key in our_keys(backend, f"{f}/{old.log}")]
+    numbers = {number_in(key) for key in files if not key.startswith(SNAPSHOTS)}
+    state, last = _proven_state(backend, old, numbers, set(files)), max(numbers, default=1)
+    new = old._replace(log=uuid.uuid4().hex)
+    pieces = state.snapshot.pieces
+    copies = Snapshot(backend, new.log, 0, pieces)
+    for piece in pieces:
+        frame = next(filter(None, map(state.snapshot.read_file, state.snapshot.files(piece))), None)
+        if frame is None:
+            raise state.snapshot.gone(piece)
+        for key in copies.files(piece):
+            copies.write_file(key, frame.data)
+    entry = Entry.make(last + 1, "", state.head, state.tail, pieces)
+    backend.add(entry_key(new.log, entry.number), 2 * entry.frame)
+    for key in (MARKER, *files):
+        backend.add(f"{DAMAGED}/{old.log}/{key}", backend.get(key) or b"")
+    backend.replace(MARKER, new.encode())
+    backend.remove(files)
+    return last - state.number
+
+
+def _proven_state(backend: Backend, marker: Marker, numbers: set[int], files: set[str]) -> State:
+    """Find the newest snapshot whose pieces exist, and apply the entries that follow from it."""
+    empty = State.without_entries(backend, marker, {}, Head())
+    wanted = sorted(numbers | {number - 1 for number in numbers})  # A file has two entries.
+    entries = ask_each(partial(read_entry, backend, marker.log), wanted, backend.remote)
+    snapshots = [entry for entry in entries.values() if entry and entry.pieces is not None]
+    whole = [
+        entry
+        for entry in snapshots
+        if all(files.intersection(empty.snapshot.files(piece)) for piece in entry.pieces or ())
+    ]
+    sound = (whole or snapshots)[-1:]
+    while sound and (later := entries.get(sound[-1].number + 1)):
+        if later.previous != sound[-1].hash:
             break
-        sound.append(entry)
-    state = state.after(sound)
-    unused = [k for k in our_keys(backend, f"{LOG}/{marker.log}") if number_in(k) > state.number]
-    unused += [key for key in spares if state.hash_of_entry(number_in(key)) != key[-16:]]
-    for key in unused:
-        with suppress(RepositoryError):
-            name = f"{number_in(key):012}-{uuid.uuid4().hex[:8]}.entry"
-            backend.add(f"{DAMAGED}/{name}", backend.get(key) or b"")
-    entry = Entry.make(last + 1, "", state.head, {}, state.snapshot.write_changed(state.tail))
-    backend.add(entry_key(marker.log, entry.number), 2 * entry.frame)
-    backend.add(snapshot_key(marker.log, entry.number), entry.frame)
-    backend.remove(spares)
-    return len(unused) or int(not sound)
+        sound.append(later)
+    return empty.after(sound)
 
 
 def _accept_losses(records: Records) -> int:

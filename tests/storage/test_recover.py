@@ -99,7 +99,7 @@ def test_a_lost_end_is_reported_and_its_packs_are_kept(place, repository, spares
     if spares:
         with pytest.raises(RepositoryError, match=r"ends at entry 2.*treevault recover"):
             place.open()
-    assert recover(place.location) == Recovered(1, 1, 0, 0, int(spares), 4)
+    assert recover(place.location) == Recovered(1, 1, 0, 0, 3 * spares, 4)
     clock.ahead += 30 * 86400
     save(repository := place.open(), "s", A), repository.gc()
     assert set(packs) <= set(place.packs()) and load(repository, "r") == A
@@ -114,7 +114,7 @@ def test_a_lost_end_that_wrote_no_pack_is_reported_too(place, repository):
     place.files.remove(place.entries()[-2:])
     with pytest.raises(RepositoryError, match="had reached entry 4"):
         place.open()
-    assert recover(place.location).damaged == 1
+    assert recover(place.location).damaged == 2
     assert not place.open().verify().ok
 
 
@@ -212,3 +212,33 @@ def test_there_is_nothing_to_recover_where_there_is_no_repository(tmp_path):
     with pytest.raises(RepositoryError, match="no repository"):
         recover(tmp_path)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("older_log", [False, True])
+def test_without_the_logs_folder_the_last_snapshot_comes_back(directory, tmp_path, older_log):
+    save(repository := directory.open(), "r", A), snapshot(repository)
+    older = directory.copy_to(tmp_path / "older")
+    save(repository, "r", B), snapshot(repository)
+    repository.tag(Ref("r"), "one"), repository.tag(Ref("r"), "two")
+    directory.close()
+    shutil.rmtree(Path(directory.location, LOG))
+    if older_log:
+        shutil.copytree(Path(older.location, LOG), Path(directory.location, LOG))
+    snapshots._pieces.clear()
+    assert recover(directory.location) == Recovered(1, 2, 0, 0, 2)
+    assert load(directory.open(), "r") == B
+
+
+def test_a_recovery_can_be_undone_when_the_missing_files_turn_up(directory, tmp_path):
+    before = fill(directory.open())
+    directory.close()
+    for folder in (LOG, SPARES):
+        Path(directory.location, folder).rename(tmp_path / folder)
+    assert recover(directory.location).checkpoints == 0
+    (repository := directory.open()).gc()
+    repository.close()
+    (set_aside,) = Path(directory.location, DAMAGED).iterdir()
+    shutil.copytree(set_aside, directory.location, dirs_exist_ok=True)
+    shutil.copytree(tmp_path / LOG, Path(directory.location, LOG), dirs_exist_ok=True)
+    snapshots._pieces.clear()
+    assert all_said_by(directory.open()) == before

@@ -91,7 +91,7 @@ def recover(*, vault: Location, json: AsJson = False) -> None:
     counts = (found.checkpoints, "checkpoint"), (found.runs, "run"), (found.tags, "tag")
     say("Recovered " + ", ".join(display.counted(*count) for count in counts))
     if found.damaged:
-        say(f"Could not use {display.counted(found.damaged, 'file')} of the log", "red")
+        say(f"Could not use {display.counted(found.damaged, 'change')} in the log", "red")
     if found.unexplained:
         kept = display.counted(found.unexplained, "pack")
         say(f"Kept {kept} that no entry explains; `treevault verify` names them", "red")

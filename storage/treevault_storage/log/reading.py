@@ -138,6 +138,6 @@ def _mixed(state: State, number: int) -> BrokenLog:
 
 def _broken(state: State, fault: str) -> BrokenLog:
     return BrokenLog(
-        f"the log of {state.backend.location} {fault}. Restore the folder {LOG}/ from a backup, or "
-        "run `treevault recover` to go on with what is left; that removes no pack"
+        f"the log of {state.backend.location} {fault}. Put the missing files back in {LOG}/, or "
+        "run `treevault recover` to go on with what is left; that destroys nothing"
     )

@@ -67,6 +67,12 @@ class Snapshot:
                     return frame
         return None
 
+    def gone(self, piece: Piece) -> PieceGone:
+        return PieceGone(
+            f"both copies of {self._backend.location}/{self.files(piece)[0][:-2]} are gone, damaged "
+            "or unreadable; restore one of them from a backup"
+        )
+
     def write_changed(self, changes: Changes) -> list[Piece]:
         """Write the pieces that these changes touch anew. Returns all pieces of the result."""
         pieces, files = [], dict[str, bytes]()
@@ -124,13 +130,10 @@ class Snapshot:
         piece = self.pieces[place]
         if frame := _pieces.get(piece.name):
             return frame
-        for key in (files := self.files(piece)):
+        for key in self.files(piece):
             if frame := self.read_file(key):
                 return _pieces.put(piece.name, frame._replace(data=b""))
-        raise PieceGone(
-            f"both copies of {self._backend.location}/{files[0][:-2]} are gone, damaged or "
-            "unreadable; restore one of them from a backup"
-        )
+        raise self.gone(piece)
 
 
 def _size(records: Sequence[Record]) -> int:

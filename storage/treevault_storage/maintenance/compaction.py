@@ -62,13 +62,20 @@ def trim(log: Log) -> None:
 
 
 def write_spare(log: Log) -> None:
-    """Keep a copy of the newest entry apart from the log, by which a lost end is noticed."""
+    """Keep copies of the newest entry and the newest snapshot entry apart from the log.
+
+    The first shows when the log has lost its end, and the second outlasts the loss of its folder.
+    """
     state, backend = log.state, log.backend
     if state.last is None:
         return
-    older = spare_keys(backend, state.marker.log)
+    older, name = spare_keys(backend, state.marker.log), state.marker.log
     if all(number_in(key) < state.number for key in older):
-        log.sync()  # A power cut must not leave the spare ahead of the log.
-        backend.add(spare_key(state.marker.log, state.number, state.hash), state.last.frame)
+        log.sync()  # A power cut must not leave a spare ahead of the log.
+        for number in sorted({state.snapshot.number, state.number} - set(map(number_in, older))):
+            entry = read_entry(backend, name, number)
+            if entry and entry.hash == state.hash_of_entry(number):
+                backend.add(spare_key(name, number, entry.hash), entry.frame)
         # A spare from another history stays, for the next reader to find.
-        backend.remove([k for k in older if state.hash_of_entry(number_in(k)) in (None, k[-16:])])
+        ours = (key for key in older if state.hash_of_entry(number_in(key)) in (None, key[-16:]))
+        backend.remove([key for key in ours if number_in(key) != state.snapshot.number])

@@ -36,13 +36,13 @@ def check_log(log: Log) -> list[str]:
     if strays := unexplained(log):
         problems.append(
             f"no entry of the log explains {_some(strays)}. The log may have lost its end, or the "
-            f"files of two copies were mixed. gc keeps these packs: restore {LOG}/ from a backup, "
+            f"files of two copies were mixed. gc keeps these packs: put the log's files back, "
             "or remove them to give them up"
         )
     if set_aside := our_keys(backend, DAMAGED):
         problems.append(
-            f"a recovery could not use {len(set_aside)} of the repository's files and moved them "
-            f"to {DAMAGED}/; remove that folder once you have given them up"
+            f"a recovery replaced a broken log, and moved {len(set_aside)} files to {DAMAGED}/; "
+            "remove that folder once you have accepted the result"
         )
     return problems
 

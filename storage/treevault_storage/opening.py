@@ -6,7 +6,7 @@ Either can be read, and that changes no file. The first change makes or upgrades
 import uuid
 from typing import TYPE_CHECKING
 
-from treevault_schemas.errors import RepositoryError, Unavailable
+from treevault_schemas.errors import RepositoryError, StorageFull, Unavailable
 from treevault_storage.backends import Backend
 from treevault_storage.layout import (
     FORMAT,
@@ -77,6 +77,12 @@ class Opener:
 
                 try:
                     upgrade.upgrade(backend, marker)
+                except StorageFull as error:
+                    raise StorageFull(
+                        f"{backend.location} has format {marker.format}, and its first change "
+                        f"needs room for the upgrade ({error.__cause__}); free a few MB, or "
+                        "delete checkpoints with the release that wrote it"
+                    ) from error
                 except BrokenLog:
                     if read_marker(backend) == marker:
                         raise

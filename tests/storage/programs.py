@@ -130,6 +130,24 @@ def out_of_inodes(location):
     assert repository.verify().ok
 
 
+def inodes_taken_by_another_program(location):
+    def take_inodes():
+        with suppress(OSError):
+            while True:
+                open(f"{location}/theirs-{os.urandom(8).hex()}", "x").close()
+
+    with Repository(location) as repository:
+        for step in range(12):
+            save(repository, "r", {"w": large(step)})
+    for step in range(11):
+        take_inodes()
+        with Repository(location) as repository:
+            delete(repository, f"r@{step}")
+            take_inodes()
+            assert repository.gc().blobs == 2
+    assert load(Repository(location), "r") == {"w": large(11)}
+
+
 def trash_makes_room(location):
     """Of 8 MB, four deletions of 1.5 MB each are in the trash."""
     with treevault.open(location) as vault:

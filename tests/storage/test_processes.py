@@ -72,6 +72,12 @@ def test_deleting_frees_inodes_again_and_again(tmp_path):
     with_mount("-t tmpfs -o size=8m,nr_inodes=90 small", tmp_path, "out_of_inodes")
 
 
+def test_deleting_works_again_and_again_though_another_program_takes_each_inode(tmp_path):
+    with_mount(
+        "-t tmpfs -o size=8m,nr_inodes=200 small", tmp_path, "inodes_taken_by_another_program"
+    )
+
+
 def test_a_full_disk_purges_the_oldest_deletions_and_only_for_a_save_that_then_fits(tmp_path):
     with_mount("-t tmpfs -o size=8m small", tmp_path, "trash_makes_room")
 

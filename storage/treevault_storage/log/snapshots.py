@@ -69,8 +69,8 @@ class Snapshot:
 
     def gone(self, piece: Piece) -> PieceGone:
         return PieceGone(
-            f"both copies of {self._backend.location}/{self.files(piece)[0][:-2]} are gone, damaged "
-            "or unreadable; restore one of them from a backup"
+            f"both copies of {self._backend.location}/{self.files(piece)[0][:-2]} are gone, "
+            "damaged or unreadable; restore one of them from a backup"
         )
 
     def write_changed(self, changes: Changes) -> list[Piece]:

@@ -34,8 +34,8 @@ def snapshot(log: Log) -> None:
                 records.changes.setdefault(key, value)
 
     try:
-        pieces = base.snapshot.write_changed(base.tail)
-        log.change(switch, Need.FREEING)
+        pieces = log.with_reserve(lambda: base.snapshot.write_changed(base.tail), Need.GC)
+        log.change(switch, Need.GC)
     except PieceGone:
         if log.refresh().snapshot.number == base.snapshot.number:
             raise
@@ -52,9 +52,7 @@ def trim(log: Log) -> None:
         return  # A newer snapshot has replaced this one already.
     log.sync()
     # This file goes first: it tells writers and readers that earlier names no longer count.
-    log.with_reserve(
-        lambda: backend.add(snapshot_key(name, entry.number), entry.frame), Need.FREEING
-    )
+    log.with_reserve(lambda: backend.add(snapshot_key(name, entry.number), entry.frame), Need.GC)
     log.sync()
     needed = {key for piece in current.pieces for key in current.files(piece)}
     files = our_keys(backend, f"{LOG}/{name}") + our_keys(backend, f"{SNAPSHOTS}/{name}")

@@ -139,17 +139,30 @@ class Housekeeping:
             gc.count_uses(log)
         collected = gc.collect(log, self._packs, now, thorough)
         self._backend.remove(over)
-        with suppress(StorageFull):
-            if old_receipts:
-                log.change(lambda records: receipts.remove(records, old_receipts))
-            state = log.state
-            is_long = state.number - state.snapshot.number > _FEW_ENTRIES
-            if compaction.is_due(state) or (compact and (is_long or state.tail_files > 64 * KiB)):
-                gc.count_uses(log)
-                strays.remove_temporary_files(log, now)
-                compaction.snapshot(log)
-            self.fill_reserve()
+        try:
+            with suppress(StorageFull):
+                if old_receipts:
+                    log.change(lambda records: receipts.remove(records, old_receipts))
+                if compaction.is_due(log.state) or (compact and self._is_worth_compacting()):
+                    gc.count_uses(log)
+                    strays.remove_temporary_files(log, now)
+                    compaction.snapshot(log)
+        finally:
+            self._refill()
         return collected
+
+    def _is_worth_compacting(self) -> bool:
+        state = self._log.state
+        entries = state.number - state.snapshot.number
+        # Out of inodes, the entries of a deletion take more files than its packs give back.
+        is_short = entries > 2 and not self._refill()
+        return is_short or entries > _FEW_ENTRIES or state.tail_files > 64 * KiB
+
+    def _refill(self) -> bool:
+        with suppress(StorageFull):
+            self.fill_reserve()
+            return True
+        return False
 
     def _try(self, work: Callable[[], object]) -> None:
         try:

@@ -30,11 +30,11 @@ paths of the policy's `thin` that have been applied to the entry.
 
 UNCOUNTED = "gc/run/"
 """Marks a run whose stored bytes gc has to count again."""
-_SUBTOTAL_EVERY = 64
+_SUBTOTAL_EVERY = 16
 _MAX_RUN_META = 64 * KiB
 _DERIVED = ("run", "tags", "warnings", "ancestor_ids", "thinned", *Checkpoint.computed)
 _OF_LATEST = ("step", "sequence", "created", "metrics", "manifest", "descent")
-_NO_TOTALS: Json = {"count": 0, "nbytes": 0, "highest": None, "latest": None, "subtotal": None}
+_NO_TOTALS: Json = {"count": 0, "nbytes": 0, "highest": None, "latest": None}
 
 
 def entry_of(checkpoint: Checkpoint, manifest: str) -> Entry:
@@ -197,8 +197,8 @@ class RunState:
         self._drop_subtotals(entry["step"])
         self.records.put(step_key(self.id, entry["step"]), entry)
         self._tally(entry)
-        if not self._needs_scan and (subtotal := self._next_subtotal(entry["step"])):
-            self.records.put(*subtotal)
+        if not self._needs_scan and entry["step"] == self.highest and self._is_subtotal_due():
+            self._add_subtotal(self._totals())
 
     def remove(self, entry: Entry) -> None:
         """Take a checkpoint out. The caller sees to its tags and its manifest's count."""
@@ -241,12 +241,14 @@ class RunState:
         subtotal = self.subtotal
         totals = _NO_TOTALS if subtotal is None else self.records.get(self._subtotal_key(subtotal))
         vars(self).update(totals, best=decode_meta(totals.get("best", {})), subtotal=subtotal)
-        subtotals = []
+        due = []
         for entry in self.entries(after=subtotal):
             self._tally(entry)
-            subtotals.append(self._next_subtotal(entry["step"]))
-        for key, value in filter(None, subtotals):
-            self.records.put(key, value)
+            due += [self._totals()] if self._is_subtotal_due() else []
+        # Retention may undo them all at the next save, so only a few are written: ever more
+        # towards the end, where removals are likeliest.
+        for power in reversed(range(len(due).bit_length())):
+            self._add_subtotal(due[-(2**power)])
         self._needs_scan = False
 
     def recount(self) -> None:
@@ -289,13 +291,18 @@ class RunState:
                     contender = [rank, sequence, step]
                     modes[mode] = min(modes.get(mode, contender), contender)
 
-    def _next_subtotal(self, step: int) -> tuple[str, Json] | None:
-        """Return the record of a subtotal up to this step, if one is due. It names the last."""
-        if step != self.highest or self.count % _SUBTOTAL_EVERY:
-            return None
-        totals = {name: getattr(self, name) for name in _NO_TOTALS}
-        self.subtotal = step
-        return self._subtotal_key(step), totals | {"best": encode_meta(self.best)}
+    def _is_subtotal_due(self) -> bool:
+        return self.count % _SUBTOTAL_EVERY == 0
+
+    def _totals(self) -> Json:
+        return {name: getattr(self, name) for name in _NO_TOTALS} | {"best": encode_meta(self.best)}
+
+    def _add_subtotal(self, totals: Json) -> None:
+        """Record the totals up to their highest step. Each subtotal names the one before it."""
+        self.records.put(
+            self._subtotal_key(totals["highest"]), totals | {"subtotal": self.subtotal}
+        )
+        self.subtotal = totals["highest"]
 
     def _drop_subtotals(self, step: int) -> None:
         """Remove the subtotals that a change at this step makes wrong."""

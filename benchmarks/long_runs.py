@@ -59,8 +59,9 @@ def _filled(folder: Path, count: int) -> treevault.Vault:
             commit = Commit("run", step, {"loss": 1 / step}, {"lr": 0.1})
             saving.save(change, commit, saving.Staged(manifest, 0, frozenset()))
 
-    vault = treevault.open(folder)
-    vault.save("run", {"w": 1}, step=0, metrics={"loss": 2})
-    for start in range(1, count, 5000):
-        vault.store._change(fill, range(start, min(start + 5000, count)))
-    return vault
+    with treevault.open(folder) as vault:
+        vault.save("run", {"w": 1}, step=0, metrics={"loss": 2})
+        for start in range(1, count, 5000):
+            vault.store._change(fill, range(start, min(start + 5000, count)))
+        vault.gc()  # This writes the snapshot that so many single saves would have led to.
+    return treevault.open(folder)

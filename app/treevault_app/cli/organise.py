@@ -100,7 +100,10 @@ def retention(
         return print_json({"retention": asdict(policy), "removed": gone, "dry_run": dry_run})
     say(f"{run} {'would keep' if dry_run else 'keeps'} {display.rules(policy)}")
     for checkpoint in removed:
-        say(f"{'Would delete' if dry_run else 'Deleted'} {checkpoint.ref}")
+        if checkpoint.warnings:
+            say(f"{checkpoint.ref} {'would be' if dry_run else 'was'} {checkpoint.warnings[0]}")
+        else:
+            say(f"{'Would delete' if dry_run else 'Deleted'} {checkpoint.ref}")
     if removed and not dry_run:
         say("They are in the trash for seven days; `treevault undelete` brings them back", "dim")
 

@@ -187,5 +187,5 @@ def _mentioning_thinning(reader: Reader) -> Iterator[None]:
         if not (paths := ", ".join(reader.checkpoint.thinned)):
             raise
         cause = f"retention has thinned {reader.checkpoint.ref} of {paths}"
-        advice = "to resume with that, use one of the newest checkpoints or a tagged one"
+        advice = "resume from a checkpoint that was not thinned"
         raise type(error)(f"{error}\n{cause}; {advice}", path=error.path) from error

@@ -62,6 +62,7 @@ class Copy:
         self.failures: dict[str, TreevaultError] = {}
         self._copied: dict[str, Checkpoint] = {}
         self._damaged: set[str] = set()
+        self._run_ids: dict[str, str] = {}
 
     def carry_out(self, refs: Sequence[Ref] | None) -> list[Checkpoint]:
         """Copy these checkpoints, or all. Returns them as the destination has them."""
@@ -145,6 +146,12 @@ class Copy:
         ):
             return writer.commit(_commit(replace(wanted, tags=()), present), reader.content)
 
+    def as_copy(self, original: Checkpoint) -> Checkpoint:
+        """Record where the checkpoint comes from, which alone decides who may replace the copy."""
+        if original.run not in self._run_ids:
+            self._run_ids[original.run] = self.source.run(original.run).id
+        return replace(original, source=self.source_id, source_run=self._run_ids[original.run])
+
     def as_archived(self, original: Checkpoint, present: Checkpoint) -> Checkpoint:
         """Leave each side's thinning to that side, so that an archive stays whole."""
         is_same_save = original.pinned == present.pinned and self.may_replace(present)
@@ -165,7 +172,7 @@ class Copy:
 
         # A checkpoint that did not come from this source keeps its place and its labels.
         is_copy = present.source == self.source_id
-        base = replace(original, source=self.source_id) if is_copy else present
+        base = self.as_copy(original) if is_copy else present
         return replace(base, metrics=labels("metrics"), meta=labels("meta"))
 
     def may_replace(self, present: object) -> bool:
@@ -173,6 +180,12 @@ class Copy:
         if not isinstance(present, Checkpoint):
             return present is None
         return present.source == self.source_id
+
+    def is_of_same_run(self, original: Checkpoint, present: Checkpoint) -> bool:
+        # A copy that was stored in format 2 does not say which run it came from.
+        return (
+            present.source_run in (None, original.source_run) or present.pinned == original.pinned
+        )
 
     def tags_to_set(self, original: Checkpoint, tags: Iterable[str]) -> tuple[str, ...]:
         """When restoring from a backup, leave out the tags that the vault has moved since."""
@@ -208,7 +221,7 @@ class Copy:
             self.failures[what] = error
 
     def _commit_for(self, reader: Reader, present: Checkpoint | None) -> Commit:
-        original = replace(reader.checkpoint, source=self.source_id)
+        original = self.as_copy(reader.checkpoint)
         if present is None:
             return _commit(original)
         is_same = present.id == original.id
@@ -221,6 +234,11 @@ class Copy:
             raise Conflict(
                 "the destination has another checkpoint there, which it did not get from this "
                 "source; delete that checkpoint, rename its run, or mirror"
+            )
+        if not self.is_of_same_run(original, present):
+            raise Conflict(
+                "the destination has this step from an earlier run of that name; rename that run "
+                "in the destination to keep both, or mirror"
             )
         # An overwrite leaves a step's tags, which would then vouch for other weights.
         for tag in set(present.tags) - set(original.tags):

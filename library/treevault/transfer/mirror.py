@@ -4,11 +4,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
 from typing import cast
 
-from treevault.transfer.copy import Copy, by_step, is_up_to_date
+from treevault.transfer.copy import Copy, by_step
 from treevault_schemas.errors import InvalidInput
 from treevault_schemas.runs.checkpoints import Checkpoint
 from treevault_schemas.runs.refs import Ref
-from treevault_schemas.runs.retention import Retention, Rules
+from treevault_schemas.runs.retention import Rules
 from treevault_schemas.store import every_item
 
 
@@ -26,8 +26,12 @@ class Mirror(Copy):
         return super().carry_out(None)
 
     def merged(self, original: Checkpoint, present: Checkpoint) -> Checkpoint:
-        is_own = present.id == original.id and present.source is None
-        return replace(original, source=None if is_own else self.source_id)
+        if present.id == original.id and present.source is None:  # The destination made it.
+            return replace(original, source=None, source_run=None)
+        return self.as_copy(original)
+
+    def is_of_same_run(self, original: Checkpoint, present: Checkpoint) -> bool:
+        return True
 
     def as_archived(self, original: Checkpoint, present: Checkpoint) -> Checkpoint:
         return original
@@ -52,12 +56,6 @@ class Mirror(Copy):
     def copy_run(self, run: str) -> None:
         listed, present = by_step(self.source, run), by_step(self.destination, run)
         policy, failed = self.source.retention(run), len(self.failures)
-        if not all(
-            step in present and is_up_to_date(present[step], self.merged(original, present[step]))
-            for step, original in listed.items()
-        ):
-            # Retention would remove, past the trash, what the new checkpoints push out.
-            self._set_policy(run, Retention(metric=policy.metric, mode=policy.mode))
         originals = self.bring_all(listed, present)
         arrived = by_step(self.destination, run)
         if not originals:
@@ -65,10 +63,6 @@ class Mirror(Copy):
         if len(self.failures) == failed and (gone := arrived.keys() - {o.step for o in originals}):
             self.destination.delete([Ref(run, step) for step in sorted(gone)], force=True)
         self.follow_tags(run, originals)
-        if len(self.failures) == failed:
-            self._set_policy(run, policy)
-
-    def _set_policy(self, run: str, policy: Retention) -> None:
-        """Set the policy without applying it: the source, too, applies it only at its next save."""
-        if self.destination.retention(run) != policy:
+        if len(self.failures) == failed and self.destination.retention(run) != policy:
+            # The source, too, applies its policy only at its next save.
             self.destination.set_retention(run, cast(Rules, asdict(policy)), apply=False)

@@ -223,14 +223,14 @@ class Runs(Handle):
 
         Args:
             ref: The checkpoint to go back to.
-            force: Put tagged checkpoints in the trash too.
+            force: Put tagged checkpoints in the trash too, or go back to a thinned checkpoint.
             expect: Go ahead only if exactly these checkpoints would go.
 
         Returns:
             The checkpoints that went to the trash.
 
         Raises:
-            Conflict: A higher step is tagged, or others would go than `expect` lists.
+            Conflict: It needs `force`, or others would go than `expect` lists.
 
         >>> [gone.step for gone in vault.rollback("gpt2@200")]
         [300, 400]
@@ -392,7 +392,8 @@ class Runs(Handle):
             expect: Go ahead only if exactly these checkpoints would go, as a dry run listed them.
 
         Returns:
-            The checkpoints that went to the trash, or would go.
+            The checkpoints that went to the trash, or would go. Where a thinned one stays in its
+            place, the checkpoint's `warnings` say so.
 
         Raises:
             InvalidInput: No rule is given, no checkpoint has the metric, or a metric such as

@@ -48,8 +48,10 @@ class Checkpoint:
     """The ids of the saves that `parents` and then `descent` mean."""
     thinned: tuple[str, ...] = ()
     """The paths of the subtrees that retention has dropped from this checkpoint."""
+    source_run: str | None = None
+    """For a copy, the id of the run that it was copied from."""
     warnings: tuple[str, ...] = field(default=(), compare=False)
-    """Warnings for the user. Only the reply to a save has any."""
+    """Warnings for the user. Only the replies of `save` and `set_retention` have any."""
 
     computed: ClassVar = ("ref", "parent")
 

@@ -20,7 +20,7 @@ def fork(change: Change, ref: Ref, name: str, part: Entry | None = None) -> Chec
     """Start a run from a checkpoint, or from the `part` of it that has this manifest and size."""
     source = change.run(ref.run)
     original, run = resolve(source, ref.at, Conflict), free_name(change, name)
-    left_behind = ("spared", "thin_rules", *["thinned"] * bool(part))
+    left_behind = ("spared", "thin_rules", "source_run", *["thinned"] * bool(part))
     entry: Entry = {key: value for key, value in original.items() if key not in left_behind}
     entry |= part or {}
     entry |= lineage.child_of(source, original) | {
@@ -72,6 +72,12 @@ def delete(change: Change, refs: Sequence[Ref], force: bool, to_trash: bool) -> 
 def rollback(change: Change, ref: Ref, force: bool, expect: str | None) -> list[Checkpoint]:
     run = change.run(ref.run)
     target = resolve(run, ref.at, Conflict)
+    if (paths := ", ".join(target.get("thinned", ()))) and not force:
+        raise Conflict(
+            f"retention has thinned {run.name}@{target['step']} of {paths}, so a job may not be "
+            "able to resume from it; pass force to roll back to it all the same",
+            option="force",
+        )
     later = trash.describe(run, run.entries(after=target["step"]), run.tags)
     steps = _steps_to_remove(run, later, force, expect, "roll back past it")
     deletion = trash.put(change, run, steps, "rollback")

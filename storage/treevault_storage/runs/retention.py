@@ -1,6 +1,7 @@
 """Which checkpoints a run's policy lets go, at a save and when the policy changes."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from heapq import nlargest, nsmallest
 from operator import attrgetter
 from typing import NamedTuple
@@ -55,8 +56,7 @@ def after_new_step(change: Change, run: RunState, step: int) -> list[str]:
         run.contenders = sorted({*run.contenders, step})
     standings = _standings(_contenders(run), policy)
     leading = leaders(standings, policy)
-    # A copy can arrive with an early sequence. A save never removes its own checkpoint.
-    gone = [each for each in _unkept(run, standings, policy, leading) if each != step]
+    gone = _unkept(run, standings, policy, leading)
     purge.retire(change, run, gone)
     # Where checkpoints pile up without bound, the next save looks only at those still in play.
     if every := policy.keep_every if policy.has_rules else 1:
@@ -67,8 +67,11 @@ def after_new_step(change: Change, run: RunState, step: int) -> list[str]:
 
 def due_for_thinning(run: RunState) -> dict[int, tuple[str, ...]]:
     """Map each step that the policy no longer keeps whole to the paths that it has to lose."""
-    policy, tagged = run.policy, set(run.tags.values())
-    standings = _standings(_contenders(run), policy) if policy.thin else []
+    return _due(run, run.policy, _contenders(run))
+
+
+def _due(run: RunState, policy: Retention, entries: Iterable[Entry]) -> dict[int, tuple[str, ...]]:
+    standings, tagged = _standings(entries, policy) if policy.thin else [], set(run.tags.values())
     whole = {path: leaders(standings, Retention(count)) for path, count in policy.thin.items()}
     due = {
         item.step: tuple(path for path in item.unthinned if item.step not in whole[path])
@@ -78,19 +81,29 @@ def due_for_thinning(run: RunState) -> dict[int, tuple[str, ...]]:
 
 
 def preview(run: RunState, rules: Rules, id: str | None) -> list[Checkpoint]:
-    """List what a change of the policy would remove."""
+    """List what a change of the policy would put in the trash: removed, and then thinned.
+
+    A checkpoint that stays in its run, thinned, has a warning that says so.
+    """
     check_id(run, id)
     policy = run.policy.changed(rules)
     gone = _all_unkept(run, policy)
     if gone and _ranks_nothing(run, policy):
-        if any(policy.metric in decode_meta(entry["metrics"]) for entry in run.entries()):
-            return []
-        raise InvalidInput(
-            f"no checkpoint of this run has the metric {policy.metric!r}, so keep_best would keep "
-            f"none of the {len(gone)} that this policy removes"
-            + did_you_mean(str(policy.metric), run.best)
-        )
-    return trash.describe(run, map(run.entry, gone), {})
+        if not any(policy.metric in decode_meta(entry["metrics"]) for entry in run.entries()):
+            raise InvalidInput(
+                f"no checkpoint of this run has the metric {policy.metric!r}, so keep_best would "
+                f"keep none of the {len(gone)} that this policy removes"
+                + did_you_mean(str(policy.metric), run.best)
+            )
+        gone = []
+    leaving = set(gone)
+    due = _due(run, policy, (entry for entry in run.entries() if entry["step"] not in leaving))
+    return [
+        found
+        if found.step in leaving
+        else replace(found, warnings=(f"thinned of {', '.join(due[found.step])}",))
+        for found in trash.describe(run, map(run.entry, [*gone, *due]), {})
+    ]
 
 
 def set_rules(
@@ -106,7 +119,7 @@ def set_rules(
         run.rules = {} if policy == Retention() else encode(policy)
         run.contenders = None
         change.event("policy_changed", run, **{"from": encode(before), "to": encode(policy)})
-    trash.put(change, run, [checkpoint.step for checkpoint in removed], "retention")
+    trash.put(change, run, [found.step for found in removed if not found.warnings], "retention")
     # What the new policy removes or thins only at a later save has to go to the trash too.
     later = _all_unkept(run, policy) if not apply or _ranks_nothing(run, policy) else []
     for step in {*later, *due_for_thinning(run)}:

@@ -63,7 +63,7 @@ def save(change: Change, commit: Commit, staged: Staged) -> Checkpoint:
     set_tags(change, run, commit.tags, entry)
     run.settle()
     checkpoint = run.checkpoint(entry)
-    if occupant:  # Only a new step makes retention remove an older one.
+    if occupant or commit.original:  # Only a new step removes older ones, and a copy never does.
         return checkpoint
     # In this transaction, so that nothing goes unless its successor is durable.
     return replace(checkpoint, warnings=tuple(retention.after_new_step(change, run, step)))
@@ -117,6 +117,9 @@ def _new(
     )
     entry = entry_of(checkpoint, staged.manifest.id) | lineage.of_save(change, run, commit.parents)
     entry |= _of_original(change, commit.original, entry["sequence"])
+    if commit.original and run.rules:
+        # Like a checkpoint that is back from the trash, a copy returns there if retention drops it.
+        entry["spared"], run.contenders = True, None
     if occupant:
         _check_may_replace(change, run, occupant, commit)
         # A copy is a person's doing, so the trash keeps all that it replaces.
@@ -178,7 +181,8 @@ def _of_original(change: Change, original: Checkpoint | None, sequence: int) -> 
     if not change.caller.may_remove:  # With the rest, it could pass one checkpoint off as another.
         return kept
     sequence = original.sequence or sequence
-    return kept | {"id": original.id, "source": original.source, "sequence": sequence}
+    source = {"source": original.source, "source_run": original.source_run}
+    return kept | source | {"id": original.id, "sequence": sequence}
 
 
 def _bytes_new_to_run(run: RunState, staged: Staged) -> int | None:

@@ -32,7 +32,15 @@ UNCOUNTED = "gc/run/"
 """Marks a run whose stored bytes gc has to count again."""
 _SUBTOTAL_EVERY = 16
 _MAX_RUN_META = 64 * KiB
-_DERIVED = ("run", "tags", "warnings", "ancestor_ids", "thinned", *Checkpoint.computed)
+_DERIVED = (
+    "run",
+    "tags",
+    "warnings",
+    "ancestor_ids",
+    "thinned",
+    "source_run",
+    *Checkpoint.computed,
+)
 _OF_LATEST = ("step", "sequence", "created", "metrics", "manifest", "descent")
 _NO_TOTALS: Json = {"count": 0, "nbytes": 0, "highest": None, "latest": None}
 

@@ -120,7 +120,9 @@ def test_a_run_is_thinned_and_a_subtree_is_forked(cli, local, tmp_path):
     place = "--vault", tmp_path / "local"
     assert cli("retention", "r", "--thin", "opt", *place).code == 2
     said = cli("retention", "r", "--thin", "opt=2", *place).out
-    assert said == "r keeps everything, but opt only in the last 2\n"
+    assert said.startswith(
+        "r keeps everything, but opt only in the last 2\nr@0 was thinned of opt\n"
+    )
     assert cli("fork", "r@1", "part", "--path", "opt", *place).code == 0
     assert (local.load("r@0"), local.load("part")) == ({"model": 0}, -1)
     cli("delete-run", "r", *place), cli("undelete", "r", "--name", "back", *place)

@@ -1,6 +1,7 @@
 """Backups that restore: a copy, a mirror, and repair from either."""
 
 import random
+import re
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 
@@ -33,7 +34,7 @@ def state(vault):
             vault.retention(run.name),
             [
                 (
-                    repr(replace(each, source=None, new_bytes=0)),
+                    repr(replace(each, source=None, source_run=None, new_bytes=0)),
                     vault.inspect(each.ref).content.digest,
                 )
                 for each in vault.checkpoints(run.name)
@@ -193,6 +194,26 @@ def test_a_copy_sends_what_the_backup_has_lost(local, vault, tmp_path, options, 
     assert (vault.load("run") == noise(0, size)).all() and vault.trash() == []
 
 
+def test_a_copy_applies_no_retention_and_what_it_brought_leaves_through_the_trash(local, vault):
+    vault.set_retention("run", keep_last=1), vault.save("run", "own", step=0)
+    for step in (1, 2, 3):
+        local.save("run", step, step=step)
+    local.copy(vault)
+    assert list(tags(vault)) == [0, 1, 2, 3]
+    vault.save("run", "next")
+    assert [found.step for found in vault.undelete("run")] == [1, 2, 3]
+
+
+def test_a_new_run_of_an_old_name_does_not_replace_the_archive_of_the_old_run(local, new):
+    local.save("run", "old", step=1), local.copy(archive := new("archive"))
+    local.delete_run("run"), local.save("run", "new", step=1)
+    with pytest.raises(Conflict, match="from an earlier run of that name"):
+        local.copy(archive)
+    assert archive.load("run") == "old"
+    archive.rename("run", "first"), local.copy(archive)
+    assert archive.load("run") == "new"
+
+
 def test_a_mirror_removes_only_through_the_trash(local, vault):
     local.set_retention("run", keep_last=4)
     for step in range(4):
@@ -265,7 +286,12 @@ def test_whatever_a_team_does_a_mirror_restores_it_and_a_copy_keeps_up(local, ne
         if turn % 8 == 7 and local.runs():
             local.copy(mirror, mirror=True)
             assert state(mirror) == state(local), turn
-            local.copy(backup)
+            try:
+                local.copy(backup)
+            except Conflict as error:
+                for name in set(re.findall(r"(\w)@\d: .* from an earlier run", str(error))):
+                    backup.rename(name, f"{name}-{turn}")
+                local.copy(backup)
             for run in local.runs():
                 assert backup.load(run.name) == local.load(run.name), turn
                 wanted = {step: names for step, names in tags(local, run.name).items() if names}

@@ -74,7 +74,7 @@ class Machine(RuleBasedStateMachine):
     def listed(self):
         return {run: self.vault.checkpoints(run) for run in "abc"}
 
-    def call(self, function, *given, saves=False, copies=False, may_lose=None, **options):
+    def call(self, function, *given, saves=False, may_lose=None, **options):
         vault = self.vault
         before, old_trash, last = self.listed(), vault.trash(), vault.store.summary().last_event
         policies, result = {run: vault.retention(run) for run in before}, None
@@ -100,7 +100,7 @@ class Machine(RuleBasedStateMachine):
                 if told.id in purges:  # What a save replaced was itself the room that it needed.
                     assert purges[told.id].details["by"] == "room"
                 elif may_lose != lost.ref:
-                    assert (saves or copies) and new
+                    assert saves and new
                     now = {c.step: c for c in (*checkpoints, *after[run])}
                     assert lost.step not in kept_by(policies[run], list(now.values()))
 
@@ -187,7 +187,7 @@ class Machine(RuleBasedStateMachine):
     def copy_here(self, run, step, mirror):
         saved = self.other.save(run, noise(), step=step, overwrite=True)
         refs = None if mirror else [saved]
-        self.call(self.other.copy, self.vault, refs, mirror=mirror, copies=not mirror)
+        self.call(self.other.copy, self.vault, refs, mirror=mirror)
 
     @rule()
     def gc(self):

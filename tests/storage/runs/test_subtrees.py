@@ -55,8 +55,11 @@ def test_a_resume_from_a_thinned_checkpoint_says_why_it_fails(local):
 
 def test_what_a_change_of_policy_thins_is_one_deletion_that_saves_do_not_push_out(vault):
     before = train(vault, range(6))
-    assert vault.set_retention("r", thin={"opt": 2}, dry_run=True) == [] and len(whole(vault)) == 6
-    vault.set_retention("r", thin={("opt",): 2})
+    planned = vault.set_retention("r", thin={"opt": 2}, dry_run=True)
+    assert (planned, planned[0].warnings, len(whole(vault))) == (before[:4], ("thinned of opt",), 6)
+    vault.set_retention("r", thin={("opt",): 2}, expect=planned)
+    with pytest.raises(Conflict, match=r"has thinned r@1 .* pass force"):
+        vault.rollback("r@1")
     assert whole(vault) == [4, 5]
     for step in range(6, 12):
         vault.tag(train(vault, [step])[0], "serving")

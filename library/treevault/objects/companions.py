@@ -41,8 +41,8 @@ def together(tree: Any, saved: Tree = None) -> Iterator[None]:
         _root.reset(token)
 
 
-def companions() -> list[Companion]:
-    """List the tracked objects of the tree that was given to `together`."""
+def companions(dicts: bool = False) -> list[Companion]:
+    """List the tracked objects of the tree that was given to `together`, and maybe its dicts."""
     found, seen = [], {}
     codec_of: Callable[[type], Codec | None] = cache(codec_for)
     waiting: list[tuple[Any, Tree, tuple[str, ...]]] = [(*_root.get(), ())]
@@ -58,6 +58,8 @@ def companions() -> list[Companion]:
         elif type(value) is Tracked and value.live_arrays:
             waiting.append((value.live_arrays(), saved, keys))
         elif isinstance(codec := codec_of(type(value)), NodeCodec):
+            if dicts and isinstance(value, dict):
+                found.append(Companion(value, keys, saved))
             with suppress(InvalidInput):  # The save or the load reports it, with its path.
                 parts, stored = codec.split(value), saved_items(saved)
                 names = parts.keys or range(len(parts.children))

@@ -11,15 +11,17 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from treevault.adapters.torch import optimizer_state, parameter_names
 from treevault.adapters.torch.private import has_load_hooks
 from treevault.objects.codecs import LoadRules, StateTemplate
+from treevault.objects.companions import ever_tracked
 from treevault.objects.markers import AsSaved
-from treevault.objects.state_dicts import PARAM_DTYPES, PARAM_LISTS, saved_items
+from treevault.objects.state_dicts import PARAM_DTYPES, PARAM_LISTS, is_saved_optimizer, saved_items
 from treevault_schemas.errors import TreeMismatch
 from treevault_schemas.tree.arrays import Array
-from treevault_schemas.tree.nodes import Node, Tree, form_of, leaves, map_leaves
+from treevault_schemas.tree.nodes import Node, Tree, descendants, form_of, leaves, map_leaves
 from treevault_schemas.tree.scalars import show
 
 Faults = list[tuple[str, str]]
@@ -35,6 +37,43 @@ _SWITCHES = {
 """Settings that came with later versions of torch, which fills them in where a save has none."""
 
 
+class _Wrapped(Optimizer):
+    """Shows an object that holds an optimizer and passes its state on, as LARC does, as one."""
+
+    def __init__(self, wrapper: Any, optimizer: Optimizer) -> None:
+        self.wrapper, self.optimizer = wrapper, optimizer
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.optimizer, name)
+
+    def state_dict(self) -> Any:
+        return self.wrapper.state_dict()
+
+    def load_state_dict(self, state_dict: Any) -> None:
+        self.wrapper.load_state_dict(state_dict)
+
+
+def as_optimizer(obj: Any) -> Optimizer | None:
+    """Return an optimizer, or a view of an object that holds exactly one."""
+    if isinstance(obj, Optimizer):
+        return obj
+    held = _optimizers_in(obj)
+    return _Wrapped(obj, held[0]) if len(held) == 1 else None
+
+
+def refuse_positions(obj: Any, saved: Tree) -> None:
+    """Refuse another class's state that goes by the position of parameters which have moved."""
+    holds_state = any(map(is_saved_optimizer, descendants(saved)))
+    groups = [group for held in _optimizers_in(obj) for group in held.param_groups]
+    if (holds_state and parameter_names.reordered_parameter(groups)) or (
+        parameter_names.lists_reordered_parameters(saved)
+    ):
+        raise TreeMismatch(
+            "this state goes by the position of the model's parameters, and their order has "
+            "changed since the save; declare the model's layers in the saved order"
+        )
+
+
 def named_state(optimizer: Optimizer) -> Any:
     """Return the optimizer's `state_dict()` with the names of its parameters, where they have any.
 
@@ -48,7 +87,8 @@ def named_state(optimizer: Optimizer) -> Any:
     names = parameter_names.first_names(namings[0]) if namings else {}
     # Other loading code may index with the ids, so those stay and torch's own field has the names.
     keeps_ids = (
-        type(inner).load_state_dict is not Optimizer.load_state_dict
+        type(optimizer) is _Wrapped
+        or type(inner).load_state_dict is not Optimizer.load_state_dict
         or has_load_hooks(inner)
         or len(state) > 2
         or not state["state"].keys().isdisjoint(names.values())
@@ -75,10 +115,11 @@ def scheduler_template(scheduler: Any, saved: Tree, rules: LoadRules) -> StateTe
     needed = [key for key in current if not key.startswith("_")]
     faults: Faults = []
     template = _settings(needed, current, saved, rules, "", faults)
-    rates, count = saved_items(saved).get("base_lrs"), len(current.get("base_lrs", ()))
-    if type(rates) is Node and count not in (0, len(rates.children)):
-        cause = f"saved for {len(rates.children)} groups, the optimizer has {count}"
-        faults.append(("['base_lrs']", cause))
+    for key in ("base_lrs", "min_lrs"):
+        rates, count = saved_items(saved).get(key), len(current.get(key, ()))
+        if type(rates) is Node and count not in (0, len(rates.children)):
+            cause = f"saved for {len(rates.children)} groups, the optimizer has {count}"
+            faults.append((f"[{key!r}]", cause))
     return StateTemplate(template, scheduler.load_state_dict, faults)
 
 
@@ -169,6 +210,8 @@ class _Resume:
             if sizes != (wanted_sizes := [len(group["params"]) for group in live]):
                 yield path, f"saved groups of {sizes} parameters, the optimizer has {wanted_sizes}"
         others = self.stored.keys() - {"state", "param_groups", PARAM_DTYPES}
+        if isinstance(self.inner, torch.optim.LBFGS):  # It keeps flat vectors of all parameters.
+            others.add("state")
         if others and self.pairs and list(map(self.pairs.get, self.parameters)) != self.saved_ids:
             cause = "it may go by position, and the optimizer has other parameters or another order"
             yield from ((f"[{show(key)}]", cause) for key in others)
@@ -178,6 +221,17 @@ class _Resume:
         template: dict[str, Any] = {
             key: AsSaved(otherwise=self.current.get(key)) for key in self.stored
         }
+        # A saved parameter that has state is reported with that state, like any left-over subtree.
+        paired = set(self.pairs.values())
+        stateless = [
+            k for k in self.saved_ids if k not in paired and self._key(k) not in self.entries
+        ]
+        if stateless and self.rules.extra == "error":
+            cause = (
+                f"the optimizer lacks {len(stateless)} of the saved parameters, such as "
+                f"""{show(stateless[0])}; add them, or pass extra="ignore" to leave them out"""
+            )
+            faults.append(("['param_groups']", cause))
         template["param_groups"] = self._groups_template(faults) if self.groups else AsSaved()
         state = {key: AsSaved() for key in self.entries.keys() - map(self._key, self.saved_ids)}
         names = parameter_names.first_names(self.names[0]) if self.names else {}
@@ -252,6 +306,17 @@ class _Resume:
             return [number] if number < len(self.groups) else []
         return sorted({self.group_of[self.pairs[key]] for key in ids if key in self.pairs})
 
+    def _is_scheduled(self) -> bool:
+        """Tell whether a tracked scheduler has values that differ between the groups."""
+        count = len(self.current["param_groups"])
+        return any(
+            type(each) is list and len(each) == count and len(set(map(repr, each))) > 1
+            for obj in ever_tracked()
+            if isinstance(obj, LRScheduler)
+            and vars(obj).get("optimizer") in (self.optimizer, self.inner)
+            for each in obj.state_dict().values()
+        )
+
     def _groups_template(self, faults: Faults) -> list[Any]:
         template: list[Any] = [AsSaved() for _ in self.groups]
         settings = [comparable_settings(group) for group in self.groups]
@@ -271,7 +336,9 @@ class _Resume:
                     """optimizer's settings with rename={"param_groups": None}, missing="keep\""""
                 )
                 faults.append((path, cause))
-            elif number < len(rates) and rates[number] != rates[first]:
+            elif number != first and (
+                (number < len(rates) and rates[number] != rates[first]) or self._is_scheduled()
+            ):
                 cause = (
                     f"this is now the optimizer's group {number}, but a scheduler keeps its rates "
                     "by position; make the groups in the order in which they were saved"
@@ -283,6 +350,10 @@ class _Resume:
 def _unwrapped(optimizer: Optimizer) -> Any:
     # Wrappers, such as accelerate's, hand their state on to the optimizer that they hold.
     return vars(optimizer).get("optimizer", optimizer)
+
+
+def _optimizers_in(obj: Any) -> list[Optimizer]:
+    return [held for held in getattr(obj, "__dict__", {}).values() if isinstance(held, Optimizer)]
 
 
 def _parameters(optimizer: Optimizer, state: Any) -> parameter_names.Parameters | None:

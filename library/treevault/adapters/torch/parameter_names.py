@@ -5,7 +5,7 @@ A parameter's id is its entry under "params" in a `state_dict()`, which is a num
 """
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from itertools import product, takewhile
 from typing import Any, TypeAlias
 
@@ -13,8 +13,10 @@ import torch
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
+from treevault.objects.adapters import framework_named
 from treevault.objects.companions import Companion, companions, ever_tracked
 from treevault.objects.state_dicts import saved_attributes, saved_items, without_wrappers
+from treevault_schemas.tree.nodes import Node, Tree, descendants, form_of
 
 Parameters: TypeAlias = Mapping[Any, torch.Tensor]
 """An optimizer's parameters by id, in the optimizer's order."""
@@ -24,7 +26,9 @@ Naming: TypeAlias = dict[str, Any]
 
 def live_namings(parameters: Parameters, groups: Iterable[Mapping[str, Any]]) -> list[Naming]:
     """List the names that a live optimizer's parameters go by, the preferred naming first."""
-    return list(filter(None, [_by_modules(parameters, companions()), _by_param_names(groups)]))
+    return list(
+        filter(None, [_by_owners(parameters, companions(dicts=True)), _by_param_names(groups)])
+    )
 
 
 def saved_namings(groups: Sequence[Mapping[str, Any]]) -> list[Naming]:
@@ -42,7 +46,7 @@ def pair(
     """Map each live id to its saved id: by name, and by position where a side has no name."""
     if saved and not live:
         # A program may load its model with one call, and make and load its optimizer afterwards.
-        earlier = (_by_modules(parameters, [Companion(obj)]) for obj in ever_tracked())
+        earlier = (_by_owners(parameters, [Companion(obj)]) for obj in ever_tracked())
         live = [
             naming
             for naming in earlier
@@ -67,22 +71,46 @@ def pair(
 def reordered_parameter(groups: Sequence[Mapping[str, Any]]) -> str | None:
     """Name a parameter that the optimizer has in its module's order, if the checkpoint shows that
     the module had another order. Matching by position would then swap state."""
+    for now, then in _reordered_modules():
+        places = {id(parameter): place for place, parameter in enumerate(now)}
+        for group in groups:
+            held = [parameter for parameter in group["params"] if id(parameter) in places]
+            order, ids = [places[id(parameter)] for parameter in held], set(map(id, held))
+            earlier = [(name, parameter) for name, parameter in then if id(parameter) in ids]
+            if order == sorted(order):
+                moved = (p for p, (_, q) in zip(held, earlier, strict=False) if p is not q)
+                if (first := next(moved, None)) is not None:
+                    return next(name for name, parameter in then if parameter is first)
+    return None
+
+
+def lists_reordered_parameters(saved: Tree) -> bool:
+    """Tell whether stored state has a list with an array for each parameter of a module whose
+    order has changed since, as the list of an EMA's shadow weights does."""
+    for now, then in _reordered_modules():
+        for chosen in (set(map(id, now)), {id(p) for p in now if p.requires_grad}):
+            old = [parameter for _, parameter in then if id(parameter) in chosen]
+            if list(map(id, old)) == [id(p) for p in now if id(p) in chosen]:
+                continue
+            lists = (n.children for n in descendants(saved) if type(n) is Node and n.keys is None)
+            shapes = ([(form := form_of(item)) and form.shape for item in each] for each in lists)
+            wanted: list[Any] = [tuple(parameter.shape) for parameter in old]
+            if wanted in shapes:
+                return True
+    return False
+
+
+def _reordered_modules() -> Iterator[tuple[list[Any], list[tuple[str, Any]]]]:
+    """For each module of the load whose order has changed, yield the parameters that were saved:
+    in their present order, and with their names in the saved order."""
     for module, _, saved in companions():
         # Only a real `state_dict()` is in the module's order. A safetensors file is sorted.
-        if not isinstance(module, Module) or "_metadata" not in saved_attributes(saved):
-            continue
-        then = {without_wrappers(str(key)): place for place, key in enumerate(saved_items(saved))}
-        now = {
-            id(parameter): (place, without_wrappers(name))
-            for place, (name, parameter) in enumerate(module.named_parameters())
-        }
-        for group in groups:
-            held = [now[id(parameter)] for parameter in group["params"] if id(parameter) in now]
-            names = [name for _, name in held if name in then]
-            for name, earlier in zip(names, sorted(names, key=then.__getitem__), strict=True):
-                if name != earlier and held == sorted(held):
-                    return name
-    return None
+        if isinstance(module, Module) and "_metadata" in saved_attributes(saved):
+            named = {without_wrappers(name): p for name, p in module.named_parameters()}
+            keys = dict.fromkeys(without_wrappers(str(key)) for key in saved_items(saved))
+            then, now = [k for k in keys if k in named], [k for k in named if k in keys]
+            if then != now:
+                yield [named[name] for name in now], [(name, named[name]) for name in then]
 
 
 def _same_names(live: Naming, saved: Naming) -> dict[Any, Any]:
@@ -112,21 +140,27 @@ def _by_param_names(groups: Iterable[Mapping[str, Any]]) -> Naming:
     return _comparable(dict(named)) if len(dict(named)) == len(named) else {}
 
 
-def _by_modules(parameters: Parameters, tracked: Iterable[Companion]) -> Naming:
+def _by_owners(parameters: Parameters, tracked: Sequence[Companion]) -> Naming:
+    """Name the parameters as the tracked modules do, and the rest as the tree's dicts do."""
     ids = {id(parameter): key for key, parameter in parameters.items()}
-    modules = [(keys, list(_named(obj))) for obj, keys, _ in tracked if isinstance(obj, Module)]
-    # A model goes before its own submodules, and the order of the tree's keys must not matter.
-    modules.sort(key=lambda module: (-len(module[1]), module[0]))
     owners: list[tuple[tuple[str, ...], Naming]] = []
-    for keys, named in modules:
-        if owned := {name: ids[address] for name, address in named if address in ids}:
-            owners.append((keys, owned))
-            for _, address in named:
-                ids.pop(address, None)
+
+    def add(candidates: list[tuple[tuple[str, ...], list[tuple[str, int]]]]) -> None:
+        # A model goes before its own submodules, and the order of the tree's keys must not matter.
+        for keys, named in sorted(candidates, key=lambda each: (-len(each[1]), each[0])):
+            if owned := {name: ids[address] for name, address in named if address in ids}:
+                owners.append((keys, owned))
+                for _, address in named:
+                    ids.pop(address, None)
+
+    add([(keys, list(_named(obj))) for obj, keys, _ in tracked if isinstance(obj, Module)])
+    # A `state_dict()` holds other tensors than the parameters, on the same memory.
+    if unnamed := {_memory(parameters[key]): address for address, key in ids.items()}:
+        add([(keys, _held(obj, unnamed)) for obj, keys, _ in tracked if isinstance(obj, dict)])
     joined = {name: key for _, owned in owners for name, key in owned.items()}
     if len(joined) == sum(len(owned) for _, owned in owners):
         return joined
-    # Several modules use one name, so each name starts with its module's place in the tree.
+    # Several owners use one name, so each name starts with its owner's place in the tree.
     levels = zip(*(keys for keys, _ in owners), strict=False)
     shared = len(list(takewhile(lambda level: len(set(level)) == 1, levels)))
     return {
@@ -134,6 +168,18 @@ def _by_modules(parameters: Parameters, tracked: Iterable[Companion]) -> Naming:
         for keys, owned in owners
         for name, key in owned.items()
     }
+
+
+def _memory(value: Any) -> Hashable:
+    arrays = framework_named("torch")
+    is_plain = arrays.owns(type(value)) and not arrays.special(value)
+    return (is_plain and arrays.identity(value)) or id(value)
+
+
+def _held(items: dict[Any, Any], addresses: Mapping[Hashable, int]) -> list[tuple[str, int]]:
+    tensors = ((k, v) for k, v in items.items() if type(k) is str and isinstance(v, torch.Tensor))
+    found = ((without_wrappers(key), addresses.get(_memory(value))) for key, value in tensors)
+    return [(name, address) for name, address in found if address]
 
 
 def _named(module: Module) -> Iterator[tuple[str, int]]:

@@ -7,9 +7,16 @@ import torch
 from treevault.adapters.torch import fsdp, split
 from treevault.adapters.torch.modules import module_template
 from treevault.adapters.torch.offload import module_state
-from treevault.adapters.torch.optimizers import named_state, optimizer_template, scheduler_template
+from treevault.adapters.torch.optimizers import (
+    as_optimizer,
+    named_state,
+    optimizer_template,
+    refuse_positions,
+    scheduler_template,
+)
 from treevault.objects.codecs import LoadRules, StateTemplate
 from treevault.objects.job import rank_and_size
+from treevault.objects.state_dicts import is_saved_optimizer
 from treevault_schemas.tree.nodes import Tree
 
 
@@ -20,7 +27,8 @@ def state_of(obj: Any) -> Any:
         return fsdp.state_of(obj, model)
     if isinstance(obj, torch.nn.Module):
         return module_state(obj)
-    return named_state(obj) if isinstance(obj, torch.optim.Optimizer) else None
+    optimizer = as_optimizer(obj)
+    return None if optimizer is None else named_state(optimizer)
 
 
 def state_template(obj: Any, saved: Tree, rules: LoadRules) -> StateTemplate | None:
@@ -35,6 +43,10 @@ def state_template(obj: Any, saved: Tree, rules: LoadRules) -> StateTemplate | N
         return optimizer_template(obj, saved, rules)
     if isinstance(obj, torch.optim.lr_scheduler.LRScheduler):
         return scheduler_template(obj, saved, rules)
+    wrapped = as_optimizer(obj) if is_saved_optimizer(saved) else None
+    if wrapped is not None and (state := optimizer_template(wrapped, saved, rules)):
+        return state
+    refuse_positions(obj, saved)
     return None
 
 

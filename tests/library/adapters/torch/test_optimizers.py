@@ -297,13 +297,79 @@ def with_hook(parameters):
     return optimizer
 
 
-@pytest.mark.parametrize("make", [OwnLoader, with_hook])
+class Wrapper:
+    def __init__(self, parameters):
+        self.inner = optim.AdamW(parameters)
+
+    def __getattr__(self, name):
+        return getattr(self.inner, name)
+
+
+@pytest.mark.parametrize("make", [OwnLoader, with_hook, Wrapper])
 def test_loading_code_of_its_own_gets_numbers_in_its_own_order(vault, make):
     saved, new = (job(model, make(model.parameters())) for model in (net("qk"), net("kq")))
     stepped(saved[1])
     vault.load(vault.save("run", saved[2]).ref, into=new[2])
     assert same_state(saved, new)
     saved[1].load_state_dict(vault.load("run")["opt"])
+
+
+@pytest.mark.parametrize("tensors", [nn.Module.state_dict, lambda m: dict(m.named_parameters())])
+def test_a_dict_in_the_tree_names_the_parameters(vault, tensors):
+    saved, new = job(net("qk")), job(net("kq"))
+    vault.save("run", {"weights": tensors(saved[0]), "opt": track(stepped(saved[1]))})
+    vault.load("run", into={"weights": tensors(new[0]), "opt": track(new[1])})
+    assert same_state(saved, new)
+
+
+class Holder:
+    """Another class, whose state has an optimizer's or a list of weights somewhere inside."""
+
+    def __init__(self, model, as_list):
+        self.opt, self.shadow = optim.AdamW(model.parameters()), list(model.parameters())
+        self.as_list = as_list
+
+    def state_dict(self):
+        return {"inside": self.shadow if self.as_list else self.opt.state_dict()}
+
+    def load_state_dict(self, state):
+        pass
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda m: optim.LBFGS(m.parameters()), lambda m: Holder(m, True), lambda m: Holder(m, False)],
+)
+def test_state_that_can_only_go_by_position_needs_the_saved_order(vault, make):
+    saved, same, moved = (
+        {"model": track(m), "it": track(make(m))} for m in map(net, ["qk", "qk", "kq"])
+    )
+    vault.load(vault.save("run", saved), into=same)
+    with pytest.raises(TreeMismatch, match="position"):
+        vault.load("run", into=moved)
+
+
+def test_a_saved_group_without_state_is_not_lost(vault):
+    model = net()
+    optimizer = optim.SGD([{"params": layer.parameters()} for layer in model.values()])
+    vault.save("run", job(model, optimizer)[2])
+    fewer = job(model, optim.SGD(model.q.parameters()))[2]
+    with pytest.raises(TreeMismatch, match=r"lacks 2 of the saved parameters, such as 'k\.weight'"):
+        vault.load("run", into=fewer)
+    vault.load("run", into=fewer, extra="ignore")
+
+
+def test_groups_keep_their_order_for_a_scheduler_that_leaves_no_trace_in_them(vault):
+    def make(order):
+        model = net()
+        optimizer = optim.SGD([{"params": model[name].parameters()} for name in order])
+        floors = [0.1 * (name == "q") for name in order]
+        schedule = optim.lr_scheduler.ReduceLROnPlateau(optimizer, min_lr=floors)
+        return [track(model), track(optimizer), track(schedule)]
+
+    vault.load(vault.save("run", make("qk")), into=make("qk"))
+    with pytest.raises(TreeMismatch, match="by position"):
+        vault.load("run", into=make("kq"))
 
 
 class Momentum(optim.Optimizer):

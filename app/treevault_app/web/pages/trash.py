@@ -28,7 +28,7 @@ router = APIRouter(route_class=PageRoute)
 
 
 @router.get("/removal")
-@needs("write")
+@needs("read")
 def removal_page(
     request: Request, store: Repo, found: PinnedRun, after: int = -1, only: int | None = None
 ) -> Response:

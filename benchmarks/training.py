@@ -4,6 +4,7 @@ The loop issues small operations from Python, as the thread that launches a GPU 
 The time that a background save costs is its whole duration, less the CPU time that the loop got.
 """
 
+import os
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -94,6 +95,7 @@ def compare(folder: Path, state: State, peers: dict[str, Start], rounds: int) ->
     options = StagingOptions(is_cuda, True, is_cuda, is_cuda)
     modes = {"thread": AsyncCheckpointerType.THREAD, "process": AsyncCheckpointerType.PROCESS}
     stagers, steps = {name: DefaultStager(options) for name in modes}, count()
+    os.environ["MASTER_ADDR"] = "127.0.0.1"  # DCP's process would look the host's name up.
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
         with treevault.open(fresh(folder / "treevault")) as vault:

@@ -22,6 +22,7 @@ def test_torch_has_them():
         mesh = init_device_mesh("cpu", (1,))
         one, other = (distribute_tensor(torch.ones(3, 2), mesh, [Shard(0)]) for _ in range(2))
         assert torch_private.local_box(one) == ((0, 0), (3, 2))
+        assert torch_private.local_tensor(one).data_ptr() == one.to_local().data_ptr()
         place = torch_private.local_place
         assert place(one) == place(one.detach()) != place(other)
     finally:

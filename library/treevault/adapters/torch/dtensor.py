@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from typing import Any
 
 import torch
+from cachetools import cached
 
 from treevault.adapters.array_layout import layout_of
 from treevault.adapters.torch import memory, private
@@ -13,6 +14,17 @@ from treevault.objects.partition import PartitionSpec
 from treevault.transfer.boxes import Selection, box, shape_of
 from treevault_schemas.errors import Unsupported
 from treevault_schemas.tree.arrays import Sharded
+
+
+def _arrangement(tensor: Any) -> Hashable:
+    """Say how a tensor is spread, without keeping its mesh and so its process groups alive."""
+    mesh = tensor.device_mesh
+    return repr((tensor.placements, mesh.mesh_dim_names, mesh.shape, mesh.get_coordinate()))
+
+
+@cached({}, key=lambda tensor: (tensor.shape, _arrangement(tensor)))
+def _local_box(tensor: Any) -> tuple[torch.Size, torch.Size]:
+    return private.local_box(tensor)  # This is slow, and a model has few distinct shapes.
 
 
 def is_dtensor_class(cls: type) -> bool:
@@ -55,11 +67,11 @@ def check_target(tensor: Any) -> None:
 
 def local_part(tensor: Any) -> tuple[torch.Tensor, Selection]:
     """Return this process's shard, and where it lies in the whole."""
-    local = tensor.detach().to_local()
+    local = private.local_tensor(tensor)
     local = local.wait() if hasattr(local, "wait") else local
     if not local.numel():
         return local, ()
-    offsets, sizes = private.local_box(tensor)
+    offsets, sizes = _local_box(tensor)
     if sizes != local.shape or type(local) not in (torch.Tensor, torch.nn.Parameter):
         raise Unsupported(f"this rank's shard is no plain tensor of shape {list(sizes)}")
     if not local.is_meta:
@@ -82,6 +94,7 @@ def wrap(local: torch.Tensor, like: Any) -> torch.Tensor:
     )
 
 
+@cached({}, key=_arrangement)
 def layout(tensor: Any) -> Sharded:
     """Describe the mesh and the spec. Refuses placements that do not give each rank one box."""
     mesh = tensor.device_mesh

@@ -19,6 +19,11 @@ def local_place(dtensor: Any) -> Hashable:
     return local.untyped_storage()._cdata, local.storage_offset(), local.stride()
 
 
+def local_tensor(dtensor: Any) -> Any:
+    """Return this rank's shard, outside autograd. `to_local` takes many times as long."""
+    return dtensor._local_tensor.detach()
+
+
 def local_box(dtensor: Any) -> tuple[torch.Size, torch.Size]:
     """Return the offsets and the sizes of this rank's shard."""
     (chunk,) = dtensor.__create_chunk_list__()

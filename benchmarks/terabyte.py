@@ -19,10 +19,10 @@ from benchmarks.measure import Report, fresh, seconds
 from benchmarks.memory import peak_growth
 from treevault.objects.codecs import Shards
 from treevault.objects.flatten import Flat, Live
+from treevault.saving.assignment import Listing
 from treevault.saving.capture import content_of
 from treevault.saving.collective import Rank
 from treevault.saving.merge import Report as RankReport
-from treevault.saving.plan import Listing
 from treevault.saving.prepare import Prepared
 from treevault.transfer.cycle_collector import collector_paused
 from treevault.transfer.plan import Target, steps

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import wait
 from contextlib import contextmanager
 
+from treevault.saving.pending_save import Pending
 from treevault.saving.prepare import Prepared
 from treevault.saving.snapshot import Snapshots
-from treevault.saving.unheard import Pending
 from treevault.transfer.cycle_collector import collector_paused
 from treevault.transfer.threads import workers
 from treevault_schemas.runs.checkpoints import Checkpoint, Commit

@@ -9,8 +9,8 @@ import numpy as np
 from treevault.adapters.casts import cast_values, recast
 from treevault.objects.codecs import Shards
 from treevault.objects.flatten import Live
+from treevault.saving.assignment import Listing
 from treevault.saving.capture import Captured, Captures
-from treevault.saving.plan import Listing
 from treevault.saving.prepare import Prepared
 from treevault.transfer.sources import Source, bytes_of, in_chunks
 from treevault_schemas.chunks.chunk import Buffer

@@ -13,13 +13,13 @@ from treevault.objects.codecs import Shards
 from treevault.objects.flatten import Live
 from treevault.ranks.meeting import Ranks
 from treevault.ranks.messages import PLAIN, AsJson
+from treevault.saving.assignment import Announcement, Listing, Orders, Plan
 from treevault.saving.capture import content_of, write_array
-from treevault.saving.layouts import Held
 from treevault.saving.merge import Report, merge
-from treevault.saving.plan import Announcement, Listing, Orders, Plan
 from treevault.saving.prepare import Prepared
+from treevault.saving.shard_owners import Held
 from treevault.transfer.files import write_files
-from treevault.transfer.parts import write_part
+from treevault.transfer.write_parts import write_part
 from treevault.transfer.writer import Writer
 from treevault_schemas.json.dataclasses import decode, encode
 from treevault_schemas.manifest.content import Content, dumps, encode_content

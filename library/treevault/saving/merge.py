@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
-from treevault.saving.plan import Plan
+from treevault.saving.assignment import Plan
 from treevault.saving.union import DISAGREE, Union
-from treevault.transfer.parts import attach_parts
+from treevault.transfer.write_parts import attach_parts
 from treevault_schemas.chunks.reading import Fetch
 from treevault_schemas.errors import TreeMismatch
 from treevault_schemas.manifest.content import Content, decode_content

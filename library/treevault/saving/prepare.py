@@ -10,8 +10,8 @@ from treevault.objects.companions import companions, together
 from treevault.objects.flatten import Flat, Live, flatten
 from treevault.objects.job import within
 from treevault.ranks.meeting import Ranks
+from treevault.saving.assignment import Listing
 from treevault.saving.capture import Captured, capture_all, is_spread
-from treevault.saving.plan import Listing
 from treevault.transfer.files import GivenFiles, Listed, list_files, read_now
 from treevault_schemas.errors import InvalidInput
 

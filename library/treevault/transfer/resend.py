@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from treevault.transfer.parts import keep_parts
 from treevault.transfer.progress import progress
 from treevault.transfer.reader import Reader
+from treevault.transfer.write_parts import keep_parts
 from treevault.transfer.writer import Writer
 from treevault_schemas.chunks.chunk import Chunk, scratch
 from treevault_schemas.chunks.slots import chunks_by_slot

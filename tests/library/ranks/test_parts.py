@@ -14,8 +14,8 @@ from tests.damage import flip_a_bit, pack_file
 from tests.library.ranks.threads import Threads
 from tests.servers import Server
 from treevault.loading.agreement import chosen
-from treevault.transfer.parts import attach_parts
 from treevault.transfer.reader import Reader
+from treevault.transfer.write_parts import attach_parts
 from treevault.transfer.writer import Writer
 from treevault_schemas.chunks.chunk import encode_sized
 from treevault_schemas.errors import MissingChunks
@@ -250,3 +250,11 @@ def manifest(tmp_path_factory):
     with Threads(tmp_path_factory.mktemp("parts"), 3) as job:
         job.save("run", TREE)
         return dumps(encode_content(job.vault.inspect("run").content))
+
+
+def test_a_copy_that_a_rank_stored_in_vain_is_no_damage_and_goes_with_its_checkpoint(job, tmp_path):
+    job.save("run", TREE | {"stored_by_all": np.float32(0.5)})
+    job.vault.gc()
+    assert job.vault.verify().ok and job.vault.load("run")["stored_by_all"] == 0.5
+    job.vault.delete("run@0"), job.vault.gc()
+    assert not [path for path in (tmp_path / "local/packs").rglob("*") if path.is_file()]

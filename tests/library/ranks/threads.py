@@ -11,8 +11,8 @@ from treevault.objects.codecs import Shards
 from treevault.objects.flatten import flatten
 from treevault.ranks.board import Job
 from treevault.ranks.meeting import Ranks
+from treevault.saving.assignment import Listing
 from treevault.saving.capture import capture_all
-from treevault.saving.plan import Listing
 from treevault.saving.prepare import Prepared
 from treevault.saving.save import save
 from treevault.transfer.sources import source_of

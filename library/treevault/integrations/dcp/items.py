@@ -10,8 +10,8 @@ from treevault.adapters.torch import dtensor, memory
 from treevault.exchange.pickles.dcp_reader import nested
 from treevault.objects.adapters import framework_named
 from treevault.saving.capture import write_tree
-from treevault.saving.layouts import Held, lay_out
-from treevault.transfer.parts import attach_parts, write_part
+from treevault.saving.shard_owners import Held, lay_out
+from treevault.transfer.write_parts import attach_parts, write_part
 from treevault.transfer.writer import Writer
 from treevault_schemas.manifest.content import Content, decode_content, dumps, encode_content
 from treevault_schemas.manifest.parts import Box

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from treevault.objects.flatten import Flat, Live
 from treevault.saving.capture import is_spread
-from treevault.saving.layouts import Held, lay_out
+from treevault.saving.shard_owners import Held, lay_out
 from treevault.saving.union import DISAGREE
 from treevault_schemas.errors import TreeMismatch
 from treevault_schemas.tree.paths import leaves_with_paths

@@ -1,4 +1,4 @@
-"""A job that catches the errors of its saves and goes on, with a thread for each rank."""
+"""Saves by two ranks that skip calls, fail or hold different trees, with a thread for each rank."""
 
 import threading
 from contextlib import suppress
@@ -9,6 +9,7 @@ import torch
 import treevault
 from tests.library.ranks.threads import Threads
 from treevault.adapters.torch.group import StoreBoard
+from treevault.attrs import track
 from treevault.ranks import choice
 from treevault.ranks.claims import Claim
 from treevault.saving.snapshot import Snapshots
@@ -218,3 +219,16 @@ def test_a_rank_saves_alone_when_the_jobs_store_is_gone(train, monkeypatch):
     for method in ("put", "put_new", "get"):
         monkeypatch.setattr(StoreBoard, method, gone)
     assert train(lambda vault, rank: rank and vault.save("run", 7)) == {0: 7}
+
+
+def test_ranks_cast_what_they_save_together(train):
+    def program(vault, rank):
+        norm = torch.nn.BatchNorm1d(1)
+        norm.running_mean += rank
+        tree = {"norm": track(norm), f"w{rank}": torch.ones(2), "own": treevault.PerRank(rank)}
+        vault.save_async("run", tree, dtype="float16")
+        own = vault.load("run")["norm"]["running_mean"]
+        assert (own.item(), own.dtype) == (rank, torch.float16)
+
+    tree = train(program)[0]
+    assert tree["w0"].dtype == tree["w1"].dtype == tree["norm"]["weight"].dtype == torch.float16

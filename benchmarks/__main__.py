@@ -21,7 +21,7 @@ PARTS = {
     "fsdp": "sharded",
     "layouts": "layouts",
     **dict.fromkeys(["follow", "watchers"], "follow"),
-    **dict.fromkeys(["bucket", "commits"], "bucket"),
+    **dict.fromkeys(["bucket", "direct", "commits"], "bucket"),
     **dict.fromkeys(["lazy", "wide"], "lazy"),
     "long_runs": "long_runs",
     "terabyte": "terabyte",

@@ -3,6 +3,7 @@
 import os
 import re
 import socket
+import statistics
 import threading
 import time
 import uuid
@@ -14,12 +15,14 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import psutil
 
 import treevault
 from benchmarks import light_store
 from benchmarks.link import Direction, Link
 from benchmarks.measure import Report, interleaved, ratio, seconds
 from benchmarks.revisions import Revision
+from tests.servers import Server
 
 DELAY = 0.030
 CONNECTION_SPEED = 80e6
@@ -140,6 +143,46 @@ def _load(contender: str, place: str, share: float) -> float:
     took = seconds({OURS: load, DCP: resume, STREAMER: stream}[contender])
     assert all(torch.equal(target[name], tensor) for name, tensor in _state(share).items())
     return took
+
+
+def direct(report: Report, folder: Path, rounds: int, share: float = 2) -> None:
+    """Compare a client of a server that signs URLs with a client that has the bucket's keys."""
+
+    def trial(call: Callable, location: str) -> float:
+        before = sum(served.cpu_times()[:2])
+        took = process.call(call, location, share)
+        if location == server.url:
+            spent[call].append(sum(served.cpu_times()[:2]) - before)
+        return took
+
+    with (
+        distant_store(),
+        Server(_new_place(), direct=True, fresh=True) as server,
+        closing(Revision(None, folder)) as process,
+    ):
+        served, spent = psutil.Process(server.pid), {_save_new: [], _load_newest: []}
+        places = {"signed URLs": server.url, "the bucket's keys": _new_place()}
+        for name, call in ("save", _save_new), ("load", _load_newest):
+            times = interleaved({n: partial(trial, call, at) for n, at in places.items()}, rounds)
+            report.add("Bytes that bypass the server", name, times)
+            report.at_most(f"a direct {name}: time over one with keys", ratio(times, *places), 1.2)
+            each = statistics.median(spent[call][1:]) / (0.498 * share)
+            report.at_most(f"a direct {name}: the server's CPU for each GB", each, 0.2, " s")
+
+
+def _save_new(location: str, share: float) -> float:
+    for tensor in (state := _state(share)).values():
+        tensor.add_(1)
+    with treevault.open(location) as vault:
+        vault.set_retention("run", keep_last=1)
+        took = seconds(partial(vault.save, "run", state))
+        vault.gc()
+        return took
+
+
+def _load_newest(location: str, share: float) -> float:
+    with treevault.open(location) as vault:
+        return seconds(partial(vault.load, "run", into=_state(share)))
 
 
 def commits(report: Report, folder: Path, rounds: int, writers: int = 64) -> None:

@@ -225,6 +225,26 @@ class Spans(BaseModel):
     ] = Field(description="Each a pack, an offset and a size.")
 
 
+class Pack(BaseModel):
+    model_config = _example(pack="0123456789abcdef" * 3)
+    pack: StrictStr
+
+
+class NewPack(BaseModel):
+    model_config = _example(size=1 << 20)
+    size: StrictInt = Field(ge=1, le=256 << 20)
+
+
+class SignedRead(BaseModel):
+    url: str | None = Field(description="Null if the bytes have to go through the server.")
+    kept: list[int] = Field(description="The start and end of each range that the object holds.")
+
+
+class SignedWrite(BaseModel):
+    url: str | None = Field(description="It takes one PUT, with `If-None-Match: *`. Or null.")
+    pack: str
+
+
 class Packs(BaseModel):
     model_config = _example(packs=["0123456789abcdef" * 3])
     packs: list[StrictStr] = Field(max_length=4096)

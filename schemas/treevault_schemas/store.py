@@ -22,6 +22,8 @@ T = TypeVar("T")
 
 HOLD_SECONDS = 600
 """An upload or a lease ends this long after it was last used or renewed."""
+SIGNED_SECONDS = 60
+"""A request to a signed URL has to begin within this time."""
 ANYWHERE = -1
 """As `expect`: the tag may be at any step. None there means that it must not exist."""
 

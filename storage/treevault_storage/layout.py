@@ -13,6 +13,8 @@ MARKER = "treevault.json"
 LOG, SNAPSHOTS, SPARES, HOLDS = "log", "snapshots", "spares", "holds"
 PACKS, REPACKED, BLOBS, DAMAGED = "packs", "repacked", "blobs", "damaged"
 PACK_FOLDERS = (PACKS, REPACKED, BLOBS)
+DIRECT = "d1ec"
+"""Follows the upload's id in the id of a direct pack. In other packs, 8, 9, a or b follows."""
 
 _ID = "[0-9a-f]{32}"
 _OURS = {
@@ -101,6 +103,11 @@ def repacked_key(pack: str, hold: str) -> str:
 def is_blob(pack: str) -> bool:
     """Tell whether the pack is a blob of format 1, which has no index."""
     return len(pack) >= 64
+
+
+def is_direct(pack: str) -> bool:
+    """Tell whether a client sent the pack to a signed URL. Then only that client has hashed it."""
+    return not is_blob(pack) and pack.startswith(DIRECT, 32)
 
 
 def pack_in(key: str) -> str:

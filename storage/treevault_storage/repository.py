@@ -5,6 +5,7 @@ import logging
 import os
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -23,12 +24,12 @@ from treevault_schemas.runs.checkpoints import Checkpoint
 from treevault_schemas.runs.events import News
 from treevault_schemas.runs.refs import Ref, check_ref, check_run
 from treevault_schemas.runs.reports import Collected, Verified
-from treevault_schemas.store import Manifest, Summary
+from treevault_schemas.store import SIGNED_SECONDS, Manifest, Summary
 from treevault_schemas.tree.scalars import Json
 from treevault_schemas.tree.types import Description, decode_types, encode_description
 from treevault_storage import quota
 from treevault_storage.backends import open_backend
-from treevault_storage.layout import MARKER
+from treevault_storage.layout import MARKER, pack_key
 from treevault_storage.log import receipts
 from treevault_storage.log.commit import Need
 from treevault_storage.log.records import Records
@@ -38,7 +39,7 @@ from treevault_storage.opened import Opened, look
 from treevault_storage.packs import holds, integrity
 from treevault_storage.packs.manifests import Manifests
 from treevault_storage.packs.reader import ReadAhead
-from treevault_storage.packs.usage import Stored
+from treevault_storage.packs.usage import Stored, get_pack
 from treevault_storage.permissions import Caller
 from treevault_storage.runs.calls import RunCalls
 from treevault_storage.runs.change import Change
@@ -163,6 +164,16 @@ class Repository(RunCalls):
         except Unreadable:
             self.suspect(sorted({span.pack for span, _ in reads}))
             raise
+
+    def sign(self, pack: str) -> tuple[str | None, list[int]]:
+        """Give a URL that reads the pack's file, and the ranges of the pack that the file holds."""
+        find = partial(get_pack, id=check_pack(pack))
+        found = self._log.read(find, fresh=False) or self._log.read(find)
+        if not found or pack.endswith("z"):  # Only this process can decompress a whole blob.
+            return None, []
+        index = found.file != pack_key(pack) and self._opened.packs.index(pack, found.file)
+        kept = index.kept if index else [] if index is None else [0, found.size]
+        return self._opened.backend.sign(found.file, SIGNED_SECONDS), kept
 
     def vouch(self, chunks: Iterable[Chunk]) -> None:
         self._opened.trust.loaded(chunks)

@@ -5,6 +5,7 @@ upload's hold, and gc removes those once the hold has expired.
 """
 
 import threading
+import uuid
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -28,10 +29,11 @@ from treevault_schemas.manifest.files import check_file_names
 from treevault_schemas.manifest.parts import Parts
 from treevault_schemas.runs.checkpoints import Checkpoint, Commit
 from treevault_schemas.runs.refs import Ref
+from treevault_schemas.store import SIGNED_SECONDS
 from treevault_schemas.tree.scalars import Json
 from treevault_storage import quota
 from treevault_storage.backends.parallel import ask_each
-from treevault_storage.layout import HOLDS, our_keys
+from treevault_storage.layout import DIRECT, HOLDS, our_keys, pack_key
 from treevault_storage.log import receipts
 from treevault_storage.log.records import Records
 from treevault_storage.opened import Opened
@@ -84,6 +86,7 @@ class UploadShare:
     def _start(self) -> None:
         opened = self._opened
         self._reuse = Reuse(self._log, opened.packs, opened.manifests, opened.trust, self._part)
+        self._reuse.actor = self._caller.actor
         self._writer = PackWriter(opened.packs, self._id, self._with_room, self._ranks)
         self._writer.on_finish = self._finished
         self._encoder = Encoder(opened.packs, self._writer, self._reuse, self._reserve)
@@ -206,6 +209,15 @@ class LocalUpload(UploadShare):
                 answers.append((None if chunk in damaged else chunk, "", 0))
         return answers
 
+    def sign(self, size: int) -> tuple[str, str | None]:
+        """Name a new pack of this size, and give the URL at which a client may create it."""
+        self.begin()
+        pack = (self._id + DIRECT + uuid.uuid4().hex)[:48]
+        if url := self._backend.sign(pack_key(pack), SIGNED_SECONDS, size):
+            self._reserve(size)
+            self._backend.touch(holds.key_of(self._id, "wrote", f"{size}-{pack[32:]}"))
+        return pack, url
+
     def commit(self, commit: Commit, content: Content, inline: Sequence[Piece] = ()) -> Checkpoint:
         check_covers(content)
         request = hash_of(dumps([content.digest, encode(commit)]))
@@ -271,9 +283,11 @@ class LocalUpload(UploadShare):
             self.begin()
         own_hold = self._hold_while_writing()
         content.place_inline(self._encoder.put(inline))
+        by = self._caller.actor
         if commit.attach:
-            content, apply = self._attaching(commit, content)
-        manifest = self._store_manifest(checks, content, own_hold)
+            content, apply, saved_by = self._attaching(commit, content)
+            by = by if by == saved_by else "several callers"
+        manifest = replace(self._store_manifest(checks, content, own_hold), by=by)
         tries = count()  # The trash is purged only after the garbage has been freed.
         done, new, has_thinning = self._with_room(
             lambda: log.change(partial(finish, running=self._others(), may_purge=next(tries) > 0))
@@ -335,8 +349,8 @@ class LocalUpload(UploadShare):
 
     def _attaching(
         self, commit: Commit, given: Content
-    ) -> tuple[Content, Callable[[Change, Commit, Staged], Checkpoint | None]]:
-        """Return the checkpoint's content with the given files, and the change that makes it so."""
+    ) -> tuple[Content, Callable[[Change, Commit, Staged], Checkpoint | None], str | None]:
+        """Return the content with the given files, the change that stores it, and who saved it."""
         checkpoint, stored = self._opened.hold(self._id, Ref(commit.run, commit.step or 0))
         old = self._opened.manifests.content(stored, checkpoint.ref)
         files = dict(sorted({**old.files, **given.files}.items()))
@@ -348,7 +362,7 @@ class LocalUpload(UploadShare):
         ]
         replaces = any(name in old.files for name in added)
         apply = partial(saving.attach, id=checkpoint.id, added=added, replaces=replaces)
-        return replace(old, files=files), apply
+        return replace(old, files=files), apply, stored.by
 
     def _others(self) -> int:
         """Add up the bytes of the other running uploads, if there is a quota."""

@@ -19,6 +19,7 @@ from treevault_schemas.tree.paths import leaves_with_paths
 from treevault_schemas.tree.scalars import Json
 from treevault_storage.backends import Stat
 from treevault_storage.clock import now
+from treevault_storage.layout import is_direct
 from treevault_storage.log.commit import Log
 from treevault_storage.log.reading import BrokenLog
 from treevault_storage.log.records import Records
@@ -94,6 +95,8 @@ class _Check:
             if pack is None:
                 self.unsound.add(id)
             elif self._full or integrity.shows_change(self._packs, pack):
+                if is_direct(id):  # It has no index, so its chunks are hashed for each manifest.
+                    return self.unsound.add(id)
                 stat = integrity.hash_whole(self._packs, id, pack)
                 if stat is None:
                     self.unsound.add(id)

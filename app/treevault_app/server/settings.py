@@ -64,6 +64,7 @@ class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="TREEVAULT_", env_ignore_empty=True)
 
     data: str = "checkpoints"
+    direct: bool = False
     host: str = "127.0.0.1"
     port: Annotated[int, BeforeValidator(_own_port)] = Field(DEFAULT_PORT, ge=0, le=65535)
     workers: PositiveInt = 1
@@ -103,6 +104,8 @@ class Settings(BaseSettings):
     def _check(self) -> Self:
         if self.read_token is not None and self.read_token == self.token:
             raise ValueError("read_token must differ from token")
+        if self.direct and "://" not in self.data:
+            raise ValueError("direct needs a bucket as data, since only a bucket has signed URLs")
         if self.ssl_keyfile and not self.ssl_certfile:
             raise ValueError("ssl_keyfile needs ssl_certfile")
         oidc = self.oidc_issuer, self.oidc_audience

@@ -9,6 +9,7 @@ from urllib.parse import quote, urlencode
 
 from treevault.client import wire
 from treevault.client.copies import CopiesByRun
+from treevault.client.direct import Direct
 from treevault.client.session import Request, Session, read_json
 from treevault.client.tokens import Token, token_source
 from treevault.client.upload import RemoteUpload
@@ -46,6 +47,7 @@ class Client:
     def __init__(self, url: str, token: Token | None = None, *, timeout: float = 120) -> None:
         self.url, self._token = url, token_source(token)
         self._session = Session(url, self._token, timeout)
+        self._direct = Direct(partial(self._call, "POST"), timeout)
         self._copies = CopiesByRun()
 
     def project(self, name: str) -> "Client":
@@ -63,7 +65,7 @@ class Client:
         size: int = 0,
     ) -> RemoteUpload:
         copies = self._copies.for_save(run) if repeats and run else None
-        return RemoteUpload(self._session, id, run, part, copies, size)
+        return RemoteUpload(self._session, self._direct, id, run, part, copies, size)
 
     def join(
         self, id: str, run: str, invitation: Json, *, repeats: bool, part: int, size: int = 0
@@ -77,6 +79,7 @@ class Client:
         return self._manifest(self._call("PUT", _query(f"/v1/leases/{lease}", ref=check_ref(ref))))
 
     def fetch(self, reads: Sequence[tuple[Span, memoryview]]) -> None:
+        reads = self._direct.fetch(reads) if self._session.is_direct else reads
         for at in range(0, len(reads), wire.MAX_SPANS):
             self._fetch(reads[at : at + wire.MAX_SPANS])
 
@@ -239,6 +242,7 @@ class Client:
 
     def close(self) -> None:
         self._session.close()
+        self._direct.close()
         self._copies = CopiesByRun()
 
     def ask(

@@ -50,6 +50,11 @@ class Copies:
                 self._taken = self._runs.hand_over(self._run, self)
             return self._taken
 
+    def is_near(self, piece: Piece) -> bool:
+        """Tell whether the piece is much like the last save's chunk in its slot."""
+        last = self._last.get(piece.slot) if piece.slot else None
+        return last is not None and _is_near(last, piece)
+
     def patch(self, piece: Piece, base: str) -> bytes | None:
         """Make the piece's patch on the chunk with the hash `base`, if a copy of that is here."""
         last = self._last.get(piece.slot)

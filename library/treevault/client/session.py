@@ -86,6 +86,8 @@ class Session:
         self._addresses = [Address(url.strip()) for url in urls.split(",")]
         # Each client starts at a random replica, and stays there until it fails.
         self._current = _random.randrange(len(self._addresses))
+        self.is_direct = False
+        """True if the server that answered last hands out signed URLs."""
         self._same_version: set[Address] = set()
         self._token, self.timeout = token, timeout
 
@@ -186,6 +188,7 @@ class Session:
         ours = version is not None
         if version == API_VERSION:
             self._same_version.add(address)
+            self.is_direct = reply.getheader(wire.DIRECT_HEADER) is not None
         elif ours:
             raise TreevaultError(
                 f"{address} speaks version {version:.20} of treevault's protocol, and this client "

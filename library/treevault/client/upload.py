@@ -1,10 +1,11 @@
 """An upload to a server: ask what it has, send the rest, whole or as patches, and commit."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from urllib.parse import urlencode
 
 from treevault.client import wire
 from treevault.client.copies import Copies
+from treevault.client.direct import Direct
 from treevault.client.session import Request, Session, read_json
 from treevault_schemas.chunks.chunk import (
     SMALL_LEAF,
@@ -34,6 +35,7 @@ class RemoteUpload:
     def __init__(
         self,
         session: Session,
+        direct: Direct,
         id: str,
         run: str | None,
         part: int | None,
@@ -44,7 +46,7 @@ class RemoteUpload:
         self._path = f"/v1/uploads/{id}"
         self._query = {"run": run, "part": part if run else None}
         self._left = size
-        self._duplicates = Duplicates()
+        self._duplicates, self._direct = Duplicates(), direct
 
     def look_up(
         self, wanted: Sequence[tuple[str, int, str]]
@@ -103,10 +105,21 @@ class RemoteUpload:
                 for piece, (chunk, base, room) in zip(pieces, answers, strict=True)
                 if not chunk
             ]
+            sent, lacking = self._send_direct(lacking) if self._session.is_direct else ([], lacking)
             rows = self._post("chunks", wire.frames(lacking))["chunks"] if lacking else []
-            return [*(chunk for chunk, _, _ in answers if chunk), *map(decode_sized, rows)]
+            return [*(chunk for chunk, _, _ in answers if chunk), *sent, *map(decode_sized, rows)]
 
         return self._session.retry(attempt)
+
+    def _send_direct(self, pieces: list[Piece]) -> tuple[list[Chunk], list[Piece]]:
+        """Send to the bucket what the server need not encode. Returns it, and the other pieces."""
+        plain: list[Piece] = []
+        others: list[Piece] = []
+        for piece in pieces:
+            is_near = piece.patches or (self._copies and self._copies.is_near(piece))
+            (others if is_near or piece.compress else plain).append(piece)
+        chunks = self._direct.put(self._target("sign", {"run": self._query["run"]}), plain)
+        return (chunks, others) if chunks else ([], pieces)
 
     def _smallest(self, piece: Piece, base: str, room: int) -> Piece:
         patch = self._copies.patch(piece, base) if self._copies and room else None
@@ -117,9 +130,12 @@ class RemoteUpload:
 
     def _post(self, route: str, body: list[Buffer]) -> Json:
         given = self._query | {"left": self._left or None} if route == "chunks" else self._query
-        query = urlencode({name: value for name, value in given.items() if value is not None})
-        request = Request("POST", f"{self._path}/{route}?{query}", body, _FRAMES)
+        request = Request("POST", self._target(route, given), body, _FRAMES)
         return self._session.send(request, read_json)
+
+    def _target(self, route: str, given: Mapping[str, object]) -> str:
+        query = urlencode({name: value for name, value in given.items() if value is not None})
+        return f"{self._path}/{route}?{query}"
 
 
 def _hashed(pieces: Sequence[Piece]) -> list[Piece]:

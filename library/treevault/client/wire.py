@@ -23,6 +23,8 @@ from treevault_schemas.tree.scalars import Json
 
 API_HEADER = "treevault-api"
 """Every reply of a server has this header, which tells it from a proxy's own reply."""
+DIRECT_HEADER = "treevault-direct"
+"""A server that hands out signed URLs says so in every reply."""
 FRAMES = "application/vnd.treevault.frames"
 HEAD = struct.Struct("<Q")
 MAX_PIECES = 16_384

@@ -32,7 +32,7 @@ from treevault_storage.backends.bucket_errors import (
     spool_errors,
     translate,
 )
-from treevault_storage.backends.credentials import CLOUDS, Connection, amazon_region
+from treevault_storage.backends.credentials import CLOUDS, Connection, amazon_put_url, amazon_region
 from treevault_storage.backends.interface import Stat
 
 if TYPE_CHECKING:
@@ -158,6 +158,15 @@ class Bucket:
 
     def keys(self, folder: str, after: str = "") -> list[str]:
         return list(self.listing(folder, after))
+
+    def sign(self, key: str, seconds: int, new_size: int | None = None) -> str | None:
+        if new_size is None:
+            with suppress(exceptions.BaseError):  # Not all of Google's credentials can sign.
+                return obstore.sign(self._connect(1), "GET", key, timedelta(seconds=seconds))
+        elif self._scheme == "s3":
+            key = f"{self._prefix}/{key}" if self._prefix else key
+            return amazon_put_url(self._name, key, new_size, seconds, **self._region)
+        return None
 
     def remove(self, keys: Sequence[str]) -> None:
         if not keys:

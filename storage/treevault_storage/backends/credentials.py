@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache, partial
 from pathlib import Path
@@ -34,8 +35,7 @@ def _amazon(
         session = Session()
         region = region or os.environ.get("AWS_REGION") or session.get_config_variable("region")
         config: S3Config = {"region": region} if region else {}
-        variables = frozenset(item for item in os.environ.items() if item[0].startswith("AWS_"))
-        if endpoint := _amazon_endpoint(region, variables, repr(session.full_config)):
+        if endpoint := _amazon_endpoint(region, _amazon_variables(), repr(session.full_config)):
             config["endpoint"] = endpoint
         if bundle := session.get_config_variable("ca_bundle"):
             client = client | {"root_certificate": Path(bundle).expanduser().read_bytes()}
@@ -49,18 +49,37 @@ def _amazon(
     return S3Store(bucket, config=config, client_options=client, **options)
 
 
+def amazon_put_url(
+    bucket: str, key: str, size: int, seconds: int, region: str | None = None
+) -> str | None:
+    """Sign a PUT with its size and its condition. obstore would sign only the host."""
+    put = {"Bucket": bucket, "Key": key, "ContentLength": size, "IfNoneMatch": "*"}
+    with suppress(BotoCoreError):
+        client = _amazon_client("s3v4", region, _amazon_variables())
+        return str(client.generate_presigned_url("put_object", put, seconds))
+    return None
+
+
 def amazon_region(bucket: str) -> str | None:
     """Ask S3 where the bucket is. Its reply says so in a header, even when it is a refusal."""
-    config = Config(signature_version=UNSIGNED, read_timeout=10, retries={"max_attempts": 0})
-    region, endpoint = os.environ.get("AWS_REGION"), os.environ.get("AWS_ENDPOINT")
     try:
-        client = Session().create_client("s3", region, endpoint_url=endpoint, config=config)
-        reply = client.head_bucket(Bucket=bucket)
+        reply = _amazon_client(UNSIGNED, None, _amazon_variables()).head_bucket(Bucket=bucket)
     except ClientError as error:
         reply = error.response
     except BotoCoreError:
         return None
     return reply["ResponseMetadata"]["HTTPHeaders"].get("x-amz-bucket-region") or None
+
+
+def _amazon_variables() -> frozenset[tuple[str, str]]:
+    return frozenset(item for item in os.environ.items() if item[0].startswith("AWS_"))
+
+
+@lru_cache(4)
+def _amazon_client(signature: object, region: str | None, variables: object) -> Any:
+    config = Config(signature_version=signature, read_timeout=10, retries={"max_attempts": 0})
+    region, endpoint = region or os.environ.get("AWS_REGION"), os.environ.get("AWS_ENDPOINT")
+    return Session().create_client("s3", region, endpoint_url=endpoint, config=config)
 
 
 @lru_cache(1)

@@ -141,6 +141,9 @@ class Directory:
     def listing(self, folder: str) -> dict[str, Stat]:
         return {key: stat for key in self.keys(folder) if (stat := self.stat(key))}
 
+    def sign(self, key: str, seconds: int, new_size: int | None = None) -> None:
+        return None
+
     def remove(self, keys: Sequence[str]) -> None:
         with self._errors():
             for key in keys:

@@ -83,6 +83,12 @@ class Backend(Protocol):
     def listing(self, folder: str) -> dict[str, Stat]:
         """Return the keys under the folder with their sizes and times."""
 
+    def sign(self, key: str, seconds: int, new_size: int | None = None) -> str | None:
+        """Give a URL that reads the file or, with `new_size`, only creates it at that size.
+
+        Returns None if the store cannot make such a URL.
+        """
+
     def remove(self, keys: Sequence[str]) -> None:
         """Remove these files. Absent keys are ignored, and a power cut may bring some back."""
 

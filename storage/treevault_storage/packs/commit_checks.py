@@ -12,7 +12,7 @@ from treevault_schemas.tree.paths import leaves_with_paths
 from treevault_schemas.tree.shards import check_cover
 from treevault_storage.backends.parallel import ask_each
 from treevault_storage.clock import SECOND, now
-from treevault_storage.layout import is_blob, pack_key
+from treevault_storage.layout import is_blob, is_direct, pack_key
 from treevault_storage.log.commit import Log
 from treevault_storage.log.records import Records
 from treevault_storage.packs import hints
@@ -94,7 +94,9 @@ class CommitChecks:
         for chunk in self._reuse.unsound(doubtful) if changed else ():
             raise self._missing(chunk.pack)
         if self._wary:
-            unlisted = {c for c in foreign if not ((index := indexes[c.pack]) and index.has(c))}
+            # Of a direct pack nothing is listed, and others hash whatever they reuse.
+            claims = (c for c in foreign if c.base or not is_direct(c.pack))
+            unlisted = {c for c in claims if not ((index := indexes[c.pack]) and index.has(c))}
             for chunk in self._packs.damaged(list(unlisted)):
                 raise InvalidInput(f"the bytes named for the chunk {chunk.hash} have another hash")
 
@@ -129,6 +131,9 @@ class CommitChecks:
         key = pack_key(id)
         stat = self._packs.backend.stat(key) if id[:32] == self._upload else None
         index = stat and self._packs.index(id, key)
+        if stat and is_direct(id):
+            self.new[id] = Pack.new(id, stat, [0, stat.size], ())
+            return None
         if not (stat and index):
             raise self._missing(id)
         if id not in self.new:

@@ -9,6 +9,7 @@ from treevault_schemas.chunks.chunk import Buffer, Chunk
 from treevault_schemas.chunks.encodings import WIDTHS, compress
 from treevault_schemas.errors import Forbidden, StorageFull, Unreadable
 from treevault_storage.backends.parallel import ask_each
+from treevault_storage.layout import is_direct
 from treevault_storage.log.commit import Log
 from treevault_storage.log.records import Records
 from treevault_storage.packs import hints, holds, integrity
@@ -37,6 +38,8 @@ class Reuse:
         """The upload's id, once it has begun. Until then nothing is kept from gc."""
         self.latest: Stored | None = None
         """The manifest of the run's latest checkpoint, which the upload holds."""
+        self.actor: str | None = None
+        """The caller of a server whose upload this is."""
         self.sound: set[Chunk] = set()
         """The chunks that were found here, and found sound."""
         self._found: set[Chunk] = set()
@@ -73,8 +76,11 @@ class Reuse:
         doubtful = [
             chunk
             for chunk in given
-            if (chunk.base or not checked[chunk.pack].whole)
-            and not all(checked[link.pack].has(link) for link in chunk.links())
+            if self._is_anothers_claim(chunk)
+            or (
+                (chunk.base or not checked[chunk.pack].whole)
+                and not all(checked[link.pack].has(link) for link in chunk.links())
+            )
         ]
         damaged = set(self._packs.damaged(doubtful))
         for link in (link for chunk in doubtful if chunk not in damaged for link in chunk.links()):
@@ -86,13 +92,28 @@ class Reuse:
         """Put the right bytes over damaged chunks, which heals every checkpoint that has them."""
         by_pack: dict[str, dict[int, Buffer]] = {}
         for chunk, data in good.items():
-            if stored := _as_stored(chunk, data):
+            # In a direct pack, a false chunk may lie over a true one.
+            if not is_direct(chunk.pack) and (stored := _as_stored(chunk, data)):
                 by_pack.setdefault(chunk.pack, {})[chunk.offset] = stored
         for id, mends in by_pack.items():
             # The save itself needs only a new copy.
             with self._lock, suppress(Forbidden, StorageFull, Unreadable):
                 if pack := self._log.read(partial(get_pack, id=id)):
                     integrity.rewrite(self._log, self._packs, id, pack, mends)
+
+    def _is_anothers_claim(self, chunk: Chunk) -> bool:
+        """Tell whether only another caller's word says that the chunk has its hash.
+
+        A client's patch and the chunks of a direct pack are in no index, so only the run's latest
+        checkpoint leads to them.
+        """
+        return (
+            self.latest is not None
+            and self.latest.by != self.actor
+            and (chunk.base is not None or is_direct(chunk.pack))
+            and chunk not in self.sound
+            and self._neighbours.get(chunk.hash) != chunk
+        )
 
     def _of_latest(self) -> Chunks:
         if self.latest is None:

@@ -13,10 +13,10 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from treevault_schemas.errors import InvalidInput
-from treevault_schemas.store import HOLD_SECONDS
+from treevault_schemas.store import HOLD_SECONDS, SIGNED_SECONDS
 from treevault_storage.backends import Backend
 from treevault_storage.clock import SECOND
-from treevault_storage.layout import HOLDS, is_ours, our_keys
+from treevault_storage.layout import DIRECT, HOLDS, is_ours, our_keys
 
 Kind = Literal["manifest", "pack", "writes", "wrote", "renewed", "ended"]
 """A hold's file is `holds/<id>.<kind>.<value>`.
@@ -39,7 +39,11 @@ class Hold:
         return [value for _, kind, value in (key.split(".") for key in self.keys) if kind in kinds]
 
     def is_live(self, now: int) -> bool:
-        return not self.values("ended") and now < self.renewed + HOLD_SECONDS * SECOND
+        if not self.values("ended"):
+            return now < self.renewed + HOLD_SECONDS * SECOND
+        # A pack may still arrive at a signed URL, so its bytes go on counting against the quota.
+        is_signed = any(f"-{DIRECT}" in value for value in self.values("wrote"))
+        return is_signed and now < self.renewed + SIGNED_SECONDS * SECOND
 
 
 def is_hold(id: str) -> bool:

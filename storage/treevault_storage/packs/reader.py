@@ -23,6 +23,7 @@ from treevault_storage.layout import (
     PACKS,
     REPACKED,
     is_blob,
+    is_direct,
     our_keys,
     pack_in,
     pack_key,
@@ -95,10 +96,11 @@ class Packs:
         return "stored bytes are gone or fail their hash"
 
     def index(self, pack: str, key: str, *, fresh: bool = False) -> Index | None:
-        """Give the index in this file of the pack, or None if it is gone, damaged or a blob."""
+        """Give the index in this file of the pack, or None if it is gone, damaged or has none."""
         if not fresh and (index := _indexes.get(self.backend.location + key)):
             return index
-        stat = None if key == pack_key(pack) and is_blob(pack) else self.backend.stat(key)
+        has_none = key == pack_key(pack) and (is_blob(pack) or is_direct(pack))
+        stat = None if has_none else self.backend.stat(key)
         if stat is None or stat.size < FOOTER.size:
             return None
         tail = self._bytes(key, stat.size, min(stat.size, _TAIL))

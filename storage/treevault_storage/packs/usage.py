@@ -110,6 +110,8 @@ class Stored:
     """The checkpoints that have it, in a run or in the trash."""
     parts: Uses = field(default_factory=dict)
     """The texts of its parts are in these ranges."""
+    by: str | None = None
+    """The caller of a server who saved it. Only that caller's word is taken for its hashes."""
 
     @classmethod
     def of(cls, chunks: list[Chunk], uses: Uses, digest: str, patchable: bool) -> "Stored":
@@ -124,7 +126,11 @@ class Stored:
         return list(map(decode_sized, self.rows))
 
     def record(self) -> Json:
-        return {name: value for name, value in vars(self).items() if value or name != "parts"}
+        return {
+            name: value
+            for name, value in vars(self).items()
+            if value or name not in ("parts", "by")
+        }
 
     def all_uses(self) -> Uses:
         return union([self.uses, self.parts, uses_of(self.chunks)])

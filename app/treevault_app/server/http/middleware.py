@@ -14,7 +14,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from treevault.client.session import API_VERSION
-from treevault.client.wire import API_HEADER
+from treevault.client.wire import API_HEADER, DIRECT_HEADER
 from treevault_app.server.auth.authorize import RequestState
 from treevault_app.server.auth.cross_site import check_site
 from treevault_app.server.http.errors import INTERNAL, Problem, problem_of
@@ -45,7 +45,7 @@ _REPLY_HEADERS = [
 class Exchange(RequestState):
     """One request and its reply. It counts bytes, and ends a body that is too long or slow."""
 
-    def __init__(self, headers: Headers, receive: Receive, send: Send, stall: float) -> None:
+    def __init__(self, headers: Headers, receive: Receive, send: Send, settings: Settings) -> None:
         super().__init__()
         given = headers.get("x-request-id", "")
         self.id = given if _REQUEST_ID.fullmatch(given) else secrets.token_hex(8)
@@ -56,7 +56,8 @@ class Exchange(RequestState):
         self.status = self.received = self.sent = 0
         self._limit, self._advice = 2 * MiB, ""
         self._receive, self._send = receive, send
-        self._stall, self._waited, self._complete = stall, 0.0, False
+        self._stall, self._waited, self._complete = settings.stall_seconds, 0.0, False
+        self._is_direct = settings.direct
         self._checked = time.monotonic()
 
     def allow(self, limit: int, advice: str = "") -> None:
@@ -93,6 +94,7 @@ class Exchange(RequestState):
             message["headers"] = [
                 *message.get("headers", ()),
                 *_REPLY_HEADERS,
+                *[(DIRECT_HEADER.encode(), b"1")] * self._is_direct,
                 (b"x-request-id", self.id.encode()),
             ]
         elif message.get("more_body"):
@@ -127,7 +129,7 @@ class Exchanges:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         began, headers = time.perf_counter(), Headers(scope=scope)
-        exchange = Exchange(headers, receive, send, self._settings.stall_seconds)
+        exchange = Exchange(headers, receive, send, self._settings)
         scope["state"]["exchange"] = exchange
         try:
             check_site(self._settings, scope["method"], headers)

@@ -59,6 +59,14 @@ async def read_packs(request: Request, repository: Repo, asked: api.Spans) -> Re
     return Streamed(produce, turn, wire.FRAMES)
 
 
+@router.post("/v1/packs/sign")
+@needs("read")
+def sign_read(request: Request, repository: Repo, named: api.Pack) -> api.SignedRead:
+    """Get a URL at which the bucket serves the pack for a minute, if `direct` is set."""
+    url, kept = repository.sign(named.pack) if request.app.state.settings.direct else (None, [])
+    return api.SignedRead(url=url, kept=kept)
+
+
 @router.post("/v1/packs/suspect", status_code=204)
 @needs("read")
 def suspect_packs(repository: Repo, named: api.Packs) -> None:

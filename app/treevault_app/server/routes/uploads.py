@@ -96,6 +96,17 @@ async def put_chunks(
     return compressible_reply(request, dumps({"chunks": list(map(encode_sized, chunks))}))
 
 
+@router.post("/v1/uploads/{upload}/sign")
+@needs("save")
+def sign_write(
+    request: Request, repository: Repo, upload: HoldInPath, new: api.NewPack, run: RunInQuery = None
+) -> api.SignedWrite:
+    """Get a URL at which the bucket takes one new pack of this size, if `direct` is set."""
+    direct = request.app.state.settings.direct
+    pack, url = repository.upload(upload, run).sign(new.size) if direct else ("", None)
+    return api.SignedWrite(url=url, pack=pack)
+
+
 @router.post(
     "/v1/uploads/{upload}/commit",
     status_code=201,

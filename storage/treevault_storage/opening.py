@@ -21,7 +21,9 @@ from treevault_storage.layout import (
 from treevault_storage.log.creation import create_log, discard_log
 from treevault_storage.log.entries import Head
 from treevault_storage.log.reading import BrokenLog, read_log
+from treevault_storage.log.records import Records
 from treevault_storage.log.state import State
+from treevault_storage.maintenance.log_check import LOST
 from treevault_storage.packs.reader import Packs
 
 if TYPE_CHECKING:
@@ -39,27 +41,36 @@ class Opener:
 
     def find(self) -> State:
         backend = self._backend
-        marker = read_marker(backend) or _check_free(backend)
-        if marker is None:
-            return State.without_entries(backend, Marker(FORMAT, ""), {}, Head())
-        if marker.log:
-            self._old = None
-            return read_log(backend, marker)
+        for _ in range(_ATTEMPTS):
+            marker = read_marker(backend) or _check_free(backend)
+            if marker is None:
+                return State.without_entries(backend, Marker(FORMAT, ""), {}, Head())
+            if marker.log:
+                self._old = None
+                return read_log(backend, marker)
+            if state := self._read_old(marker):
+                return state
+        raise _keeps_changing(backend)
+
+    def _read_old(self, marker: Marker) -> State | None:
+        """Read an old format. Returns None if files that were listed went while they were read."""
         from treevault_storage.old_formats import upgrade
 
+        backend = self._backend
         version = upgrade.Version.of(backend, marker)
         if self._old and self._old[0] == version:
             return self._old[1]
-        failure = None
         try:
             state = upgrade.read(backend, version)
-        except BrokenLog as error:
-            failure = error
-        # The old release, or an upgrade, may have removed files that were listed.
-        if read_marker(backend) != marker or upgrade.Version.of(backend, marker) != version:
-            return self.find()
-        if failure:
-            raise failure
+        except BrokenLog:
+            if upgrade.Version.of(backend, marker) == version and read_marker(backend) == marker:
+                raise
+            return None
+        lacks_files = bool(Records(state).keys(LOST, 1))
+        if read_marker(backend) != marker or (
+            lacks_files and upgrade.Version.of(backend, marker) != version
+        ):
+            return None
         self._old, self._packs.backend = (version, state), state.backend
         return state
 
@@ -86,10 +97,14 @@ class Opener:
                 except BrokenLog:
                     if read_marker(backend) == marker:
                         raise
-        raise Unavailable(
-            f"{backend.location} keeps changing while it is upgraded; stop the processes that "
-            "use it with an earlier release"
-        )
+        raise _keeps_changing(backend)
+
+
+def _keeps_changing(backend: Backend) -> Unavailable:
+    return Unavailable(
+        f"{backend.location} has an old format and keeps changing; stop the processes that use it "
+        "with an earlier release"
+    )
 
 
 def create_repository(backend: Backend) -> None:

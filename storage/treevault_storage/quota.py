@@ -15,8 +15,9 @@ def check_save(records: Records, quota: int, running: int) -> None:
     if (needed := records.head.stored + log + running) > quota:
         error = OverQuota(
             f"this save would bring the project to {needed:,} bytes or more, of which {log:,} are "
-            f"labels and history, and its quota is {quota:,}; delete checkpoints, or have the "
-            "quota raised",
+            f"labels and history, and its quota is {quota:,}; "
+            + "delete checkpoints, or " * (log < quota // 2)
+            + "have the quota raised",
             option="quota",
         )
         error.excess = needed - quota

@@ -13,13 +13,14 @@ from treevault_storage.log.state import State
 
 ENTRIES_PER_SNAPSHOT = 64
 """A snapshot follows this many entries, or more in a large repository, where it costs more."""
-_TAIL_BYTES = 32 * MiB
-"""It also follows once the entries have this many bytes, which every process keeps in memory."""
+_TAIL_BYTES, _TAIL_RECORDS = 32 * MiB, 50_000
+"""It also follows once the entries have this many bytes or records, which each process keeps."""
 
 
 def is_due(state: State) -> bool:
     entries = state.number - state.snapshot.number - len(state.snapshot.pieces) // 2
-    return entries >= ENTRIES_PER_SNAPSHOT or state.tail_memory > _TAIL_BYTES
+    is_large = state.tail_memory > _TAIL_BYTES or len(state.tail) > _TAIL_RECORDS
+    return entries >= ENTRIES_PER_SNAPSHOT or is_large
 
 
 def snapshot(log: Log) -> None:

@@ -171,7 +171,7 @@ class Housekeeping:
             pass  # A process that may add but not remove leaves the rest to one that may.
         except TreevaultError as error:
             # A temporary directory is often removed while its vault is still open.
-            if str(error) != self._complaint and self._still_exists():
+            if str(error) != self._complaint and not self._log.closed and self._still_exists():
                 _logger.warning("treevault will try its housekeeping again later: %s", error)
             self._complaint = str(error)
 

@@ -15,22 +15,27 @@ from benchmarks.measure import Figure, Report, fresh, interleaved, ratio, second
 from tests.servers import Server
 
 OURS, ORBAX, IDLE = "treevault over HTTP", "Orbax on the disk", "idle uvicorn"
+LOCAL = "treevault on the disk"
 
 
 def http(report: Report, folder: Path, rounds: int) -> None:
     with (
         Server(fresh(folder / "served"), fresh=True) as server,
         treevault.open(server.url) as vault,
+        treevault.open(fresh(folder / "local")) as local,
         idle.serving() as port,
     ):
         for size, state in (
             ("149 MB", workloads.tenth(workloads.gpt2())),
             ("1.49 GB", workloads.gpt2()),
         ):
-            saves, loads = _transfers(vault, port, folder, state, rounds)
+            saves, loads = _transfers({OURS: vault, LOCAL: local}, port, folder, state, rounds)
             report.add("Loopback HTTP", f"save, {size}", saves)
             report.add("Loopback HTTP", f"load, {size}", loads)
         for label, figures in (("save", saves), ("load", loads)):
+            report.at_most(
+                f"HTTP {label}: time over the directory's", ratio(figures, OURS, LOCAL), 2
+            )
             report.at_most(
                 f"HTTP {label}: time over Orbax's on the disk", ratio(figures, OURS, ORBAX), 1
             )
@@ -54,9 +59,9 @@ def http(report: Report, folder: Path, rounds: int) -> None:
 
 
 def _transfers(
-    vault: treevault.Vault, port: int, folder: Path, state: workloads.State, rounds: int
+    vaults: dict[str, treevault.Vault], port: int, folder: Path, state: workloads.State, rounds: int
 ) -> list[dict[str, Figure]]:
-    def save() -> float:
+    def save(vault: treevault.Vault) -> float:
         for checkpoint in vault.checkpoints("run"):
             vault.delete(checkpoint.ref)
         vault.gc()
@@ -65,14 +70,14 @@ def _transfers(
 
     size = workloads.nbytes(state)
     saves = {
-        OURS: save,
+        **{name: partial(save, vault) for name, vault in vaults.items()},
         ORBAX: partial(save_trial, "Orbax", folder, state),
         IDLE: lambda: seconds(lambda: idle.upload(port, size)),
     }
     figures = [interleaved(saves, rounds)]
     with closing(Orbax(folder / "Orbax", state)) as orbax:
         loads = {
-            OURS: lambda: vault.load("run"),
+            **{name: partial(vault.load, "run") for name, vault in vaults.items()},
             ORBAX: orbax.load,
             IDLE: lambda: idle.download(port, size),
         }

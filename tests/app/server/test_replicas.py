@@ -14,6 +14,8 @@ from tests.app.server.workload import working
 from tests.servers import Server
 from tests.storage.services import Seaweed
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def links():

@@ -12,13 +12,17 @@ import httpx
 import msgpack
 import pytest
 import zstandard
+from fastapi.routing import iter_route_contexts
 
 import treevault
 from tests.app.server.probes import LONG, MiB, begin, eventually, memory, noise, problem, reply_on
 from tests.servers import Server
 from treevault.client import wire
+from treevault_app.server.app import create_app
+from treevault_app.server.limits import estimates
 from treevault_app.server.limits.concurrency import Budget
 from treevault_app.server.limits.memory import Memory
+from treevault_app.server.settings import read_settings
 from treevault_schemas.budget import reserve
 from treevault_schemas.chunks.chunk import Piece, chunk_hash
 from treevault_schemas.errors import TooLarge, Unavailable
@@ -222,3 +226,8 @@ def test_small_requests_pass_while_a_large_one_waits():
         finally:
             done.set()
     large.result()
+
+
+def test_the_estimates_name_only_routes_that_exist():
+    routes = iter_route_contexts(create_app(read_settings()).routes)
+    assert {*estimates._COSTS, *estimates._LISTS} <= {route.endpoint.__name__ for route in routes}

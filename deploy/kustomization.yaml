@@ -13,5 +13,6 @@ configMapGenerator:
     literals:
       - TREEVAULT_DATA=s3://BUCKET/treevault
       - AWS_REGION=us-east-1
+      # - TREEVAULT_DIRECT=true # If the clients can reach the bucket, bytes bypass the server.
       - TREEVAULT_WORKERS=1 # Each takes up to 1.5 GB, so raise the memory with this.
       - TREEVAULT_SHUTDOWN_SECONDS=60

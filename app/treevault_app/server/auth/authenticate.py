@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, TypeVar
 from starlette.requests import Request
 
 from treevault_app.server.auth import sessions
-from treevault_app.server.auth.roles import Caller
+from treevault_app.server.auth.roles import Identity
 from treevault_app.server.auth.rules import caller_with
 from treevault_app.server.projects.service import Service
 from treevault_app.server.projects.tokens import SECRET, use_token
@@ -34,8 +34,8 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 log = logging.getLogger(__name__)
 
-ADMINISTRATOR = Caller("TREEVAULT_TOKEN", "service")
-READER = Caller("TREEVAULT_READ_TOKEN", "read")
+ADMINISTRATOR = Identity("TREEVAULT_TOKEN", "service")
+READER = Identity("TREEVAULT_READ_TOKEN", "read")
 
 _JWT = re.compile(r"eyJ[\w-]+\.[\w-]+\.[\w-]*")
 _WRONG = (
@@ -48,11 +48,11 @@ class Authenticator:
     def __init__(self, settings: Settings, service: Service) -> None:
         self._service, self.oidc = service, open_oidc(settings)
         tokenless = settings.token is None and not settings.needs_token
-        self._owner = Caller(_account_name(), "service") if tokenless else None
+        self._owner = Identity(_account_name(), "service") if tokenless else None
         configured = (settings.token, ADMINISTRATOR), (settings.read_token, READER)
         self._configured = [(_digest(token), caller) for token, caller in configured if token]
 
-    async def identify(self, request: Request) -> Caller:
+    async def identify(self, request: Request) -> Identity:
         """Return the caller, or raise Unauthorized or Forbidden."""
         scheme, token = _authorization(request)
         project = request.state.exchange.place.project
@@ -73,7 +73,7 @@ class Authenticator:
             )
         return self._owner
 
-    async def holder(self, session: sessions.Session, project: str) -> Caller:
+    async def holder(self, session: sessions.Session, project: str) -> Identity:
         """Return the caller whom a secret stands for. With OIDC, the role depends on `project`."""
         token, claims = session
         # Comparing digests hides even a token's length from a caller who measures the time.
@@ -97,11 +97,11 @@ class Authenticator:
             log.error("a token could not be checked: %s", error)
             raise type(error)("the token cannot be checked; the server's log says why") from None
 
-    def _named(self, project: str, name: str, secret: str) -> Caller:
+    def _named(self, project: str, name: str, secret: str) -> Identity:
         # The refusal is the same for every cause, so that it tells no stranger what exists.
         with suppress(ProjectNotFound), self._service.repository(project) as repository:
             if token := use_token(repository, project, name, secret):
-                return Caller(token.name, token.role, token.project)
+                return Identity(token.name, token.role, token.project)
         raise Unauthorized(_WRONG)
 
 

@@ -8,7 +8,7 @@ from anyio import to_thread
 from fastapi import Request
 
 from treevault_app.server.auth.authenticate import Authenticator
-from treevault_app.server.auth.roles import ANONYMOUS, Caller, declared_role
+from treevault_app.server.auth.roles import ANONYMOUS, Identity, declared_role
 from treevault_app.server.limits import estimates
 from treevault_app.server.projects.service import Service
 from treevault_app.server.urls import Place
@@ -86,7 +86,7 @@ def service_of(request: Request) -> Service:
     return service
 
 
-def caller_of(request: Request) -> Caller:
+def caller_of(request: Request) -> Identity:
     """Return the admitted caller. Public routes get an anonymous caller."""
     return _exchange(request).caller
 

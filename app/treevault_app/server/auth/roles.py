@@ -12,10 +12,10 @@ ROLES: tuple[Role, ...] = get_args(Role)
 
 
 @dataclass(frozen=True)
-class Caller:
+class Identity:
     """Who sent a request. `name` is the `actor` of its events, and `project` is "" for the root.
 
-    >>> ci = Caller("ci", "save", "vision")
+    >>> ci = Identity("ci", "save", "vision")
     >>> ci.may("read"), ci.may("write")
     (True, False)
     """
@@ -30,7 +30,7 @@ class Caller:
         return ROLES.index(self.role) >= ROLES.index(role)
 
 
-ANONYMOUS = Caller("", "anyone")
+ANONYMOUS = Identity("", "anyone")
 
 
 def needs(role: Role) -> Callable[[Endpoint], Endpoint]:

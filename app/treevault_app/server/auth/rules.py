@@ -8,7 +8,7 @@ from typing import Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from treevault.projects.registry import PROJECT_NAME
-from treevault_app.server.auth.roles import ROLES, Caller
+from treevault_app.server.auth.roles import ROLES, Identity
 from treevault_app.server.settings import IssuerUrl, Settings, describe_faults
 from treevault_schemas.errors import Forbidden, InvalidInput
 from treevault_schemas.tree.scalars import Json
@@ -48,7 +48,7 @@ def read_rules(settings: Settings) -> list[Rule]:
         raise InvalidInput(f"bad rules in {file}: {cause}") from None
 
 
-def caller_with(claims: Json, rules: Sequence[Rule], project: str) -> Caller:
+def caller_with(claims: Json, rules: Sequence[Rule], project: str) -> Identity:
     """Return the caller with the highest role that the rules give these claims in `project`.
 
     A caller without a role there is returned with another project, which the refusal then names.
@@ -60,7 +60,7 @@ def caller_with(claims: Json, rules: Sequence[Rule], project: str) -> Caller:
     if not fitting:
         raise Forbidden(f"no rule of this server gives {name!r} access")
     best = max(fitting, key=lambda rule: (rule.covers(project), ROLES.index(rule.role)))
-    return Caller(name, best.role, project if best.covers(project) else best.project or "")
+    return Identity(name, best.role, project if best.covers(project) else best.project or "")
 
 
 def _name(claims: Json) -> str:

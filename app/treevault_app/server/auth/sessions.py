@@ -15,7 +15,7 @@ from anyio import to_thread
 from starlette.requests import Request
 from starlette.responses import Response
 
-from treevault_app.server.auth.roles import Caller
+from treevault_app.server.auth.roles import Identity
 from treevault_schemas.errors import Unauthorized
 from treevault_schemas.tree.scalars import Json
 from treevault_storage.repository import Repository
@@ -38,7 +38,7 @@ class Session(NamedTuple):
         return _OIDC_LIFE_SECONDS if self.claims else LIFE_SECONDS
 
 
-async def sign_in(request: Request, reply: Response, caller: Caller, session: Session) -> None:
+async def sign_in(request: Request, reply: Response, caller: Identity, session: Session) -> None:
     """Start a session for a caller who has been authenticated, and set its cookie on `reply`."""
     await _end_current(request)
     root, holder = request.app.state.service.root, f"{caller.project}/{caller.name}"

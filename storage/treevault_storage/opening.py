@@ -42,7 +42,7 @@ class Opener:
     def find(self) -> State:
         backend = self._backend
         for _ in range(_ATTEMPTS):
-            marker = read_marker(backend) or _check_free(backend)
+            marker = checked_marker(backend)
             if marker is None:
                 return State.without_entries(backend, Marker(FORMAT, ""), {}, Head())
             if marker.log:
@@ -77,7 +77,7 @@ class Opener:
     def start_log(self) -> State:
         backend = self._backend
         for _ in range(_ATTEMPTS):
-            marker = read_marker(backend) or _check_free(backend)
+            marker = checked_marker(backend)
             if marker is None:
                 create_repository(backend)
             elif marker.log:
@@ -115,13 +115,28 @@ def create_repository(backend: Backend) -> None:
         discard_log(backend, marker.log)
 
 
+def checked_marker(backend: Backend) -> Marker | None:
+    """Read the marker, and raise if the other files say that it is missing or out of date."""
+    marker = read_marker(backend) or _check_free(backend)
+    if marker and not marker.log and _has_used_log(backend) and read_marker(backend) == marker:
+        raise RepositoryError(
+            f"{backend.location} was upgraded and changed, and then an older copy was put over it; "
+            f"move its {MARKER} away and run `treevault recover` to go on with the newer one"
+        )
+    return marker
+
+
+def _has_used_log(backend: Backend) -> bool:
+    """A log's first entry is written before the marker, so it does not count."""
+    return any(number_in(key) > 1 for key in our_keys(backend, LOG))
+
+
 def _check_free(backend: Backend) -> Marker | None:
     """Raise unless a repository may be made here. Returns the marker of one that just was."""
     from treevault_storage.old_formats.upgrade import guess_format
 
-    # A log's first entry is written before the marker.
-    has_log = any(number_in(key) > 1 for key in our_keys(backend, LOG))
-    if not (has_log or any(our_keys(backend, f) for f in PACK_FOLDERS) or guess_format(backend)):
+    has_packs = any(our_keys(backend, folder) for folder in PACK_FOLDERS)
+    if not (has_packs or _has_used_log(backend) or guess_format(backend)):
         return None
     if marker := read_marker(backend):
         return marker

@@ -31,7 +31,7 @@ from treevault_storage.maintenance import compaction
 from treevault_storage.maintenance.log_check import LOST, check_log
 from treevault_storage.maintenance.strays import unexplained
 from treevault_storage.old_formats import upgrade
-from treevault_storage.opening import Opener
+from treevault_storage.opening import Opener, checked_marker
 from treevault_storage.packs.reader import Packs
 from treevault_storage.runs.listing import every_run
 
@@ -58,7 +58,8 @@ def recover(location: str | os.PathLike[str]) -> Recovered:
     A server's projects are recovered too, and the result has the totals.
     """
     backend = open_backend(location, _TIMEOUT)
-    marker = read_marker(backend) or _write_marker(backend)
+    marker = checked_marker(backend) if read_marker(backend) else None
+    marker = marker or _write_marker(backend)
     while not marker.log:
         upgrade.upgrade(backend, marker, accept_damage=True)
         marker = read_marker(backend) or marker

@@ -142,7 +142,7 @@ class UploadShare:
         return self._with_room(lambda: self._opened.keeping(latest, keep))[1]
 
     def _with_room(self, store: Callable[[], T]) -> T:
-        return self._opened.housekeeping.with_room(store, self._caller, self._left)
+        return self._opened.housekeeping.with_room(store, self._caller, lambda: self._left)
 
     def _finished(self, id: str, pack: Pack) -> None:
         self._opened.trust.wrote(id, pack)

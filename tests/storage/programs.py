@@ -158,8 +158,33 @@ def trash_makes_room(location):
         with suppress(StorageFull):
             vault.save("hopeless", large(9, 20_000_000))
         assert len(vault.trash()) == 4 and not vault.runs()
+        lazy = vault.load(vault.undelete("old@0")[0], lazy=True)
+        vault.delete("old@0")
+        with suppress(StorageFull):  # Only the trash that is being read would make enough room.
+            vault.save("hopeless", large(9, 6_500_000))
+        assert len(vault.trash()) == 4 and not vault.runs()
+        del lazy
         vault.save("new", large(10, 2_500_000))
-        assert [d.checkpoints[0].step for d in vault.trash()] == [1, 2, 3]
+        assert [d.checkpoints[0].step for d in vault.trash()] == [2, 3, 0]
+
+
+def many_threads_need_the_trash(location):
+    with treevault.open(location) as vault:
+        for round in range(4):
+            vault.save("old", large(round, 30_000_000)), vault.delete_run("old")
+            free = shutil.disk_usage(location).free
+            vault.save("new", large(-round - 1, free + 5_000_000))
+            vault.delete_run("new"), vault.gc()
+
+
+def dead_bytes_beside_live_ones(location):
+    repository = Repository(location)
+    save(repository, "r", {"w": large(0, 2_000_000), "opt": large(1, 2_000_000)})
+    save(repository, "r", tree := {"w": large(0, 2_000_000)})
+    other_program_writes(location)
+    delete(repository, "r@0"), repository.gc()
+    assert shutil.disk_usage(location).free > 1_500_000
+    assert load(repository, "r") == tree and repository.verify().ok
 
 
 def read_only_format_1(location):

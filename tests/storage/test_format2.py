@@ -185,3 +185,17 @@ def test_a_service_opens_with_its_parts_projects_tokens_trash_and_history(tmp_pa
             vault.undelete("gone"), vault.undelete("first")
             assert (vault.load("gone@kept")["n"], vault.load("first@prod")["n"]) == (8, 6)
             assert vault.verify().ok
+
+
+def test_a_copy_from_before_the_upgrade_that_is_put_over_the_vault_is_noticed(copy):
+    with treevault.open(copy) as vault:
+        vault.save("new", 1)
+    shutil.copytree(FIXTURE, copy, dirs_exist_ok=True)
+    with pytest.raises(treevault.RepositoryError, match="an older copy was put over it"):
+        treevault.open(copy)
+    with pytest.raises(treevault.RepositoryError, match="an older copy was put over it"):
+        treevault.recover(copy)
+    (copy / "treevault.json").unlink()
+    treevault.recover(copy)
+    with treevault.open(copy) as vault:
+        assert vault.load("new") == 1

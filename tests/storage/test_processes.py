@@ -82,6 +82,14 @@ def test_a_full_disk_purges_the_oldest_deletions_and_only_for_a_save_that_then_f
     with_mount("-t tmpfs -o size=8m small", tmp_path, "trash_makes_room")
 
 
+def test_a_save_that_purges_from_many_threads_succeeds(tmp_path):
+    with_mount("-t tmpfs -o size=64m small", tmp_path, "many_threads_need_the_trash")
+
+
+def test_a_full_disk_gets_dead_bytes_back_though_their_pack_cannot_be_rewritten(tmp_path):
+    with_mount("-t tmpfs -o size=8m small", tmp_path, "dead_bytes_beside_live_ones")
+
+
 def test_format_1_reads_on_a_read_only_file_system(tmp_path):
     copy = shutil.copytree(Path(__file__).with_name("format1"), tmp_path / "copy")
     with_mount('-o bind,ro "$0"', copy, "read_only_format_1")

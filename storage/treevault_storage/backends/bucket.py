@@ -110,6 +110,9 @@ class Bucket:
     def sync(self, folder: str) -> None:
         """A file that can be seen is durable already."""
 
+    def discard(self, key: str, offset: int, size: int) -> None:
+        """An object is only ever freed whole."""
+
     def reserve(self, size: int) -> None:
         """A delete needs no space in a bucket, so none is set aside."""
 

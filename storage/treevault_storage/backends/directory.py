@@ -38,6 +38,7 @@ _WRAPPED = "treevault.file"
 """Where there are no hard links, `add` makes a folder that holds one file of this name."""
 _NO_LINKS = (errno.EPERM, errno.ENOSYS, errno.ENOTSUP, errno.EMLINK, errno.EINVAL)
 _TAKEN = (errno.EEXIST, errno.ENOTEMPTY, errno.ENOTDIR)
+_PUNCH_HOLE = 3
 _FULL = (errno.ENOSPC, errno.EDQUOT)
 
 if sys.platform == "linux":
@@ -148,6 +149,12 @@ class Directory:
         with self._errors():
             for key in keys:
                 _remove(self._path(key))
+
+    def discard(self, key: str, offset: int, size: int) -> None:
+        with suppress(OSError), open(self._path(key), "r+b", 0) as file:
+            # A second link may be a backup's, which still needs the bytes.
+            if sys.platform == "linux" and os.fstat(file.fileno()).st_nlink == 1:
+                _libc.fallocate(file.fileno(), _PUNCH_HOLE, offset, size)
 
     def reserve(self, size: int) -> None:
         each = size // len(RESERVE)

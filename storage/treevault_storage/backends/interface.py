@@ -92,6 +92,9 @@ class Backend(Protocol):
     def remove(self, keys: Sequence[str]) -> None:
         """Remove these files. Absent keys are ignored, and a power cut may bring some back."""
 
+    def discard(self, key: str, offset: int, size: int) -> None:
+        """Free the space of bytes in a file that nothing will read again, if the store can."""
+
     def reserve(self, size: int) -> None:
         """Set about this much space aside, where space can run out."""
 

@@ -122,6 +122,11 @@ def _rewrite(log: Log, packs: Packs, id: str) -> int | None:
     try:
         if pack and (saved := integrity.rewrite(log, packs, id, pack, {})) is None:
             return None
+    except StorageFull:
+        if pack:
+            log.sync()  # The entry that gave the ranges up has to be durable first.
+            packs.discard_dead(id, pack.file, pack.kept)
+        raise
     except (Damaged, Unreadable):  # The file is left as it is.
         if (current := log.read(partial(get_pack, id=id))) and pack and current.file != pack.file:
             return None

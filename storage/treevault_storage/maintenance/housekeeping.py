@@ -4,6 +4,9 @@ Only a process that has changed the repository does this. One that only reads ne
 """
 
 import logging
+import os
+import shutil
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -40,6 +43,7 @@ class Housekeeping:
         self._has_written = False
         self._ended_holds: list[str] = []
         self._complaint = ""
+        self._making_room: dict[int, threading.RLock] = {}
 
     def changed(self) -> None:
         """Note that this process has changed the repository, and so has to look after it."""
@@ -47,31 +51,48 @@ class Housekeeping:
             self._has_written = True
             scheduler.sweep_soon(self, at_once=compaction.is_due(self._log.state))
 
-    def with_room(self, store: Callable[[], T], caller: Caller, size: int) -> T:
-        """Run a step of a save that has at most `size` bytes left to store, or 0 if unknown.
+    def with_room(self, store: Callable[[], T], caller: Caller, left: Callable[[], int]) -> T:
+        """Run a step of a save that has at most `left()` bytes still to store, or 0 if unknown.
 
         If space is lacking, free the garbage. If the disk is still full, purge the oldest
         deletions one by one, and none unless the trash has room for all the rest of the save.
         """
+        with suppress(StorageFull):
+            return store()
+        # Threads take turns, so that none purges, or gives up, while another is making room.
+        with self._making_room.setdefault(os.getpid(), threading.RLock()):
+            with suppress(StorageFull):
+                return store()
+            while True:
+                self._try(lambda: self._collect(compact=True))
+                try:
+                    return store()
+                except OverQuota:
+                    raise  # Only the commit purges for a quota.
+                except StorageFull:
+                    if not (left() and self._purge_one(caller, left())):
+                        break
+            self._try(self._collect)  # Another process may have just purged.
+            return store()
 
-        def make_room(records: Records) -> bool:
-            if not size or purge.deletions_to_free(records, size) is None:
+    def _purge_one(self, caller: Caller, size: int) -> bool:
+        def purge_one(records: Records) -> bool:
+            if purge.deletions_to_free(records, needed, held) is None:
                 return False
-            purge.make_room(change := Change(records, caller), 1)  # A disk does not say how much.
+            purge.make_room(change := Change(records, caller), 1, held)
             change.finish()
             return True
 
-        with suppress(StorageFull):
-            return store()
-        while True:
-            self._try(lambda: self._collect(compact=True))
-            try:
-                return store()
-            except OverQuota:
-                raise  # Only the commit purges for a quota.
-            except StorageFull:
-                if not self._log.change(make_room, Need.GC):
-                    raise
+        if self._backend.remote:
+            return False
+        # Under a disk quota the free space says nothing, and all of the rest is needed.
+        free = shutil.disk_usage(self._backend.location).free
+        needed = size - free * (free < size) + size // 256 + _RESERVE_STEP
+        found, now = holds.survey(self._backend).values(), self._log.store_time()
+        held = {
+            id for h in found if h.is_live(now) for id in h.values("manifest", "writes", "pack")
+        }
+        return self._log.change(purge_one, Need.GC)
 
     def fill_reserve(self) -> None:
         """Set space aside for the entries that deleting on a full disk has to write."""

@@ -31,7 +31,7 @@ from treevault_storage.layout import (
     writer_of,
 )
 from treevault_storage.packs.index import FOOTER, MAGIC, Index, decode_index, encode_index
-from treevault_storage.packs.ranges import Ranges, Uses, contains, pairs
+from treevault_storage.packs.ranges import Ranges, Uses, contains, difference, pairs
 
 _TAIL = 16 * KiB
 """This much of a file's end holds most indexes, so one read gets both footer and index."""
@@ -158,6 +158,13 @@ class Packs:
         except BaseException:
             file.abort()
             raise
+
+    def discard_dead(self, pack: str, key: str, kept: Ranges) -> None:
+        """Free the file's other ranges where they lie, since a rewrite has found no room."""
+        if index := self.index(pack, key):
+            for start, end in pairs(difference(index.kept, kept)):
+                for _, size, position in index.locate(start, end - start):
+                    self.backend.discard(key, position, size)
 
     def moved(self, pack: str, key: str) -> None:
         """Take note of the file that now holds the pack."""

@@ -6,7 +6,7 @@ mark under `gc/`, so that gc never has to look at anything else.
 """
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 
 from treevault_schemas.chunks.chunk import Chunk, decode_sized, encode_sized, hash_of
@@ -195,10 +195,13 @@ class Counts:
 
 
 class Freeable:
-    """Adds up the bytes that gc would free if certain checkpoints were gone. It changes nothing."""
+    """Adds up the bytes that gc would free if certain checkpoints were gone. It changes nothing.
 
-    def __init__(self, records: Records) -> None:
-        self._records, self._counts = records, Counts(records)
+    The manifests and packs that are `held` by running saves and loads stay.
+    """
+
+    def __init__(self, records: Records, held: Container[str]) -> None:
+        self._records, self._counts, self._held = records, Counts(records), held
         self._released: Counter[str] = Counter()
         self._freed: dict[str, int] = {}
 
@@ -209,9 +212,10 @@ class Freeable:
     def release(self, id: str) -> None:
         """Suppose that one more checkpoint with this manifest is gone."""
         self._released[id] += 1
-        if (manifest := get_manifest(self._records, id)).count == self._released[id]:
+        manifest = get_manifest(self._records, id)
+        if manifest.count == self._released[id] and id not in self._held:
             self._counts.count(uses := manifest.all_uses(), -1)
             for name in uses:
-                if is_sparse(name, pack := self._counts.pack(name)):
+                if name not in self._held and is_sparse(name, pack := self._counts.pack(name)):
                     live = length(pack.live())
                     self._freed[name] = length(pack.kept) - live if live else pack.size

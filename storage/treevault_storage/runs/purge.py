@@ -9,7 +9,7 @@
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 
 from treevault_schemas.tree.scalars import Json
@@ -92,19 +92,21 @@ def delete_for_good(change: Change, run: RunState, steps: Sequence[int], cause: 
             count_manifest(change.records, entry["manifest"], -1)
 
 
-def make_room(change: Change, needed: int) -> bool:
+def make_room(change: Change, needed: int, held: Container[str] = ()) -> bool:
     """Purge the oldest deletions, as few as let gc free `needed` bytes.
 
     Returns False, and purges nothing, if even the whole trash would not do.
     """
-    chosen = deletions_to_free(change.records, needed)
+    chosen = deletions_to_free(change.records, needed, held)
     _purge(change, chosen or (), "room")
     return chosen is not None
 
 
-def deletions_to_free(records: Records, needed: int) -> list[Json] | None:
+def deletions_to_free(
+    records: Records, needed: int, held: Container[str] = ()
+) -> list[Json] | None:
     """List the deletions that `make_room` would purge, or return None if they would not do."""
-    freeable, chosen = Freeable(records), []
+    freeable, chosen = Freeable(records, held), []
     for deletion in trash.deletions(records):
         if freeable.nbytes >= needed:
             break

@@ -22,8 +22,7 @@ EXPECTED = {
     "anyone": r"GET /(healthz|livez|v1/version|assets/.*|sign-in/.*)|\w+ /sign-(in|out)",
     "service": r"\w+ (/v1)?/projects.*",
     "admin": r"\w+ (/v1)?/tokens.*",
-    "read": r"(GET|HEAD) (?!/removal).*|"
-    r"\w+ /v1/(leases|holds|packs)/.*|POST /api/models/.*|POST /v1/damaged",
+    "read": r"(GET|HEAD) .*|\w+ /v1/(leases|holds|packs)/.*|POST /api/models/.*|POST /v1/damaged",
     "save": r"\w+ /v1/uploads/.*|POST /v1/runs/{run}/(checkpoints|average)|PUT .*/tags/{tag}"
     r"|POST .*/(label|fork|tag)|PUT .*/files/{name}",
     "write": r".*",

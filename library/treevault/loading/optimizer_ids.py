@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from treevault.objects.companions import reordered_models
 from treevault.objects.state_dicts import PARAM_DTYPES, PARAM_LISTS, saved_items
 from treevault_schemas.errors import TreeMismatch
 from treevault_schemas.tree.nodes import Node, Tree, leaves, map_leaves
@@ -46,11 +47,16 @@ def for_plain_template(saved: Node, template: Any) -> Node:
         range(len(ids))
     ):  # The template goes by position, as `load_state_dict` does.
         places = {name: place for place, name in enumerate(wanted)}
-        for known in (ids, names) if len(places) == len(wanted) else ():
-            if any(places.get(name, place) != place for place, name in enumerate(known)):
-                raise TreeMismatch(
-                    "the optimizer has its parameters in another order; load into track(optimizer)"
-                )
+        known = [(place, name) for each in (ids, names) for place, name in enumerate(each)]
+        if len(places) == len(wanted) and any(name in places for _, name in known):
+            has_moved = any(places.get(name, place) != place for place, name in known)
+        else:  # A dict does not show whose parameters it has, so any model's new order counts.
+            has_moved = any(reordered_models())
+        if has_moved:
+            raise TreeMismatch(
+                "this state dict goes by position, and the parameters are now in another order; "
+                "load into track(optimizer)"
+            )
         items = with_new_names(items, dict(zip(ids, numbers, strict=True)), {})
     return replace(saved, children=list(items.values()), keys=list(items))
 

@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary
 from treevault.objects.codecs import Codec, NodeCodec
 from treevault.objects.lookup import codec_for
 from treevault.objects.markers import PerRank, Tracked
-from treevault.objects.state_dicts import saved_items
+from treevault.objects.state_dicts import saved_attributes, saved_items, without_wrappers
 from treevault_schemas.errors import InvalidInput
 from treevault_schemas.tree.nodes import Tree
 
@@ -66,6 +66,23 @@ def companions(dicts: bool = False) -> list[Companion]:
                 for key, child in zip(names, parts.children, strict=True):
                     waiting.append((child, stored.get(key), (*keys, str(key))))
     return found
+
+
+def reordered_models() -> Iterator[tuple[dict[str, Any], list[str]]]:
+    """Find the modules and state dicts of a load whose weights were saved in another order.
+
+    Yields the weights that both sides have, by name in their present order, and the saved order.
+    """
+    for obj, _, saved in companions(dicts=True):
+        is_model = isinstance(obj, dict) or hasattr(obj, "named_parameters")
+        # Only a real `state_dict()` is in its module's order. A safetensors file is sorted.
+        if is_model and "_metadata" in saved_attributes(saved):
+            items = obj.items() if isinstance(obj, dict) else obj.named_parameters()
+            then = dict.fromkeys(without_wrappers(str(key)) for key in saved_items(saved))
+            named = ((without_wrappers(str(key)), value) for key, value in items)
+            now = {name: value for name, value in named if name in then}
+            if list(now) != (order := [name for name in then if name in now]):
+                yield now, order
 
 
 def remember(obj: Any) -> None:

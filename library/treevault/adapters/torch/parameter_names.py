@@ -14,8 +14,8 @@ from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
 from treevault.objects.adapters import framework_named
-from treevault.objects.companions import Companion, companions, ever_tracked
-from treevault.objects.state_dicts import saved_attributes, saved_items, without_wrappers
+from treevault.objects.companions import Companion, companions, ever_tracked, reordered_models
+from treevault.objects.state_dicts import without_wrappers
 from treevault_schemas.tree.nodes import Node, Tree, descendants, form_of
 
 Parameters: TypeAlias = Mapping[Any, torch.Tensor]
@@ -71,46 +71,34 @@ def pair(
 def reordered_parameter(groups: Sequence[Mapping[str, Any]]) -> str | None:
     """Name a parameter that the optimizer has in its module's order, if the checkpoint shows that
     the module had another order. Matching by position would then swap state."""
-    for now, then in _reordered_modules():
-        places = {id(parameter): place for place, parameter in enumerate(now)}
+    for weights, saved_order in reordered_models():
+        names = {_memory(weight): name for name, weight in weights.items()}
         for group in groups:
-            held = [parameter for parameter in group["params"] if id(parameter) in places]
-            order, ids = [places[id(parameter)] for parameter in held], set(map(id, held))
-            earlier = [(name, parameter) for name, parameter in then if id(parameter) in ids]
-            if order == sorted(order):
-                moved = (p for p, (_, q) in zip(held, earlier, strict=False) if p is not q)
-                if (first := next(moved, None)) is not None:
-                    return next(name for name, parameter in then if parameter is first)
+            held = [names[key] for key in map(_memory, group["params"]) if key in names]
+            if held == _among(weights, held):
+                for name, earlier in zip(held, _among(saved_order, held), strict=True):
+                    if name != earlier:
+                        return name
     return None
 
 
 def lists_reordered_parameters(saved: Tree) -> bool:
     """Tell whether stored state has a list with an array for each parameter of a module whose
     order has changed since, as the list of an EMA's shadow weights does."""
-    for now, then in _reordered_modules():
-        for chosen in (set(map(id, now)), {id(p) for p in now if p.requires_grad}):
-            old = [parameter for _, parameter in then if id(parameter) in chosen]
-            if list(map(id, old)) == [id(p) for p in now if id(p) in chosen]:
-                continue
+    for weights, saved_order in reordered_models():
+        trained = [name for name, w in weights.items() if getattr(w, "requires_grad", False)]
+        for now in (list(weights), trained):
+            then = _among(saved_order, now)
+            wanted: list[Any] = [tuple(getattr(weights[name], "shape", ())) for name in then]
             lists = (n.children for n in descendants(saved) if type(n) is Node and n.keys is None)
             shapes = ([(form := form_of(item)) and form.shape for item in each] for each in lists)
-            wanted: list[Any] = [tuple(parameter.shape) for parameter in old]
-            if wanted in shapes:
+            if then != now and wanted in shapes:
                 return True
     return False
 
 
-def _reordered_modules() -> Iterator[tuple[list[Any], list[tuple[str, Any]]]]:
-    """For each module of the load whose order has changed, yield the parameters that were saved:
-    in their present order, and with their names in the saved order."""
-    for module, _, saved in companions():
-        # Only a real `state_dict()` is in the module's order. A safetensors file is sorted.
-        if isinstance(module, Module) and "_metadata" in saved_attributes(saved):
-            named = {without_wrappers(name): p for name, p in module.named_parameters()}
-            keys = dict.fromkeys(without_wrappers(str(key)) for key in saved_items(saved))
-            then, now = [k for k in keys if k in named], [k for k in named if k in keys]
-            if then != now:
-                yield [named[name] for name in now], [(name, named[name]) for name in then]
+def _among(order: Iterable[str], names: Iterable[str]) -> list[str]:
+    return list(filter(set(names).__contains__, order))
 
 
 def _same_names(live: Naming, saved: Naming) -> dict[Any, Any]:

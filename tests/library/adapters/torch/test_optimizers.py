@@ -322,6 +322,28 @@ def test_a_dict_in_the_tree_names_the_parameters(vault, tensors):
     assert same_state(saved, new)
 
 
+@pytest.mark.parametrize("weights", [track, nn.Module.state_dict])
+@pytest.mark.parametrize(
+    ("saved_as", "loaded_as"),
+    [
+        (optim.Optimizer.state_dict, track),
+        (optim.Optimizer.state_dict, optim.Optimizer.state_dict),
+        (track, optim.Optimizer.state_dict),
+    ],
+)
+def test_position_is_refused_beside_any_model_that_shows_another_order(
+    vault, weights, saved_as, loaded_as
+):
+    def tree(made, form):
+        return {"model": weights(made[0]), "opt": form(stepped(made[1]))}
+
+    saved, same = job(net()), job(net())
+    vault.load(vault.save("run", tree(saved, saved_as)), into=tree(same, loaded_as))
+    assert same_state(saved, same)
+    with pytest.raises(TreeMismatch, match="by position"):
+        vault.load("run", into=tree(job(net("kq")), loaded_as))
+
+
 class Holder:
     """Another class, whose state has an optimizer's or a list of weights somewhere inside."""
 

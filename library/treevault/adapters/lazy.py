@@ -106,6 +106,12 @@ class LazyArray:
     def __bool__(self) -> NoReturn:
         raise TypeError("a lazy array has no truth value; read it with [...] first")
 
+    def __eq__(self, other: object) -> NoReturn:
+        # Python would compare identities, and call two arrays with equal values different.
+        raise TypeError("a lazy array cannot be compared; read it with [...], or use vault.diff")
+
+    __hash__ = object.__hash__
+
     def __iter__(self) -> Iterator[Any]:
         yield from self[...]  # Row by row, each row would cost a whole chunk.
 

@@ -95,7 +95,13 @@ def test_a_lazy_array_describes_itself(shared):
     assert lazy.sharding == ({"d": 2}, treevault.PartitionSpec("d")) and not tree["torch"].sharding
     assert repr(tree["torch"]) == "LazyArray(int32[6, 601, 701], torch)" and "'d': 2" in repr(lazy)
     assert np.array_equal(np.asarray(lazy), NUMBERS) and copy.deepcopy(tree)["jax"] is lazy
-    for misuse in (lambda: pickle.dumps(lazy), lambda: lazy.__setitem__(0, 1), lambda: bool(lazy)):
+    for misuse in (
+        lambda: pickle.dumps(lazy),
+        lambda: lazy.__setitem__(0, 1),
+        lambda: bool(lazy),
+        lambda: lazy == 0,
+        lambda: lazy != tree["numpy"],
+    ):
         with pytest.raises(TypeError):
             misuse()
     with pytest.raises(IndexError):

@@ -153,6 +153,7 @@ def direct(report: Report, folder: Path, rounds: int, share: float = 2) -> None:
         took = process.call(call, location, share)
         if location == server.url:
             spent[call].append(sum(served.cpu_times()[:2]) - before)
+        process.call(_collect, location)
         return took
 
     with (
@@ -174,10 +175,15 @@ def _save_new(location: str, share: float) -> float:
     for tensor in (state := _state(share)).values():
         tensor.add_(1)
     with treevault.open(location) as vault:
-        vault.set_retention("run", keep_last=1)
-        took = seconds(partial(vault.save, "run", state))
+        return seconds(partial(vault.save, "run", state))
+
+
+def _collect(location: str) -> None:
+    """Free the earlier steps, since the store is in memory."""
+    with treevault.open(location) as vault:
+        for checkpoint in vault.checkpoints("run")[:-1]:
+            vault.delete(checkpoint)
         vault.gc()
-        return took
 
 
 def _load_newest(location: str, share: float) -> float:

@@ -211,11 +211,12 @@ class LocalUpload(UploadShare):
 
     def sign(self, size: int) -> tuple[str, str | None]:
         """Name a new pack of this size, and give the URL at which a client may create it."""
-        self.begin()
-        pack = (self._id + DIRECT + uuid.uuid4().hex)[:48]
+        self._log.start()
+        self._reuse.hold, pack = self._id, (self._id + DIRECT + uuid.uuid4().hex)[:48]
         if url := self._backend.sign(pack_key(pack), SIGNED_SECONDS, size):
             self._reserve(size)
-            self._backend.touch(holds.key_of(self._id, "wrote", f"{size}-{pack[32:]}"))
+            wrote = holds.key_of(self._id, "wrote", f"{size}-{pack[32:]}")
+            ask_each(self._backend.touch, [holds.key_of(self._id, "writes"), wrote], remote=True)
         return pack, url
 
     def commit(self, commit: Commit, content: Content, inline: Sequence[Piece] = ()) -> Checkpoint:

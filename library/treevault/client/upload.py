@@ -1,6 +1,6 @@
 """An upload to a server: ask what it has, send the rest, whole or as patches, and commit."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from urllib.parse import urlencode
 
 from treevault.client import wire
@@ -118,7 +118,7 @@ class RemoteUpload:
         for piece in pieces:
             is_near = piece.patches or (self._copies and self._copies.is_near(piece))
             (others if is_near or piece.compress else plain).append(piece)
-        chunks = self._direct.put(self._target("sign", {"run": self._query["run"]}), plain)
+        chunks = self._direct.put(f"{self._path}/sign", plain)
         return (chunks, others) if chunks else ([], pieces)
 
     def _smallest(self, piece: Piece, base: str, room: int) -> Piece:
@@ -130,12 +130,9 @@ class RemoteUpload:
 
     def _post(self, route: str, body: list[Buffer]) -> Json:
         given = self._query | {"left": self._left or None} if route == "chunks" else self._query
-        request = Request("POST", self._target(route, given), body, _FRAMES)
-        return self._session.send(request, read_json)
-
-    def _target(self, route: str, given: Mapping[str, object]) -> str:
         query = urlencode({name: value for name, value in given.items() if value is not None})
-        return f"{self._path}/{route}?{query}"
+        request = Request("POST", f"{self._path}/{route}?{query}", body, _FRAMES)
+        return self._session.send(request, read_json)
 
 
 def _hashed(pieces: Sequence[Piece]) -> list[Piece]:

@@ -99,11 +99,11 @@ async def put_chunks(
 @router.post("/v1/uploads/{upload}/sign")
 @needs("save")
 def sign_write(
-    request: Request, repository: Repo, upload: HoldInPath, new: api.NewPack, run: RunInQuery = None
+    request: Request, repository: Repo, upload: HoldInPath, new: api.NewPack
 ) -> api.SignedWrite:
     """Get a URL at which the bucket takes one new pack of this size, if `direct` is set."""
     direct = request.app.state.settings.direct
-    pack, url = repository.upload(upload, run).sign(new.size) if direct else ("", None)
+    pack, url = repository.upload(upload).sign(new.size) if direct else ("", None)
     return api.SignedWrite(url=url, pack=pack)
 
 

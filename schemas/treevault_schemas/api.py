@@ -134,6 +134,7 @@ class Commit(BaseModel):
     attach: StrictBool = False
     original: Checkpoint | None = None  # type: ignore[valid-type]
     replaces: StrictStr | None = None
+    undoable: StrictBool = False
 
 
 class Tag(BaseModel):

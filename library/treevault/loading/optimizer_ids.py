@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from treevault.objects.companions import reordered_models
-from treevault.objects.state_dicts import PARAM_DTYPES, PARAM_LISTS, saved_items
+from treevault.objects.state_dicts import PARAM_DTYPES, PARAM_LISTS, UNORDERED, saved_items
 from treevault_schemas.errors import TreeMismatch
 from treevault_schemas.tree.nodes import Node, Tree, leaves, map_leaves
 from treevault_schemas.tree.types import check_keys
@@ -43,9 +43,16 @@ def for_plain_template(saved: Node, template: Any) -> Node:
     stored = [saved_items(group) for group in getattr(items["param_groups"], "children", ())]
     ids, names = ([key for g in stored for key in leaves(g.get(part))] for part in PARAM_LISTS)
     numbers, wanted = ([key for g in groups for key in g.get(part, ())] for part in PARAM_LISTS)
-    if numbers == list(
-        range(len(ids))
-    ):  # The template goes by position, as `load_state_dict` does.
+    by_position = numbers == list(range(len(ids)))
+    if stored and UNORDERED in stored[-1] and not (groups and UNORDERED in groups[-1]):
+        if by_position and not (wanted and wanted in (ids, names)):
+            raise TreeMismatch(
+                "this state dict goes by position, and the parameters were joined from several "
+                "ranks in an unknown order; load into track(optimizer)"
+            )
+        ordinary = items["param_groups"].children[:-1]
+        items["param_groups"] = replace(items["param_groups"], children=ordinary)
+    if by_position:
         places = {name: place for place, name in enumerate(wanted)}
         known = [(place, name) for each in (ids, names) for place, name in enumerate(each)]
         if len(places) == len(wanted) and any(name in places for _, name in known):

@@ -7,10 +7,11 @@ torch loads and renames state dicts too, so this file is no part of the torch ad
 import re
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from treevault.objects.freezing import freeze, thaw
-from treevault_schemas.tree.nodes import ORDERED_DICT, Node, Tree, form_of
+from treevault_schemas.tree.nodes import LIST, ORDERED_DICT, Node, Tree, form_of
 from treevault_schemas.tree.scalars import Json, decode_scalar, encode_scalar
 
 WRAPPERS = ("_orig_mod.", "_checkpoint_wrapped_module.", "_fsdp_wrapped_module.")
@@ -19,6 +20,8 @@ PARAM_LISTS = ("params", "param_names")
 """The keys of an optimizer's group that list its parameters. All others are settings."""
 PARAM_DTYPES = "param_dtypes"
 """The key under which a tracked optimizer notes the dtypes that its parameters had."""
+UNORDERED = "unordered"
+"""The key that marks the group which `unordered_group` makes."""
 _WRAPPER = re.compile(rf"(?<![^.])(?:{'|'.join(map(re.escape, WRAPPERS))})")
 
 
@@ -34,6 +37,20 @@ def without_wrappers(name: str) -> str:
 def is_saved_optimizer(saved: Tree) -> bool:
     keys = saved.keys if type(saved) is Node and saved.keys else ()
     return len(keys) < 8 and "state" in keys and "param_groups" in keys
+
+
+def unordered_group(last: Node) -> Node:
+    """Make an empty group to follow the `last` of an optimizer whose order is not known.
+
+    torch's `load_state_dict` pairs parameters by position. With this group it fails, because the
+    number of groups differs, while a load by name finds nothing in the group to load.
+    """
+    items = {
+        key: Node(LIST, []) if key in PARAM_LISTS else value
+        for key, value in saved_items(last).items()
+    }
+    items[UNORDERED] = "joined from several ranks in an unknown order; load into track(optimizer)"
+    return replace(last, children=list(items.values()), keys=list(items))
 
 
 def is_state_dict(value: Any) -> bool:

@@ -47,6 +47,8 @@ class Job:
         """True if the ranks failed to meet at the last save, so that some may be a save ahead."""
         self.next_claims: Counter[str] = Counter()
         """For each series of claims, the number of the first that this rank has not passed."""
+        self.lone_saves: Counter[str] = Counter()
+        """For each run, how many checkpoints this rank has committed without the others."""
         self.life = uuid.uuid4().hex
         """Tells this process from the one that had its rank before the job was restarted."""
         with suppress(Unavailable):  # Whatever needs the board will report that it is gone.

@@ -15,30 +15,40 @@ from treevault.ranks import choice
 from treevault.ranks.board import Job
 from treevault.ranks.messages import error_from, error_json
 from treevault_schemas.errors import TreeMismatch, Unavailable
+from treevault_schemas.runs.checkpoints import Commit
 from treevault_schemas.tree.scalars import Json
 
 _HASHING = b"?"
+_EARLY_SAVES = 3
+"""A rank that has made this many saves to a run, and met no other rank, is its only writer."""
 
 
 class Claim:
     """One save of a rank. After `take` returns None, call `compare` and then `end`."""
 
-    def __init__(self, job: Job, series: str, name: str, timeout: float) -> None:
+    def __init__(self, job: Job, run: str, commit: Commit, timeout: float) -> None:
+        """`run` is a key for the commit's run in its repository."""
         self._job, self._board, self._timeout = job, job.board, timeout
-        self._series, self._name, self._key = series, name, ""
-        self._refusal: Exception | None = None
+        self._run, self._series, self._key = run, f"{run}/{commit.step}", ""
+        self._name = commit.run if commit.step is None else f"{commit.run}@{commit.step}"
+        self._compared = 0
 
-    def take(self, digest: Callable[[], str]) -> Json:
-        """Claim this save and return None, or return the result of another rank's equal save."""
+    def take(self, digest: Callable[[], str], undo: Callable[[Json], str]) -> Json:
+        """Claim this save and return None, or return the result of another rank's equal save.
+
+        `undo` gets the result of another rank's different save, and says what became of that save.
+        """
+        other = None
         with suppress(Unavailable):  # The last save of a job that has lost its board must succeed.
-            for ended in self._other_saves(digest):
-                if "result" in ended and ended["digest"] == digest():
-                    self._job.next_claims[self._series] = ended["number"] + 1
-                    return ended["result"]
-                self._refusal = self._refusal or self._why_not(ended)
-        if self._refusal:
-            raise self._refusal
-        return None
+            for other in self._other_saves(digest):
+                if "result" in other and other["digest"] == digest():
+                    self._job.next_claims[self._series] = other["number"] + 1
+                    return other["result"]
+        if other is None:
+            return None
+        if "error" in other:
+            raise error_from(other["error"])
+        raise self._mismatch(other["rank"], self._job.rank, undo(other["result"]))
 
     def compare(self, digest: Callable[[], str]) -> None:
         """Before the commit, refuse it if a rank has joined with other content."""
@@ -49,6 +59,16 @@ class Claim:
                 theirs = self._job.poll(partial(self._digest_of, rank), deadline)
             if theirs and theirs != digest():
                 raise self._mismatch(self._job.rank, rank, "nothing was saved")
+            self._compared += bool(theirs)
+
+    def may_be_disputed(self) -> bool:
+        """Tell whether a rank may yet come with another tree. Call this once, after `compare`."""
+        self._job.lone_saves[self._run] += 1
+        is_shared = False
+        with suppress(Unavailable):
+            is_shared = bool(self._board.get(f"shared/{self._run}"))
+        is_early = self._job.lone_saves[self._run] <= _EARLY_SAVES
+        return (is_shared or is_early) and self._compared < self._job.size - 1
 
     def end(self, outcome: Json | BaseException, digest: str = "") -> None:
         """Tell the ranks that have joined, or will, the result or the error of the save."""
@@ -75,6 +95,7 @@ class Claim:
                 return
             if self._is_stale(found := json.loads(text)):
                 continue
+            board.put(f"shared/{self._run}", b"yes")
             is_next, is_running = False, "ended" not in found
             yield (self._join(found["rank"], digest) if is_running else found) | {"number": number}
             if is_running:
@@ -124,12 +145,6 @@ class Claim:
         if entry["rank"] == self._job.rank or time.time() - entry["at"] > self._timeout:
             return True
         return bool(self._board.get(f"life/{entry['rank']}").decode() != entry["life"])
-
-    def _why_not(self, ended: Json) -> Exception:
-        if "error" in ended:
-            return error_from(ended["error"])
-        outcome = f"step {ended['result']['step']} holds only rank {ended['rank']}'s tree"
-        return self._mismatch(ended["rank"], self._job.rank, outcome)
 
     def _mismatch(self, first: int, second: int, outcome: str) -> TreeMismatch:
         return TreeMismatch(

@@ -4,12 +4,20 @@ Mappings get the keys of all trees, and an optimizer's groups get all parameters
 has to be equal in the trees that have it, and is taken from the first.
 """
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import TypeAlias
 
 from treevault.objects.freezing import freeze
-from treevault.objects.state_dicts import is_saved_optimizer, saved_attributes, saved_items
+from treevault.objects.state_dicts import (
+    PARAM_LISTS,
+    is_saved_optimizer,
+    saved_attributes,
+    saved_items,
+    unordered_group,
+)
+from treevault.saving.order import merged
 from treevault_schemas.tree.arrays import Array
 from treevault_schemas.tree.nodes import LIST, ORDERED_DICT, Node, Tree
 from treevault_schemas.tree.paths import entry
@@ -18,7 +26,6 @@ from treevault_schemas.tree.types import Types, describe
 
 DISAGREE = "nothing was saved: the ranks disagree"
 _HINT = "; wrap state that is meant to differ in treevault.PerRank"
-_NAME_LISTS = ("params", "param_names")
 
 Sides: TypeAlias = Sequence[tuple[int, Tree]]
 """What several ranks have at one path, each with its rank, lowest first."""
@@ -80,7 +87,7 @@ class Union:
                     "; if the ranks optimize different parameters, name those by tracking the "
                     "model in the same tree, or with track(optimizer, model=model)"
                 )
-        order = interleaved(orders)
+        order = merged(orders).names
         children = [joined.get(text) or self.join(below[text], path + text, hint) for text in order]
         new_keys = None if first.keys is None else [keys[text] for text in order]
         return replace(first, children=children, keys=new_keys, context=_joined_context(sides))
@@ -89,13 +96,15 @@ class Union:
         """Join optimizer groups that share a parameter or, failing that, have equal settings."""
         joined: list[list[tuple[int, Tree]]] = []
         places: dict[str, int] = {}
+        orders: list[list[int]] = []
         for rank, groups in sides:
+            orders.append([])
             for index, group in enumerate(groups.children):
                 names = saved_items(group)["params"].children
                 place = next((places[name] for name in names if name in places), None)
                 free = [at for at, members in enumerate(joined) if members[-1][0] != rank]
                 for at in sorted(free, key=lambda at: at != index) if place is None else ():
-                    trial = Union(self._types, [f"[{key!r}]" for key in _NAME_LISTS])
+                    trial = Union(self._types, [f"[{key!r}]" for key in PARAM_LISTS])
                     trial.join([joined[at][0], (rank, group)])
                     if not trial.faults:
                         place = at
@@ -104,18 +113,28 @@ class Union:
                     place = len(joined)
                     joined.append([])
                 joined[place].append((rank, group))
+                orders[-1].append(place)
                 if any(places.setdefault(name, place) != place for name in names):
                     self.faults.setdefault(path, f"rank {rank} groups its parameters differently")
-        return Node(LIST, [self._join_group(own, f"{path}[{at}]") for at, own in enumerate(joined)])
+        lists = [merged(saved_items(g)["params"].children for _, g in own) for own in joined]
+        whole = [
+            self._join_group(own, lists[at].names, f"{path}[{at}]") for at, own in enumerate(joined)
+        ]
+        neighbours = {pair for order in orders for pair in pairwise(order)}
+        groups_are_in_order = neighbours.issuperset(pairwise(range(len(joined)))) and all(
+            earlier <= later for earlier, later in neighbours
+        )
+        if not (groups_are_in_order and all(order.is_certain for order in lists)):
+            whole.append(unordered_group(whole[-1]))
+        return Node(LIST, whole)
 
-    def _join_group(self, sides: Sides, path: str) -> Tree:
+    def _join_group(self, sides: Sides, order: Sequence[str], path: str) -> Tree:
         members = [saved_items(group) for _, group in sides]
-        order = interleaved(items["params"].children for items in members)
-        settings = Union(self._types, [f"{path}[{key!r}]" for key in _NAME_LISTS])
+        settings = Union(self._types, [f"{path}[{key!r}]" for key in PARAM_LISTS])
         group = settings.join(sides, path)
         self.faults |= settings.faults
         items = saved_items(group)
-        for key in items.keys() & _NAME_LISTS:
+        for key in items.keys() & PARAM_LISTS:
             values = {
                 name: value
                 for own in members
@@ -127,27 +146,6 @@ class Union:
             }
             items[key] = Node(LIST, [values[name] for name in order])
         return replace(group, children=list(items.values()))
-
-
-def interleaved(orders: Iterable[Sequence[str]]) -> list[str]:
-    """Merge lists so that each keeps its order, as the experts of several ranks need.
-
-    >>> interleaved([["gate", "e0", "norm"], ["gate", "e1", "norm"], ["head"]])
-    ['gate', 'e0', 'e1', 'norm', 'head']
-    """
-    # An item's key is that of the known item which it precedes, and then its own number.
-    keys: dict[str, tuple[float, ...]] = {}
-    for order in orders:
-        waiting: list[str] = []
-        for item in (*order, None):
-            if item is None or item in keys:
-                before = () if item is None else keys[item][:-1]
-                for new in waiting:
-                    keys[new] = (*before, len(keys), float("inf"))
-                waiting = []
-            else:
-                waiting.append(item)
-    return sorted(keys, key=keys.__getitem__)
 
 
 def _entries(node: Node) -> list[str]:

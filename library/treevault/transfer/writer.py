@@ -228,6 +228,10 @@ class Writer:
         self.flush()
         self._begun = False
 
+    def take_over(self) -> None:
+        """Continue an upload that was handed over, so that leaving without a commit abandons it."""
+        self._begun = True
+
     def _is_here(self, origin: Origin) -> bool:
         """Tell whether the chunks of a lazy array lie in this store, so that none has to move."""
         key = id(origin.store), origin.checkpoint.id

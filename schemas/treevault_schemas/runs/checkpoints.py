@@ -89,6 +89,8 @@ class Commit:
     """The checkpoint that this is a copy of, whose id, time, sequence and descent it keeps."""
     replaces: str | None = None
     """The id of the checkpoint that the caller saw at `step`. Any other, or none, is a Conflict."""
+    undoable: bool = False
+    """Put in the trash what retention removes at this save, since another rank may dispute it."""
 
     def __post_init__(self) -> None:
         check_run(self.run)

@@ -43,7 +43,7 @@ def leaders(standings: Sequence[Standing], policy: Retention) -> set[int]:
     return {item.step for item in (*last, *highest, *best)}
 
 
-def after_new_step(change: Change, run: RunState, step: int) -> list[str]:
+def after_new_step(change: Change, run: RunState, step: int, undoable: bool) -> list[str]:
     """Remove what the standing policy no longer keeps. Returns any warning for the user."""
     policy = run.policy
     change.has_thinning = bool(policy.thin)
@@ -57,6 +57,8 @@ def after_new_step(change: Change, run: RunState, step: int) -> list[str]:
     standings = _standings(_contenders(run), policy)
     leading = leaders(standings, policy)
     gone = _unkept(run, standings, policy, leading)
+    for spared in {*gone, *due_for_thinning(run)} if undoable else ():
+        run.spare(spared)
     purge.retire(change, run, gone)
     # Where checkpoints pile up without bound, the next save looks only at those still in play.
     if every := policy.keep_every if policy.has_rules else 1:

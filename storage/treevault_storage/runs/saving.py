@@ -66,7 +66,8 @@ def save(change: Change, commit: Commit, staged: Staged) -> Checkpoint:
     if occupant or commit.original:  # Only a new step removes older ones, and a copy never does.
         return checkpoint
     # In this transaction, so that nothing goes unless its successor is durable.
-    return replace(checkpoint, warnings=tuple(retention.after_new_step(change, run, step)))
+    warnings = retention.after_new_step(change, run, step, commit.undoable)
+    return replace(checkpoint, warnings=tuple(warnings))
 
 
 def attach(

@@ -46,7 +46,7 @@ def test_the_checkpoint_loads_in_other_layouts_and_in_one_process(found, saved, 
     assert [joined(rank[pair] for rank in found["across"]) for pair in pairs] == [wanted] * 2
 
 
-@pytest.mark.parametrize("name", ["pipeline", "pipeline_fsdp", "zero", "fsdp1"])
+@pytest.mark.parametrize("name", [name for name in LAYOUTS if name != "looped"])
 def test_the_union_fits_torchs_own_load_state_dict(found, saved, name):
     tree, model = saved.load(name), Net(1)
     model.load_state_dict(tree["model"])

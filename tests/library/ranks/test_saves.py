@@ -5,11 +5,14 @@ from contextlib import suppress
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 
 import treevault
 from tests.library.ranks.threads import Threads
 from treevault.adapters.torch.group import StoreBoard
 from treevault.attrs import track
+from treevault.integrations.dcp import VaultWriter
+from treevault.objects import job as jobs
 from treevault.ranks import choice
 from treevault.ranks.claims import Claim
 from treevault.saving.snapshot import Snapshots
@@ -149,7 +152,54 @@ def test_optimizer_groups_are_joined_by_their_settings(train):
             vault.save("run", state((rank, "a")))
 
     groups = train(program)[0][0]["param_groups"]
-    assert [(g["lr"], "".join(g["params"])) for g in groups] == [(1, "a"), (2, "bd"), (3, "c")]
+    assert [(g["lr"], "".join(g["params"])) for g in groups[:3]] == [(1, "a"), (2, "bd"), (3, "c")]
+
+
+@pytest.mark.parametrize(
+    ("whole", "held", "group_each", "loads"),
+    [
+        ("e0 e1 e2 e3", ["e0 e2", "e1 e3"], False, True),
+        ("a b c", ["b c", "a b"], False, True),
+        ("e1 e0", ["e0", "e1"], False, False),
+        ("decoder encoder", ["encoder", "decoder"], False, False),
+        ("e0 e1 e2 e3", ["e0 e2", "e1 e3"], True, False),
+    ],
+)
+def test_a_load_by_position_is_right_or_fails(train, tmp_path, whole, held, group_each, loads):
+    def made(names, steps=0):
+        model = torch.nn.ModuleDict({name: torch.nn.Linear(1, 1, False) for name in names.split()})
+        numbers = {layer.weight: whole.split().index(name) + 1.0 for name, layer in model.items()}
+        groups = [{"params": [p], "lr": n} for p, n in numbers.items()] if group_each else numbers
+        optimizer = torch.optim.SGD(list(groups), momentum=0.9)
+        for parameter, number in numbers.items() if steps else ():
+            parameter.data.fill_(number)
+            optimizer.state[parameter]["momentum_buffer"] = torch.tensor([[number]])
+        return model, optimizer
+
+    def momenta(model, optimizer):
+        return [optimizer.state[p]["momentum_buffer"].item() for p in model.parameters()]
+
+    def program(vault, rank):
+        model, optimizer = made(held[rank], steps=1)
+        vault.save(
+            "run", {"model": track(model), "opt": track(optimizer), "own": treevault.PerRank(0)}
+        )
+
+    tree, wanted = train(program)[0], momenta(*made(whole, steps=1))
+    model, optimizer = made(whole)
+    with treevault.open(tmp_path) as vault:
+        if loads:
+            optimizer.load_state_dict(tree["opt"])
+            assert momenta(model, optimizer) == wanted and list(tree["model"]) == list(
+                model.state_dict()
+            )
+        else:
+            with pytest.raises(ValueError, match="different number of parameter groups"):
+                optimizer.load_state_dict(tree["opt"])
+            with pytest.raises(treevault.TreeMismatch):
+                vault.load("run", path="['opt']", like=optimizer.state_dict())
+        vault.load("run", path="['opt']", into=track(optimizer, model=model))
+    assert momenta(model, optimizer) == wanted
 
 
 @pytest.mark.parametrize("call", ["save", "save_async"])
@@ -179,7 +229,73 @@ def test_a_rank_that_comes_later_with_another_tree_is_refused(train, monkeypatch
             vault.save("run", rank, **labels)
         assert "overwrite" not in str(error.value) and "rollback" not in str(error.value)
 
-    assert train(program) == {0: first}
+    assert train(program) == {}
+
+
+def one_after_the_other(train, save):
+    """Have rank 1 make the save once rank 0 has committed it. Gives rank 1's error too."""
+    done, errors = threading.Event(), []
+
+    def program(vault, rank):
+        assert not rank or done.wait(60)
+        try:
+            save(vault, rank)
+        except (treevault.TreeMismatch, dcp.CheckpointException) as error:
+            errors.append(str(error))
+        finally:
+            done.set()
+
+    return train(program), errors
+
+
+@pytest.mark.parametrize("rules", [{"keep_last": 1}, {"thin": {"['opt']": 1}}])
+@pytest.mark.parametrize("labels", [{}, {"step": 1, "overwrite": True, "force": True}])
+def test_a_disputed_save_is_undone_with_all_that_it_did(
+    train, tmp_path, monkeypatch, rules, labels
+):
+    monkeypatch.setattr(choice, "GRACE_SECONDS", 0)
+    with treevault.open(tmp_path) as own:
+        own.set_retention("run", **rules)
+        good = own.save("run", {"w": "whole", "opt": 1}, step=1, tags=["good"])
+        trees, errors = one_after_the_other(
+            train,
+            lambda vault, rank: vault.save("run", {"w": rank, "opt": 2}, tags=["good"], **labels),
+        )
+        assert trees == {1: {"w": "whole", "opt": 1}} and "is now in the trash" in errors[0]
+        assert own.checkpoints("run") == [good]
+
+
+def test_a_dispute_leaves_a_checkpoint_that_the_save_did_not_make(train, tmp_path, monkeypatch):
+    monkeypatch.setattr(choice, "GRACE_SECONDS", 0)
+    with treevault.open(tmp_path) as own:
+        own.save("run", 0, step=5)
+    trees, errors = one_after_the_other(train, lambda vault, rank: vault.save("run", rank, step=5))
+    assert trees == {5: 0} and "holds only" in errors[0]
+
+
+def test_retention_frees_space_once_a_rank_has_proved_the_only_writer(train, tmp_path):
+    with treevault.open(tmp_path) as own:
+        own.set_retention("run", keep_last=1)
+        train(lambda vault, rank: rank or [vault.save("run", step) for step in range(6)])
+        assert [deletion.checkpoints[0].step for deletion in own.trash()] == [0, 1]
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("equal", [True, False])
+def test_ranks_that_each_call_dcp_alone_are_compared(train, monkeypatch, equal):
+    monkeypatch.setattr(choice, "GRACE_SECONDS", 0)
+    monkeypatch.setattr(
+        "treevault.integrations.dcp.writer.current_job", lambda _: jobs.current_job()
+    )
+
+    def save(vault, rank):
+        state = {"w": torch.full((100_000,), equal or rank)}
+        dcp.save(state, storage_writer=VaultWriter(vault, "run"), no_dist=True)
+
+    trees, errors = one_after_the_other(train, save)
+    assert list(trees) == [0] * equal and ["process_group=" in e for e in errors] == [True] * (
+        not equal
+    )
 
 
 def test_ranks_that_save_different_trees_at_once_save_nothing(train, monkeypatch):

@@ -18,7 +18,13 @@ from treevault.adapters.torch.private import has_load_hooks
 from treevault.objects.codecs import LoadRules, StateTemplate
 from treevault.objects.companions import ever_tracked
 from treevault.objects.markers import AsSaved
-from treevault.objects.state_dicts import PARAM_DTYPES, PARAM_LISTS, is_saved_optimizer, saved_items
+from treevault.objects.state_dicts import (
+    PARAM_DTYPES,
+    PARAM_LISTS,
+    UNORDERED,
+    is_saved_optimizer,
+    saved_items,
+)
 from treevault_schemas.errors import TreeMismatch
 from treevault_schemas.tree.arrays import Array
 from treevault_schemas.tree.nodes import Node, Tree, descendants, form_of, leaves, map_leaves
@@ -203,6 +209,12 @@ class _Resume:
                 path,
                 f"the state was saved by position, and the model has since moved {name!r}; "
                 "give the optimizer its parameters in the order of the saved model's keys",
+            )
+        elif not self.names and any(UNORDERED in saved_items(group) for group in self.groups):
+            yield (
+                path,
+                "the parameters were joined from several ranks in an unknown order; "
+                "to match them by name, pass track(optimizer, model=model)",
             )
         elif not (self.names and self.saved_names) and self.groups:
             # Position is all that ties these parameters together, so the groups must be alike.

@@ -5,6 +5,7 @@ import os
 import time
 import uuid
 from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -17,6 +18,8 @@ from torch.futures import Future
 from treevault.adapters.torch.group import current_job
 from treevault.integrations.dcp.items import join_items, write_items
 from treevault.ranks.board import Job
+from treevault.ranks.meeting import Ranks
+from treevault.saving.alone import save_alone
 from treevault.saving.labels import commit_for
 from treevault.transfer.writer import Writer
 from treevault.vault import Vault
@@ -98,8 +101,16 @@ class VaultWriter(StorageWriter):
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
         reports = [rank[0].storage_data if rank else None for rank in results]
         paths = metadata.planner_data or {name: (name,) for name in metadata.state_dict_metadata}
-        with Writer(self._vault.store, self._upload, run=self._commit.run) as writer:
-            self.checkpoint = writer.commit(self._commit, join_items(writer, reports, paths))
+        vault = self._vault
+        with Writer(vault.store, self._upload, run=self._commit.run) as writer:
+            writer.take_over()
+            content = join_items(writer, reports, paths)
+            # With no_dist=True, every rank of a job may be a coordinator that saves to this run.
+            if self._ranks == 1 and (job := current_job(None)):
+                ranks, written = Ranks(job, vault.rank_timeout), nullcontext((writer, content))
+                self.checkpoint = save_alone(vault.store, ranks, self._commit, written, written)
+            else:
+                self.checkpoint = writer.commit(self._commit, content)
 
     def _place_of(self, plan: SavePlan) -> tuple[int, str]:
         """Return this rank's part of the manifest, and the upload that the coordinator named."""

@@ -27,6 +27,7 @@ def keep_folder(newest: Newest, link: Path, path: str) -> Iterator[tuple[Checkpo
     link = Path(os.path.abspath(link.expanduser()))
     versions, held = link.with_name(f".{link.name}.treevault"), HeldChunks()
     _check_replaceable(link, versions)
+    newest.with_files = True
     while (state := newest.wait()) != "over":
         if state == "quiet":
             continue

@@ -5,6 +5,7 @@ an ordinary load from those chunks.
 """
 
 import threading
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
@@ -17,7 +18,7 @@ from treevault.objects.job import within
 from treevault.transfer.cycle_collector import collector_paused
 from treevault.transfer.held import HeldChunks
 from treevault.transfer.reader import Reader
-from treevault_schemas.errors import Conflict, NotFound
+from treevault_schemas.errors import Conflict, InvalidInput, NotFound
 from treevault_schemas.runs.checkpoints import Checkpoint
 from treevault_schemas.tree.arrays import Array
 from treevault_schemas.tree.nodes import Node, Tree, form_of
@@ -25,7 +26,8 @@ from treevault_schemas.tree.paths import entry
 
 
 class _Leaf(NamedTuple):
-    keys: tuple[Any, ...]
+    name: str
+    """The leaf's keys, joined by dots."""
     saved: Tree
     fingerprint: object
 
@@ -151,7 +153,7 @@ class Update:
         changed: list[str],
     ) -> None:
         self.checkpoint, self.changed = reader.checkpoint, changed
-        self._follower, self._number = follower, follower._fetched
+        self._follower, self._number, self._held = follower, follower._fetched, follower._held
         self._reader, self._options, self._leaves = reader, options, leaves
 
     def __repr__(self) -> str:
@@ -164,7 +166,8 @@ class Update:
             What `load` would return, which is also the follower's `tree` from now on.
 
         Raises:
-            Conflict: A later update of this follower has been used.
+            Conflict: A later update of this follower has been used, or a sample shows that the
+                target has changed. Nothing was written.
 
         >>> follower = vault.follow("gpt2", timeout=0)
         >>> follower.fetch().apply() is follower.tree
@@ -174,6 +177,7 @@ class Update:
         with follower._lock, collector_paused(), within(follower._group):
             self._claim()
             try:
+                self._held.check_targets()
                 follower.tree = load_from(
                     self._reader,
                     follower._path,
@@ -197,18 +201,22 @@ class Update:
 
         Raises:
             Conflict: A later update of this follower has been used.
-            InvalidInput: The follower's template takes only a part of a changed array.
+            InvalidInput: The follower's template takes only a part of a changed array, or two
+                arrays have one name.
 
         >>> _ = vault.save("policy", {"head": {"bias": np.ones(2)}, "epoch": 1})
         >>> list(vault.follow("policy").fetch().tensors())
         [('head.bias', array([1., 1.]))]
         """
+        names = Counter(leaf.name for leaf in self._leaves.values() if _is_tensor(leaf.saved))
+        for name in (name for name, count in names.items() if count > 1):
+            raise InvalidInput(f"several arrays of {self.checkpoint.ref} have the name {name!r}")
         for path in self.changed:
             if (leaf := self._leaves.get(path)) and _is_tensor(leaf.saved):
                 with self._follower._lock:
                     self._claim()
                     (tensor,) = load_subtrees(self._reader, [(path, leaf.saved)], self._options)
-                yield ".".join(map(str, leaf.keys)), tensor
+                yield leaf.name, tensor
         with self._follower._lock:
             self._claim()
             self._mark_delivered()
@@ -225,15 +233,18 @@ class Update:
             self._follower._unsure = set()
 
 
-def _leaves(tree: Tree, path: str, keys: tuple[Any, ...] = ()) -> Iterator[tuple[str, _Leaf]]:
+def _leaves(tree: Tree, path: str, keys: tuple[str, ...] = ()) -> Iterator[tuple[str, _Leaf]]:
     if type(tree) is Array:
-        yield path, _Leaf(keys, tree, (tree.form.dtype, tree.form.shape, tree.fingerprint()))
+        yield (
+            path,
+            _Leaf(".".join(keys), tree, (tree.form.dtype, tree.form.shape, tree.fingerprint())),
+        )
     elif type(tree) is not Node or form_of(tree):
-        yield path, _Leaf(keys, tree, repr(tree))
+        yield path, _Leaf("", tree, repr(tree))
     else:
         for index, child in enumerate(tree.children):
             key = tree.keys[index] if tree.keys else index
-            yield from _leaves(child, path + entry(tree, index), (*keys, key))
+            yield from _leaves(child, path + entry(tree, index), (*keys, str(key)))
 
 
 def _is_tensor(saved: Tree) -> bool:

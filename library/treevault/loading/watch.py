@@ -65,6 +65,8 @@ class Newest:
         self.store, self.ref = store, ref
         self._patience, self.seen = Patience(timeout), last_seen(store, ref, after)
         self._position: int | None = None
+        self.with_files = False
+        """Whether a checkpoint that has got other files counts as another."""
 
     def renew(self) -> None:
         """Start the timeout again."""
@@ -76,7 +78,9 @@ class Newest:
         if self._position is None:  # Taken before the look, so that no save falls in between.
             self._position = self.store.summary().last_event
         with suppress(NotFound):  # The run or the tag is yet to come.
-            if not is_same(self.store.checkpoint(self.ref), self.seen):
+            found = self.store.checkpoint(self.ref)
+            other_files = isinstance(self.seen, Checkpoint) and found.id != self.seen.id
+            if not is_same(found, self.seen) or (self.with_files and other_files):
                 return "new"
         left = self._patience.left
         news = self.store.news(self.ref.run, self._position, min(left, longest, LONGEST_WAIT))

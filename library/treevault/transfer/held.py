@@ -26,6 +26,8 @@ from treevault_schemas.tree.dtypes import NDArray, numpy_dtype
 _Place: TypeAlias = tuple[str, int]
 """An array's path, and the number of a chunk among those that are read from the array."""
 _BATCH_BYTES = 4 * CHUNK_SIZE
+_SAMPLE_BYTES = 2048
+_CHANGED = "the target has changed since this update was fetched; fetch again"
 
 
 class _Edits(NamedTuple):
@@ -44,13 +46,16 @@ class _Held:
         self.hash, self.target = hash, target
         # One attribute, since the next fetch may read it while a load changes it.
         self.state = memory, edits
+        start, end = _untouched(len(memory), edits) if memory is target else (0, 0)
+        self.sample = start, bytes(memory[start : min(end, start + _SAMPLE_BYTES)])
+        """An offset and the bytes there, which the target is relied on to keep."""
 
     def write_to(self, into: memoryview) -> None:
         memory, edits = self.state
         is_target = self.target is not None and _address(into) == _address(self.target)
         if memory is self.target and not is_target:
             if chunk_hash(_edited(_copy(memory, into), edits)) != self.hash:
-                raise Conflict("the target has changed since this update was fetched")
+                raise Conflict(_CHANGED)
             return
         _edited(memory, edits)
         if memory is not self.target:
@@ -101,6 +106,13 @@ class HeldChunks:
         finally:
             settle(futures)
         return new
+
+    def check_targets(self) -> None:
+        """Refuse a target that was overwritten. Hashing it would take longer than a whole copy."""
+        for held in self._by_address.values():
+            start, sample = held.sample
+            if held.target and bytes(held.target[start : start + len(sample)]) != sample:
+                raise Conflict(_CHANGED)
 
     def __call__(self, reads: Sequence[tuple[Chunk, memoryview]]) -> None:
         """Fill each buffer with its chunk."""
@@ -194,6 +206,16 @@ def _as_edits(
     return (
         (memory, _Edits(indexes, words[indexes])) if len(indexes) < len(words) / 4 else (data, None)
     )
+
+
+def _untouched(size: int, edits: _Edits | None) -> tuple[int, int]:
+    """Find the longest range of a chunk's bytes without an edit."""
+    if not edits:
+        return 0, size
+    width = edits.words.itemsize
+    bounds = np.concatenate([[-1], edits.indexes, [size // width]])
+    longest = np.diff(bounds).argmax()
+    return int(bounds[longest] + 1) * width, int(bounds[longest + 1]) * width
 
 
 def _edited(memory: memoryview, edits: _Edits | None) -> memoryview:

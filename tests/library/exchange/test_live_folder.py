@@ -51,6 +51,13 @@ def test_a_reader_never_finds_the_folder_absent_or_mixed(local, tmp_path):
     assert seen == sorted(seen) and set(range(1, 8)) <= set(seen)
 
 
+def test_files_that_are_added_to_the_step_reach_the_folder(local, tmp_path):
+    following = local.follow_folder("policy", tmp_path / "live", timeout=0)
+    publish(local, 0), next(following)
+    local.add_files("policy", {"tokenizer.json": b"{}"})
+    assert len(list(following)) == 1 and (tmp_path / "live" / "tokenizer.json").exists()
+
+
 def test_a_folder_with_other_files_is_left_alone(local, tmp_path):
     publish(local, 0)
     (notes := tmp_path / "mine" / "notes").parent.mkdir(), notes.touch()

@@ -170,6 +170,24 @@ def test_updates_may_be_skipped_or_used_late_in_either_way(local, seed):
                     late.apply()
 
 
+def test_a_target_that_is_wiped_after_the_fetch_is_refused_and_the_next_fetch_heals_it(local):
+    follower, steps = local.follow("run", timeout=0, **TARGETS["torch"]()), trained()
+    local.save("run", {"weight": next(steps)}), next(follower)
+    local.save("run", {"weight": (second := next(steps))})
+    update = follower.fetch()
+    follower.tree["weight"].zero_()
+    with pytest.raises(treevault.Conflict, match="fetch again"):
+        update.apply()
+    assert not follower.tree["weight"].any()
+    assert np.array_equal(follower.fetch().apply()["weight"], second)
+
+
+def test_two_arrays_with_one_dotted_name_are_refused(local):
+    local.save("run", {"n": {"w": np.ones(2)}, "n.w": np.zeros(2)})
+    with pytest.raises(treevault.InvalidInput, match=r"'n\.w'"):
+        next(local.follow("run").fetch().tensors())
+
+
 def test_changed_counts_from_the_last_update_that_was_used(local):
     follower, tree = (
         local.follow("run", path="['model']"),

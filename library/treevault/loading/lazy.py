@@ -23,11 +23,11 @@ from treevault.transfer.indexing import read_index
 from treevault.transfer.reader import Reader
 from treevault.transfer.sources import Origin, Source, bytes_of
 from treevault.transfer.threads import workers
-from treevault_schemas.chunks.chunk import CHUNK_SIZE, Buffer
+from treevault_schemas.chunks.chunk import CHUNK_SIZE, SMALL_LEAF, Buffer
 from treevault_schemas.errors import InvalidInput
 from treevault_schemas.tree.arrays import Array, Chunks, Form, Sharded
 from treevault_schemas.tree.dtypes import NDArray, numpy_dtype
-from treevault_schemas.tree.nodes import Node, Tree
+from treevault_schemas.tree.nodes import Node, Tree, leaves
 from treevault_schemas.tree.paths import TreePath, locate
 from treevault_schemas.tree.types import BUILT_IN
 
@@ -132,6 +132,15 @@ class OpenCheckpoint:
         values = np.empty(form.shape, numpy_dtype(form.dtype))
         return Destination(((values, None),), lambda: values)
 
+    def _read_now(self, saved: Node) -> Any:
+        """Read a small node that programs use as one value, such as a PRNG key or a generator."""
+        rebuilder = Rebuilder(self._rebuilder.types, Options())
+        plan = rebuilder.rebuild(saved, "")
+        if rebuilder.faults:
+            raise rebuilder.faults[0][1]
+        rebuilder.pending.read(self._reader)
+        return plan()
+
     def _build(self, saved: Tree, tied: dict[Array, LazyArray]) -> Any:
         if type(saved) is Array:
             if (lazy := tied.get(saved)) is None:
@@ -141,13 +150,15 @@ class OpenCheckpoint:
             return self._rebuilder.value(saved)
         children = [self._build(child, tied) for child in saved.children]
         # A class may be unknown, or need real arrays, as a sparse tensor does. Building such a node
-        # fails, since nothing can be read yet, or loses a lazy array. The node then stays opaque.
+        # fails, since no lazy array can be read yet, or loses one. The node then stays opaque.
         with suppress(Exception):
             codec, parts = self._rebuilder.open_node(saved)
             if not (codec.adopt or codec.context_from == "both"):
                 built = codec.build(parts._replace(children=list(children)))
                 if saved.type in BUILT_IN or _lazy(codec.split(built).children) == _lazy(children):
                     return built
+            elif sum(a.form.nbytes for a in leaves(saved) if type(a) is Array) < SMALL_LEAF:
+                return self._read_now(saved)
         return self._rebuilder.opaque(saved, children)
 
 

@@ -1,7 +1,7 @@
 """`transform=`: the user's function supplies arrays of the template, from the lazy checkpoint."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from treevault.objects.flatten import Splitter
 from treevault.transfer.boxes import view
 from treevault.transfer.reader import Reader
 from treevault.transfer.sources import Source, bytes_of
-from treevault_schemas.errors import InvalidInput, TreeMismatch
+from treevault_schemas.errors import InvalidInput, TreeMismatch, Unsupported
 from treevault_schemas.limits import MiB
 from treevault_schemas.tree.arrays import Shape
 from treevault_schemas.tree.dtypes import DType, NDArray, numpy_dtype
@@ -52,9 +52,7 @@ class Transformer:
         """Return None for the usual match, and for a target that is no plain array."""
         if path not in self._plans:
             framework = self._splitter.framework_for(type(target))
-            if framework is None or (
-                framework.special(target) and not framework.is_abstract(target)
-            ):
+            if framework is None or not _is_plain(target, framework):
                 return None
             try:
                 self._plans[path] = self._ask(path, target, framework, leaf_matcher)
@@ -124,6 +122,15 @@ class Transformer:
             index = (slice(at, at + size) for at, size in zip(start, shape, strict=True))
             view(values, index)[...] = _gathered(source, shape, dtype)
         return Computed(form, values)
+
+
+def _is_plain(target: Any, framework: Framework) -> bool:
+    """Tell a dense array, or a template for one, from a PRNG key or a sparse tensor."""
+    if not framework.special(target):
+        return True
+    with suppress(Unsupported):
+        return framework.is_abstract(target) and bool(framework.form(target, attributes=False))
+    return False
 
 
 def _gathered(source: Source, shape: Shape, dtype: DType) -> NDArray:

@@ -28,7 +28,12 @@ class Opaque:
         return dict(zip(keys, self.stored.children, strict=True))
 
     def __getitem__(self, key: Any) -> Any:
-        return self.children[key]
+        if key not in (children := self.children):
+            raise KeyError(
+                f"this opaque {self.type} has only the children {list(children)!r:.200}; "
+                "to get the value itself, load its path without lazy= or unknown="
+            )
+        return children[key]
 
     def __setitem__(self, key: Any, child: Any) -> None:
         place = {known: place for place, known in enumerate(self.children)}[key]

@@ -114,8 +114,10 @@ def test_opening_reads_no_array_and_rows_read_their_chunks(vault, monkeypatch):
         "run", {"table": table, "key": jax.random.key(0), "sparse": torch.eye(2).to_sparse()}
     )
     sizes = fetches(vault, monkeypatch)
-    lazy = vault.load("run", lazy=True)["table"]
-    assert sizes == []
+    tree = vault.load("run", lazy=True)
+    lazy = tree["table"]
+    assert tree["key"][...] == jax.random.key(0) and tree["sparse"].is_sparse and sum(sizes) < 100
+    sizes.clear()
     assert np.array_equal(lazy[815:825], table[815:825]) and sum(sizes) == 2 * CHUNK_SIZE
     assert np.array_equal(lazy[[3000, 1, 2]], table[[3000, 1, 2]]) and sum(sizes) == 4 * CHUNK_SIZE
 

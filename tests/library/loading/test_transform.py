@@ -173,6 +173,14 @@ def test_large_results_are_written_as_they_come_and_a_later_failure_says_so(loca
     assert "['b']" in error.value.__notes__[0] and "partly written" in error.value.__notes__[1]
 
 
+def test_a_prng_key_loads_as_usual(local):
+    tree = {"key": jax.random.key(3), "w": jnp.ones(2)}
+    local.save("run", tree)
+    like = jax.eval_shape(lambda: tree)
+    got = local.load("run", like=like, transform=lambda path, saved, _: -at(saved, path)[...])
+    assert got["key"] == tree["key"] and got["w"].tolist() == [-1, -1]
+
+
 def test_a_transform_needs_a_template(local):
     local.save("run", W)
     with pytest.raises(InvalidInput, match="like= or into="):

@@ -149,6 +149,7 @@ class Claim:
     def _mismatch(self, first: int, second: int, outcome: str) -> TreeMismatch:
         return TreeMismatch(
             f"ranks {first} and {second} each saved another tree to {self._name}, and {outcome}. "
-            "If the ranks hold parts of one model, pass process_group= on every rank. Otherwise "
-            "wrap what differs in treevault.PerRank, or save from one rank only"
+            "If the ranks hold parts of one model, or buffers such as BatchNorm's, pass "
+            "process_group= on every rank. Otherwise wrap what differs in treevault.PerRank, or "
+            "save from one rank only"
         )

@@ -7,6 +7,7 @@ stores those bytes. The other ranks only hash theirs, to prove that they are equ
 import json
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
+from functools import cache
 from typing import NamedTuple
 
 from treevault.objects.flatten import Flat, Live
@@ -60,6 +61,10 @@ class Announcement(NamedTuple):
     """The boxes that it holds of its sharded arrays, as a `Held`."""
     buffers: list[str]
     """The fingerprint of each of its buffers."""
+    dtype: str | None
+    has_files: bool
+    labels: Json
+    """Its metrics, meta, tags and parents, from `labels_of`."""
 
 
 class Orders(NamedTuple):
@@ -75,7 +80,7 @@ class Plan:
 
     def __init__(self, announcements: Iterable[Json]) -> None:
         ranks = [Announcement(*fields) for fields in announcements]
-        self.per_rank = ranks[0].per_rank
+        self.per_rank, self.labels = ranks[0].per_rank, [own.labels for own in ranks]
         listings: dict[str, tuple[int, Json]] = {}
         for rank, own in enumerate(ranks):
             if own.per_rank != self.per_rank:
@@ -83,9 +88,15 @@ class Plan:
                     f"the ranks disagree on the per-rank paths: rank 0 has {self.per_rank}, rank "
                     f"{rank} has {own.per_rank}; give a rank without such state PerRank(None)"
                 )
+            if own.dtype != ranks[0].dtype:
+                found = f"rank 0 has {ranks[0].dtype}, rank {rank} has {own.dtype}"
+                raise TreeMismatch(f"the ranks disagree on dtype=: {found}")
+            if own.has_files and not ranks[0].has_files:
+                raise TreeMismatch(f"rank {rank} passed files=, but only rank 0's files are saved")
             if own.listing not in listings:
                 listings[own.listing] = rank, json.loads(own.listing)
         owners = _owners(listings.values())
+        _check_buffers(ranks, {text: listing for text, (_, listing) in listings.items()})
 
         shapes = {
             paths[0]: tuple(shape)
@@ -129,6 +140,32 @@ class Plan:
             self.buffers.setdefault(paths[0], {})[rank] = place
             own += [index] if place[0] == rank else []
         return own
+
+
+def _check_buffers(ranks: list[Announcement], listings: dict[str, Json]) -> None:
+    """Refuse a buffer whose values differ between modules that are no replicas of each other.
+
+    Such values go back by rank, so on another split each stage would get another stage's.
+    """
+
+    @cache
+    def parameters(text: str, module: str) -> set[str]:
+        arrays = (*listings[text]["whole"], *listings[text]["sharded"])
+        return {path for paths, *_ in arrays for path in paths if path.startswith(module)}
+
+    firsts: dict[str, tuple[int, str]] = {}
+    faults: dict[str, str] = {}
+    for rank, own in enumerate(ranks):
+        for (paths, *_), values in zip(listings[own.listing]["buffer"], own.buffers, strict=True):
+            first, first_values = firsts.setdefault(paths[0], (rank, values))
+            if values != first_values and own.listing != ranks[first].listing:
+                module = paths[0].rpartition("['")[0]
+                ours, theirs = (parameters(ranks[r].listing, module) for r in (first, rank))
+                if ours != theirs and ours.isdisjoint(theirs):
+                    cause = f"ranks {first} and {rank} hold different parts of the model"
+                    faults.setdefault(paths[0], f"{cause}; give each part's buffer its own name")
+    if faults:
+        raise TreeMismatch.at_each(DISAGREE, list(faults.items()))
 
 
 def _owners(listings: Iterable[tuple[int, Json]]) -> dict[str, int]:

@@ -60,8 +60,9 @@ def capture_all(flat: Flat, alone: bool = True) -> Mapping[Live, Captured]:
     captured, causes = Captures(flat.arrays, capture), {}
     for live in [live for live in flat.arrays if not live.dense]:
         try:
-            if is_spread(live):
-                captured.early[live] = held = capture(live)
+            if live.framework and is_spread(live):
+                # Replicas are stored once, but every rank hashes its own, since they can drift.
+                captured.early[live] = held = live.framework.capture(live.value, True)
                 if alone and isinstance(held, Shards):
                     _check_whole(live, held)
         except InvalidInput as error:

@@ -15,6 +15,7 @@ from treevault.ranks.meeting import Ranks
 from treevault.ranks.messages import PLAIN, AsJson
 from treevault.saving.assignment import Announcement, Listing, Orders, Plan
 from treevault.saving.capture import content_of, write_array
+from treevault.saving.labels import labels_of, with_labels
 from treevault.saving.merge import Report, merge
 from treevault.saving.prepare import Prepared
 from treevault.saving.shard_owners import Held
@@ -69,7 +70,8 @@ class Rank:
         buffers = [self._write_array(self._hasher, live) for live in self._listing.buffer]
         self._hasher.drain()
         digests = [digest_of(buffer.chunks()) for buffer in buffers]
-        return Announcement(self._per_rank, self._listing.text(), held, digests)
+        arguments = self._prepared.dtype, self._prepared.has_files, labels_of(self._commit)
+        return Announcement(self._per_rank, self._listing.text(), held, digests, *arguments)
 
     def arrange(self, announcements: Iterator[Json]) -> list[Json]:
         """Decide who stores what. Returns the arguments of each rank's `write`."""
@@ -113,7 +115,7 @@ class Rank:
         assert self._plan
         content, findings = merge(self._plan, reports, self._writer.store.fetch)
         self._writer.hear(findings)
-        return self._writer.commit(self._commit, content)
+        return self._writer.commit(with_labels(self._commit, self._plan.labels), content)
 
     def _write_array(self, writer: Writer, live: Live) -> Array:
         return write_array(writer, live, self._prepared.captured[live])

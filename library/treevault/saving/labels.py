@@ -1,13 +1,14 @@
 """Checking the step, metrics, meta and tags of a save, which may be arrays or nested dicts."""
 
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from treevault_schemas.errors import InvalidInput
 from treevault_schemas.runs.checkpoints import Checkpoint, Commit, as_ref
 from treevault_schemas.runs.refs import SAVE_DIGITS
-from treevault_schemas.tree.scalars import decode_meta, encode_meta
+from treevault_schemas.tree.scalars import Json, decode_meta, encode_meta
 
 
 def commit_for(
@@ -52,6 +53,25 @@ def commit_or_refusal(run: str, step: Any, *labels: Any) -> tuple[Commit, Invali
         return commit_for(run, step, *labels), None
     except InvalidInput as refusal:
         return commit, refusal
+
+
+def labels_of(commit: Commit) -> Json:
+    return [encode_meta(commit.metrics), encode_meta(commit.meta), commit.tags, commit.parents]
+
+
+def with_labels(commit: Commit, ranks: Sequence[Json]) -> Commit:
+    """Give the commit every rank's `labels_of`, since only a pipeline's last stage has the loss.
+
+    A name that several ranks give has the lowest rank's value, as for the losses of replicas.
+    """
+    metrics: dict[str, float] = {}
+    meta: dict[str, Any] = {}
+    for own in ranks:
+        for joined, given in zip((metrics, meta), own, strict=False):
+            for name, value in decode_meta(given).items():
+                joined.setdefault(name, value)
+    tags, parents = (tuple(dict.fromkeys(x for own in ranks for x in own[at])) for at in (2, 3))
+    return replace(commit, metrics=metrics, meta=meta, tags=tags, parents=parents)
 
 
 def label_changes(

@@ -86,6 +86,9 @@ def _unequal_twins(plan: Plan, reports: list[Report]) -> dict[str, str]:
         for (number, place), digest in zip(shards, report.twins, strict=True):
             if digests.setdefault((number, place), digest) != digest:
                 start = list(plan.layouts[number].boxes[place][0])
-                cause = f"rank {rank} has other values for the shard at {start}"
+                cause = (
+                    f"rank {rank}'s replica of the shard at {start} has other values than the "
+                    "first; synchronise the replicas, or save their local parts in PerRank"
+                )
                 faults.setdefault(plan.sharded[number], cause)
     return faults

@@ -31,6 +31,8 @@ class Prepared:
     """Why this rank cannot save, which the other ranks have to hear too."""
     dtype: str | None = None
     """The dtype to cast floating-point arrays to."""
+    has_files: bool = False
+    """Whether this rank was given files. In a group, only rank 0 lists them."""
 
 
 def prepare(
@@ -59,7 +61,9 @@ def prepare(
             listing = Listing.of(flat, _buffers(flat, tracked)) if is_collective else None
             listed = read_now(listed) if read_files else listed
             name = None if dtype is None else cast_name(dtype)
-            return Prepared(flat, captured, listed, ranks, listing, dtype=name)
+            return Prepared(
+                flat, captured, listed, ranks, listing, dtype=name, has_files=bool(files)
+            )
         except Exception as refusal:
             if not is_collective:
                 raise

@@ -49,9 +49,10 @@ class Saves(Handle):
             dtype: Cast floating-point arrays to bfloat16, float16, float32 or float64, given by
                 name or as a framework's dtype. Step counters and quantized tensors are not cast.
             process_group: A `torch.distributed` group, all of whose ranks make this call. The
-                checkpoint is the union of their trees, with the labels and files of the group's
-                rank 0. By default the whole job saves a tree with sharded or `PerRank` leaves,
-                and this process alone saves any other tree.
+                checkpoint is the union of their trees and labels, with the files of the group's
+                rank 0. A metric that several ranks give has the lowest rank's value. By default
+                the whole job saves a tree with sharded or `PerRank` leaves, and this process
+                alone saves any other tree.
 
         Returns:
             The new checkpoint, or the existing one if the step has this very content.

@@ -348,3 +348,38 @@ def test_ranks_cast_what_they_save_together(train):
 
     tree = train(program)[0]
     assert tree["w0"].dtype == tree["w1"].dtype == tree["norm"]["weight"].dtype == torch.float16
+
+
+def test_a_checkpoint_has_the_labels_of_all_ranks(train):
+    def program(vault, rank):
+        last = {"metrics": {"lr": 2, "loss": float("inf")}, "meta": {"n": 1}, "tags": ["good"]}
+        saved = vault.save(
+            "run", treevault.PerRank(0), **(last if rank else {"metrics": {"lr": 1}})
+        )
+        assert saved.metrics == {"lr": 1, "loss": float("inf")}
+        assert (saved.meta, saved.tags) == (last["meta"], ("good",))
+
+    assert len(train(program)) == 1
+
+
+@pytest.mark.parametrize("argument", [{"dtype": "float16"}, {"files": {"notes": b""}}])
+def test_an_argument_that_would_count_on_one_rank_only_is_refused(train, argument):
+    def program(vault, rank):
+        with pytest.raises(treevault.TreeMismatch, match=f"{next(iter(argument))}="):
+            vault.save("run", treevault.PerRank(torch.ones(1)), **(argument if rank else {}))
+
+    assert train(program) == {}
+
+
+def test_a_buffer_may_differ_between_replicas_but_not_between_stages(train):
+    def save(vault, rank, *names):
+        module = torch.nn.ParameterDict({name: torch.ones(1) for name in names})
+        module.register_buffer("mean", torch.tensor(rank))
+        vault.save("run", {"model": track(module), "w": torch.ones(1), "own": treevault.PerRank(0)})
+
+    def program(vault, rank):
+        save(vault, rank, "gate", f"expert{rank}")
+        with pytest.raises(treevault.TreeMismatch, match=r"\['mean'\].*different parts"):
+            save(vault, rank, f"stage{rank}")
+
+    assert len(train(program)) == 1

@@ -18,6 +18,7 @@ from treevault_schemas.tree.paths import select
 
 FAILURES = {
     "values_differ": ["TreeMismatch", "['rng']", "['epoch']", "PerRank"],
+    "replicas_differ": ["TreeMismatch", "['norm']", "rank 3's replica"],
     "trees_differ": ["TreeMismatch", "['ema']", "rank 2 has a builtins.list"],
     "steps_differ": ["TreeMismatch", "disagree on the step"],
     "one_cannot_save": ["Unsupported", "rank 1", "['log']"],

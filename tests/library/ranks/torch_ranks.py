@@ -119,6 +119,11 @@ def values_differ(location):
     failing(location, {"rng": torch.full((2,), dist.get_rank()), "epoch": dist.get_rank() // 3})
 
 
+def replicas_differ(location):
+    own = torch.full((2,), dist.get_rank() // 3)
+    failing(location, {"norm": DTensor.from_local(own, line(), [Replicate()])})
+
+
 def trees_differ(location):
     failing(location, {"ema": [1] if dist.get_rank() == 2 else {}})
 

@@ -134,6 +134,9 @@ def copy(
     mirror: Annotated[
         bool, Option("--mirror", help="Make DST's runs equal to SRC's, through its trash.")
     ] = False,
+    no_projects: Annotated[
+        bool, Option("--no-projects", help="Copy a server's root without its projects.")
+    ] = False,
     json: AsJson = False,
 ) -> None:
     """Copy checkpoints between vaults, sending only the chunks that are missing.
@@ -145,7 +148,7 @@ def copy(
         open_vault(source, token=tokens[0]) as origin,
         open_vault(destination, token=tokens[1], create=True) as target,
     ):
-        copied = origin.copy(target, refs or None, mirror=mirror)
+        copied = origin.copy(target, refs or None, mirror=mirror, projects=not no_projects)
     if json:
         return print_json(list(map(encode, copied)))
     say(f"{destination} now has {display.counted(len(copied), 'checkpoint')} from {source}")

@@ -23,11 +23,16 @@ def copy_service(
 
     A failure in one of them does not stop the others, and the error names every failure.
     """
-    names, copied = _project_names(source, "copied"), []
+    copied: list[Checkpoint] = []
+    failures: dict[str, TreevaultError] = {}
+    try:
+        names = _project_names(source)
+    except Forbidden as error:  # A backup that lacks the projects must not look complete.
+        advice = "to copy the root alone, pass projects=False or --no-projects"
+        names, failures["only the root was copied"] = [], Forbidden(f"{error}; {advice}")
     if names and _is_project(destination, source):
         warnings.warn("only the root is copied, since a project cannot hold projects", stacklevel=3)
         names = []
-    failures: dict[str, TreevaultError] = {}
     for name in ("", *names):
         try:
             with _open(source, name) as origin, _open(destination, name, create=True) as target:
@@ -45,7 +50,15 @@ def verify_service(
     root: Store, backup: Store | None, verify: Callable[[Store, Store | None], Verified]
 ) -> Verified:
     """Verify the root and each project, with its counterpart in `backup` if that has one."""
-    backed_up = ["", *_project_names(backup, "used for repairs")] if backup else []
+
+    def visible(store: Store) -> list[str]:
+        try:
+            return _project_names(store)
+        except Forbidden as error:
+            warnings.warn(f"the projects are left out: {error}", stacklevel=4)
+            return []
+
+    backed_up = ["", *visible(backup)] if backup else []
 
     def verify_one(name: str) -> Verified:
         with (
@@ -54,7 +67,7 @@ def verify_service(
         ):
             return verify(store, copy)
 
-    return verify_each(_project_names(root, "verified"), verify_one)
+    return verify_each(visible(root), verify_one)
 
 
 def verify_each(projects: Iterable[str], verify: Callable[[str], Verified]) -> Verified:
@@ -77,15 +90,14 @@ def verify_each(projects: Iterable[str], verify: Callable[[str], Verified]) -> V
     return total
 
 
-def _project_names(store: Store, done: str) -> list[str]:
+def _project_names(store: Store) -> list[str]:
     if isinstance(store, Repository):
         return [entry.name for entry in registry.list_entries(store)]
     if isinstance(store, Client) and store.ask("GET", "/v1/project")["has_projects"]:
         try:
             return [project["name"] for project in store.ask("GET", "/v1/projects")["items"]]
         except Forbidden:
-            advice = "that needs the server's own TREEVAULT_TOKEN"
-            warnings.warn(f"the projects of {store.url} are not {done}; {advice}", stacklevel=4)
+            raise Forbidden(f"the projects of {store.url} need its own TREEVAULT_TOKEN") from None
     return []
 
 
@@ -101,7 +113,7 @@ def _is_project(store: Store, root: Store) -> bool:
 def _open(root: Store, name: str, create: bool = False) -> AbstractContextManager[Store]:
     if not name:
         return nullcontext(root)
-    if create and name not in _project_names(root, "written"):
+    if create and name not in _project_names(root):
         if isinstance(root, Client):
             root.ask("POST", "/v1/projects", {"name": name}, key=uuid.uuid4().hex)
         else:

@@ -58,14 +58,16 @@ class Maintenance(Handle):
         refs: str | Checkpoint | Iterable[str | Checkpoint] | None = None,
         *,
         mirror: bool = False,
+        projects: bool = True,
     ) -> list[Checkpoint]:
         """Copy checkpoints to another vault, sending only the chunks that it lacks.
 
         Args:
             destination: The open vault to copy to.
-            refs: The checkpoints to copy. Left out, all are copied, with a server's projects.
+            refs: The checkpoints to copy. Left out, all are copied.
             mirror: Make the destination's runs equal to this vault's. What that removes or
                 replaces goes to the destination's trash.
+            projects: When all of a server's root is copied, copy its projects too.
 
         Returns:
             The checkpoints as the destination has them.
@@ -73,6 +75,7 @@ class Maintenance(Handle):
         Raises:
             Conflict: The destination has another checkpoint at a step, which it did not get from
                 this vault. The copy goes on past such a failure, and the error names them all.
+            Forbidden: The root was copied, but the token may not read the projects.
 
         >>> with treevault.open("backup") as backup:
         ...     len(vault.copy(backup))
@@ -88,6 +91,6 @@ class Maintenance(Handle):
                 chosen
             )
 
-        if chosen is None:
+        if chosen is None and projects:
             return copy_service(self.store, destination.store, copy_one)
         return copy_one(self.store, destination.store)

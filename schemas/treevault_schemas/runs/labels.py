@@ -10,6 +10,8 @@ from treevault_schemas.tree.scalars import Json, decode_meta, encode_meta, is_te
 Mode = Literal["min", "max"]
 """Whether the lowest or the highest value of a metric is the best."""
 
+EXPORT_KEYS = ("weights_path", "weights_file", "__metadata__")
+"""The meta keys that decide which weights an export or the Hub gives, and under what name."""
 MAX_LABEL_BYTES = MiB
 """Metrics, meta and tags come with every item of a list, so they stay small."""
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from treevault_schemas.errors import Conflict, NotFound
 from treevault_schemas.runs.checkpoints import Checkpoint
-from treevault_schemas.runs.labels import check_labels
+from treevault_schemas.runs.labels import EXPORT_KEYS, check_labels
 from treevault_schemas.runs.refs import Ref
 from treevault_schemas.store import ANYWHERE
 from treevault_schemas.tree.scalars import Json, decode_meta, encode_meta
@@ -85,6 +85,11 @@ def set_labels(
         change.caller.check_may_remove(f"changing {name!r}, by which retention may rank,")
     for key in lost_meta:
         change.caller.check_may_remove(f"changing the meta {key!r:.80}")
+    for key in keys:
+        if key in EXPORT_KEYS and run.tags_at(entry["step"]):
+            change.caller.check_may_remove(
+                f"adding {key!r}, which changes a tagged model's export,"
+            )
     new = entry | {"metrics": encode_meta(metrics), "meta": encode_meta(meta)}
     run.replace(entry, new)
     # The run forgets a value that was taken back, and learns the new ones.

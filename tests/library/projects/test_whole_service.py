@@ -10,7 +10,7 @@ from tests import damage
 from tests.app.server.probes import MiB, noise
 from tests.app.server.services import ADMIN, READER, Administered
 from tests.servers import Server
-from treevault_schemas.errors import Conflict
+from treevault_schemas.errors import Conflict, Forbidden
 
 SEEDS = {"": 0, "speech": 1, "vision": 2}
 
@@ -56,11 +56,14 @@ def test_a_conflict_in_one_project_stops_no_other(service, tmp_path):
         assert vision.load("run") == "vision"
 
 
-def test_projects_that_are_left_out_get_a_warning(service, tmp_path):
+def test_projects_are_never_left_out_silently(service, tmp_path):
     with service.open("", READER) as root, treevault.open(tmp_path / "backup") as backup:
-        with pytest.warns(UserWarning, match="projects of .* are not copied"):
-            assert len(root.copy(backup)) == 1
+        with pytest.raises(Forbidden, match="only the root was copied"):
+            root.copy(backup)
+        assert len(backup.checkpoints("run")) == len(root.copy(backup, projects=False)) == 1
         assert not (tmp_path / "backup/projects").exists()
+    with service.open("", service.token("", "write")) as root, pytest.warns(match="left out"):
+        assert root.verify().checkpoints == 1
     with service.open("") as root, service.open(service.project()) as project:
         with pytest.warns(UserWarning, match="only the root"):
             assert len(root.copy(project)) == 1

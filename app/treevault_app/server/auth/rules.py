@@ -53,8 +53,8 @@ def caller_with(claims: Json, rules: Sequence[Rule], project: str) -> Identity:
 
     A caller without a role there is returned with another project, which the refusal then names.
     """
-    if str(claims.get("email_verified")).lower() == "false":
-        claims = {**claims, "email": None}  # Anyone can type another person's address.
+    if str(claims.get("email_verified")).lower() != "true":
+        claims = {**claims, "email": None}  # At some providers, anyone can type any address.
     name = _name(claims)
     fitting = [r for r in rules if r.issuer == claims["iss"] and _matches(r.claims, claims)]
     if not fitting:

@@ -9,7 +9,7 @@ const provider = new Provider(`http://localhost:${port}`, {
     { client_id: "treevault", client_secret: "hush", redirect_uris: [callback] },
     { client_id: "nightly", client_secret: "hush", grant_types: ["client_credentials"], response_types: [] },
   ],
-  claims: { email: ["email"], profile: ["groups"] },
+  claims: { email: ["email", "email_verified"], profile: ["groups"] },
   pkce: { required: () => true },
   features: {
     devInteractions: { enabled: false },
@@ -20,8 +20,10 @@ const provider = new Provider(`http://localhost:${port}`, {
         ({ scope: "", audience: resource.replace("urn:", ""), accessTokenFormat: "jwt" }),
     },
   },
-  findAccount: (_, sub) =>
-    ({ accountId: sub, claims: () => ({ sub, email: `${sub}@example.com`, groups: groups[sub] }) }),
+  findAccount: (_, sub) => ({
+    accountId: sub,
+    claims: () => ({ sub, email: `${sub}@example.com`, email_verified: true, groups: groups[sub] }),
+  }),
 });
 
 provider.use(async (context, next) => {

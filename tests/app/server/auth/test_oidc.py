@@ -83,7 +83,7 @@ class Provider:
     def sign(self, key=None, alg="RS256", **claims):
         """A token with any claims. One that is None is left out."""
         usual = {"iss": self.url, "aud": "treevault", "sub": "ana", "groups": ["vision"]}
-        claims = usual | {"exp": int(time.time()) + 3600} | claims
+        claims = usual | {"exp": int(time.time()) + 3600, "email_verified": True} | claims
         claims = {name: value for name, value in claims.items() if value is not None}
         return jwt.encode({"alg": alg, "kid": self.key.kid}, claims, key or self.key)
 
@@ -137,6 +137,7 @@ def test_rules_decide_the_project_and_the_role(company):
     for token in (
         sign(groups=["visionary"]),
         sign(**auditor, email_verified=False),
+        sign(**auditor, email_verified=None),
         sign(groups=None, email="al@auditors.test.example.com"),
         sign(groups=None, **pod),
     ):

@@ -9,6 +9,7 @@ from fastapi.routing import iter_route_contexts
 
 from tests.app.server.probes import MiB, bearer, noise, problem
 from tests.app.server.services import ADMIN, READER, base
+from treevault.exchange.models.file_names import WEIGHTS_FILE, WEIGHTS_PATH
 from treevault_app.server.app import create_app
 from treevault_app.server.auth.roles import ROLES, declared_role
 from treevault_app.server.http.routing import api_router
@@ -128,6 +129,8 @@ def test_a_saver_adds_but_gets_nothing_deleted_or_replaced(service):
             lambda: ci.label("run@0", metrics={"loss": None}),
             lambda: ci.save("run", 0, step=0, metrics={"loss": 9.0}),
             lambda: ci.label("run@0", meta={"note": None}),
+            lambda: ci.label("run@prod", meta={WEIGHTS_PATH: "['ema']"}),
+            lambda: ci.save("run", 1, step=1, meta={WEIGHTS_FILE: "other.safetensors"}),
             lambda: ci.add_files("run@2", {"report": b"second"}, overwrite=True),
             lambda: ci.add_files("run@prod", {"adapter_config.json": b"{}"}),
             lambda: ci.average(["run@2"], "run", step=0, overwrite=True),

@@ -88,7 +88,7 @@ def folder_plan(
     files, trees = (
         resume_state(reader, path, exclude_files)
         if optimizer
-        else (folder_of(reader, path, exclude_files), {})
+        else (folder_of(reader, path, exclude_files, for_user=True), {})
     )
     expected = {*map(without_variant, files), trainer.STATE, trainer.ARGUMENTS}
     check_file_names(files)  # The names may be keys of the stored tree.

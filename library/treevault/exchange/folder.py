@@ -1,4 +1,4 @@
-"""The folder that a checkpoint stands for. Planning it reads no array and needs no torch."""
+"""The folder that a checkpoint stands for. Planning it reads no array."""
 
 import json
 from collections.abc import Sequence
@@ -39,9 +39,17 @@ class _Weights(NamedTuple):
 
 
 def folder_of(
-    reader: Reader, path: str = "", exclude_files: Sequence[str] = (), sharded: bool = True
+    reader: Reader,
+    path: str = "",
+    exclude_files: Sequence[str] = (),
+    sharded: bool = True,
+    for_user: bool = False,
 ) -> dict[str, VirtualFile]:
-    """List the files of the model whose weights are at `path`, without its training's state."""
+    """List the files of the model whose weights are at `path`, without its training's state.
+
+    `for_user` says that this is the user's own process and no server. The checks may then use the
+    installed libraries and the local files.
+    """
     meta = reader.checkpoint.meta
     given = path or meta.get(WEIGHTS_PATH)
     place, tree = locate_weights(reader.content.tree, given if type(given) is str else "")
@@ -63,7 +71,7 @@ def folder_of(
             weights = {name or files.weights_name(): _Weights(tensors, strings)}
         else:
             metadata = _strings(dict(_children(tree)).get(METADATA))
-            held = as_model(tensors, name, files, place)
+            held = as_model(tensors, name, files, place, for_user)
             weights = {file: _Weights(held[file], metadata) for file in held}
     for name, whole in weights.items() if isinstance(reader, CastReader) else ():
         match_dtype(files, name, whole.tensors)
@@ -112,7 +120,7 @@ def resume_state(
     }
     check_file_names([name.removesuffix("/") for name in trees])
     has_weights = path or _weights_by_name(root, "")
-    files = folder_of(reader, path, exclude_files) if has_weights else {}
+    files = folder_of(reader, path, exclude_files, for_user=True) if has_weights else {}
     for name in without(stored, exclude_files):
         if not has_weights or _is_training_state(name):
             files[name] = stored_file(reader, stored[name])

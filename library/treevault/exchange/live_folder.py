@@ -37,7 +37,7 @@ def keep_folder(newest: Newest, link: Path, path: str) -> Iterator[tuple[Checkpo
             continue
         with reader:
             # One file has all the weights, so that a reader who opens the link cannot mix steps.
-            files = folder_of(reader, path, sharded=False)
+            files = folder_of(reader, path, sharded=False, for_user=True)
             leaves = leaves_with_paths(reader.content.tree)
             paths = {leaf: place for place, leaf in leaves if type(leaf) is Array}
             arrays = dict.fromkeys(array for file in files.values() for array in file.arrays)

@@ -10,9 +10,13 @@ import torch
 import transformers
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.nn.utils import parametrizations, prune
 
 from treevault.attrs import track
+from treevault.exchange.folder import folder_of
+from treevault.transfer.reader import Reader
 from treevault_schemas.errors import Unsupported
+from treevault_schemas.runs.refs import Ref
 
 TOKENS = torch.arange(1, 9)[None]
 SIZES = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 32}
@@ -175,6 +179,129 @@ def test_names_that_are_not_the_familys(local, tmp_path, names, kind, cause):
             local.export("run", tmp_path / "out")
 
 
+def as_a_server_would(vault, run):
+    with Reader(vault.store, Ref(run)) as reader:
+        return folder_of(reader)
+
+
+def mlp(model):
+    return model.model.layers[0].mlp
+
+
+def in_sequential(parent, name):
+    setattr(parent, name, nn.Sequential(getattr(parent, name)))
+
+
+SURGERY = {
+    "pruned": lambda model: prune.identity(mlp(model).up_proj, "weight"),
+    "weight norm": lambda model: parametrizations.weight_norm(mlp(model).up_proj),
+    "wrapped head": lambda model: in_sequential(model, "lm_head"),
+    "wrapped block": lambda model: in_sequential(model.model.layers[0], "mlp"),
+    "more layers": lambda model: model.model.layers.append(copy.deepcopy(model.model.layers[0])),
+    "fewer layers": lambda model: setattr(model.config, "num_hidden_layers", 2),
+    "vocabulary": lambda model: setattr(model.config, "vocab_size", 30),
+    "no head": lambda model: delattr(model, "lm_head"),
+}
+SUBTLE_SURGERY = {
+    "no norm": lambda model: delattr(model.model, "norm"),
+    "value head": lambda model: model.add_module("value", nn.Linear(16, 1)),
+    "width": lambda model: setattr(model.config, "intermediate_size", 20),
+    "biases": lambda model: setattr(model.config, "mlp_bias", True),
+}
+
+
+@pytest.mark.parametrize("change", SURGERY | SUBTLE_SURGERY)
+def test_weights_that_would_be_ignored_or_made_random_are_refused(local, tmp_path, change):
+    model = base()
+    model.config.architectures = ["LlamaForCausalLM"]
+    (SURGERY | SUBTLE_SURGERY)[change](model)
+    local.save("run", track(model), files={"config.json": model.config.to_json_string().encode()})
+    with pytest.raises(Unsupported, match="differ from the model of config"):
+        local.export("run", tmp_path / "out")
+    if change in SURGERY:
+        with pytest.raises(Unsupported, match="differ from the model of config"):
+            as_a_server_would(local, "run")
+
+
+@pytest.mark.parametrize("absent", [None, "experts.1.w1"])
+def test_names_that_the_loader_converts_are_its_own(local, tmp_path, absent):
+    config = transformers.MixtralConfig(**WIDE, num_key_value_heads=2, num_local_experts=2)
+    transformers.MixtralForCausalLM(config).save_pretrained(tmp_path / "theirs")
+    state = safetensors.torch.load_file(tmp_path / "theirs/model.safetensors")
+    state = {name: tensor for name, tensor in state.items() if f".{absent}." not in name}
+    local.save("run", state, files={"config.json": tmp_path / "theirs/config.json"})
+    if absent:
+        with pytest.raises(Unsupported, match="experts"):
+            local.export("run", tmp_path / "out")
+    else:
+        local.export("run", tmp_path / "out")
+        assert_same_model(tmp_path / "out", tmp_path / "theirs", transformers.MixtralForCausalLM)
+
+
+@pytest.mark.parametrize(
+    ("family", "named", "written"),
+    [
+        ("Qwen2Model", "Qwen2ForCausalLM", None),
+        ("Qwen2Model", "Qwen2ForSequenceClassification", "Qwen2Model"),
+        ("GPT2LMHeadModel", "GPT2Model", "GPT2LMHeadModel"),
+        ("GPT2LMHeadModel", "OwnModel", "OwnModel"),
+    ],
+)
+def test_a_config_that_names_another_class(local, tmp_path, family, named, written):
+    model = base(family)
+    model.config.architectures = [named]
+    local.save("run", track(model), files={"config.json": model.config.to_json_string().encode()})
+    if written is None:
+        with pytest.raises(Unsupported, match=r"lm_head\.weight"):
+            local.export("run", tmp_path / "out")
+    else:
+        seed = torch.get_rng_state()
+        local.export("run", tmp_path / "out")
+        assert torch.equal(torch.get_rng_state(), seed)
+        assert transformers.AutoConfig.from_pretrained(tmp_path / "out").architectures == [written]
+
+
+@pytest.mark.parametrize(
+    "stale",
+    [
+        {"target_modules": ["q_proj"]},
+        {"target_modules": ".*q_proj"},
+        {"layers_to_transform": [1]},
+        {"target_modules": ["q_proj", "k_proj", "v_proj"]},
+        {"r": 4},
+        {"use_dora": True},
+        {"modules_to_save": None},
+        {"modules_to_save": ["norm", "lm_head"]},
+    ],
+    ids=str,
+)
+def test_the_config_of_another_adapter_is_refused(local, tmp_path, stale):
+    options = {"r": 2, "target_modules": ["q_proj", "v_proj"], "modules_to_save": ["lm_head"]}
+    model = peft.get_peft_model(base(), peft.LoraConfig(**options))
+    peft.LoraConfig(**options | stale).save_pretrained(tmp_path / "files")
+    # Only the whole model shows which modules the base has, and which were trained whole.
+    needs_base = "modules_to_save" in stale or "k_proj" in stale.get("target_modules", ())
+    for state in [track(model), peft.get_peft_model_state_dict(model)][: 1 if needs_base else 2]:
+        with pytest.raises(Unsupported, match="differs from its adapter_config"):
+            local.export(local.save("run", state, files=tmp_path / "files"), tmp_path / "out")
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("tokens", [32, 40])
+def test_an_adapter_takes_resized_embeddings_along(local, tmp_path, tokens):
+    base().save_pretrained(tmp_path / "base")
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    model.resize_token_embeddings(tokens, mean_resizing=False)
+    model = trained(peft.get_peft_model(model, peft.LoraConfig(target_modules=["v_proj"])))
+    model.save_pretrained(tmp_path / "theirs")
+    files = {"adapter_config.json": tmp_path / "theirs/adapter_config.json"}
+    local.export(local.save("run", track(model), files=files), tmp_path / "out")
+    files = (tmp_path / side / "adapter_model.safetensors" for side in ("out", "theirs"))
+    torch.testing.assert_close(*map(safetensors.torch.load_file, files), rtol=0, atol=0)
+    served = as_a_server_would(local, "run")["adapter_model.safetensors"]
+    assert b"embed_tokens" in b"".join(served)  # A server cannot look at the base.
+
+
 def test_no_other_copy_of_the_base_goes_out(local, tmp_path, caplog):
     model = base()
     stale = ["consolidated.safetensors", "onnx/model.onnx", "original/a.pth", "tf_model.h5"]
@@ -229,3 +356,7 @@ def test_a_tuned_part_of_a_diffusers_pipeline(local, tmp_path):
     got = DDPMPipeline.from_pretrained(tmp_path / "out").unet.state_dict()
     torch.testing.assert_close(got, unet.state_dict(), rtol=0, atol=0)
     assert not list(tmp_path.glob("out/unet/*fp16*"))
+    del unet.conv_out
+    local.save("run", track(unet), files=tmp_path / "base", meta=meta)
+    with pytest.raises(Unsupported, match=r"conv_out\.bias +absent"):
+        local.export("run", tmp_path / "other")

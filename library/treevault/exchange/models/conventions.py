@@ -16,8 +16,17 @@ from treevault.exchange.models.file_names import (
     usual_name,
     without_variant,
 )
+from treevault.exchange.models.known_misfits import known_misfits
+from treevault.exchange.models.library_check import Verdict, ask_library
 from treevault.exchange.models.peft import adapter_files, has_adapter
-from treevault.exchange.models.tensor_names import Tensors, for_config, unwrapped
+from treevault.exchange.models.tensor_names import (
+    AS_A_FILE,
+    Tensors,
+    family_of,
+    for_config,
+    shapes_of,
+    unwrapped,
+)
 from treevault.transfer.reader import Reader
 from treevault_schemas.errors import Unsupported
 from treevault_schemas.json.strict import parse_json
@@ -63,6 +72,9 @@ class Companions(dict[str, Array | bytes]):
     def config(self, name: str) -> dict[str, Any] | None:
         return parse_config(self.text(name)) if name in self else None
 
+    def rewrite(self, name: str, config: dict[str, Any]) -> None:
+        self[name] = f"{json.dumps(config, indent=2)}\n".encode()
+
     def weights_name(self) -> str:
         """Name the file in which the library that wrote these files looks for the weights."""
         if PIPELINE in self:
@@ -74,7 +86,7 @@ class Companions(dict[str, Array | bytes]):
 
 
 def as_model(
-    tensors: Tensors, name: str | None, files: Companions, path: str
+    tensors: Tensors, name: str | None, files: Companions, path: str, for_user: bool
 ) -> dict[str, Tensors]:
     """Divide a state dict among files of weights, and make `files` agree with those weights.
 
@@ -84,7 +96,7 @@ def as_model(
     in_modules = _by_module(tensors, files.text(MODULES), path)
     has_config = any(posixpath.basename(other) == ADAPTER_CONFIG for other in files)
     if has_adapter(tensors, (files.config(ADAPTER_CONFIG) or {}) if has_config else None):
-        weights = adapter_files(tensors, files.config, path)
+        weights = adapter_files(tensors, files.config, path, for_user)
         _drop(files, [other for other in files if without_variant(other) in weights])
         return weights
     if ADAPTER_CONFIG in files:
@@ -103,6 +115,7 @@ def as_model(
         files, [other for other in files if without_variant(other) in map(without_variant, weights)]
     )
     for file, held in weights.items():
+        _check_fit(files, file, held, for_user)
         _drop_copies(files, file, held)
         match_dtype(files, file, held)
     return weights
@@ -127,7 +140,25 @@ def match_dtype(files: Companions, name: str, tensors: Tensors) -> None:
         return level | inner | dict.fromkeys(keys, widest)
 
     if (changed := corrected(config)) != config:
-        files[name] = f"{json.dumps(changed, indent=2)}\n".encode()
+        files.rewrite(name, changed)
+
+
+def _check_fit(files: Companions, file: str, tensors: Tensors, for_user: bool) -> None:
+    """Refuse weights of which `from_pretrained` would ignore one, or make one random."""
+    name = posixpath.join(posixpath.dirname(file), CONFIG)
+    config, shapes = files.config(name) or {}, shapes_of(tensors)
+    if family_of(config) is None:
+        return
+    verdict = ask_library(shapes, config) if for_user else None
+    faults, classes = verdict or Verdict(known_misfits(shapes, config))
+    if faults:
+        error = Unsupported.at_each(f"these weights differ from the model of {name}", faults)
+        raise Unsupported(
+            f"{error}\nUndo any pruning, weight norm or wrapping of modules before the save, and "
+            f"store the model's current config, with its class in 'architectures'. {AS_A_FILE}"
+        )
+    if classes:  # A model's config names the class that it was loaded from, until it is saved.
+        files.rewrite(name, config | {"architectures": classes if len(classes) == 1 else None})
 
 
 def _drop(files: Companions, names: list[str]) -> None:

@@ -1,13 +1,23 @@
 """The adapters in a state dict, under the names that PEFT's `save_pretrained` gives them."""
 
+import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
-from treevault.exchange.models.file_names import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG
-from treevault.exchange.models.tensor_names import Tensors, inside, is_known_model
+from treevault.exchange.models.adapter_check import check_adapter
+from treevault.exchange.models.file_names import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    CONFIG,
+    parse_config,
+)
+from treevault.exchange.models.known_misfits import EMBEDDING
+from treevault.exchange.models.tensor_names import Tensors, inside, is_known_model, shapes_of
 from treevault_schemas.errors import Unsupported
-from treevault_schemas.tree.nodes import form_of
 
 _PREFIX = "base_model.model."
 _PROMPT = "prompt_embeddings"
@@ -35,14 +45,14 @@ def has_adapter(tensors: Tensors, config: dict[str, Any] | None) -> bool:
 
 
 def adapter_files(
-    tensors: Tensors, config_in: Callable[[str], dict[str, Any] | None], path: str
+    tensors: Tensors, config_in: Callable[[str], dict[str, Any] | None], path: str, for_user: bool
 ) -> dict[str, Tensors]:
     """Return each adapter's file with its tensors. `config_in` parses a file of the checkpoint."""
     if holders := {name[: name.index(_PREFIX)] for name in tensors if _PREFIX in name} - {""}:
         tensors = inside(tensors, holders, path)
     adapters = sorted({found[2] for found in map(_NAMED.fullmatch, tensors) if found})
     if not adapters:
-        _config(config_in, "", path)
+        config = _config(config_in, "", path)
         # Only an embedding's base layer is ever saved with its adapter.
         frozen = [
             n for n in tensors if n.endswith("base_layer.weight") and not _EMBEDDING.search(n)
@@ -51,7 +61,9 @@ def adapter_files(
             raise Unsupported.at(
                 path, f"only PEFT knows this kind of adapter's weights; {_SAVE_IT}"
             )
-        return {ADAPTER_WEIGHTS: tensors if _PROMPT in tensors else _prefixed(tensors)}
+        saved = tensors if _PROMPT in tensors else _prefixed(tensors)
+        check_adapter(shapes_of(saved), config, for_user)
+        return {ADAPTER_WEIGHTS: saved}
     plain = {name.replace(".base_layer.", ".") for name in tensors}
     if not (next(iter(tensors)).startswith(_PREFIX) or is_known_model(plain)):
         raise Unsupported.at(path, f"cannot tell which model has this adapter; {_SAVE_IT}")
@@ -62,8 +74,11 @@ def adapter_files(
             "" if at_top and config_in(f"{adapter}/{ADAPTER_CONFIG}") is None else f"{adapter}/"
         )
         config = _config(config_in, folder, path)
-        _check_plain(config, config_in(CONFIG) or {}, tensors, path)
-        files[folder + ADAPTER_WEIGHTS] = _prefixed(_of_adapter(tensors, adapter, config))
+        _check_plain(config, path)
+        saved = _of_adapter(tensors, adapter, config)
+        saved |= _new_embeddings(tensors, config, config_in(CONFIG), for_user)
+        files[folder + ADAPTER_WEIGHTS] = saved = _prefixed(saved)
+        check_adapter(shapes_of(saved), config, for_user, shapes_of(_prefixed(tensors)))
     return files
 
 
@@ -80,17 +95,47 @@ def _config(
     return config
 
 
-def _check_plain(config: dict[str, Any], base: dict[str, Any], tensors: Tensors, path: str) -> None:
+def _check_plain(config: dict[str, Any], path: str) -> None:
     """Refuse an adapter for which PEFT would save more than `_of_adapter` takes."""
-    rows = {form.shape[0] for form in map(form_of, tensors.values()) if form and form.shape}
-    is_resized = type(base.get("vocab_size")) is int and base["vocab_size"] not in rows
     if (
         config.get("peft_type") not in ("LORA", "IA3")
         or config.get("trainable_token_indices")
         or config.get("target_parameters")
-        or (is_resized and not any(".modules_to_save." in name for name in tensors))
     ):
         raise Unsupported.at(path, f"only PEFT knows all that this adapter needs; {_SAVE_IT}")
+
+
+def _new_embeddings(
+    tensors: Tensors, config: dict[str, Any], stored: dict[str, Any] | None, for_user: bool
+) -> Tensors:
+    """Take the tensors with a row for each token, unless the base is known to have as many."""
+    shapes = {
+        name: shape
+        for name, shape in shapes_of(tensors).items()
+        if shape and not _NAMED.fullmatch(name) and ".original_module." not in name
+    }
+    rows = {shape[0] for name, shape in shapes.items() if EMBEDDING.search(name)}
+    base = stored or {"vocab_size": max(rows, default=0)}
+    if name := config.get("base_model_name_or_path"):
+        # The stored config may be from after the resize, so only the base's own config tells.
+        base = _base_config(str(name)) if for_user else {}
+    text = base.get("text_config")
+    if (text if type(text) is dict else base).get("vocab_size") in [*rows]:
+        return {}
+    return {name: tensors[name] for name, shape in shapes.items() if shape[0] in rows}
+
+
+def _base_config(name: str) -> dict[str, Any]:
+    """Read a model's config from its folder, or from Hugging Face's cache. Nothing is fetched."""
+    file: object = os.path.join(name, CONFIG)
+    with suppress(OSError, ValueError):
+        if not os.path.isdir(name) and find_spec("huggingface_hub"):
+            from huggingface_hub import try_to_load_from_cache
+
+            file = try_to_load_from_cache(name, CONFIG)
+        if type(file) is str and os.path.isfile(file):
+            return parse_config(Path(file).read_bytes())
+    return {}
 
 
 def _of_adapter(tensors: Tensors, adapter: str, config: dict[str, Any]) -> Tensors:

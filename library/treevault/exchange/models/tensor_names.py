@@ -1,9 +1,8 @@
-"""Checking a state dict's names against those that `from_pretrained` will look for.
+"""Finding the model in a state dict, under the names that `from_pretrained` will look for.
 
-A library that finds none of its names makes random weights, and at most warns. A model cannot be
-built here to ask for its names: a server has no torch, and a stored config could run code. So
-`first_weights.json` lists, for each family of transformers and diffusers, what its classes call
-their first weight. `scripts/first_weights.py` makes that table.
+A server has no torch, and so cannot build a model to ask for its names. `first_weights.json` lists,
+for each family of transformers and diffusers, what its classes call their first weight.
+`scripts/first_weights.py` makes that table.
 """
 
 import json
@@ -14,13 +13,13 @@ from pathlib import Path
 from typing import Any
 
 from treevault_schemas.errors import Unsupported
-from treevault_schemas.tree.nodes import Tree
+from treevault_schemas.tree.nodes import Tree, form_of
 
 Tensors = dict[str, Tree]
 
 _WRAPPERS = re.compile(r"(^|(?<=\.))(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 _AVERAGED_COUNT = "n_averaged"
-_AS_A_FILE = "To write the names as they are, export to a .safetensors file"
+AS_A_FILE = "To write the names as they are, export to a .safetensors file"
 
 
 def unwrapped(tensors: Tensors) -> Tensors:
@@ -36,14 +35,22 @@ def unwrapped(tensors: Tensors) -> Tensors:
     return tensors
 
 
+def shapes_of(tensors: Tensors) -> dict[str, tuple[int, ...]]:
+    return {name: form.shape for name, leaf in tensors.items() if (form := form_of(leaf))}
+
+
+def family_of(config: dict[str, Any]) -> str | None:
+    kind = config.get("_class_name" if "_diffusers_version" in config else "model_type")
+    return kind if type(kind) is str else None
+
+
 def for_config(tensors: Tensors, config: dict[str, Any], path: str) -> Tensors:
     """Return the tensors under the names that the config's model has, or refuse them.
 
     >>> for_config({"net.model.embed_tokens.weight": 0}, {"model_type": "llama"}, "")
     {'model.embed_tokens.weight': 0}
     """
-    kind = config.get("_class_name" if "_diffusers_version" in config else "model_type")
-    if type(kind) is not str:
+    if (kind := family_of(config)) is None:
         return tensors
     firsts = _first_weights().get(kind, ())
     if any(first in tensors for first in firsts):
@@ -56,7 +63,7 @@ def for_config(tensors: Tensors, config: dict[str, Any], path: str) -> Tensors:
         raise Unsupported.at(
             path,
             f"from_pretrained would not find these weights: a {kind} model has "
-            f"{' or '.join(firsts)}, and they have names like {next(iter(tensors))}. {_AS_A_FILE}",
+            f"{' or '.join(firsts)}, and they have names like {next(iter(tensors))}. {AS_A_FILE}",
         )
     roots = {name.partition(".")[0] if name.count(".") > 1 else "" for name in tensors}
     heads = {name.partition(".")[0] for name in tensors if name.split(".")[1:2] == ["lm_head"]}
@@ -66,7 +73,7 @@ def for_config(tensors: Tensors, config: dict[str, Any], path: str) -> Tensors:
             path,
             f"cannot tell whether {min(suspects)!r} is a part of the {kind} model or the attribute "
             f"that holds it. If it holds the model, pass path={path}[{min(suspects)!r}]. "
-            f"{_AS_A_FILE}",
+            f"{AS_A_FILE}",
         )
     return tensors
 

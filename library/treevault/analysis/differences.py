@@ -33,7 +33,11 @@ def compare_trees(
     found: list[tuple[str, ChangeKind, Tree, Tree]] = []
     pairs: dict[tuple[int, int], _Pair] = {}
     unchanged = 0
+    # A live tree is compared through one reader, and only with its own rank's buffers.
+    has_ranks = a is not b and bool(a.content.by_rank or b.content.by_rank)
     for place, (before, after) in align([first, second], path):
+        if has_ranks and type(before) is type(after) is Array:
+            before, after = _differing_rank(a, b, before, after)
         if type(before) is type(after) is Array and _are_twins(before, after):
             unchanged += 1
             continue
@@ -58,6 +62,19 @@ def compare_trees(
             changes.append(Change(place, kind, old_text, new_text, *distance, shape))
     moved = measure_layers(a, first, second, path, changes) if by_layer else ()
     return tuple(changes), unchanged, moved
+
+
+def _differing_rank(a: Reader, b: Reader, before: Array, after: Array) -> tuple[Array, Array]:
+    """Pick the copies of a buffer from the first rank on which they differ.
+
+    A rank that one job lacks would get rank 0's copy from it.
+    """
+    old, new = a.content.by_rank.get(before, ()), b.content.by_rank.get(after, ())
+    for rank in range(max(len(old), len(new))):
+        pair = old[rank] if rank < len(old) else before, new[rank] if rank < len(new) else after
+        if not pair[0].same_bytes(pair[1]):
+            return pair
+    return before, after
 
 
 def _are_twins(a: Array, b: Array) -> bool:

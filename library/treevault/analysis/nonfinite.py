@@ -5,6 +5,7 @@ a bisection could miss them.
 """
 
 import math
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -13,24 +14,30 @@ from typing import NamedTuple
 
 import numpy as np
 
-from treevault.analysis.batches import batch_size, batches, grouped, is_inexact, read
+from treevault.analysis.batches import batch_size, batches, grouped, is_inexact, numbers, read
 from treevault.analysis.places import values_with_paths
 from treevault.analysis.results import LeafStats, Nonfinite, Onset
 from treevault.analysis.statistics import leaf_stats, scalar_figures, survey
 from treevault.transfer.progress import progress
 from treevault.transfer.reader import Reader
 from treevault_schemas.chunks.chunk import hash_of
-from treevault_schemas.errors import NotFound, Unsupported
+from treevault_schemas.errors import InvalidInput, NotFound, Unsupported
 from treevault_schemas.runs.checkpoints import Checkpoint
 from treevault_schemas.runs.refs import Ref
 from treevault_schemas.store import Store, every_item
 from treevault_schemas.tree.arrays import Array, Form
-from treevault_schemas.tree.dtypes import NDArray, dtype_name
+from treevault_schemas.tree.dtypes import NDArray, dtype_name, numpy_dtype
 from treevault_schemas.tree.nodes import Tree, form_of
 from treevault_schemas.tree.paths import locate
 from treevault_schemas.tree.scalars import Value
 
 _REMEMBERED = 250_000
+_PLACEHOLDER = re.compile(
+    r"(?<![a-z])(best|worst|kth|min|max|low|high|loss|score|metric|bound|limit|clip|threshold)",
+    re.IGNORECASE,
+)
+"""The names of arrays of one number that may start as an infinity. A weight may not."""
+_LARGEST_POINTER = 1024
 
 
 class _Count(NamedTuple):
@@ -41,6 +48,7 @@ class _Count(NamedTuple):
 
 
 _Seen = dict[str, _Count]
+_Found = list[tuple[str, Tree, _Count]]
 
 
 def search(store: Store, run: str, strict: bool, after: int | None, path: str) -> Nonfinite | None:
@@ -82,26 +90,30 @@ def _first_leaves(
     store: Store, checkpoints: list[Checkpoint], start: int, strict: bool, path: str
 ) -> tuple[Onset | None, tuple[LeafStats, ...]]:
     seen: _Seen = {}
+    in_files: dict[str, _Found] = {}
     excused: dict[str, int] | None = {} if strict else None
     # The first checkpoint shows which infinities are on purpose, and the one before `start` shows
     # which of those are left.
-    numbers = [
+    needed = [
         n for n in range(len(checkpoints)) if n >= start or (n in (0, start - 1) and not strict)
     ]
-    with progress("Searching for NaNs", sum(checkpoints[n].nbytes for n in numbers)) as advance:
-        for number in numbers:
+    with progress("Searching for NaNs", sum(checkpoints[n].nbytes for n in needed)) as advance:
+        for number in needed:
             ref = Ref(checkpoints[number].run, checkpoints[number].step)
             # Retention may have removed the checkpoint since it was listed.
             with suppress(NotFound), Reader(store, ref) as reader:
                 found = _nonfinite_leaves(reader, path, seen)
+                found += [] if path else _nonfinite_in_files(reader, in_files)
                 if excused is None:
-                    excused = _excused(store, found, checkpoints[number + 1 :])
+                    excused = _excused(found, is_searched=number >= start)
                 new = [
                     (at, leaf, n) for at, leaf, n in found if n.nan or n.inf > excused.get(at, 0)
                 ]
                 if new and number >= start:
-                    stats = zip(leaf_stats(reader, [each[:2] for each in new]), new, strict=True)
-                    leaves = (replace(one, nan=n.nan, inf=n.inf) for one, (_, _, n) in stats)
+                    stored = leaf_stats(reader, [n[:2] for n in new if type(n[1]) is not LeafStats])
+                    stats = [*stored, *(leaf for _, leaf, _ in new if type(leaf) is LeafStats)]
+                    pairs = zip(stats, new, strict=True)
+                    leaves = (replace(one, nan=n.nan, inf=n.inf) for one, (_, _, n) in pairs)
                     return _onset(checkpoints, number), tuple(leaves)
                 excused = {at: min(count.inf, excused.get(at, 0)) for at, _, count in found}
             advance(checkpoints[number].nbytes)
@@ -122,7 +134,7 @@ def _placeholders(checkpoints: list[Checkpoint]) -> dict[str, int]:
     return ends
 
 
-def _nonfinite_leaves(reader: Reader, path: str, seen: _Seen) -> list[tuple[str, Tree, _Count]]:
+def _nonfinite_leaves(reader: Reader, path: str, seen: _Seen) -> _Found:
     """Count each leaf's NaNs and Infs. An array is read only if `seen` lacks its hash."""
     place, tree = locate(reader.content.tree, path)
     places = values_with_paths(tree, place)
@@ -160,6 +172,37 @@ def _nonfinite_leaves(reader: Reader, path: str, seen: _Seen) -> list[tuple[str,
     return leaves
 
 
+def _nonfinite_in_files(reader: Reader, seen: dict[str, _Found]) -> _Found:
+    """Search the safetensors beside the tree. A LeafStats stands in place of each tensor."""
+    files = reader.content.files
+    keys = {name: name + _key(files[name]) for name in files if name.endswith(".safetensors")}
+    for name, key in keys.items():
+        try:
+            seen[key] = seen[key] if key in seen else list(_count_file(reader, name))
+        except InvalidInput as error:
+            seen[key] = []
+            if files[name].form.nbytes > _LARGEST_POINTER:  # Git LFS's pointers hold no weights.
+                raise Unsupported(f"cannot search {name}: {error}; search a path=") from None
+    return [each for key in keys.values() for each in seen[key]]
+
+
+def _count_file(reader: Reader, name: str) -> Iterator[tuple[str, LeafStats, _Count]]:
+    # The file formats would slow every `import treevault`.
+    from treevault.analysis.file_tensors import PIECE, read_bytes, tensors_in
+
+    for key, (start, end, _, form) in tensors_in(reader, name).items():
+        nan, inf, mask = 0, 0, True
+        for at in range(start, end, PIECE) if is_inexact(form) else ():
+            stored = read_bytes(reader, name, at, min(PIECE, end - at))
+            values = numbers(stored.view(numpy_dtype(form.dtype)), form.dtype)
+            if not np.isfinite(values).all():
+                nan, inf = nan + int(np.isnan(values).sum()), inf + int(np.isinf(values).sum())
+            mask = mask and bool(((values == 0) | (values == -np.inf)).all())
+        if nan or inf:
+            path = f"{name}: {key}"
+            yield path, LeafStats(path, form.dtype, form.shape), _Count(nan, inf, mask)
+
+
 def _count_numbers(reader: Reader, arrays: list[Array]) -> Iterator[_Count]:
     found = survey(reader, arrays, lambda _: None)
     masks = (found.inf == found.negative_inf) & (found.low == 0) & (found.high == 0)
@@ -193,24 +236,15 @@ def _count_scalar(value: Tree) -> _Count:
     return _Count(*scalar_figures(value)[:2])
 
 
-def _excused(
-    store: Store, found: list[tuple[str, Tree, _Count]], later: list[Checkpoint]
-) -> dict[str, int]:
-    """Count the infinities that a run's first checkpoint has on purpose: in a single number such
-    as `best_loss`, a mask, or an array that the next checkpoint has unchanged."""
-    following: dict[str, Tree] = {}
-    if found and later:
-        with suppress(NotFound):
-            tree = store.manifest(Ref(later[0].run, later[0].step)).content.tree
-            following = dict(values_with_paths(tree))
+def _excused(found: _Found, is_searched: bool) -> dict[str, int]:
+    """Count the infinities that a run's first checkpoint has on purpose: in a mask, or in a single
+    number such as `best_loss`. A search that starts after that checkpoint excuses them all."""
 
-    def on_purpose(path: str, leaf: Tree, count: _Count) -> bool:
-        form, after = form_of(leaf), following.get(path)
-        if form is None or math.prod(form.shape) == 1 or count.mask:
-            return True
-        return type(after) is Array and after.same_bytes(leaf)
+    def on_purpose(path: str, leaf: Tree) -> bool:
+        form = leaf if type(leaf) is LeafStats else form_of(leaf)
+        return form is None or (math.prod(form.shape) == 1 and bool(_PLACEHOLDER.search(path)))
 
-    return {path: count.inf for path, leaf, count in found if on_purpose(path, leaf, count)}
+    return {at: n.inf for at, leaf, n in found if not is_searched or n.mask or on_purpose(at, leaf)}
 
 
 def _key(array: Array) -> str:

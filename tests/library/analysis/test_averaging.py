@@ -1,3 +1,4 @@
+import argparse
 import json
 import math
 import sys
@@ -12,7 +13,14 @@ from hypothesis import strategies as st
 
 from tests.library.analysis.exact import FLOATS, arrays, python_values, save_sharded, shapes
 from treevault import Zero
+from treevault.transfer.reader import Reader
+from treevault.transfer.sources import source_of
+from treevault.transfer.writer import Writer
 from treevault_schemas.errors import Conflict, InvalidInput, TreeMismatch
+from treevault_schemas.manifest.content import Content
+from treevault_schemas.runs.checkpoints import Commit
+from treevault_schemas.runs.refs import Ref
+from treevault_schemas.tree.arrays import Form
 
 BIG = sys.float_info.max
 
@@ -55,6 +63,67 @@ def test_floats_are_averaged_and_the_rest_comes_from_the_last(vault):
         vault.average(refs[:2], "soup", step=7)
     with pytest.raises(InvalidInput, match="not 0"):
         vault.average([], "soup")
+
+
+def test_a_numpy_scalar_is_a_weight_unless_it_records_the_training(local):
+    mean = mean_of(local, *({"scale": np.float32(n), "best_loss": np.float32(n)} for n in (1, 3)))
+    assert repr(mean) == repr({"scale": np.float32(2), "best_loss": np.float32(3)})
+
+
+@pytest.mark.parametrize(
+    "tree",
+    [
+        lambda n: {"w": [[n, 2.0]]},
+        lambda n: {"w": n},
+        lambda n: {"w": [n, 2.0], "b": np.ones(1)},
+    ],
+)
+def test_weights_that_are_plain_numbers_are_refused(local, tree):
+    with pytest.raises(TreeMismatch, match=r"\['w'\].* plain numbers"):
+        mean_of(local, tree(1.0), tree(3.0))
+
+
+@pytest.mark.parametrize("key", ["hyper_parameters", "model_args", "cfg"])
+@pytest.mark.parametrize("kind", [dict, argparse.Namespace])
+def test_a_config_in_the_tree_may_differ_only_in_how_it_trained(local, key, kind):
+    def state(**changes):
+        config = {"lora_alpha": 8, "names": ["cat", "dog"], "lr": 0.1, "dropout": 0.0, "seed": 1}
+        return {"w": np.ones(2), key: kind(**config | changes)}
+
+    other = state(lr=0.5, dropout=0.1, seed=2)
+    assert mean_of(local, state(), other)[key] == other[key]
+    with pytest.raises(TreeMismatch, match="differs in lora_alpha, names"):
+        mean_of(local, state(), state(lora_alpha=64, names=["dog", "cat"]))
+
+
+def test_static_values_have_to_agree(local):
+    import jax.numpy as jnp
+    from flax import nnx, struct
+
+    @struct.dataclass
+    class Scaled:
+        w: object
+        scale: float = struct.field(pytree_node=False)
+        lr: float = struct.field(pytree_node=False)
+
+    assert mean_of(local, Scaled(jnp.ones(1), 2.0, 0.1), Scaled(jnp.zeros(1), 2.0, 0.5)).w == 0.5
+    with pytest.raises(TreeMismatch, match="differs in scale, a static value"):
+        mean_of(local, Scaled(jnp.ones(1), 2.0, 0.1), Scaled(jnp.ones(1), 8.0, 0.1))
+    with pytest.raises(TreeMismatch, match="differs in epsilon, a static value"):
+        mean_of(local, *(nnx.RMSNorm(2, epsilon=e, rngs=nnx.Rngs(0)) for e in (0.1, 0.2)))
+
+
+def test_each_ranks_buffers_are_averaged_and_compared(local):
+    for values in [(1.0, 2.0), (1.0, 4.0)]:
+        with Writer(local.store, run="r") as writer:
+            own = [writer.array(Form("float64", (1,)), source_of(np.array([x]))) for x in values]
+            writer.commit(Commit("r"), Content(own[0], by_rank={own[0]: own}))
+    assert [change.max_abs for change in local.diff("r@0", "r@1").changes] == [2]
+    assert local.diff("r@0", "r@0").same
+    local.average(["r@0", "r@1"], "mean")
+    with Reader(local.store, Ref("mean")) as reader:
+        [own] = reader.content.by_rank.values()
+        assert [reader.array(array).item() for array in own] == [1, 3]
 
 
 def test_the_sum_has_more_precision_and_range_than_the_dtype(local):
@@ -219,7 +288,7 @@ def test_equal_integers_may_be_sharded_differently(local):
 
 @pytest.mark.parametrize("seed", range(6))
 def test_safetensors_among_the_files_are_averaged_like_a_tree(local, monkeypatch, seed):
-    monkeypatch.setattr("treevault.analysis.averaging.averaged_files._PIECE", 24)
+    monkeypatch.setattr("treevault.analysis.averaging.averaged_files.PIECE", 24)
     random = np.random.default_rng(seed)
     forms = [
         (random.choice(["f2", "f4", "f8", "i4"]), random.integers(9, size=2)) for _ in range(7)

@@ -4,6 +4,7 @@ from decimal import Decimal
 import ml_dtypes
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import treevault
 from treevault.analysis import Onset, nonfinite
@@ -45,11 +46,33 @@ def test_a_nan_that_went_away_again_is_found(local):
 
 
 def test_placeholders_and_masks_from_the_start_do_not_count(local):
-    mask, slopes = np.triu(np.full((3, 3), -INF), 1), np.array([-1, -2, -INF])
-    start = {"best": INF, "low": np.array(INF), "mask": mask, "slopes": slopes, "w": np.ones(2)}
+    mask = np.triu(np.full((3, 3), -INF), 1)
+    start = {"best": INF, "low": np.array(INF), "mask": mask, "w": np.ones(2)}
     assert first(local, start, start, start | {"best": 1.0}) is None
     assert first(local, {"best": INF, "mask": mask}) is None
     assert first(local, start, start, start | {"w": np.array([1, INF])}) == (2, ["['w']"])
+
+
+@pytest.mark.parametrize("weight", [[1, INF], INF])
+def test_a_frozen_infinity_counts_unless_the_search_starts_after_it(local, weight):
+    trees = [{"frozen": np.array(weight), "w": np.array([w])} for w in (1, 2, NAN)]
+    assert first(local, *trees) == (0, ["['frozen']"])
+    assert first(local, *trees, after=0) == (2, ["['w']"])
+
+
+def test_safetensors_beside_the_tree_are_searched(vault):
+    for value in (1, INF):
+        tensors = {"mask": np.array([0, -INF]), "w": np.array([value, 0], np.float16)}
+        files = {"dense/a.safetensors": safetensors.numpy.save(tensors), "b.safetensors": b"link"}
+        vault.save("r", np.ones(1), files=files)
+    found = vault.first_nonfinite("r")
+    assert (found.step, [(leaf.path, leaf.inf) for leaf in found.leaves]) == (
+        1,
+        [("dense/a.safetensors: w", 1)],
+    )
+    vault.save("cut", np.ones(1), files={"a.safetensors": bytes(2000)})
+    with pytest.raises(treevault.Unsupported, match=r"cannot search a\.safetensors"):
+        vault.first_nonfinite("cut")
 
 
 def test_an_excused_leaf_counts_once_it_gets_worse(local):

@@ -1,21 +1,19 @@
 """The files of an average: safetensors are averaged, and configs have to agree."""
 
-import io
-import re
 from collections.abc import Callable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from treevault.analysis.averaging.kinds import comes_from_last, why_not_averaged
 from treevault.analysis.averaging.mean import mean
+from treevault.analysis.averaging.settings import difference
 from treevault.analysis.batches import is_inexact
-from treevault.formats.safetensors import Tensor, list_tensors
+from treevault.analysis.file_tensors import PIECE, read_bytes, tensors_in
 from treevault.transfer.files import without
 from treevault.transfer.reader import Reader
 from treevault.transfer.sources import Source, bytes_of
 from treevault.transfer.writer import Writer
-from treevault_schemas.chunks.chunk import CHUNK_SIZE
 from treevault_schemas.errors import InvalidInput
 from treevault_schemas.json.strict import parse_json
 from treevault_schemas.limits import MiB
@@ -27,16 +25,7 @@ _RECORDS = (
     *("trainer_state.json", "training_args.*", "latest"),
 )
 """Files that tell how a model was trained, and that no loader of the model reads."""
-_BOOKKEEPING = re.compile(
-    r"(transformers|peft|_diffusers)_version|__version__|_?name_or_path|_commit_hash|is_local"
-    r"|_from_model_config|local_files_only"
-    r"|use_cache|gradient_checkpointing|inference_mode|.*(dropout|pdrop).*"
-)
-"""Keys of a config that do not change what its weights compute."""
-_UNORDERED = ("target_modules", "exclude_modules", "modules_to_save")
-"""PEFT writes these lists from sets."""
 _LARGEST_CONFIG = 4 * MiB
-_PIECE = 2 * CHUNK_SIZE
 
 
 class _Span(NamedTuple):
@@ -86,17 +75,15 @@ class AveragedFiles:
         if name.endswith(".safetensors"):
             self._spans[name] = self._plan(name)
         elif name.endswith(".json") and max(file.form.nbytes for file in files) <= _LARGEST_CONFIG:
-            texts = (self._read(side, name, 0, _LARGEST_CONFIG) for side in range(len(files)))
-            configs = (_settings(parse_json(text.tobytes(), name, nan=True)) for text in texts)
-            for one, other in pairwise(configs):
-                if one != other:
-                    raise InvalidInput(f"it differs in {_differing_keys(one, other):.300}")
+            texts = (read_bytes(reader, name, 0, _LARGEST_CONFIG) for reader in self._readers)
+            if found := difference(parse_json(text.tobytes(), name, nan=True) for text in texts):
+                raise InvalidInput(found)
         else:
             raise InvalidInput("this file differs, and cannot be averaged")
 
     def _plan(self, name: str) -> list[_Span]:
         """Cover the last checkpoint's file with spans. Tensors that lie side by side share one."""
-        tables = [self._tensors(side, name) for side in range(len(self._readers))]
+        tables = [tensors_in(reader, name) for reader in self._readers]
         for table in tables:
             for key in sorted(table.keys() | tables[-1].keys()):
                 if len({key in each and each[key].form[:2] for each in (table, tables[-1])}) > 1:
@@ -118,11 +105,6 @@ class AveragedFiles:
                 spans.append(span)
         return spans
 
-    def _tensors(self, side: int, name: str) -> dict[str, Tensor]:
-        size = self._readers[side].content.files[name].form.nbytes
-        listed = list_tensors(lambda n: io.BytesIO(self._read(side, name, 0, n).data), size)
-        return {tensor.name: tensor for tensor in listed}
-
     def _varies(self, name: str, span: _Span) -> bool:
         return any(
             (one != other).any()
@@ -132,34 +114,10 @@ class AveragedFiles:
 
     def _pieces(self, name: str, span: _Span) -> Iterator[Callable[[int], NDArray]]:
         """For each piece of a span, yield a function that reads it from one checkpoint."""
-        for at in range(0, span.size, _PIECE):
+        for at in range(0, span.size, PIECE):
 
             def read(side: int, at: int = at) -> NDArray:
-                return self._read(side, name, span.starts[side] + at, min(_PIECE, span.size - at))
+                start, size = span.starts[side] + at, min(PIECE, span.size - at)
+                return read_bytes(self._readers[side], name, start, size)
 
             yield read
-
-    def _read(self, side: int, name: str, start: int, size: int) -> NDArray:
-        file = self._readers[side].content.files[name]
-        return self._readers[side].array(file, (range(file.form.nbytes)[start : start + size],))
-
-
-def _settings(config: Any) -> Any:
-    """Strip a parsed config of its bookkeeping, at any depth."""
-    if type(config) is not dict:
-        return config
-    return {
-        key: sorted(value, key=str)
-        if key in _UNORDERED and type(value) is list
-        else _settings(value)
-        for key, value in config.items()
-        # A tokenizer's file remembers how the tokenizer was last called.
-        if not _BOOKKEEPING.fullmatch(key)
-        and not ("added_tokens" in config and key in ("padding", "truncation"))
-    }
-
-
-def _differing_keys(one: Any, other: Any) -> str:
-    if type(one) is not dict or type(other) is not dict:
-        return "its content"
-    return ", ".join(key for key in one | other if one.get(key, ...) != other.get(key, ...))

@@ -8,11 +8,13 @@ from treevault.adapters.composites import INTEGERS_WITH_SCALES, VALUES_WITH_PATT
 from treevault.analysis.averaging.averaged_files import AveragedFiles
 from treevault.analysis.averaging.kinds import (
     comes_from_last,
+    is_about_training,
     is_generator,
     module_of,
     why_not_averaged,
 )
 from treevault.analysis.averaging.mean import mean
+from treevault.analysis.averaging.settings import setting_fault
 from treevault.analysis.batches import Part, batch_size, batches, cut, grouped, is_inexact, read
 from treevault.analysis.places import ABSENT, align, label
 from treevault.transfer.boxes import box
@@ -51,13 +53,20 @@ def averaged(
 ) -> Content:
     """Write the mean of the subtrees at `path`, in the structure of the last checkpoint's."""
     located = [locate(reader.content.tree, path) for reader in readers]
-    names = {name for reader in readers for name in reader.content.types}
-    whole = INTEGERS_WITH_SCALES | set(filter(is_generator, names))
+    types = {name: kind for reader in readers for name, kind in reader.content.types.items()}
+    whole = INTEGERS_WITH_SCALES | set(filter(is_generator, types))
     places = list(align([tree for _, tree in located], located[-1][0], whole))
-    varying = [(place, t) for place, t in places if _is_averaged(place, t[-1]) and _vary(t)]
+    ranked = [(place, t, own) for place, t in places if (own := _of_each_rank(readers, t))]
+    every = places + [(place, terms) for place, _, own in ranked for terms in own]
+    varying = [(place, t) for place, t in every if _is_averaged(place, t[-1]) and _vary(t)]
     files = AveragedFiles(readers, exclude_files)
-    faults = [(place, why) for place, terms in places if (why := _fault(readers, place, terms))]
-    faults += _scaled_codes(varying)
+    has_arrays = any(_is_averaged(place, terms[-1]) for place, terms in places)
+    faults = _scaled_codes(varying)
+    for place, terms in every:
+        why = _fault(readers, place, terms) or setting_fault(place, terms, types)
+        if why := why or _plain_weights(place, terms, has_arrays):
+            faults.append((place, why))
+    faults = list(dict.fromkeys(faults))
     if faults or files.faults:
         steps = ["path= averages one subtree"] * bool(faults)
         steps += ["exclude_files= leaves files out"] * bool(files.faults)
@@ -71,8 +80,12 @@ def averaged(
         for group in grouped(list(wanted.values()), lambda t: _last_array(t).form.dtype).values():
             for terms, array in _write(readers, weights, group, writer, advance):
                 means[_key(terms)] = array
+
+    def result(terms: _Terms) -> Tree:
+        return means.get(_key(terms), terms[-1])
+
     # `align` lists the last tree's places in the order in which `rebuild` meets them.
-    results = (means.get(_key(terms), terms[-1]) for _, terms in places if terms[-1] is not ABSENT)
+    results = (result(terms) for _, terms in places if terms[-1] is not ABSENT)
 
     def rebuild() -> Tree:
         item: Tree = next(results)
@@ -80,7 +93,35 @@ def averaged(
             return item
         return replace(item, children=[rebuild() for _ in item.children])
 
-    return Content(rebuild(), readers[-1].content.types, files.write(writer, weights))
+    by_rank = {result(terms): list(map(result, own)) for _, terms, own in ranked}
+    return Content(rebuild(), readers[-1].content.types, files.write(writer, weights), by_rank)
+
+
+def _of_each_rank(readers: Sequence[Reader], terms: _Terms) -> list[_Terms]:
+    """List each rank's terms of a buffer that differs between ranks, if the jobs have one size."""
+    if not all(type(item) is Array for item in terms):
+        return []
+    copies = [r.content.by_rank.get(item) for r, item in zip(readers, terms, strict=True)]
+    sizes = {len(each) for each in copies if each}
+    return [
+        [each[rank] if each else item for each, item in zip(copies, terms, strict=True)]
+        for rank in range(sizes.pop() if len(sizes) == 1 else 0)
+    ]
+
+
+def _plain_weights(path: str, terms: _Terms, has_arrays: bool) -> str | None:
+    """Find weights that are Python's floats, as JSON makes them, which the last would replace."""
+    if has_arrays:  # Beside arrays, a single float is a plain value.
+        rows = [item.children for item in terms if type(item) is Node and item.keys is None]
+    else:
+        rows = [[item] for item in terms]
+    if len(rows) < len(terms) or len(set(map(len, rows))) > 1:
+        return None
+    kinds = {type(item) for row in rows for item in row}
+    is_numbers = float in kinds and kinds <= {int, float}
+    if not is_numbers or len({repr(list(row)) for row in rows}) == 1 or is_about_training(path):
+        return None
+    return "these plain numbers differ, and only arrays are averaged; save weights as arrays"
 
 
 def _key(terms: _Terms) -> tuple[int, ...]:

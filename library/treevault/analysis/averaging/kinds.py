@@ -13,11 +13,28 @@ _GENERATOR_FORMS = {("uint8", (5056,)), ("uint32", (624,)), ("uint32", (2,))}
 _GENERATOR_PATH = re.compile(r"(?<![a-z])(p?rngs?|random)(?![a-z])|\['(cuda|keys?)'\](\[\d+\])?$")
 _COUNTER_PATH = re.compile(r"(?<![a-z])(steps?|count|num_batches_tracked)('\])?$")
 """Names of integer counters that may have axes, as they do once `pmap` has replicated them."""
+_TRAINING = re.compile(
+    r"(?<![a-z])(lrs?|learning_rates?|weight_decay|wd|decay|momentums?|betas|beta[12]|warmup|clip"
+    r"|optim(izer)?|schedulers?|milestones|batch_size|accum\w*|epochs?|steps?|iters?|patience|seed"
+    r"|loss(es)?|acc|accuracy|metrics?|scores?|best|history|time|elapsed|augment\w*|smoothing"
+    r"|log|logs|logging|wandb|eval|save|resume|run|\w*dir|devices?|gpus?|workers|local_rank)"
+    r"(?![a-z]|_(scale|std|var|sigma|alpha|temp))",
+    re.IGNORECASE,
+)
 _LAST_WORD = re.compile(r"\w+\W*$")
 
 
 def is_generator(type_name: str) -> bool:
     return bool(_GENERATOR_TYPES.fullmatch(type_name))
+
+
+def is_about_training(name: str) -> bool:
+    """Whether a key or a path names a setting or a record of the training, and not of the model.
+
+    >>> [is_about_training(name) for name in ("max_epochs", "['best_loss']", "['log_std']")]
+    [True, True, False]
+    """
+    return bool(_TRAINING.search(name))
 
 
 def comes_from_last(path: str, form: Form) -> bool:
@@ -28,8 +45,10 @@ def comes_from_last(path: str, form: Form) -> bool:
     >>> comes_from_last("['fc.weight']", Form("int8", (8, 8)))
     False
     """
-    if form.scalar or form.framework == "bytes":
+    if form.framework == "bytes":
         return True
+    if form.scalar:  # NumPy's arithmetic turns a weight without axes into a scalar.
+        return not is_inexact(form) or is_about_training(path)
     is_single = math.prod(form.shape) == 1
     if is_inexact(form):
         return is_step_counter(path, form)

@@ -56,6 +56,10 @@ def loaded_context(
 ) -> Any:
     """Choose the result's context: usually the stored one, with the template's functions."""
     if saved.type != wanted.type:
+        # Optimizers share the names of their moments, but AdaBelief's `nu` is not Adam's.
+        is_optax = saved.type.startswith("optax.") and wanted.type.startswith("optax.")
+        if is_optax and all("nu" in (node.keys or ()) for node in (saved, wanted)):
+            raise _misfit(saved, wanted)
         return parts.context
     if without_functions(saved.context) == without_functions(wanted.context):
         return parts.context

@@ -193,8 +193,8 @@ class StateTemplate(NamedTuple):
 class Zeros(NamedTuple):
     """How a framework makes arrays of zeros."""
 
-    arrays: type
-    """The base class of the framework's arrays, which includes JAX's tracers."""
+    arrays: type | tuple[type, ...]
+    """The base classes of the framework's arrays, which include JAX's tracers."""
     like: Callable[[Any], Any]
     of_form: Callable[[Form], Any]
 

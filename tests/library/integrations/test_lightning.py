@@ -470,3 +470,7 @@ def test_deepspeeds_strategy_is_refused(local):
     strategy.checkpoint_io = VaultCheckpointIO(local, "run")
     with pytest.raises(treevault.Unsupported, match="the vault would stay empty"):
         strategy.setup(None)
+    strategy = lightning.fabric.strategies.DeepSpeedStrategy()
+    strategy.checkpoint_io = VaultCheckpointIO(local, "run")
+    with pytest.raises(treevault.Unsupported, match="the vault would stay empty"):
+        strategy.setup_environment()

@@ -9,6 +9,7 @@ import optax
 import pytest
 from flax import nnx
 from flax.training.train_state import TrainState
+from jax.experimental.layout import Format, Layout
 
 from tests.corpus import frameworks
 from tests.corpus.compare import differences
@@ -146,3 +147,21 @@ def test_an_equinox_model_with_tied_weights_loads_tied(local):
     local.save("run", tied(0))
     embedding, head = local.load("run", like=tied(1))()
     assert head.weight is embedding.weight and differences(tied(0)()[1], head) == []
+
+
+def test_a_templates_layout_in_device_memory_is_kept(local):
+    values = jnp.arange(6.0).reshape(2, 3)
+    columns = Format(Layout((1, 0)), values.sharding)
+    local.save("r", [values, values])
+    like = [jax.ShapeDtypeStruct((2, 3), "float32", sharding=s) for s in (columns, values.sharding)]
+    for template in (like, [jax.device_put(values, columns), values]):
+        loaded = local.load("r", like=template)
+        assert [array.format.layout.major_to_minor for array in loaded] == [(1, 0), (0, 1)]
+        assert all((array == values).all() for array in loaded)
+
+
+def test_another_optimizers_moments_are_refused(local):
+    weights = jnp.ones(2)
+    local.save("r", optax.adabelief(0.1).init(weights))
+    with pytest.raises(TreeMismatch, match="ScaleByBeliefState"):
+        local.load("r", like=optax.adam(0.1).init(weights))

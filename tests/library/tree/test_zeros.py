@@ -60,3 +60,10 @@ def test_another_shape_or_dtype_is_refused_with_its_path(other):
 def test_jax_does_not_narrow_a_zero():
     with pytest.raises(Unsupported, match=r"^\[0\]: JAX would narrow"):
         instantiate_zeros([Zero((), "float64")], "jax")
+
+
+def test_a_shape_and_a_dtype_alone_give_an_array_of_zeros():
+    shapes = jax.eval_shape(lambda: jnp.ones((2, 3), jnp.bfloat16))
+    zeros, other = zeros_like([shapes, type("Spec", (), {"shape": (2,), "dtype": "int8"})()])
+    assert isinstance(zeros, jax.Array) and (zeros.shape, zeros.dtype) == ((2, 3), jnp.bfloat16)
+    assert not zeros.any() and repr(other) == repr(np.zeros(2, "int8"))

@@ -15,7 +15,9 @@ ADAPTER = Adapter(
     codecs=special_types.CODECS,
     framework=JaxArrays(),
     zeros=Zeros(
-        jax.Array, jnp.zeros_like, lambda form: jnp.zeros(form.shape, numpy_dtype(form.dtype))
+        (jax.Array, jax.ShapeDtypeStruct),
+        special_types.zeros_like,
+        lambda form: jnp.zeros(form.shape, numpy_dtype(form.dtype)),
     ),
     specials=[special_types.KEY],
     classes=special_types.SCALAR_TYPES,

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental.layout import Format
 from jax.extend.core.primitives import convert_element_type_p
 from jax.sharding import NamedSharding
 
@@ -77,8 +78,8 @@ class JaxArrays:
         return not (sharding is None or is_abstract(sharding) or sharding.is_fully_addressable)
 
     def placement(self, like: Any) -> Hashable:
-        sharding: Hashable = sharding_of(like)
-        return sharding
+        sharding = sharding_of(like)
+        return None if sharding is None else (sharding, _memory_layout(like))
 
     def check(self, form: Form, like: Any, device: Any) -> None:
         dtype = NUMERIC.get(form.dtype)
@@ -118,7 +119,11 @@ class JaxArrays:
             return hosts[_selection(index, form.shape)]
 
         def finish() -> Any:
-            return _placed(form, jax.make_array_from_callback, form.shape, sharding, shard, dtype)
+            array = _placed(form, jax.make_array_from_callback, form.shape, sharding, shard, dtype)
+            layout = _memory_layout(like) if device is None else None
+            if layout is None or layout == array.format.layout:
+                return array
+            return _placed(form, jax.device_put, array, Format(layout, array.sharding))
 
         return Destination(
             [(host, part) for part, host in hosts.items()],
@@ -134,6 +139,11 @@ class JaxArrays:
 
     def alias(self, value: Any, form: Form) -> Any:
         return value
+
+
+def _memory_layout(like: Any) -> Any:
+    """Return the order of the template's axes in device memory, which a compiled step may need."""
+    return like.format.layout if sharding_of(like) is not None and hasattr(like, "format") else None
 
 
 def _is_unreduced(sharding: Any) -> bool:

@@ -52,6 +52,13 @@ def refuse_abstract(sharding: Any) -> None:
         )
 
 
+def zeros_like(like: Any) -> Any:
+    if not isinstance(like, jax.ShapeDtypeStruct):
+        return jnp.zeros_like(like)
+    refuse_abstract(sharding_of(like))
+    return jnp.zeros_like(like, device=sharding_of(like))
+
+
 def _split_key(key: Any) -> Parts:
     names = []
 

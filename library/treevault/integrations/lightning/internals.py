@@ -16,18 +16,12 @@ from treevault_schemas.errors import InvalidInput, Unsupported
 Module = TypeVar("Module")
 
 _FABRICS = {"lightning.pytorch": "lightning.fabric", "pytorch_lightning": "lightning_fabric"}
-_PLUGINS = [
-    import_module(f"{fabric}.plugins")
-    for fabric in _FABRICS.values()
-    if find_spec(fabric.partition(".")[0])
-]
+_INSTALLED = [package for package in _FABRICS if find_spec(package.partition(".")[0])]
+_PLUGINS = [import_module(f"{_FABRICS[package]}.plugins") for package in _INSTALLED]
 if not _PLUGINS:
     raise ModuleNotFoundError("VaultCheckpointIO needs the package lightning or pytorch_lightning")
-STRATEGIES = [
-    import_module(f"{package}.strategies")
-    for package in _FABRICS
-    if find_spec(package.partition(".")[0])
-]
+STRATEGIES = [import_module(f"{package}.strategies") for package in _INSTALLED]
+FABRIC_STRATEGIES = [import_module(f"{_FABRICS[package]}.strategies") for package in _INSTALLED]
 SHARDED_OPTIMIZER = re.compile(r"optimizer_\d+")
 """The key under which Lightning's own folder of shards has an optimizer."""
 

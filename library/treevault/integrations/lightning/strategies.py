@@ -55,6 +55,9 @@ def wrap_strategies(plugin: type) -> None:
         for sharding in (strategies.FSDPStrategy, strategies.ModelParallelStrategy):
             wrap(sharding, "save_checkpoint", _save)
             wrap(sharding, "load_checkpoint", _load)
+    # Fabric's FSDP and model-parallel strategies refuse any CheckpointIO themselves.
+    for strategies in internals.FABRIC_STRATEGIES:
+        wrap(strategies.DeepSpeedStrategy, "setup_environment", _refuse_deepspeed)
 
 
 def _refuse_deepspeed(*_: Any, **__: Any) -> None:

@@ -5,6 +5,7 @@ from contextlib import suppress
 from itertools import starmap
 from typing import Any, Protocol
 
+from treevault.loading.dcp_forms import nested_optimizer, with_integer_keys
 from treevault.loading.match_leaf import ABSENT, LeafMatcher, summary
 from treevault.loading.rebuild import Plan, Rebuilder, constant
 from treevault.loading.unpaired import Arrays, Unpaired
@@ -76,7 +77,11 @@ def _tracked(walk: Walk, saved: Tree, tracked: Tracked, path: str, depth: int) -
     asks = transforms if options.transform else None
     rules = LoadRules(walk.in_place, options.missing, extra, options.cast, asks)
     with walk.unpaired.something_must_match(path, "this object", even_without_arrays=True):
-        state = tracked.prepare(saved, rules)
+        nested = nested_optimizer(saved) if hasattr(tracked.obj, "param_groups") else None
+        state = tracked.prepare(nested or saved, rules)
+        # An object that takes its state as it was saved, as torchtitan's does, wants flat keys.
+        if nested and (state.faults or type(state.template) is not AsSaved):
+            saved = nested
         for below, cause in state.faults:
             walk.rebuilder.fault(path + below, TreeMismatch(cause))
         plan = walk.match(saved, state.template, path, depth)
@@ -136,6 +141,7 @@ def _as_saved(walk: Walk, saved: Tree, template: AsSaved, path: str, depth: int)
     if saved is ABSENT:
         return constant(template.otherwise)
     walk.unpaired.note_leaf(is_saved=True)
+    saved = with_integer_keys(saved, template.otherwise)
     has_arrays, current = any(map(form_of, descendants(saved))), template.otherwise
     if has_arrays:
         walk.unpaired.note_array(path, None, is_saved=True)

@@ -188,6 +188,13 @@ class _Resume:
             "params" in saved_items(group) for group in self.groups
         ):
             yield path, "what was saved here is not an optimizer's state"
+        elif self.names and (self.entries.keys() - set(self.saved_ids)) & self.names[0].keys():
+            yield (
+                path,
+                "they lack parameters that have state, as DCP keeps only one pipeline stage's; to "
+                "keep this optimizer's own settings, pass "
+                'rename=lambda path: None if "param_groups" in path else path, missing="keep"',
+            )
         elif self.names and self.saved_names and not self.pairs:
             saved, wanted = next(iter(self.saved_names[0])), next(iter(self.names[0]))
             yield (

@@ -139,6 +139,12 @@ def _tensor_bytes(folder: Path, place: Any, form: Form) -> Iterator[Buffer]:
     from treevault.adapters.torch import memory
 
     with _opened(folder, place) as data:
+        if data.read(2) != b"PK":
+            raise Unsupported(
+                f"{folder / place['relative_path']} is damaged, or was written with "
+                "SerializationFormat.SAFETENSORS, which an import does not read"
+            )
+        data.seek(0)
         tensor = torch.load(data, "meta", weights_only=True)
         if (str(tensor.dtype), tuple(tensor.shape)) != (f"torch.{form.dtype}", form.shape):
             raise InvalidInput(f"{folder / place['relative_path']} does not fit its {METADATA}")

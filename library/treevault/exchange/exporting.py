@@ -53,6 +53,9 @@ def export(
     format = "stored" if stored is not None else format or _format_of(os.fspath(file), target)
     if format != "model" and (optimizer or exclude_files):
         raise InvalidInput("optimizer and exclude_files are options for a model's folder")
+    if format != "model" and reader.checkpoint.thinned and not path:
+        lost = ", ".join(reader.checkpoint.thinned)
+        _log.warning("Retention has thinned %s of %s", reader.checkpoint.ref, lost)
     size = None if path or (format == "model" and not optimizer) else reader.content.nbytes
     if format in _FOLDER_FORMATS:
         plan = folder_plan(reader, path, optimizer, exclude_files) if format == "model" else {}

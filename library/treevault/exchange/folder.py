@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import NamedTuple, TypeGuard
 
+from treevault.analysis.thinned import refuse_thinned
 from treevault.exchange import trainer
 from treevault.exchange.casts import CastReader
 from treevault.exchange.models.conventions import Companions, as_model, match_dtype
@@ -15,7 +16,12 @@ from treevault.exchange.models.file_names import (
     joined_name,
     safetensors_name,
 )
-from treevault.exchange.models.find_weights import find_weights, locate_weights, named_tensors
+from treevault.exchange.models.find_weights import (
+    USUAL_KEYS,
+    find_weights,
+    locate_weights,
+    named_tensors,
+)
 from treevault.exchange.pickles import deepspeed
 from treevault.exchange.suffixes import is_torch
 from treevault.formats.safetensors import METADATA, tensors_file
@@ -53,6 +59,8 @@ def folder_of(
     meta = reader.checkpoint.meta
     given = path or meta.get(WEIGHTS_PATH)
     place, tree = locate_weights(reader.content.tree, given if type(given) is str else "")
+    usual = [f"[{key!r}]" for key, _ in _children(tree) if key in USUAL_KEYS]
+    refuse_thinned(reader.checkpoint, place or "".join(usual[:1]))
     stored = _stored_files(reader)
     names = without(stored, exclude_files)
     if trainer.stored_state(reader.content) is not None:
@@ -101,6 +109,7 @@ def resume_state(
 ) -> tuple[dict[str, VirtualFile], dict[str, Tree]]:
     """List a trainer's whole folder: its files, and the trees of its pickles and DCP subfolders."""
     root, ref = reader.content.tree, reader.checkpoint.ref
+    refuse_thinned(reader.checkpoint, "", whole=True)
     is_trainer = trainer.stored_state(reader.content) is not None
     if not (is_trainer or _is_training(root)):
         raise Unsupported(

@@ -1,6 +1,7 @@
 """Exported files: what reads them, and that they appear whole or not at all."""
 
 from collections import namedtuple
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -140,3 +141,15 @@ def test_a_torch_file_has_its_large_tensors_as_they_were_saved(local, tmp_path, 
     assert got["parameter"].data_ptr() % 64 == 0 and got["turned"].stride() == (1, 400)
     assert type(got["parameter"]) is torch.nn.Parameter and got["parameter"].requires_grad
     assert local.diff("run", local.import_file(tmp_path / "a.pt", "again")).same
+
+
+@pytest.mark.parametrize("lost", ["['model']", "['model']['b']", "['ema']", "['opt']"])
+def test_no_model_is_made_of_thinned_weights(local, tmp_path, lost):
+    local.set_retention("r", thin={lost: 1})
+    for _ in range(2):
+        local.save("r", {k: {"w": np.ones(1), "b": np.ones(1)} for k in ("model", "ema", "opt")})
+    refused = pytest.raises(treevault.Unsupported, match="retention has thinned r@0")
+    with refused if "model" in lost else nullcontext():
+        local.export("r@0", tmp_path / "out")
+    with refused if lost != "['opt']" else nullcontext():
+        local.average(["r@0"], "mean")

@@ -17,6 +17,7 @@ from treevault.analysis.averaging.mean import mean
 from treevault.analysis.averaging.settings import setting_fault
 from treevault.analysis.batches import Part, batch_size, batches, cut, grouped, is_inexact, read
 from treevault.analysis.places import ABSENT, align, label
+from treevault.analysis.thinned import refuse_thinned
 from treevault.transfer.boxes import box
 from treevault.transfer.progress import progress
 from treevault.transfer.reader import Reader
@@ -53,6 +54,8 @@ def averaged(
 ) -> Content:
     """Write the mean of the subtrees at `path`, in the structure of the last checkpoint's."""
     located = [locate(reader.content.tree, path) for reader in readers]
+    for reader, (place, _) in zip(readers, located, strict=True):
+        refuse_thinned(reader.checkpoint, place)
     types = {name: kind for reader in readers for name, kind in reader.content.types.items()}
     whole = INTEGERS_WITH_SCALES | set(filter(is_generator, types))
     places = list(align([tree for _, tree in located], located[-1][0], whole))

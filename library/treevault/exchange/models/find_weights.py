@@ -10,7 +10,7 @@ from treevault_schemas.errors import PathNotFound, Unsupported
 from treevault_schemas.tree.nodes import DICT, Node, Tree, descendants, form_of
 from treevault_schemas.tree.paths import entry, locate
 
-_USUAL_KEYS = ("model", "model_state_dict")
+USUAL_KEYS = ("model", "model_state_dict")
 _LAST_KEY = re.compile(r"""(.*)\[['"]([^'"]+)['"]\]|(?:(.*)[./])?(\w+)""")
 
 
@@ -35,7 +35,7 @@ def find_weights(root: Tree) -> tuple[str, Tree]:
         return "", root
     keys = list(root.keys or ()) if type(root) is Node else []
     found = [at for at in range(len(keys)) if _is_state_dict(root.children[at])]
-    usual = [at for at in range(len(keys)) if keys[at] in _USUAL_KEYS]
+    usual = [at for at in range(len(keys)) if keys[at] in USUAL_KEYS]
     chosen = usual or [at for at in range(len(keys)) if _may_be_model(root.children[at])]
     if len(chosen) == 1 and chosen[0] in found:
         return entry(root, chosen[0]), root.children[chosen[0]]

@@ -13,6 +13,8 @@ EMBEDDING = re.compile(r"(^|\.)(embed_tokens|wte|word_embeddings|embed_in|shared
 _REPARAMETRIZED = re.compile(r"\.(weight_orig|bias_orig|weight_v)$|\.parametrizations\.")
 _SEQUENTIAL = re.compile(r"((?:^|.*\.)(?:lm_head|score|mlp|self_attn|\w+_proj)\.)(\d+)\.")
 _BLOCK = re.compile(r"((?:[^.\d][^.]*\.)*?(?:layers?|h|blocks?))\.(\d{1,9})\.")
+_OWN_WAYS = ("dory", "efficientnet", "kyutai_speech_to_text", "molmo2_text", "moshi")
+"""Families whose configs count layers or tokens in another way."""
 _DEPTH_KEYS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
 
 
@@ -22,6 +24,8 @@ def known_misfits(shapes: Shapes, config: dict[str, Any]) -> Faults:
     >>> known_misfits({"h.0.weight": (2, 2)}, {"n_layer": 2})
     [('h', 'it has 1 of these blocks, and the config has n_layer=2')]
     """
+    if config.get("model_type") in _OWN_WAYS:
+        return list(_wrapped(shapes))
     return [*_wrapped(shapes), *_depth(shapes, config), *_vocabulary(shapes, config)]
 
 
@@ -37,7 +41,7 @@ def _wrapped(shapes: Shapes) -> Iterator[tuple[str, str]]:
     indexed = [found for found in map(_SEQUENTIAL.match, shapes) if found]
     longer = {found[1] for found in indexed if found[2] != "0"}
     for found in indexed:
-        if found[1] not in longer:
+        if found[1] not in longer and ".merger." not in found[1]:
             yield found.string, "its module is wrapped in a Sequential"
     for name, shape in shapes.items():
         # Models of audio have a weight norm of their own, on convolutions.

@@ -18,7 +18,7 @@ from treevault.exchange.models.known_misfits import Faults, Shapes, layer_counts
 
 _FETCHES = re.compile(
     r'"backbone": "|"use_(timm|pretrained)_backbone": true|"timm_|_timm"'
-    r'|"model_type": "(rwkv|yoso|mra)"'
+    r'|"model_type": "(bark|gpt_neo|mra|rwkv|yoso)"'
 )
 """Settings with which building a model would ask the Hub for a part or a kernel."""
 _KERNELS = re.compile(r"_?(attn|experts)_implementation.*|auto_map|fusion_config")

@@ -19,7 +19,7 @@ def with_integer_keys(saved: Tree, current: Any) -> Tree:
     if type(saved) is not Node or not isinstance(current, dict | list | tuple) or not current:
         return saved
     if saved.type == DICT and isinstance(current, dict):
-        keys = list(saved.keys or ())
+        keys: list[Any] = list(saved.keys or ())
         integers = {key for key in current if type(key) is int}
         is_text = all(type(key) is str for key in keys)
         if integers and is_text:

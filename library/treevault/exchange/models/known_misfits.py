@@ -68,7 +68,7 @@ def _depth(shapes: Shapes, config: dict[str, Any]) -> Iterator[tuple[str, str]]:
 
 
 def _vocabulary(shapes: Shapes, config: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    size = config.get("vocab_size")
+    size = (text if type(text := config.get("text_config")) is dict else config).get("vocab_size")
     tables = {name: s[0] for name, s in shapes.items() if len(s) == 2 and EMBEDDING.search(name)}
     if type(size) is not int or len(tables) != 1:
         return

@@ -255,7 +255,7 @@ class LocalUpload(UploadShare):
                 return first, frozenset(), False
             new = checks.record(records, manifest)
             change = Change(records, self._caller)
-            done = apply(change, commit, Staged(manifest, content.nbytes, new))
+            done = apply(change, commit, Staged(manifest, content.nbytes, new, content.tree))
             if done is None:
                 raise Overtaken
             receipts.put(records, self._id, request, [encode(done)])

@@ -157,8 +157,8 @@ class RunCalls(ABC):
             self.thin(run, is_automatic=False)
         return removed
 
-    def thin(self, name: str, *, is_automatic: bool = True) -> list[str]:
-        """Thin the checkpoints that are due. Returns a warning for each path that named nothing."""
+    def thin(self, name: str, *, is_automatic: bool = True) -> None:
+        """Thin the checkpoints that are due."""
 
         def plan(run: RunState) -> tuple[dict[Ref, tuple[str, ...]], int, tuple[int, ...]]:
             due = retention.due_for_thinning(run)
@@ -167,31 +167,28 @@ class RunCalls(ABC):
             return pinned, run.latest["sequence"] if run.latest else 0, spared
 
         due, latest, spared = self._of_run(name, plan)
-        batch, warnings = purge.ThinningBatch(is_automatic, spared), {}
+        batch = purge.ThinningBatch(is_automatic, spared)
         for ref, rules in due.items():
             with suppress(Conflict, NotFound):  # It was deleted, tagged or thinned meanwhile.
                 whole = self.manifest(ref)
-                old, (content, found) = whole.checkpoint, subtrees.thinned(whole.content, rules)
-                origin, dropped = str(ref), tuple(found.values())
+                content, dropped = subtrees.thinned(whole.content, rules)
                 commit = subtrees.Thinning(
-                    name, origin=origin, rules=rules, dropped=dropped, latest=latest, batch=batch
+                    name, origin=str(ref), rules=rules, dropped=dropped, latest=latest, batch=batch
                 )
                 self._commit(commit, content)
-                if dropped and old.step in batch.steps:
+                if dropped and whole.checkpoint.step in batch.steps:
                     made = self._read(lambda records: trash.deletions(records, name))
                     ids = [each["id"] for each in made if each["cause"] == "thinning"]
                     batch = purge.ThinningBatch(is_automatic, deletion=max(ids, default=0))
-                for path in () if old.thinned else set(rules) - set(found):
-                    warnings[path] = f"retention cannot thin {old.ref}, which has no {path}"
-        return list(warnings.values())
 
     def after_new_step(self, saved: Checkpoint) -> Checkpoint:
         """Thin the run of a save that is durable already, and so must not fail."""
         try:
-            warnings = self.thin(saved.run)
+            self.thin(saved.run)
         except TreevaultError as error:
-            warnings = [f"retention will thin {saved.run!r} at its next save: {error}"]
-        return replace(saved, warnings=(*saved.warnings, *warnings))
+            warning = f"retention will thin {saved.run!r} at its next save: {error}"
+            return replace(saved, warnings=(*saved.warnings, warning))
+        return saved
 
     def _check_thin_paths(self, run: str, paths: Iterable[str]) -> None:
         """Refuse a new path that the run's latest checkpoint does not have."""

@@ -6,10 +6,12 @@ from heapq import nlargest, nsmallest
 from operator import attrgetter
 from typing import NamedTuple
 
-from treevault_schemas.errors import InvalidInput, did_you_mean
+from treevault_schemas.errors import InvalidInput, PathNotFound, did_you_mean
 from treevault_schemas.json.dataclasses import encode
 from treevault_schemas.runs.checkpoints import Checkpoint
 from treevault_schemas.runs.retention import Retention, Rules
+from treevault_schemas.tree.nodes import Tree, leaves
+from treevault_schemas.tree.paths import locate
 from treevault_schemas.tree.scalars import decode_meta
 from treevault_storage.runs import purge, trash
 from treevault_storage.runs.change import Change
@@ -43,6 +45,18 @@ def leaders(standings: Sequence[Standing], policy: Retention) -> set[int]:
     return {item.step for item in (*last, *highest, *best)}
 
 
+def lacking(tree: Tree, policy: Retention) -> list[str]:
+    """List the paths of `thin` where this tree holds nothing, so that it counts toward none."""
+
+    def holds(path: str) -> bool:
+        try:
+            return any(leaf is not None for leaf in leaves(locate(tree, path)[1]))
+        except (PathNotFound, InvalidInput):  # The latter is a path with several meanings.
+            return False
+
+    return [path for path in policy.thin if not holds(path)]
+
+
 def after_new_step(change: Change, run: RunState, step: int, undoable: bool) -> list[str]:
     """Remove what the standing policy no longer keeps. Returns any warning for the user."""
     policy = run.policy
@@ -64,7 +78,11 @@ def after_new_step(change: Change, run: RunState, step: int, undoable: bool) -> 
     if every := policy.keep_every if policy.has_rules else 1:
         in_play = {s.step for s in standings if s.step in leading or s.step % every or s.unthinned}
         run.contenders = sorted(in_play.difference(gone))
-    return []
+    return [
+        f"retention cannot thin {run.name!r}, where no checkpoint has {path}"
+        for path in policy.thin
+        if not any(path in item.unthinned for item in standings)
+    ]
 
 
 def due_for_thinning(run: RunState) -> dict[int, tuple[str, ...]]:
@@ -74,7 +92,10 @@ def due_for_thinning(run: RunState) -> dict[int, tuple[str, ...]]:
 
 def _due(run: RunState, policy: Retention, entries: Iterable[Entry]) -> dict[int, tuple[str, ...]]:
     standings, tagged = _standings(entries, policy) if policy.thin else [], set(run.tags.values())
-    whole = {path: leaders(standings, Retention(count)) for path, count in policy.thin.items()}
+    whole = {
+        path: leaders([item for item in standings if path in item.unthinned], Retention(count))
+        for path, count in policy.thin.items()
+    }
     due = {
         item.step: tuple(path for path in item.unthinned if item.step not in whole[path])
         for item in standings

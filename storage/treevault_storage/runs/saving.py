@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from treevault_schemas.errors import Conflict
 from treevault_schemas.runs.checkpoints import Checkpoint, Commit
 from treevault_schemas.runs.refs import MAX_STEP, SAVE_DIGITS
+from treevault_schemas.tree.nodes import Tree
 from treevault_schemas.tree.scalars import decode_meta
 from treevault_storage.clock import as_datetime
 from treevault_storage.packs.ranges import Uses, covers, length
@@ -26,6 +27,7 @@ class Staged:
     nbytes: int
     new: frozenset[str]
     """The packs that this save's upload wrote."""
+    tree: Tree = None
 
     @property
     def new_bytes(self) -> int:
@@ -118,6 +120,8 @@ def _new(
     )
     entry = entry_of(checkpoint, staged.manifest.id) | lineage.of_save(change, run, commit.parents)
     entry |= _of_original(change, commit.original, entry["sequence"])
+    if lacking := retention.lacking(staged.tree, run.policy):
+        entry["thin_rules"] = lacking
     if commit.original and run.rules:
         # Like a checkpoint that is back from the trash, a copy returns there if retention drops it.
         entry["spared"], run.contenders = True, None

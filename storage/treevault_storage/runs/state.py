@@ -25,7 +25,7 @@ Entry: TypeAlias = dict[str, Any]
 
 `parents` and `descent` hold links (see `lineage.py`). Retention puts an entry that is marked
 `spared` in the trash, where it would otherwise remove it for good. `thin_rules` lists the
-paths of the policy's `thin` that have been applied to the entry.
+paths of the policy's `thin` that the entry has lost or never had.
 """
 
 UNCOUNTED = "gc/run/"

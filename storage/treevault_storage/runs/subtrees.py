@@ -71,14 +71,14 @@ def subtree(content: Content, path: str) -> Content:
     return _around(locate(content.tree, path)[1], content)
 
 
-def thinned(content: Content, rules: tuple[str, ...]) -> tuple[Content, dict[str, str]]:
+def thinned(content: Content, rules: tuple[str, ...]) -> tuple[Content, tuple[str, ...]]:
     """Drop the subtrees that these paths name. Also returns each path that was found, printed."""
     tree, places = content.tree, {}
     for path in rules:
         with suppress(PathNotFound, InvalidInput):  # The latter is a path with several meanings.
             if place := locate(content.tree, path)[0]:
                 tree, places[path] = _without(tree, place, content.types), place
-    return _around(tree, content), places
+    return _around(tree, content), tuple(places.values())
 
 
 def _without(tree: Tree, place: str, types: Types) -> Tree:

@@ -91,12 +91,22 @@ def test_a_path_that_names_nothing_is_refused_or_warned_of(vault):
         with pytest.raises(InvalidInput, match="thin"):
             vault.set_retention("r", thin=wrong)
     vault.set_retention("r", thin={"['optim']": 1})
-    train(vault, [0])
-    with pytest.warns(UserWarning, match=r"cannot thin r@0, which has no \['optim'\]"):
-        train(vault, [1])
+    with pytest.warns(UserWarning, match=r"no checkpoint has \['optim'\]"):
+        train(vault, [0, 1])
     with pytest.raises(PathNotFound, match="did you mean"):
         vault.set_retention("r", thin={"['optm']": 1})
     assert whole(vault) == [0, 1] and vault.verify().ok
+
+
+@pytest.mark.parametrize("instead", [{}, {"opt": None}, {"opt": {}}])
+def test_saves_without_the_subtree_do_not_count_toward_those_that_keep_it(vault, instead):
+    vault.set_retention("r", thin={"opt": 2})
+    train(vault, range(3))
+    for step in (3, 4):
+        assert not vault.save("r", {"model": tree(step)["model"], **instead}).warnings
+    assert whole(vault) == [1, 2, 3, 4]
+    train(vault, [5])
+    assert whole(vault) == [2, 3, 4, 5]
 
 
 def test_each_path_has_its_own_count_beside_the_other_rules(local):

@@ -67,6 +67,13 @@ class Pool:
         finally:
             self.give_back(folder)
 
+    def close_if_idle(self, folder: str) -> None:
+        with self._changed:
+            if not (found := self._open.get(folder)) or found.users:
+                return
+            del self._open[folder]
+        found.repository.close()
+
     def close(self) -> None:
         with self._changed:
             self._closing = True

@@ -149,6 +149,7 @@ class Service:
         projects.remove_entry(self.root.acting(actor=actor), entry)
         self.forget()
         time.sleep(FRESH_SECONDS)  # By then no replica lets a new request in.
+        self.pool.close_if_idle(entry.folder)  # Its housekeeping would report the files as lost.
         destroy(open_backend(projects.location_of(self.root, entry.folder)))
 
     def tokens(self, project: str) -> list[Token]:

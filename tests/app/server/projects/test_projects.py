@@ -2,6 +2,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -217,3 +218,13 @@ def test_only_the_administrator_finds_a_projects_name_in_the_roots_history(servi
         assert project in service.get("", ADMIN, path).text
         shown = service.get("", reader, path).text
         assert project not in shown and f"after-{start}" in shown
+
+
+def test_a_repository_is_closed_early_only_if_no_request_uses_it():
+    closed = []
+    with closing(pool.Pool(lambda _: SimpleNamespace(close=lambda: closed.append(1)))) as opened:
+        with opened.borrowed("a"):
+            opened.close_if_idle("a")
+        assert not closed
+        opened.close_if_idle("a")
+        assert closed and opened.take_if_open("a") is None

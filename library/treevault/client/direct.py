@@ -3,6 +3,8 @@
 Whatever fails here is done through the server instead, which retries and knows the right error.
 """
 
+import base64
+import hashlib
 import logging
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -69,9 +71,12 @@ class Direct:
         size = sum(len(piece.data) for piece in pieces)
         if size < SMALL_LEAF or time.monotonic() < self._resting_until:
             return None
-        signed = self._ask(route, {"size": size})
-        url, headers = signed["url"], {"Content-Length": str(size), "If-None-Match": "*"}
-        if not (url and self._request("PUT", url, headers, _unchanged(pieces), HTTPResponse.read)):
+        if not (md5 := _md5(pieces)):
+            return None
+        signed, body = self._ask(route, {"size": size}), (piece.data for piece in pieces)
+        url = signed["url"]
+        headers = {"Content-Length": str(size), "Content-MD5": md5, "If-None-Match": "*"}
+        if not (url and self._request("PUT", url, headers, body, HTTPResponse.read)):
             return None
         chunks, offset = [], 0
         for piece in pieces:
@@ -134,7 +139,7 @@ class Direct:
                     return True
                 if reply.status in (400, 401, 403, 407):
                     self._rest(address, f"it answered {reply.status}")
-        except (OSError, HTTPException, _Changed) as error:
+        except (OSError, HTTPException) as error:
             if not connection or isinstance(error, TimeoutError):
                 self._rest(address, str(error))
         if connection:
@@ -148,14 +153,15 @@ class Direct:
         self._resting_until = time.monotonic() + _REST_SECONDS
 
 
-class _Changed(Exception):
-    """The program has changed an array since it was hashed."""
+def _md5(pieces: Sequence[Piece]) -> str | None:
+    """Make the checksum by which the bucket refuses other bytes than those that were hashed.
 
-
-def _unchanged(pieces: Sequence[Piece]) -> Iterator[Buffer]:
-    """Yield the pieces' bytes. No server checks them, so the program's own are hashed as sent."""
+    MD5 is the one that every S3 store checks. Returns None if the program has changed an array.
+    """
+    digest = hashlib.md5(usedforsecurity=False)
     for piece in pieces:
         data = np.frombuffer(piece.data, np.uint8).copy().data if piece.volatile else piece.data
         if piece.volatile and chunk_hash(data) != piece.hash:
-            raise _Changed
-        yield data
+            return None
+        digest.update(data)
+    return base64.b64encode(digest.digest()).decode()

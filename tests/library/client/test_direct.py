@@ -131,7 +131,13 @@ def test_a_false_claim_spoils_no_other_callers_checkpoint(team, monkeypatch, lie
             make = copies.make_patch
             patch.setattr(copies, "make_patch", lambda base, _, width: make(base, base, width))
         else:
-            patch.setattr(direct, "_unchanged", lambda pieces: (bytes(len(p.data)) for p in pieces))
+            put = direct.Direct.put
+
+            def put_zeros(self, route, pieces):
+                zeros = [p._replace(data=bytes(len(p.data)), volatile=False) for p in pieces]
+                return put(self, route, zeros)
+
+            patch.setattr(direct.Direct, "put", put_zeros)
         liar.save("run", honest)
         patch.undo()
         victim.fork("run", "fork")
@@ -144,10 +150,21 @@ def test_a_false_claim_spoils_no_other_callers_checkpoint(team, monkeypatch, lie
 def test_an_array_that_changes_on_its_way_is_not_sent():
     array = noise(MiB, 0)
     piece = Piece(array.data, volatile=True, hash=chunk_hash(array.data))
-    assert list(direct._unchanged([piece])) == [array.data]
+    assert direct._md5([piece])
     array[0] += 1
-    with pytest.raises(direct._Changed):
-        list(direct._unchanged([piece]))
+    assert direct._md5([piece]) is None
+
+
+def test_the_bucket_refuses_a_bit_that_flips_on_the_way(team, monkeypatch):
+    def flip(method, path, headers, body, pass_on=team.relay.pass_on):
+        if method == "PUT" and "X-Amz-Signature" in path:
+            body = bytes([body[0] ^ 1]) + body[1:]
+        return pass_on(method, path, headers, body)
+
+    monkeypatch.setattr(team.relay, "pass_on", flip)
+    with team.open() as vault:
+        vault.save("run", noise(MiB, 0))
+        assert team.carried() > MiB and np.array_equal(vault.load("run"), noise(MiB, 0))
 
 
 @pytest.mark.parametrize(

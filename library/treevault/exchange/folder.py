@@ -9,6 +9,7 @@ from treevault.exchange import trainer
 from treevault.exchange.casts import CastReader
 from treevault.exchange.models.conventions import Companions, as_model, match_dtype
 from treevault.exchange.models.file_names import (
+    CONFIG,
     WEIGHTS_FILE,
     WEIGHTS_PATH,
     index_name,
@@ -22,10 +23,12 @@ from treevault.exchange.models.find_weights import (
     locate_weights,
     named_tensors,
 )
+from treevault.exchange.models.tensor_names import family_of, unwrapped
 from treevault.exchange.pickles import deepspeed
 from treevault.exchange.suffixes import is_torch
 from treevault.formats.safetensors import METADATA, tensors_file
 from treevault.formats.virtual_file import VirtualFile, stored_file
+from treevault.objects.state_dicts import saved_items
 from treevault.transfer.files import without
 from treevault.transfer.reader import Reader
 from treevault_schemas.errors import Unsupported
@@ -36,6 +39,7 @@ from treevault_schemas.tree.paths import locate
 
 SHARD_BYTES = 40 * 10**9
 """Weights past this size are cut into shards: huggingface_hub downloads no file over 50 GB."""
+_MAIN = "model.safetensors"
 
 
 class _Weights(NamedTuple):
@@ -50,11 +54,12 @@ def folder_of(
     exclude_files: Sequence[str] = (),
     sharded: bool = True,
     for_user: bool = False,
+    for_resume: bool = False,
 ) -> dict[str, VirtualFile]:
     """List the files of the model whose weights are at `path`, without its training's state.
 
     `for_user` says that this is the user's own process and no server. The checks may then use the
-    installed libraries and the local files.
+    installed libraries and the local files. `for_resume` keeps the names that a trainer wrote.
     """
     meta = reader.checkpoint.meta
     given = path or meta.get(WEIGHTS_PATH)
@@ -67,6 +72,7 @@ def folder_of(
         names = [name for name in names if not _is_training_state(name)]
     files = Companions(reader, {name: stored[name] for name in names})
     weights = _weights_by_name(tree, place)
+    is_loop = _is_training(tree) and trainer.stored_state(reader.content) is None
     if not (weights or place) and _is_training(tree):
         place, tree = locate(tree, _trained_weights(tree))
     if not weights and (place or not _has_only_files(reader, files)):
@@ -81,6 +87,12 @@ def folder_of(
             metadata = _strings(dict(_children(tree)).get(METADATA))
             held = as_model(tensors, name, files, place, for_user)
             weights = {file: _Weights(held[file], metadata) for file in held}
+    # Accelerate's folders, and single files, may hold a running model's names beside a config.
+    main = weights.get(_MAIN) if family_of(files.config(CONFIG) or {}) and not for_resume else None
+    if main and (is_loop or unwrapped(main.tensors).keys() != main.tensors.keys()):
+        del weights[_MAIN]
+        held = as_model(main.tensors, None, files, place, for_user)
+        weights |= {file: _Weights(held[file], main.metadata) for file in held}
     for name, whole in weights.items() if isinstance(reader, CastReader) else ():
         match_dtype(files, name, whole.tensors)
     replaced = set(map(safetensors_name, weights))
@@ -129,7 +141,11 @@ def resume_state(
     }
     check_file_names([name.removesuffix("/") for name in trees])
     has_weights = path or _weights_by_name(root, "")
-    files = folder_of(reader, path, exclude_files, for_user=True) if has_weights else {}
+    files = (
+        folder_of(reader, path, exclude_files, for_user=True, for_resume=True)
+        if has_weights
+        else {}
+    )
     for name in without(stored, exclude_files):
         if not has_weights or _is_training_state(name):
             files[name] = stored_file(reader, stored[name])
@@ -167,8 +183,7 @@ def _is_training_state(name: str) -> bool:
 
 
 def _children(tree: Tree) -> list[tuple[str, Tree]]:
-    pairs = zip(tree.keys or (), tree.children, strict=False) if type(tree) is Node else ()
-    return [(key, child) for key, child in pairs if type(key) is str]
+    return [(key, child) for key, child in saved_items(tree).items() if type(key) is str]
 
 
 def _has_only_files(reader: Reader, stored: dict[str, Array | bytes]) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 
 from treevault.exchange.pickles import deepspeed
 from treevault.exchange.signatures import check_downloaded
+from treevault.objects.state_dicts import saved_items
 from treevault.transfer.reader import Reader
 from treevault_schemas.errors import InvalidInput
 from treevault_schemas.json.strict import parse_json
@@ -84,8 +85,7 @@ def best_step(state: dict[str, Any]) -> int | None:
 
 def stored_state(content: Content) -> Array | bytes | None:
     """Find the trainer_state.json of a Trainer's checkpoint. Older ones have it in the tree."""
-    tree = content.tree
-    by_name = dict(zip(tree.keys or (), tree.children, strict=False)) if type(tree) is Node else {}
+    by_name = saved_items(content.tree)
     state = content.files.get(STATE, by_name.get(STATE))
     has_files_as_keys = any(
         type(name) is str and name.endswith((".safetensors", ".bin", ".pt", ".pth", "/"))

@@ -200,6 +200,7 @@ SURGERY = {
     "more layers": lambda model: model.model.layers.append(copy.deepcopy(model.model.layers[0])),
     "fewer layers": lambda model: setattr(model.config, "num_hidden_layers", 2),
     "vocabulary": lambda model: setattr(model.config, "vocab_size", 30),
+    "dequantized": lambda model: setattr(model.config, "quantization_config", {"bits": 4}),
     "no head": lambda model: delattr(model, "lm_head"),
 }
 SUBTLE_SURGERY = {
@@ -300,6 +301,22 @@ def test_an_adapter_takes_resized_embeddings_along(local, tmp_path, tokens):
     torch.testing.assert_close(*map(safetensors.torch.load_file, files), rtol=0, atol=0)
     served = as_a_server_would(local, "run")["adapter_model.safetensors"]
     assert b"embed_tokens" in b"".join(served)  # A server cannot look at the base.
+
+
+@pytest.mark.parametrize("source", ["in", "in/model.safetensors"])
+def test_imported_weights_that_their_library_did_not_write(local, tmp_path, source):
+    model = base()
+    model.save_pretrained(tmp_path / "theirs")
+    (tmp_path / "in").mkdir()
+    torch.save({"step": 0}, tmp_path / "in/random_states_0.pkl")
+    state = nn.DataParallel(model).state_dict()
+    safetensors.torch.save_file(state, tmp_path / "in/model.safetensors", {"format": "pt"})
+    files = {"config.json": tmp_path / "theirs/config.json"}
+    local.export(local.import_file(tmp_path / source, "run", files=files), tmp_path / "out")
+    assert_same_model(tmp_path / "out", tmp_path / "theirs", type(model))
+    if source == "in":
+        local.export("run", tmp_path / "resume", optimizer=True)
+        assert safetensors.torch.load_file(tmp_path / "resume/model.safetensors").keys() == {*state}
 
 
 def test_no_other_copy_of_the_base_goes_out(local, tmp_path, caplog):

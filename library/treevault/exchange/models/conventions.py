@@ -110,7 +110,13 @@ def as_model(
         _drop(files, [other for other in files if other.startswith("adapter_")])
     name = name or files.weights_name()
     config = files.config(posixpath.join(posixpath.dirname(name), CONFIG)) or {}
-    weights = in_modules or {name: for_config(tensors, config, path)}
+    try:
+        weights = in_modules or {name: for_config(tensors, config, path)}
+    except Unsupported:  # The library also knows the names that its older releases used.
+        verdict = ask_library(shapes_of(tensors), config) if for_user else None
+        if verdict is None or verdict.faults:
+            raise
+        weights = {name: tensors}
     _drop(
         files, [other for other in files if without_variant(other) in map(without_variant, weights)]
     )

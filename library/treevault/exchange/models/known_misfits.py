@@ -13,6 +13,7 @@ EMBEDDING = re.compile(r"(^|\.)(embed_tokens|wte|word_embeddings|embed_in|shared
 _REPARAMETRIZED = re.compile(r"\.(weight_orig|bias_orig|weight_v)$|\.parametrizations\.")
 _SEQUENTIAL = re.compile(r"((?:^|.*\.)(?:lm_head|score|mlp|self_attn|\w+_proj)\.)(\d+)\.")
 _BLOCK = re.compile(r"((?:[^.\d][^.]*\.)*?(?:layers?|h|blocks?))\.(\d{1,9})\.")
+_QUANTIZED = re.compile(r"absmax|SCB|qweight|scale|quant|qdata|packed|codes|W_q|_blocks$")
 _OWN_WAYS = ("dory", "efficientnet", "kyutai_speech_to_text", "molmo2_text", "moshi")
 """Families whose configs count layers or tokens in another way."""
 _DEPTH_KEYS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
@@ -24,9 +25,10 @@ def known_misfits(shapes: Shapes, config: dict[str, Any]) -> Faults:
     >>> known_misfits({"h.0.weight": (2, 2)}, {"n_layer": 2})
     [('h', 'it has 1 of these blocks, and the config has n_layer=2')]
     """
+    faults = [*_wrapped(shapes), *_quantization(shapes, config)]
     if config.get("model_type") in _OWN_WAYS:
-        return list(_wrapped(shapes))
-    return [*_wrapped(shapes), *_depth(shapes, config), *_vocabulary(shapes, config)]
+        return faults
+    return [*faults, *_depth(shapes, config), *_vocabulary(shapes, config)]
 
 
 def layer_counts(config: dict[str, Any]) -> list[int]:
@@ -47,6 +49,14 @@ def _wrapped(shapes: Shapes) -> Iterator[tuple[str, str]]:
         # Models of audio have a weight norm of their own, on convolutions.
         if _REPARAMETRIZED.search(name) and (len(shape) == 2 or name.endswith("_orig")):
             yield name, "it is pruned or reparametrized"
+
+
+def _quantization(shapes: Shapes, config: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    if not config.get("quantization_config"):
+        for name in filter(re.compile(r"\.(absmax|SCB|qweight)$").search, shapes):
+            yield name, "it is quantized, and the config has no quantization_config"
+    elif not any(map(_QUANTIZED.search, shapes)):
+        yield "quantization_config", "the config has one, and these weights are not quantized"
 
 
 def _depth(shapes: Shapes, config: dict[str, Any]) -> Iterator[tuple[str, str]]:

@@ -6,18 +6,17 @@ for each family of transformers and diffusers, what its classes call their first
 """
 
 import json
-import re
 from collections.abc import Collection
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+from treevault.objects.state_dicts import without_wrappers
 from treevault_schemas.errors import Unsupported
 from treevault_schemas.tree.nodes import Tree, form_of
 
 Tensors = dict[str, Tree]
 
-_WRAPPERS = re.compile(r"(^|(?<=\.))(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 _AVERAGED_COUNT = "n_averaged"
 AS_A_FILE = "To write the names as they are, export to a .safetensors file"
 
@@ -28,7 +27,7 @@ def unwrapped(tensors: Tensors) -> Tensors:
     >>> unwrapped({"n_averaged": 0, "module._orig_mod.fc.bias": 1, "module.h.0._orig_mod.bias": 2})
     {'fc.bias': 1, 'h.0.bias': 2}
     """
-    tensors = {_WRAPPERS.sub("", name): leaf for name, leaf in tensors.items()}
+    tensors = {without_wrappers(name): leaf for name, leaf in tensors.items()}
     inner = [name for name in tensors if name != _AVERAGED_COUNT]
     if inner and all(name.startswith("module.") for name in inner):
         return unwrapped({name.removeprefix("module."): tensors[name] for name in inner})

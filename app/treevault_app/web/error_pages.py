@@ -13,8 +13,9 @@ from fastapi.routing import APIRoute
 from treevault_app.server.auth.authorize import base_path, caller_of, project_of, repository_of
 from treevault_app.server.http.errors import problem_of
 from treevault_app.web.links import here, path_parts, url
+from treevault_app.web.notices import is_undo
 from treevault_app.web.render import render
-from treevault_schemas.errors import NotFound, TreevaultError
+from treevault_schemas.errors import Conflict, NotFound, TreevaultError
 from treevault_schemas.store import Store
 
 _TITLES = {403: "Not allowed", 404: "Not found", 422: "That cannot be done"}
@@ -73,12 +74,11 @@ class PageRoute(APIRoute):
 
 def _reworded(request: Request, error: Exception) -> str | None:
     """Replace the advice about an option, which follows a message's last semicolon."""
-    if not isinstance(error, TreevaultError) or error.option not in _CONTROLS:
-        return None
-    cause = str(error).rpartition("; ")[0]
-    if "undo" in request.query_params:  # An undo has no controls.
+    cause = str(error).rsplit("; ", 1)[0]
+    control = _CONTROLS.get(error.option or "") if isinstance(error, TreevaultError) else None
+    if is_undo(request) and (control or isinstance(error, Conflict)):  # An undo has no controls.
         return f"This can no longer be undone from here: {cause}"
-    return f"{cause}; {_CONTROLS[error.option]}"
+    return control and f"{cause}; {control}"
 
 
 def _run_of(request: Request) -> str | None:

@@ -3,7 +3,7 @@
 A name is not enough: a step can be overwritten, and a run's name can pass to another run.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Annotated, NamedTuple
 
@@ -15,6 +15,7 @@ from treevault_schemas.errors import Conflict, Damaged, NotFound
 from treevault_schemas.runs.checkpoints import Checkpoint
 from treevault_schemas.runs.listing import Run
 from treevault_schemas.runs.refs import Ref, check_run, make_ref, parse_ref
+from treevault_schemas.runs.trash import digest_of
 from treevault_schemas.store import Manifest, Store
 
 
@@ -22,6 +23,17 @@ def unchanged(checkpoint: Checkpoint, id: str) -> Checkpoint:
     if checkpoint.id != id:
         raise Conflict(f"{checkpoint.ref} has changed since this page was opened; reload the page")
     return checkpoint
+
+
+def seen(state: object) -> dict[str, str]:
+    """Make the field that ties a form to what has no id, such as labels, tags or rules."""
+    return {"seen": digest_of([ascii(state)])}
+
+
+def check_seen(form: Mapping[str, str], state: object, what: str) -> None:
+    """Refuse a form that would overwrite a change made after the form was drawn."""
+    if form.get("seen") not in (None, "", seen(state)["seen"]):
+        raise Conflict(f"{what} changed in the meantime")
 
 
 @contextmanager

@@ -1,47 +1,40 @@
-"""The settings of a sweep's runs: flattening them, choosing columns, and filtering by them."""
+"""The settings of a sweep's runs: flattening them, ordering them and choosing columns."""
 
-import operator
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from treevault_app.display import plain
-from treevault_app.web.tables import folded, natural
+from treevault_app.web.tables import natural
 
 Setting = int | float | str
 """A value of meta as the table has it: a finite number, or else its text."""
 
-_OPERATORS: dict[str, Callable[[Any, Any], bool]] = {
-    "!=": operator.ne,
-    "<=": operator.le,
-    ">=": operator.ge,
-    "=": operator.eq,
-    "<": operator.lt,
-    ">": operator.gt,
-}
-_SIGN = "|".join(_OPERATORS)
+_NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _LONGEST_DEFAULT = 40
 """A setting with a longer value, such as a command line, is a column only if it is chosen."""
 
 
-class Condition(NamedTuple):
-    """A term of a search, such as `lr<1e-3` or `optimizer=adam`."""
+class _Spelled(float):
+    """A number that prints as it was written, since "1.10" may be a version and "12e3" a hash."""
 
-    name: str
-    sign: str
-    text: str
+    def __init__(self, text: str) -> None:
+        self.text = text
 
-    def holds(self, value: Setting | None) -> bool:
-        """Test a run's value. A run that lacks the setting meets only `!=`."""
-        compare = _OPERATORS[self.sign]
-        if isinstance(value, str):
-            return compare(natural(value), natural(self.text))
-        try:
-            wanted = int(self.text) if self.text.lstrip("-").isdecimal() else float(self.text)
-            return compare(value, wanted) if value is not None else self.sign == "!="
-        except ValueError:
-            return self.sign == "!="
+    def __str__(self) -> str:
+        return self.text
+
+
+def as_setting(text: str) -> Setting:
+    """Read a number from its text. Command lines give numbers as text, and so does YAML's 2e-4.
+
+    >>> as_setting("2e-4") == 0.0002, str(as_setting("2e-4")), as_setting("8"), as_setting("v8")
+    (True, '2e-4', 8, 'v8')
+    """
+    if len(text) > _LONGEST_DEFAULT or not _NUMBER.fullmatch(text) or abs(float(text)) > 2**128:
+        return text
+    return int(text) if re.fullmatch("0|-?[1-9][0-9]*", text) else _Spelled(text)
 
 
 def settings_of(meta: Mapping[Any, Any], prefix: str = "") -> dict[str, Setting]:
@@ -57,7 +50,7 @@ def settings_of(meta: Mapping[Any, Any], prefix: str = "") -> dict[str, Setting]
             settings |= settings_of(value, f"{name}.")
         else:
             is_number = type(value) in (int, float) and abs(value) < 2**128
-            settings[name] = value if is_number else plain(value)
+            settings[name] = value if is_number else as_setting(plain(value))
     return settings
 
 
@@ -88,31 +81,3 @@ def by_variety(runs: Sequence[Mapping[str, Setting]]) -> tuple[list[str], int]:
 
     ranks = {name: rank(name) for name in seen}
     return sorted(ranks, key=ranks.__getitem__), sum(not each[0] for each in ranks.values())
-
-
-def parse_search(search: str, names: Sequence[str]) -> tuple[str, list[Condition]]:
-    """Split a search into the words for a run's name, and conditions on these columns.
-
-    >>> parse_search('gpt LR < 1e-3 note="two words" bs=8', ["lr", "note"])
-    ('gpt bs=8', [Condition(name='lr', sign='<', text='1e-3'), \
-Condition(name='note', sign='=', text='two words')])
-    """
-    known = {folded(name): name for name in names} | {name: name for name in names}
-    words, conditions = [], []
-    for term in re.findall(r'(?:"[^"]*"|\S)+', re.sub(rf"\s*+({_SIGN})\s*", r"\1", search)):
-        name, *rest = re.split(f"({_SIGN})", term.replace('"', ""), maxsplit=1)
-        if rest and (column := known.get(name) or known.get(folded(name))):
-            conditions.append(Condition(column, *rest))
-        else:
-            words.append(term)
-    return " ".join(words), conditions
-
-
-def narrowed(search: str, name: str, text: str) -> str:
-    """Add the condition that a setting has this value.
-
-    >>> narrowed("gpt", "betas", "[0.9, 0.99]")
-    'gpt betas="[0.9, 0.99]"'
-    """
-    term = "=".join(f'"{part}"' if " " in part else part for part in (name, text))
-    return search if term in search.split() else f"{search} {term}".strip()

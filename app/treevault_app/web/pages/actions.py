@@ -1,5 +1,6 @@
 """The forms that tag, label, fork and rename. Each makes one call, and offers the opposite call."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -12,7 +13,7 @@ from treevault_app.web.error_pages import PageRoute
 from treevault_app.web.forms import Form, number_in
 from treevault_app.web.links import url
 from treevault_app.web.notices import Undo, result
-from treevault_app.web.pinning import PinnedCheckpoint, PinnedRun
+from treevault_app.web.pinning import PinnedCheckpoint, PinnedRun, check_seen, seen
 from treevault_schemas.errors import Conflict, InvalidInput, NotFound
 from treevault_schemas.json.strict import parse_json
 from treevault_schemas.manifest.content import dumps
@@ -35,12 +36,14 @@ def tag(request: Request, store: Repo, checkpoint: PinnedCheckpoint, form: Form)
         holder = None
     if holder and holder.id == checkpoint.id:
         raise Conflict(f"{checkpoint.ref} has the tag {name} already")
-    if holder and not (form["move"] or form["holder"] == holder.id):
+    check_seen(form, holder and holder.id, f"the tag {name}")
+    if holder and not form["move"]:
         raise Conflict(f"step {holder.step} has the tag {name}; move it", option="move")
     store.tag(as_ref(checkpoint), name, holder.step if holder else None)
     if holder:
         message = f"Moved the tag {name} from step {holder.step} to step {checkpoint.step}."
-        undo = Undo(_action(request, holder, "tag"), {"exact_tag": name, "holder": checkpoint.id})
+        fields = {"exact_tag": name, "move": 1, **seen(checkpoint.id)}
+        undo = Undo(_action(request, holder, "tag"), fields)
     else:
         message = f"Tagged {checkpoint.ref} as {name}."
         undo = Undo(_action(request, checkpoint, "untag"), {"tag": name})
@@ -62,18 +65,14 @@ def untag(request: Request, store: Repo, checkpoint: PinnedCheckpoint, form: For
 @needs("save")
 def label(request: Request, store: Repo, checkpoint: PinnedCheckpoint, form: Form) -> Response:
     metrics, meta = label_changes(*_labels_in(form))
-    store.label(as_ref(checkpoint), metrics, meta)
+    before = _labels(checkpoint, metrics, meta)
+    check_seen(form, before, " or ".join([*metrics, *meta]))
+    after = _labels(store.label(as_ref(checkpoint), metrics, meta), metrics, meta)
     changes = [
         f"removed {name}" if value is None else f"set {name} to {display.plain(value):.100}"
         for name, value in (*metrics.items(), *meta.items())
     ]
-    before = {
-        "metrics": {name: checkpoint.metrics.get(name) for name in metrics},
-        "meta": {key: checkpoint.meta.get(key) for key in meta},
-    }
-    undo = Undo(
-        _action(request, checkpoint, "label"), {"json": dumps(encode_meta(before)).decode()}
-    )
+    undo = Undo(_action(request, checkpoint, "label"), {"json": before, **seen(after)})
     message = f"In {checkpoint.ref}, {' and '.join(changes)}."
     return result(request, message, _page(request, checkpoint), undo)
 
@@ -94,6 +93,15 @@ def rename(request: Request, store: Repo, found: PinnedRun, form: Form) -> Respo
     store.rename(found.name, name, id=found.id)
     undo = Undo(url(request, "rename", run=name, id=found.id), {"exact_name": found.name})
     return result(request, f"Renamed {found.name} to {name}.", url(request, "runs", name), undo)
+
+
+def _labels(checkpoint: Checkpoint, names: Iterable[str], keys: Iterable[str]) -> str:
+    """Spell the checkpoint's present values of these metrics and meta, as an undo sends them."""
+    labels = {
+        "metrics": {name: checkpoint.metrics.get(name) for name in names},
+        "meta": {key: checkpoint.meta.get(key) for key in keys},
+    }
+    return dumps(encode_meta(labels)).decode()
 
 
 def _labels_in(form: Form) -> tuple[Any, Any]:

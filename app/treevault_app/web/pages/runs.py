@@ -14,18 +14,13 @@ from treevault_app.server.auth.roles import needs
 from treevault_app.server.http.routing import Repo
 from treevault_app.web.drawing.best_values import EXTREMES, by_importance, values_by_metric
 from treevault_app.web.drawing.charts import Plot, chart, plot
-from treevault_app.web.drawing.sweeps import (
-    Setting,
-    by_variety,
-    narrowed,
-    parse_search,
-    setting_order,
-    settings_of,
-)
+from treevault_app.web.drawing.conditions import narrowed, parse_search
+from treevault_app.web.drawing.sweeps import Setting, by_variety, setting_order, settings_of
 from treevault_app.web.error_pages import PageRoute
 from treevault_app.web.render import render
 from treevault_app.web.snippets import first_save_snippets
 from treevault_app.web.tables import Paged, TableView, matching, natural
+from treevault_schemas.errors import InvalidInput
 from treevault_schemas.runs.listing import Run
 from treevault_schemas.runs.refs import check_run
 from treevault_schemas.runs.retention import best_mode
@@ -67,7 +62,7 @@ class _Sweep:
     def __init__(self, every: Sequence[Run], view: RunsView) -> None:
         self.settings = {run.name: settings_of(run.meta) for run in every}
         known = {name for run in every for name in (*self.settings[run.name], *_metrics(run))}
-        words, conditions = parse_search(view.q, sorted(known))
+        words, conditions = parse_search(view.q, sorted(known), list(self.settings))
         # The name's words choose the sweep. Conditions leave its columns as they are.
         named = list(matching(every, words, attrgetter("name")))
         policies = list({repr(run.retention): run.retention for run in named}.values())
@@ -77,14 +72,13 @@ class _Sweep:
         for name in self.metric_names if view.value == "best" else ():
             mode = best_mode(name, policies)
             self.which[name] = EXTREMES[mode] if mode else "latest"
-        self.runs = [
-            run
-            for run in named
-            if all(
-                each.holds(self.settings[run.name].get(each.name, self.metric(run, each.name)))
-                for each in conditions
-            )
-        ]
+        self.runs = named
+        for each in conditions:
+            each.check([self._value(run, each.name) for run in named])
+            self.runs = [run for run in self.runs if each.holds(self._value(run, each.name))]
+
+    def _value(self, run: Run, name: str) -> Setting | None:
+        return self.settings[run.name].get(name, self.metric(run, name))
 
     def metric(self, run: Run, name: str) -> float | None:
         which, ends = self.which.get(name), run.ranges.get(name)
@@ -116,7 +110,11 @@ class _Sweep:
 def runs_page(request: Request, store: Repo, view: Annotated[RunsView, Query()]) -> Response:
     if not (every := every_item(partial(store.runs, limit=10_000))):
         return render(request, "empty.html", snippets=first_save_snippets(request))
-    sweep = _Sweep(every, view)
+    try:
+        sweep, fault = _Sweep(every, view), None
+    except InvalidInput as error:  # The page stays, since the search may be half typed.
+        sweep, fault = _Sweep(every, view.model_copy(update={"q": ""})), str(error)
+        sweep.runs = []
     page = Paged(view.ordered(sweep.runs, sweep.sort_key(view.sort)), view.start, _ROWS)
     metrics = view.columns("metric", sweep.metric_names, _METRICS)
     settings = view.columns("setting", sweep.setting_names, min(sweep.varied, _SETTINGS))
@@ -129,6 +127,7 @@ def runs_page(request: Request, store: Repo, view: Annotated[RunsView, Query()])
         use=service_of(request).project(project_of(request)),
         every=every,
         sweep=sweep,
+        fault=fault,
         narrowed=narrowed,
         page=page,
         settings=settings,

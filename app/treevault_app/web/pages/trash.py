@@ -1,5 +1,6 @@
 """The forms that put checkpoints in the trash, the trash's page, and restoring from it."""
 
+from collections.abc import Iterable
 from functools import partial
 
 from fastapi import APIRouter, Request, Response
@@ -11,7 +12,7 @@ from treevault_app.web.error_pages import PageRoute
 from treevault_app.web.forms import Form, number_in
 from treevault_app.web.links import url
 from treevault_app.web.notices import Undo, result, trashed
-from treevault_app.web.pinning import PinnedCheckpoint, PinnedRun
+from treevault_app.web.pinning import PinnedCheckpoint, PinnedRun, check_seen, seen
 from treevault_app.web.render import render
 from treevault_app.web.tables import Count, Paged
 from treevault_schemas.errors import Conflict, InvalidInput
@@ -58,6 +59,8 @@ def delete(request: Request, store: Repo, form: Form) -> Response:
     """`refs` has a pinned ref on each line."""
     if not (refs := list(map(parse_checkpoint_ref, form["refs"].splitlines()))):
         raise InvalidInput("the form names no checkpoint")
+    if form["seen"]:
+        check_seen(form, _tags(map(store.checkpoint, refs)), "the restored checkpoints' tags")
     removed = store.delete(refs, bool(form["force"]))
     return trashed(request, store, removed, _described(removed))
 
@@ -89,11 +92,16 @@ def undelete(request: Request, store: Repo, run: str, deletion: int, form: Form)
     ref, name = Ref(run, LATEST if step is None else step), form["name"].strip() or None
     restored = store.undelete(ref, force, deletion=deletion, name=name)
     fields = {"refs": "\n".join(checkpoint.pinned for checkpoint in restored), "force": 1}
+    fields |= seen(_tags(restored))  # The undo's force is not meant for a tag that is set later.
     # Deleting them again would not bring back a checkpoint that they have displaced.
     is_simple = not force and found.cause != "overwrite" and len(restored) <= _MOST_UNDONE
     undo = Undo(url(request, "delete-checkpoints"), fields) if is_simple else None
     page = url(request, "runs", restored[0].run)
     return result(request, f"{_described(restored)} came back from the trash.", page, undo)
+
+
+def _tags(checkpoints: Iterable[Checkpoint]) -> list[list[str]]:
+    return [sorted(checkpoint.tags) for checkpoint in checkpoints]
 
 
 def _described(checkpoints: list[Checkpoint]) -> str:

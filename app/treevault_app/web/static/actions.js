@@ -4,12 +4,14 @@ import { complain, fetchMarkup, fill, on } from "./fetching.js";
 import { redraw, result } from "./refine.js";
 
 // A dialog that removes checkpoints asks which ones as it opens, and again after a refusal.
+// Resolves to false if that failed, in which case the dialog already shows the cause.
 async function preview(form) {
   const place = form.querySelector("[data-preview]");
-  if (!place) return;
+  if (!place) return true;
   const confirm = form.querySelector(".primary");
   confirm.disabled = true;
   confirm.disabled = !(await fill(place, place.dataset.preview));
+  return !confirm.disabled;
 }
 
 function leaveWith(notice) {
@@ -40,8 +42,7 @@ on("submit", "form[data-action]", async (form, event) => {
     if (notice) return leaveWith(notice);
     redraw(markup);
   } catch (error) {
-    await preview(form);
-    complain(form.querySelector(".fault") ?? form, error);
+    if (await preview(form)) complain(form.querySelector(".fault") ?? form, error);
   }
   form.ariaBusy = null;
 });

@@ -4,8 +4,6 @@ from itertools import product
 import pytest
 from playwright.sync_api import expect
 
-from treevault_app.web.drawing.sweeps import Condition
-
 
 @pytest.fixture(scope="module", autouse=True)
 def sweep(served):
@@ -63,18 +61,15 @@ def test_long_names_that_differ_at_their_ends_are_shown_whole(page, served):
     assert names(page).evaluate("link => link.scrollWidth <= link.clientWidth")
 
 
-@pytest.mark.parametrize(
-    ("sign", "text", "value", "holds"),
-    [
-        ("=", "1e-3", 0.001, True),
-        ("=", str(2**62 + 1), 2**62, False),
-        ("=", "ADAM", "adam", True),
-        ("<", "v10", "v9", True),
-        ("<", "1", None, False),
-        ("!=", "1", None, True),
-        ("!=", "auto", 3, True),
-        (">", "", 3, False),
-    ],
-)
-def test_a_condition_compares_numbers_as_numbers(sign, text, value, holds):
-    assert Condition("x", sign, text).holds(value) is holds
+def test_a_number_saved_as_text_is_filtered_sorted_and_plotted_as_a_number(page, served):
+    for n, lr in enumerate([1e-5, "2e-4", 1e-3, "0.1"]):
+        served.save(f"yaml-{n}", 0, metrics={"loss": n}, meta={"lr": lr})
+    page.goto("./?q=yaml&sort=setting:lr&order=asc")
+    expect(page.locator("td.setting")).to_have_text(["1e-05", "2e-4", "0.001", "0.1"])
+    expect(page.locator('.curve circle[cx="50.0%"]')).to_have_count(1)
+    for search, found in [("lr<1e-3", [0, 1]), ("lr==0.0002", [1]), ("lr>0,loss>=3", [3])]:
+        page.goto(f"./?sort=name&order=asc&q=yaml {search}")
+        expect(names(page)).to_have_text([f"yaml-{n}" for n in found])
+    page.get_by_label("Search runs").fill("yaml lr!=0.1,0.001")
+    expect(page.get_by_role("alert")).to_contain_text("lr is compared with one number")
+    expect(names(page)).to_have_count(0)

@@ -88,7 +88,8 @@ def test_a_form_does_not_act_on_the_run_that_took_its_runs_name(page, served, fo
     served.rename(f"other {form}", run)
     history = served.history()
     confirm.click()
-    expect(page.get_by_role("alert").last).to_contain_text("another run has taken the name")
+    expect(page.locator("form[aria-busy]")).to_have_count(0)
+    expect(page.get_by_role("alert")).to_contain_text("another run has taken the name")
     assert served.history() == history
 
 
@@ -116,6 +117,38 @@ def test_every_result_says_what_happened_and_can_be_undone(page, served, run):
         assert state() != before
         undo(page)
         assert state() == before, button
+
+
+@pytest.mark.parametrize("action", ["label", "tag", "fork", "restore", "retention"])
+def test_no_undo_overwrites_what_was_done_since(page, served, action):
+    run = f"since-{action}"
+    for step in range(3):
+        served.save(run, step, metrics={"loss": 2}, tags=["good"] * (step == 2))
+    served.delete(f"{run}@0")
+    page.goto("trash" if action == "restore" else address(run, 1))
+    if action == "retention":
+        preview(page, run, {"Keep the last": "5"})
+        page.get_by_role("button", name="Apply").click()
+    else:
+        forms = {
+            "label": ("Label…", {"Metric": "loss", "Value": "7"}),
+            "tag": ("Tag…", {"Tag": "good", "Move it": True}),
+            "fork": ("Fork…", {"Name of the new run": "since"}),
+            "restore": (f"Restore {run}@0", {}),
+        }
+        act(page, *forms[action])
+    expect(page.get_by_role("button", name="Undo")).to_be_visible()
+    {
+        "label": lambda: served.label(f"{run}@1", metrics={"loss": 9}),
+        "tag": lambda: served.untag(run, "good"),
+        "fork": lambda: served.save("since", 5),
+        "restore": lambda: served.tag(f"{run}@0", "prod"),
+        "retention": lambda: served.set_retention(run, keep_last=9),
+    }[action]()
+    history = served.history()
+    page.get_by_role("button", name="Undo").click()
+    expect(page.get_by_role("alert")).to_contain_text(re.compile("no longer be undone[^;]*$"))
+    assert served.history() == history
 
 
 def test_a_read_only_visitor_sees_no_control(stranger, served, run):

@@ -46,3 +46,16 @@ def test_the_best_end_of_a_metric_is_the_curves_or_is_asked_for(page, served):
     expect(page.get_by_label("Preview").locator("tbody th")).to_have_text(["1"])
     preview(page, "graded", {"Keep the best": "1", "By the metric": "score"})
     expect(page.get_by_role("alert")).to_contain_text("Choose in “Best is”")
+
+
+def test_a_rule_that_the_form_lacks_outlasts_the_form_and_its_undo(page, served):
+    served.set_retention("thinned", thin={"opt": 5})
+    for step in range(3):
+        served.save("thinned", {"w": step, "opt": step})
+    before = served.retention("thinned")
+    preview(page, "thinned", {"Keep the last": "2"})
+    page.get_by_role("button", name="Apply and remove 1").click()
+    expect(page.get_by_role("status")).to_contain_text("1 checkpoint went to the trash")
+    assert served.retention("thinned") == before.changed({"keep_last": 2})
+    undo(page)
+    assert served.retention("thinned") == before

@@ -36,7 +36,7 @@ if __name__ == "__main__":
         "parts", nargs="*", help=f"any of: {', '.join(PARTS)}; by default all but gpu"
     )
     parser.add_argument("--rounds", type=int, help="7 for `storage`, and 5 for the others")
-    parser.add_argument("--against", metavar="REV", help="a revision of format 1, for `storage`")
+    parser.add_argument("--against", metavar="REV", help="also run `storage` on this git revision")
     parser.add_argument(
         "--share", type=float, default=1, help="run `storage` on this part of its bytes, to try it"
     )

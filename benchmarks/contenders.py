@@ -5,7 +5,9 @@ process's own memory. What a job sets up once, such as a vault or a checkpointer
 """
 
 import warnings
+from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 
 import safetensors.torch
 import torch
@@ -114,6 +116,22 @@ class Orbax(Contender):
         self.checkpointer.close()
 
 
+class Moonclip(Contender):
+    def __init__(self, folder: Path, state: State) -> None:
+        import moonclip
+
+        super().__init__(folder, state)
+        self.manager, self.steps = moonclip.CheckpointManager(str(folder)), count()
+
+    def save(self) -> None:
+        self.manager.save(next(self.steps), model=SimpleNamespace(state_dict=lambda: self.state))
+        self.manager.flush()
+        sync_tree(self.folder)
+
+    def load(self) -> State:
+        return self.manager.load_latest()[1]["model"]
+
+
 CONTENDERS = {
     "treevault": Treevault,
     "raw file": Raw,
@@ -121,5 +139,6 @@ CONTENDERS = {
     "safetensors": Safetensors,
     "DCP": Dcp,
     "Orbax": Orbax,
+    "moonclip": Moonclip,
 }
-PEERS = ("torch.save", "safetensors", "DCP", "Orbax")
+PEERS = ("torch.save", "safetensors", "DCP", "Orbax", "moonclip")

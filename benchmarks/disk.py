@@ -11,7 +11,7 @@ import torch.distributed.checkpoint as dcp
 
 import treevault
 from benchmarks import workloads
-from benchmarks.contenders import CONTENDERS, PEERS
+from benchmarks.contenders import CONTENDERS, PEERS, Contender
 from benchmarks.measure import Figure, Report, evict, fresh, interleaved, ratio, seconds
 from benchmarks.workloads import State, nbytes
 
@@ -114,10 +114,18 @@ def changed(report: Report, folder: Path, rounds: int) -> None:
             def ours(base: State = base, vault: treevault.Vault = vault) -> float:
                 return seconds(partial(vault.save, "run", workloads.with_adapters(base)))
 
+            # moonclip skips unchanged tensors too, so it also starts from a saved base.
+            moonclip = CONTENDERS["moonclip"](fresh(folder / "moonclip"), base)
+            moonclip.save()
+
+            def theirs(base: State = base, contender: Contender = moonclip) -> float:
+                contender.state = workloads.with_adapters(base)
+                return seconds(contender.save)
+
             peers = {
                 name: partial(save_trial, name, folder, workloads.with_adapters(base))
                 for name in PEERS
-            }
+            } | {"moonclip": theirs}
             figures = interleaved({"treevault": ours} | peers, rounds)
             before = bytes_under(folder / "adapters")
             ours()

@@ -46,7 +46,7 @@ def storage(
             report.add(TIMES, f"save, {label}", saves[label])
         for peer, limit in (("raw file", 1.1), ("safetensors", 1.15)):
             _judge(report, f"{size} save: time over {peer}", saves[size], OURS, peer, limit)
-        _judge(report, "10 KB save: time over torch.save", saves["10 KB"], OURS, "torch.save", 2)
+        _judge(report, "10 KB save: time over torch.save", saves["10 KB"], OURS, "torch.save", 1.5)
 
         trials = {n: partial(r.call, _save_again, places[n], share) for n, r in revisions.items()}
         again = interleaved(trials, rounds)
@@ -64,7 +64,7 @@ def storage(
         for (name, way), figure in loads.items():
             report.add(TIMES, f"load, {way}", {name: figure})
         measure = "HTTP load: time over the directory's"
-        _judge(report, measure, loads, (OURS, "HTTP"), (OURS, "directory"), 3)
+        _judge(report, measure, loads, (OURS, "HTTP"), (OURS, "directory"), 2)
 
         for column, trial, limit, unit in (
             (f"files for {size}", _files, 10 + 498e6 * share // (32 << 20), ""),

@@ -56,7 +56,7 @@ def check_values(vault):
     assert dict(vault.files("run@3")) == {"config.json": b"{}"}
     assert vault.checkpoints("fork")[0].parent == "run@2"
     assert vault.retention("run").keep_last == 5
-    assert vault.history("gone")[-1].kind == "deleted"
+    assert [event.kind for event in vault.history("gone")][:2] == ["saved", "deleted"]
     assert vault.verify().ok
 
 

@@ -1,5 +1,8 @@
 """Checkpoints of pytrees: exactly the tree that was saved.
 
+`open` returns a `Vault`, whose methods save, load and look after checkpoints. To read the source,
+start in `vault/`; the packages below it are listed in docs/architecture.md.
+
 >>> import tempfile, treevault
 >>> with tempfile.TemporaryDirectory() as folder, treevault.open(folder) as vault:
 ...     vault.save("demo", {"lr": 0.1, "betas": (0.9, 0.99)}, step=7).ref

@@ -71,6 +71,7 @@ class LazyArray:
 
     @property
     def nbytes(self) -> int:
+        """The bytes of the array in its saved dtype, before any compression."""
         return stored(self).form.nbytes
 
     @property

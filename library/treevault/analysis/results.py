@@ -141,6 +141,12 @@ class Nonfinite:
 def to_json(result: Any) -> Json:
     """Turn a result into data for `json.dumps`, with the `$` forms for numbers that JSON lacks.
 
+    Args:
+        result: What `diff`, `stats` or `first_nonfinite` returned, or any part of that.
+
+    Returns:
+        Dicts, lists and scalars, as the commands and the server give them.
+
     >>> to_json(Change("['lr']", "changed", "0.0", "0.1", relative=float("inf")))["relative"]
     {'$float': 'inf'}
     """

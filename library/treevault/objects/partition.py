@@ -101,9 +101,22 @@ class PartitionSpec:
         return isinstance(other, tuple)
 
     def index(self, partition: PartitionLike) -> int:
+        """Return the first array axis that has `partition`, as `tuple.index` does.
+
+        Raises:
+            ValueError: No axis has that partition.
+
+        >>> PartitionSpec(None, "model").index("model")
+        1
+        """
         return self.partitions.index(_canonical(partition))
 
     def count(self, partition: PartitionLike) -> int:
+        """Return the number of array axes that have `partition`.
+
+        >>> PartitionSpec(None, "model", None).count(None)
+        2
+        """
         return self.partitions.count(_canonical(partition))
 
     def update(
@@ -112,7 +125,17 @@ class PartitionSpec:
         unreduced: AbstractSet[str] | None = None,
         reduced: AbstractSet[str] | None = None,
     ) -> "PartitionSpec":
-        """Return a copy with these parts replaced."""
+        """Return a copy with some parts replaced.
+
+        Args:
+            partitions, unreduced, reduced: As for the constructor. A part that is left out stays.
+
+        Raises:
+            InvalidInput: A mesh axis would be in two of the parts.
+
+        >>> PartitionSpec("model").update(unreduced={"data"})
+        PartitionSpec('model', unreduced={'data'})
+        """
         return PartitionSpec(
             *(self.partitions if partitions is None else partitions),
             unreduced=self.unreduced if unreduced is None else unreduced,
@@ -121,6 +144,12 @@ class PartitionSpec:
 
     def padded(self, rank: int) -> "PartitionSpec":
         """Return the same layout with one partition for each axis of an array.
+
+        Args:
+            rank: The array's number of axes.
+
+        Raises:
+            InvalidInput: The spec has more partitions than that.
 
         >>> PartitionSpec("data").padded(3)
         PartitionSpec('data', None, None)
@@ -131,14 +160,23 @@ class PartitionSpec:
 
     @classmethod
     def from_jax(cls, spec: "jax.sharding.PartitionSpec") -> "PartitionSpec":
-        """Make the equal of one of JAX's specs."""
+        """Return the spec that means the same as JAX's `spec`.
+
+        >>> import jax
+        >>> PartitionSpec.from_jax(jax.sharding.PartitionSpec("data", None))
+        PartitionSpec('data', None)
+        """
         # JAX 0.10 refuses to iterate over a spec with unreduced or reduced axes.
         bare = spec.update(unreduced=frozenset(), reduced=frozenset())  # type: ignore[no-untyped-call]
         parts = [cls.UNCONSTRAINED if part is spec.UNCONSTRAINED else part for part in bare]
         return cls(*parts, unreduced=spec.unreduced, reduced=spec.reduced)
 
     def to_jax(self) -> "jax.sharding.PartitionSpec":
-        """Return JAX's equal of this spec."""
+        """Return JAX's spec of the same meaning.
+
+        >>> tuple(PartitionSpec("data", None).to_jax())
+        ('data', None)
+        """
         import jax
 
         theirs: Any = jax.sharding.PartitionSpec
@@ -155,7 +193,7 @@ class PartitionSpec:
         mesh_dim_names: Sequence[str],
         mesh_shape: Sequence[int] | None = None,
     ) -> "PartitionSpec":
-        """Make the spec of a DTensor.
+        """Return the spec of a DTensor.
 
         Args:
             placements: The DTensor's placement on each mesh axis.
@@ -206,6 +244,10 @@ class PartitionSpec:
             mesh_dim_names: The names of the mesh axes.
             mesh_shape: Their sizes. Only axes that split against the mesh's order need them,
                 since those become strided shards.
+
+        Raises:
+            InvalidInput: The spec uses an axis twice, or one that the mesh lacks.
+            Unsupported: An axis is unconstrained, or `mesh_shape` is needed and not given.
 
         >>> PartitionSpec("model").to_placements(["data", "model"])
         (Replicate(), Shard(dim=0))

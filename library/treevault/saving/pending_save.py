@@ -40,10 +40,38 @@ class Pending(Future[Checkpoint]):
         super().set_result(result)
 
     def result(self, timeout: float | None = None) -> Checkpoint:
+        """Wait for the save, and raise its error if it failed.
+
+        Args:
+            timeout: The seconds to wait. By default, until the save ends.
+
+        Returns:
+            The checkpoint, which is now durable.
+
+        Raises:
+            TimeoutError: The save is still under way.
+
+        >>> vault.save_async("gpt2", {"step": 500}, step=500).result().ref
+        'gpt2@500'
+        """
         self.exception(timeout)
         return super().result()
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
+        """Wait for the save, and return its error instead of raising it.
+
+        Args:
+            timeout: The seconds to wait. By default, until the save ends.
+
+        Returns:
+            The error, or None if the save succeeded.
+
+        Raises:
+            TimeoutError: The save is still under way.
+
+        >>> vault.save_async("gpt2", {"step": 500}, step=500).exception() is None
+        True
+        """
         error = super().exception(timeout)
         _unheard.pop(self, None)
         return error

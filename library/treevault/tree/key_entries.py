@@ -16,6 +16,12 @@ KeyPath: TypeAlias = tuple[KeyEntry, ...]
 
 @dataclass(frozen=True, slots=True)
 class SequenceKey:
+    """The index of a child in a sequence. `get(parent)` returns that child.
+
+    >>> SequenceKey(1).get([5, 6])
+    6
+    """
+
     idx: int
 
     def __str__(self) -> str:
@@ -27,6 +33,12 @@ class SequenceKey:
 
 @dataclass(frozen=True, slots=True)
 class MappingKey:
+    """The key of a child in a mapping. `get(parent)` returns that child.
+
+    >>> MappingKey("a").get({"a": 6})
+    6
+    """
+
     key: Hashable
 
     def __str__(self) -> str:
@@ -38,6 +50,12 @@ class MappingKey:
 
 @dataclass(frozen=True, slots=True)
 class GetAttrKey:
+    """The name of a child that is an attribute. `get(parent)` returns that child.
+
+    >>> GetAttrKey("stop").get(range(6))
+    6
+    """
+
     name: str
 
     def __str__(self) -> str:
@@ -50,6 +68,12 @@ class GetAttrKey:
 def keystr(kp: KeyPath) -> str:
     """Print a path the way Python would index it.
 
+    Args:
+        kp: A key path, as `tree_leaves_with_path` gives.
+
+    Returns:
+        The text, which is empty for the root.
+
     >>> keystr((MappingKey("opt"), SequenceKey(0), GetAttrKey("mu")))
     "['opt'][0].mu"
     """
@@ -57,7 +81,17 @@ def keystr(kp: KeyPath) -> str:
 
 
 def key_get(obj: Any, kp: KeyPath) -> Any:
-    """Return the subtree at a path.
+    """Follow a key path into a tree.
+
+    Args:
+        obj: The tree.
+        kp: A key path, as `tree_leaves_with_path` gives.
+
+    Returns:
+        The subtree or leaf at that path.
+
+    Raises:
+        KeyError, IndexError, AttributeError: The tree has no such path.
 
     >>> key_get({"a": [5, 6]}, (MappingKey("a"), SequenceKey(1)))
     6

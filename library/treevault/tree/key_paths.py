@@ -19,7 +19,14 @@ _LEAF = int(PyTreeKind.LEAF)
 def tree_flatten_with_path(
     tree: PyTree, is_leaf: IsLeaf = None, *, none_is_leaf: bool = True, namespace: str = ""
 ) -> tuple[list[tuple[KeyPath, Any]], TreeSpec]:
-    """Take a tree apart as `tree_flatten` does, with a `(path, leaf)` pair for each leaf.
+    """Take a tree apart as `tree_flatten` does, and give each leaf's key path too.
+
+    Args:
+        tree: Any tree.
+        is_leaf, none_is_leaf, namespace: Say what a leaf is, as for `tree_flatten`.
+
+    Returns:
+        A `(path, leaf)` pair for each leaf, and the treespec.
 
     Raises:
         InvalidInput: A node was registered without a `flatten_with_keys_fn`.
@@ -34,7 +41,17 @@ def tree_flatten_with_path(
 def tree_leaves_with_path(
     tree: PyTree, is_leaf: IsLeaf = None, *, none_is_leaf: bool = True, namespace: str = ""
 ) -> list[tuple[KeyPath, Any]]:
-    """List a `(path, leaf)` pair for each leaf. The options are those of `tree_flatten`.
+    """List a tree's leaves with their key paths.
+
+    Args:
+        tree: Any tree.
+        is_leaf, none_is_leaf, namespace: Say what a leaf is, as for `tree_flatten`.
+
+    Returns:
+        A `(path, leaf)` pair for each leaf.
+
+    Raises:
+        InvalidInput: A node was registered without a `flatten_with_keys_fn`.
 
     >>> tree_leaves_with_path({"a": [5]})
     [((MappingKey(key='a'), SequenceKey(idx=0)), 5)]
@@ -51,6 +68,19 @@ def tree_map_with_path(
     namespace: str = "",
 ) -> PyTree:
     """Map as `tree_map` does, with the leaf's key path as the first argument of `func`.
+
+    Args:
+        func: Takes a path, the leaf of `tree` there, and what each of `rests` holds there.
+        tree: Gives the structure.
+        rests: Trees of the same structure, as for `tree_map`.
+        is_leaf, none_is_leaf, namespace: Say what a leaf is, as for `tree_flatten`.
+
+    Returns:
+        The new tree.
+
+    Raises:
+        TreeMismatch: One of `rests` has another structure.
+        InvalidInput: A node was registered without a `flatten_with_keys_fn`.
 
     >>> tree_map_with_path(lambda path, _: keystr(path), {"a": [5]})
     {'a': ["['a'][0]"]}

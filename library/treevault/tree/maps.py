@@ -116,10 +116,19 @@ def tree_map_(
     none_is_leaf: bool = True,
     namespace: str = "",
 ) -> PyTree:
-    """Call `func` on each leaf for its effects alone. The arguments are those of `tree_map`.
+    """Call `func` on each leaf for its effects alone.
+
+    Args:
+        func: Takes a leaf of `tree`, and what each of `rests` holds at that leaf's path.
+        tree: Any tree.
+        rests: Trees of the same structure, as for `tree_map`.
+        is_leaf, none_is_leaf, namespace: Say what a leaf is, as for `tree_flatten`.
 
     Returns:
         `tree` itself.
+
+    Raises:
+        TreeMismatch: One of `rests` has another structure.
 
     >>> tree_map_(print, [1])
     1
@@ -135,6 +144,12 @@ def map_only(type_or_types_or_pred: Classes | Predicate, /) -> Callable[[Functio
 
     Args:
         type_or_types_or_pred: The class or classes of the values to change, or a predicate.
+
+    Returns:
+        The decorator, for a function of one value.
+
+    Raises:
+        TypeError: The argument is neither classes nor a predicate.
 
     >>> map_only(int)(abs)("text")
     'text'
@@ -185,7 +200,13 @@ def tree_map_only_(
     none_is_leaf: bool = True,
     namespace: str = "",
 ) -> PyTree:
-    """Call `func` on some leaves for its effects alone. The arguments are those of `tree_map_only`.
+    """Call `func` on some of the leaves for its effects alone.
+
+    Args:
+        type_or_types_or_pred: The class or classes of the leaves to visit, or a predicate.
+        func: Takes one of those leaves.
+        tree: Any tree.
+        is_leaf, none_is_leaf, namespace: Say what a leaf is, as for `tree_flatten`.
 
     Returns:
         `tree` itself.
@@ -206,7 +227,15 @@ def tree_all(
     none_is_leaf: bool = True,
     namespace: str = "",
 ) -> bool:
-    """Tell whether `pred(leaf)` is true for every leaf. The options are those of `tree_flatten`.
+    """Test whether every leaf meets a condition.
+
+    Args:
+        pred: Takes a leaf.
+        tree: Any tree.
+        is_leaf, none_is_leaf, namespace: Say what a leaf is, as for `tree_flatten`.
+
+    Returns:
+        True if `pred` is true for every leaf, or there are no leaves.
 
     >>> tree_all(bool, {"a": 1, "b": [0]})
     False
@@ -222,7 +251,15 @@ def tree_any(
     none_is_leaf: bool = True,
     namespace: str = "",
 ) -> bool:
-    """Tell whether `pred(leaf)` is true for any leaf. The options are those of `tree_flatten`.
+    """Test whether any leaf meets a condition.
+
+    Args:
+        pred: Takes a leaf.
+        tree: Any tree.
+        is_leaf, none_is_leaf, namespace: Say what a leaf is, as for `tree_flatten`.
+
+    Returns:
+        True if `pred` is true for at least one leaf.
 
     >>> tree_any(bool, {"a": 1, "b": [0]})
     True
@@ -240,7 +277,16 @@ def tree_all_only(
     none_is_leaf: bool = True,
     namespace: str = "",
 ) -> bool:
-    """Tell whether `pred(leaf)` is true for every leaf of these classes, as `tree_all` does.
+    """Test whether every leaf of some classes meets a condition.
+
+    Args:
+        type_or_types: The class or classes of the leaves to test.
+        pred: Takes a leaf.
+        tree: Any tree.
+        is_leaf, none_is_leaf, namespace: Say what a leaf is, as for `tree_flatten`.
+
+    Returns:
+        True if `pred` is true for every such leaf, or there are none.
 
     >>> tree_all_only(int, bool, [1, ""])
     True
@@ -259,7 +305,16 @@ def tree_any_only(
     none_is_leaf: bool = True,
     namespace: str = "",
 ) -> bool:
-    """Tell whether `pred(leaf)` is true for any leaf of these classes, as `tree_any` does.
+    """Test whether any leaf of some classes meets a condition.
+
+    Args:
+        type_or_types: The class or classes of the leaves to test.
+        pred: Takes a leaf.
+        tree: Any tree.
+        is_leaf, none_is_leaf, namespace: Say what a leaf is, as for `tree_flatten`.
+
+    Returns:
+        True if `pred` is true for at least one such leaf.
 
     >>> tree_any_only(int, bool, [0, "a"])
     False

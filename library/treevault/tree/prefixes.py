@@ -25,6 +25,9 @@ def tree_broadcast_prefix(
         full_tree: Gives the structure of the result.
         is_leaf, none_is_leaf, namespace: Say what a leaf is, as for `tree_flatten`.
 
+    Returns:
+        A tree with the structure of `full_tree` and the values of `prefix_tree`.
+
     Raises:
         TreeMismatch: `prefix_tree` is no prefix of `full_tree`.
 
@@ -43,7 +46,18 @@ def broadcast_prefix(
     none_is_leaf: bool = True,
     namespace: str = "",
 ) -> list[Any]:
-    """Return the leaves of `tree_broadcast_prefix`, which takes the same arguments.
+    """List, for each leaf of `full_tree`, the value that `prefix_tree` has above it.
+
+    Args:
+        prefix_tree: The top of `full_tree`, with a value in place of each subtree.
+        full_tree: The whole tree.
+        is_leaf, none_is_leaf, namespace: Say what a leaf is, as for `tree_flatten`.
+
+    Returns:
+        The leaves that `tree_broadcast_prefix` would give.
+
+    Raises:
+        TreeMismatch: `prefix_tree` is no prefix of `full_tree`.
 
     >>> broadcast_prefix([0.1, 1.0], [("w", "b"), "w"])
     [0.1, 0.1, 1.0]

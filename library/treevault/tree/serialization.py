@@ -47,6 +47,9 @@ def treespec_dumps(treespec: TreeSpec, protocol: int | None = None) -> str:
         treespec: The structure to write.
         protocol: The version of the text. The only one is 1.
 
+    Returns:
+        The text, for `treespec_loads`.
+
     Raises:
         Unsupported: A key or a context could not be read back, such as one with a function.
 
@@ -77,6 +80,9 @@ def treespec_loads(serialized: str, *, none_is_leaf: bool = True, namespace: str
     Args:
         serialized: What `treespec_dumps`, torch or a manifest wrote.
         none_is_leaf, namespace: The options with which the tree was flattened.
+
+    Returns:
+        The treespec.
 
     Raises:
         UnknownType: The text names a class that is not registered.
@@ -109,6 +115,12 @@ def treespec_loads(serialized: str, *, none_is_leaf: bool = True, namespace: str
 
 def treespec_pprint(treespec: TreeSpec) -> str:
     """Print a treespec as its tree, with an asterisk for each leaf.
+
+    Args:
+        treespec: The structure to print.
+
+    Returns:
+        The text.
 
     >>> treespec_pprint(TreeSpec(dict, ["w"], [treespec_leaf()]))
     "{'w': *}"

@@ -44,6 +44,7 @@ class TreeSpec:
 
     @property
     def context(self) -> Any:
+        """What the root keeps beside its children, such as a dict's keys."""
         return levels.context_of(self._spec)
 
     @property
@@ -68,9 +69,19 @@ class TreeSpec:
         return namespace_of(self._spec)
 
     def is_leaf(self) -> bool:
+        """Return True if the whole tree is one leaf.
+
+        >>> treespec_leaf().is_leaf(), treespec_tuple().is_leaf()
+        (True, False)
+        """
         return self._spec.is_leaf()
 
     def children(self) -> list["TreeSpec"]:
+        """Return the treespec of each child of the root.
+
+        >>> treevault.tree.tree_structure([1, 2]).children()
+        [*, *]
+        """
         return list(map(wrap, self._spec.children()))
 
     @property
@@ -78,30 +89,91 @@ class TreeSpec:
         return self.children()
 
     def child(self, index: int) -> "TreeSpec":
+        """Return the treespec of one child of the root.
+
+        Args:
+            index: The child's position.
+
+        Raises:
+            IndexError: The root has no such child.
+
+        >>> treevault.tree.tree_structure({"a": [1], "b": 2}).child(0)
+        TreeSpec(list, None, [*])
+        """
         return wrap(self._spec.child(index))
 
     def entries(self) -> list[Any]:
-        """List the index, key or attribute name of each child."""
+        """Return the index, key or attribute name of each child of the root.
+
+        >>> treevault.tree.tree_structure({"a": [1], "b": 2}).entries()
+        ['a', 'b']
+        """
         entries = self._spec.entries()
         return list(map(bare, entries)) if self._spec.kind == optree.PyTreeKind.CUSTOM else entries
 
     def entry(self, index: int) -> Any:
+        """Return the index, key or attribute name of one child of the root.
+
+        Args:
+            index: The child's position.
+
+        Raises:
+            IndexError: The root has no such child.
+
+        >>> treevault.tree.tree_structure({"a": [1], "b": 2}).entry(1)
+        'b'
+        """
         entry = self._spec.entry(index)
         return bare(entry) if self._spec.kind == optree.PyTreeKind.CUSTOM else entry
 
     def paths(self) -> list[tuple[Any, ...]]:
-        """List, for each leaf, the entries that lead to it."""
+        """Return, for each leaf, the entries that lead to it.
+
+        >>> treevault.tree.tree_structure({"a": [1], "b": 2}).paths()
+        [('a', 0), ('b',)]
+        """
         return [accessor.path for accessor in self.accessors()]
 
     def accessors(self) -> list[optree.PyTreeAccessor]:
-        """List, for each leaf, a function that gets it from a tree."""
+        """Return, for each leaf, a function that gets that leaf from a tree.
+
+        >>> treevault.tree.tree_structure([0, 0]).accessors()[1](["x", "y"])
+        'y'
+        """
         return [optree.PyTreeAccessor(map(_typed, path)) for path in self._spec.accessors()]
 
     def flatten_up_to(self, tree: Any) -> list[Any]:
-        """List the subtrees of `tree` at the places of this treespec's leaves."""
+        """Take a tree apart only as deep as this treespec goes.
+
+        Args:
+            tree: A tree whose top has this structure.
+
+        Returns:
+            The subtrees of `tree` at the places of this treespec's leaves.
+
+        Raises:
+            TreeMismatch: The top of `tree` has another structure.
+
+        >>> treevault.tree.tree_structure([0, 0]).flatten_up_to([1, (2, 3)])
+        [1, (2, 3)]
+        """
         return flatten_up_to(self._spec, tree)
 
     def unflatten(self, leaves: Iterable[Any]) -> Any:
+        """Build a tree of this structure.
+
+        Args:
+            leaves: The leaves, in the order of `tree_flatten`.
+
+        Returns:
+            The new tree.
+
+        Raises:
+            TreeMismatch: The treespec has another number of leaves.
+
+        >>> treevault.tree.tree_structure({"a": [1], "b": 2}).unflatten("xy")
+        {'a': ['x'], 'b': 'y'}
+        """
         if not isinstance(leaves, list | tuple):
             leaves = list(leaves)
         if len(leaves) != self._spec.num_leaves:
@@ -148,6 +220,12 @@ class LeafSpec(TreeSpec, metaclass=_AnyLeaf):
 def treespec_leaf(*, none_is_leaf: bool = True) -> TreeSpec:
     """Make the treespec of a single leaf.
 
+    Args:
+        none_is_leaf: As for `tree_flatten`.
+
+    Returns:
+        The treespec.
+
     >>> treespec_leaf().num_leaves
     1
     """
@@ -156,6 +234,12 @@ def treespec_leaf(*, none_is_leaf: bool = True) -> TreeSpec:
 
 def treespec_tuple(iterable: Iterable[TreeSpec] = (), /) -> TreeSpec:
     """Make the treespec of a tuple from the treespecs of its items.
+
+    Args:
+        iterable: The treespec of each item.
+
+    Returns:
+        The treespec.
 
     >>> treespec_tuple([treespec_leaf()]).unflatten([5])
     (5,)
@@ -167,6 +251,12 @@ def treespec_dict(
     mapping: Mapping[Any, TreeSpec] | Iterable[tuple[Any, TreeSpec]] = (), /, **kwargs: TreeSpec
 ) -> TreeSpec:
     """Make the treespec of a dict from the treespecs of its values. It is called as `dict` is.
+
+    Args:
+        mapping, kwargs: The treespec of each value, by key.
+
+    Returns:
+        The treespec.
 
     >>> treespec_dict(w=treespec_leaf()).unflatten([5])
     {'w': 5}

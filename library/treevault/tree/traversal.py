@@ -38,6 +38,13 @@ def tree_flatten(
 def tree_unflatten(leaves: Iterable[Any], treespec: TreeSpec) -> PyTree:
     """Build a tree from its leaves and its treespec. As in torch, they may come in either order.
 
+    Args:
+        leaves: The leaves, in the order of `tree_flatten`.
+        treespec: The structure to put them in.
+
+    Returns:
+        The new tree.
+
     Raises:
         TreeMismatch: The treespec has another number of leaves.
 
@@ -52,7 +59,14 @@ def tree_unflatten(leaves: Iterable[Any], treespec: TreeSpec) -> PyTree:
 def tree_iter(
     tree: PyTree, is_leaf: IsLeaf = None, *, none_is_leaf: bool = True, namespace: str = ""
 ) -> Iterator[Any]:
-    """Yield the leaves one by one, without listing them. The options are `tree_flatten`'s.
+    """Go through the leaves one by one, without listing them.
+
+    Args:
+        tree: Any tree.
+        is_leaf, none_is_leaf, namespace: Say what a leaf is, as for `tree_flatten`.
+
+    Returns:
+        An iterator over the leaves, in the order of `tree_flatten`.
 
     >>> next(tree_iter({"a": [1, 2]}))
     1
@@ -63,7 +77,14 @@ def tree_iter(
 def tree_leaves(
     tree: PyTree, is_leaf: IsLeaf = None, *, none_is_leaf: bool = True, namespace: str = ""
 ) -> list[Any]:
-    """List the leaves. The options are those of `tree_flatten`.
+    """List a tree's leaves.
+
+    Args:
+        tree: Any tree.
+        is_leaf, none_is_leaf, namespace: Say what a leaf is, as for `tree_flatten`.
+
+    Returns:
+        The leaves, depth first and in insertion order.
 
     >>> tree_leaves({"a": [1, None]}, none_is_leaf=False)
     [1]
@@ -74,7 +95,14 @@ def tree_leaves(
 def tree_structure(
     tree: PyTree, is_leaf: IsLeaf = None, *, none_is_leaf: bool = True, namespace: str = ""
 ) -> TreeSpec:
-    """Return the treespec. The options are those of `tree_flatten`.
+    """Describe a tree without its leaves.
+
+    Args:
+        tree: Any tree.
+        is_leaf, none_is_leaf, namespace: Say what a leaf is, as for `tree_flatten`.
+
+    Returns:
+        The treespec.
 
     >>> tree_structure({"a": [1, 2]}).num_leaves
     2
@@ -85,7 +113,14 @@ def tree_structure(
 def tree_is_leaf(
     tree: PyTree, is_leaf: IsLeaf = None, *, none_is_leaf: bool = True, namespace: str = ""
 ) -> bool:
-    """Tell whether a value is a leaf, and not a node. The options are those of `tree_flatten`.
+    """Tell a leaf from a node.
+
+    Args:
+        tree: Any value.
+        is_leaf, none_is_leaf, namespace: Say what a leaf is, as for `tree_flatten`.
+
+    Returns:
+        True for a leaf. An empty container is a node.
 
     >>> tree_is_leaf("text"), tree_is_leaf([])
     (True, False)
@@ -94,7 +129,13 @@ def tree_is_leaf(
 
 
 def arg_tree_leaves(*args: PyTree, **kwargs: PyTree) -> list[Any]:
-    """Return the leaves of a call's arguments.
+    """List the leaves of a call's arguments.
+
+    Args:
+        args, kwargs: Any trees.
+
+    Returns:
+        The leaves of `args`, and then those of `kwargs`.
 
     >>> arg_tree_leaves(1, [2], scale={"by": 3})
     [1, 2, 3]

@@ -23,6 +23,9 @@ def zeros_like(tree: PyTree, symbolic: bool = False, *, namespace: str = "") -> 
         symbolic: Give a `Zero` for each array, which takes no memory.
         namespace: As for `tree_flatten`.
 
+    Returns:
+        A new tree of the same structure.
+
     >>> import numpy as np
     >>> zeros_like({"w": np.ones(3), "step": 7, "name": "adam"}, symbolic=True)
     {'w': Zero(shape=(3,), dtype='float64'), 'step': 0, 'name': 'adam'}
@@ -49,6 +52,9 @@ def instantiate_zeros(tree: PyTree, framework: str = "numpy", *, namespace: str 
         framework: Whose arrays to make: "numpy", "torch" or "jax".
         namespace: As for `tree_flatten`.
 
+    Returns:
+        A new tree, with the other leaves as they were.
+
     Raises:
         Unsupported: The framework lacks a Zero's dtype.
 
@@ -72,6 +78,9 @@ def tree_add(tree: PyTree, *rests: PyTree, namespace: str = "") -> PyTree:
     Args:
         tree, rests: Trees of one structure, whose leaves are arrays, Zeros, numbers or None.
         namespace: As for `tree_flatten`.
+
+    Returns:
+        The tree of sums.
 
     Raises:
         TreeMismatch: Two leaves differ in shape or dtype, or the structures differ.

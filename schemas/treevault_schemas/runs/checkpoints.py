@@ -57,15 +57,17 @@ class Checkpoint:
 
     @property
     def ref(self) -> str:
+        """The run and the step, such as "gpt2@400"."""
         return f"{self.run}@{self.step}"
 
     @property
     def pinned(self) -> str:
-        """The ref with the id of this save, which no later save at the same step answers to."""
+        """The ref with this save's id added, so that it never names a later save at that step."""
         return f"{self.ref}@{self.id[:SAVE_DIGITS]}"
 
     @property
     def parent(self) -> str | None:
+        """The first of `parents`, or None."""
         return self.parents[0] if self.parents else None
 
 

@@ -1,1 +1,4 @@
-"""What charts and tables show, worked out from values alone. `charts.py` has the geometry."""
+"""What charts and tables show, worked out from values alone, with no request and no markup.
+
+Start with `charts.py`, which has the geometry. `sweeps.py` chooses the columns of a sweep.
+"""

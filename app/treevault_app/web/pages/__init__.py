@@ -1,1 +1,4 @@
-"""The routes, one file for each page. Start with `runs.py`, the list of runs."""
+"""The routes of the web pages, one file for each page.
+
+Start with `runs.py`, the list of runs. `actions.py` has the forms, such as tag and fork.
+"""

@@ -1,4 +1,8 @@
-"""The adapter for JAX. Start with `arrays.py`; `pytree.py` has the classes registered as nodes."""
+"""The adapter for JAX: its arrays, keys and shardings, and its registered nodes.
+
+Start with `arrays.py`. `pytree.py` has the classes that are registered as nodes, and `group.py` the
+processes of a job.
+"""
 
 import jax
 import jax.numpy as jnp

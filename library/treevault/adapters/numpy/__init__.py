@@ -1,4 +1,7 @@
-"""The adapter for NumPy. Start with `arrays.py`."""
+"""The adapter for NumPy: its arrays, scalars and random generators.
+
+Start with `arrays.py`. `special_arrays.py` has dtypes, masked arrays and strings.
+"""
 
 from typing import Any
 

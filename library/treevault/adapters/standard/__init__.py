@@ -1,4 +1,7 @@
-"""The adapter for the standard library, with Zero and PartitionSpec. Start with `containers.py`."""
+"""The adapter for the standard library, and for treevault's own Zero and PartitionSpec.
+
+Start with `containers.py`. `plain_values.py` has the values without children, such as dates.
+"""
 
 import random
 

@@ -8,7 +8,7 @@ from treevault.transfer.progress import progress
 from treevault.transfer.reader import Reader
 from treevault.transfer.write_parts import keep_parts
 from treevault.transfer.writer import Writer
-from treevault_schemas.chunks.chunk import Chunk, scratch
+from treevault_schemas.chunks.chunk import SMALL_LEAF, Chunk, scratch
 from treevault_schemas.chunks.slots import chunks_by_slot
 from treevault_schemas.limits import UNLIMITED, MiB
 from treevault_schemas.manifest.content import Content
@@ -38,6 +38,9 @@ def resend(
         for chunk in array.chunks()
     }
     with Writer(store, run=commit.run, compress=compress, limits=UNLIMITED) as writer:
+        # A small checkpoint goes with its commit, in one request, as a small save does.
+        is_small = not content.parts and sum(item.size for item in wanted.values()) < SMALL_LEAF
+        sent = _send(reader, writer, wanted) if is_small else []
         asked = [(hash, item.size, item.slot) for hash, item in wanted.items()]
         placed = {
             chunk.hash: chunk
@@ -45,7 +48,7 @@ def resend(
             for chunk in filter(None, writer.look_up(asked[at : at + _BATCH_CHUNKS]))
         }
         lacking = {hash: item for hash, item in wanted.items() if hash not in placed}
-        sent = _send(reader, writer, lacking)
+        sent += _send(reader, writer, lacking) if lacking else []
         for spare in spares if lacking else ():
             sent += _send(spare, writer, lacking)
             if not lacking:
@@ -54,6 +57,7 @@ def resend(
             raise reader.damage(
                 [a for a in content.stored if any(chunk.hash in lacking for chunk in a.chunks())]
             )
+        writer.keep_for_commit()
         writer.flush()
         placed |= {chunk.hash: chunk for array in sent for chunk in array.chunks()}
         return writer.commit(commit, _with_chunks(writer, content, placed))

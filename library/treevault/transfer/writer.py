@@ -97,6 +97,7 @@ class Writer:
         self._sharded: list[tuple[Array, Sharded, list[tuple[Shape, Array]]]] = []
         self._origins: dict[tuple[int, str], tuple[bool, str | None]] = {}
         """For each lazy tree's checkpoint: whether it is in this store, and its ref as a parent."""
+        self._inline: list[Piece] = []
         self._begun = False
         self._exits = ExitStack()
 
@@ -204,20 +205,23 @@ class Writer:
         self.drain()
         self._share.flush()
 
+    def keep_for_commit(self) -> None:
+        """If all that was taken is small, send it with the commit. Take nothing after this."""
+        is_small = not self._large.pieces and 0 < self._small.nbytes <= SMALL_LEAF
+        if is_small and not self._begun:  # Asking what is stored would cost more than sending.
+            self._inline = self._small.pieces
+            self._place(self._small, _unplaced(self._inline))
+            self._small = _Batch()
+
     def commit(self, commit: Commit, content: Content) -> Checkpoint:
         assert self._upload
         if not commit.parents:
             parents = dict.fromkeys(ref for here, ref in self._origins.values() if here and ref)
             commit = replace(commit, parents=tuple(parents)[:MAX_PARENTS])
-        inline: list[Piece] = []
-        if not self._begun and not self._large.pieces and self._small.nbytes <= SMALL_LEAF:
-            # Asking what is stored would cost more than sending.
-            inline = self._small.pieces
-            self._place(self._small, _unplaced(inline))
-            self._small = _Batch()
+        self.keep_for_commit()
         self.drain()
         self._begun = True
-        checkpoint = self._upload.commit(commit, content, inline)
+        checkpoint = self._upload.commit(commit, content, self._inline)
         self._begun = False
         for warning in checkpoint.warnings:
             warnings.warn(warning, stacklevel=4)

@@ -7,6 +7,7 @@ from treevault.transfer.mirror import Mirror
 from treevault.transfer.repair import repair
 from treevault.vault.handle import Handle
 from treevault.vault.runs import digest
+from treevault_schemas.errors import InvalidInput
 from treevault_schemas.runs.checkpoints import Checkpoint
 from treevault_schemas.runs.reports import Collected, Verified
 from treevault_schemas.runs.trash import Deletion
@@ -83,6 +84,8 @@ class Maintenance(Handle):
         """
         from treevault.projects.whole_service import copy_service
 
+        if not isinstance(destination, Handle):
+            raise InvalidInput("the destination is an open vault: pass treevault.open(location)")
         self._background.wait()
         chosen = None if refs is None else self._refs(refs)
 

@@ -33,6 +33,7 @@ _OURS = {
     DEFAULT_DICT: "treevault.defaultdict",
 }
 _THEIRS = {ours: theirs for theirs, ours in _OURS.items()}
+_DICTS_KEPT = 1000
 LEAF_SPEC: dict[str, Json] = {"type": None, "context": None, "children_spec": []}
 
 
@@ -60,6 +61,19 @@ def decode_treespec(
     """
     count = 1
     parents: list[Node] = []
+    checked: dict[tuple[str, int], Sequence[Scalar]] = {}
+
+    def checked_node(data: Json) -> tuple[Node, set[int]]:
+        # A model's layers repeat a few dicts, whose keys are parsed and checked only once.
+        shape = _shape_of_dict(data)
+        if shape and shape in checked:
+            return Node(DICT, [None] * shape[1], list(checked[shape])), set()
+        node, nones = _decode_node(data, types)
+        check_key_lengths(node.keys, limits)
+        check_node(node, types)
+        if shape and node.keys and len(checked) < _DICTS_KEPT:
+            checked[shape] = node.keys
+        return node, nones
 
     def decode(data: Json) -> Tree:
         nonlocal count
@@ -68,12 +82,10 @@ def decode_treespec(
                 return next_leaf()
             if len(parents) >= limits.depth:
                 raise TooLarge(f"the tree nests deeper than {limits.depth} levels")
-            node, nones = _decode_node(data, types)
+            node, nones = checked_node(data)
             count += len(node.children)
             if count > limits.nodes:
                 raise TooLarge(f"the tree has more than {limits.nodes} nodes and leaves")
-            check_key_lengths(node.keys, limits)
-            check_node(node, types)
         except InvalidInput as error:
             raise type(error).at(path_below(parents), str(error)) from None
         specs, size = iter(data["children_spec"]), len(node.children)
@@ -164,6 +176,14 @@ def _torch_keys(keys: Sequence[Scalar]) -> list[Json] | None:
         else:
             return None
     return encoded
+
+
+def _shape_of_dict(data: Json) -> tuple[str, int] | None:
+    """Give the text of a plain dict's keys and its number of children, or None for other nodes."""
+    if type(data) is not dict or len(data) != len(LEAF_SPEC) or data.get("type") != DICT:
+        return None
+    context, specs = data.get("context"), data.get("children_spec")
+    return (context, len(specs)) if type(context) is str and type(specs) is list else None
 
 
 def _decode_node(data: Json, types: Types) -> tuple[Node, set[int]]:

@@ -42,6 +42,8 @@ _CHUNKED, _PART_BYTES = "__msgpack_chunked_array__", GiB
 """flax cuts a larger array into parts of this size, in a dict with this key."""
 _STRUCTURE = b"treevault structure "
 _PLAIN = (type(None), bool, int, float, complex, str, bytes)
+_Part = bytes | Array | Iterator[Buffer]
+"""Bytes of a file, an array that stands for its bytes, or a range of an array that is unread."""
 
 
 def flax_step(file: Path) -> int | None:
@@ -134,7 +136,17 @@ def write_flax(view: View) -> Iterator[Buffer]:
     # Static arrays and nnx's bookkeeping are not in the file, so its structure cannot name them.
     is_whole = len(entries) == sum(form_of(item) is not None for item in descendants(state))
     structure = _STRUCTURE + encode_structure(view, entries) if is_whole else None
-    return gather(_packed(view, state, structure))
+    return gather(_with_contents(view, list(_packed(view, state, structure))))
+
+
+def _with_contents(view: View, parts: list[_Part]) -> Iterator[Buffer]:
+    """Put each array's bytes in its place. Small arrays are read many at a time."""
+    contents = view.contents(part for part in parts if isinstance(part, Array))
+    for part in parts:
+        if isinstance(part, Array):
+            yield from next(contents)
+        else:
+            yield from [part] if isinstance(part, bytes) else part
 
 
 def _fits(item: Tree) -> bool:
@@ -145,7 +157,7 @@ def _fits(item: Tree) -> bool:
     return type(item) in _PLAIN and (type(item) is not int or -(2**63) <= item < 2**64)
 
 
-def _packed(view: View, tree: Tree, structure: bytes | None = None) -> Iterator[Buffer]:
+def _packed(view: View, tree: Tree, structure: bytes | None = None) -> Iterator[_Part]:
     if form := form_of(tree):
         yield from _packed_array(view, tree if type(tree) is Array else view.zeros(form, view.path))
     elif type(tree) is complex:
@@ -164,15 +176,15 @@ def _packed(view: View, tree: Tree, structure: bytes | None = None) -> Iterator[
             yield from _packed(view, child)
 
 
-def _packed_array(view: View, array: Array) -> Iterator[Buffer]:
+def _packed_array(view: View, array: Array) -> Iterator[_Part]:
     form, size = array.form, array.form.nbytes
 
-    def ext(shape: tuple[int, ...], start: int, stop: int) -> Iterator[Buffer]:
+    def ext(shape: tuple[int, ...], start: int, stop: int) -> Iterator[_Part]:
         head = b"\x93" + msgpack.packb(shape) + msgpack.packb(form.dtype)
         head += b"\xc6" + (stop - start).to_bytes(4)
         code = _SCALAR if form.scalar else _ARRAY
         yield b"\xc9" + (len(head) + stop - start).to_bytes(4) + bytes([code]) + head
-        yield from view.between(array, start, stop) if size else ()
+        yield array if stop - start == size else view.between(array, start, stop)
 
     if size <= _PART_BYTES:
         yield from ext(form.shape, 0, size)

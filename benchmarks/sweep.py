@@ -55,7 +55,7 @@ ROUTES = {
         /v1/diff?a=run@0&b=run@1 /v1/history /v1/events/next?after=0 /v1/trash /v1/summary /v1/types
         /v1/project /v1/projects /healthz /metrics /runs /runs/run /runs/run/1
         /compare?a=run@0&b=run@2 /history /trash /nonfinite?run=run
-        """.split(),  # noqa: SIM905
+        """.split(),
         ("GET", None),
     ),
     f"{_RUN}/tags/h": ("PUT", {"at": 1}),

@@ -24,11 +24,11 @@ from treevault.saving.capture import content_of
 from treevault.saving.collective import Rank
 from treevault.saving.merge import Report as RankReport
 from treevault.saving.prepare import Prepared
-from treevault.transfer.cycle_collector import collector_paused
 from treevault.transfer.plan import Target, steps
 from treevault.transfer.sources import Source
 from treevault.transfer.writer import Writer
 from treevault_schemas.chunks.chunk import CHUNK_SIZE, Chunk, chunk_hash, encode_sized
+from treevault_schemas.cycle_collector import collector_paused
 from treevault_schemas.limits import TiB
 from treevault_schemas.manifest.content import dumps, encode_content
 from treevault_schemas.manifest.parts import encode_part

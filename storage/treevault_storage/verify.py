@@ -11,6 +11,7 @@ from functools import partial
 from itertools import chain
 
 from treevault_schemas.chunks.chunk import Chunk
+from treevault_schemas.cycle_collector import collector_paused
 from treevault_schemas.errors import Damaged, Forbidden, NotFound, StorageFull, Unreadable
 from treevault_schemas.runs.refs import Ref
 from treevault_schemas.runs.reports import Damage, Verified
@@ -112,6 +113,7 @@ class _Check:
             with suppress(Forbidden, StorageFull):  # Then they are hashed again next time.
                 log.change(partial(_record, results=results))
 
+    @collector_paused()
     def fault(self, manifest: Stored) -> Fault | None:
         """Find the manifest's damage. In the cause, a NUL stands for the checkpoint's ref."""
         try:

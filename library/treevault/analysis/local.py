@@ -12,6 +12,7 @@ from treevault.analysis.results import Change, Diff, Layer, LeafStats, Nonfinite
 from treevault.analysis.statistics import leaf_stats
 from treevault.transfer.reader import Reader
 from treevault.transfer.writer import Writer
+from treevault_schemas.cycle_collector import collector_paused
 from treevault_schemas.errors import TooLarge
 from treevault_schemas.runs.checkpoints import Checkpoint, Commit
 from treevault_schemas.runs.refs import Ref
@@ -28,6 +29,7 @@ class LocalAnalyses:
 
     store: Store
 
+    @collector_paused()
     def diff(
         self, a: Ref, b: Ref, path: str = "", layers: bool = False, path_b: str | None = None
     ) -> Diff:
@@ -42,6 +44,7 @@ class LocalAnalyses:
             place, second = locate(after.content.tree, path if path_b is None else path_b)
             return measure_layers(before, select(before.content.tree, path), second, place, changes)
 
+    @collector_paused()
     def stats(self, ref: Ref, path: str = "") -> list[LeafStats]:
         with Reader(self.store, ref) as reader:
             place, tree = locate(reader.content.tree, path)

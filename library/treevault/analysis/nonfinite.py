@@ -21,6 +21,7 @@ from treevault.analysis.statistics import leaf_stats, scalar_figures, survey
 from treevault.transfer.progress import progress
 from treevault.transfer.reader import Reader
 from treevault_schemas.chunks.chunk import hash_of
+from treevault_schemas.cycle_collector import collector_paused
 from treevault_schemas.errors import InvalidInput, NotFound, Unsupported
 from treevault_schemas.runs.checkpoints import Checkpoint
 from treevault_schemas.runs.refs import Ref
@@ -101,7 +102,7 @@ def _first_leaves(
         for number in needed:
             ref = Ref(checkpoints[number].run, checkpoints[number].step)
             # Retention may have removed the checkpoint since it was listed.
-            with suppress(NotFound), Reader(store, ref) as reader:
+            with collector_paused(), suppress(NotFound), Reader(store, ref) as reader:
                 found = _nonfinite_leaves(reader, path, seen)
                 found += [] if path else _nonfinite_in_files(reader, in_files)
                 if excused is None:

@@ -15,9 +15,9 @@ from treevault.loading.load import load_from, load_subtrees, subtree, template_o
 from treevault.loading.options import Options
 from treevault.loading.watch import Newest
 from treevault.objects.job import within
-from treevault.transfer.cycle_collector import collector_paused
 from treevault.transfer.held import HeldChunks
 from treevault.transfer.reader import Reader
+from treevault_schemas.cycle_collector import collector_paused
 from treevault_schemas.errors import Conflict, InvalidInput, NotFound
 from treevault_schemas.runs.checkpoints import Checkpoint
 from treevault_schemas.tree.arrays import Array

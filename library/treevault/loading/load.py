@@ -13,9 +13,9 @@ from treevault.loading.rebuild import Plan, Rebuilder
 from treevault.loading.rename import renamed
 from treevault.loading.transform import Transformer, TransformFailed
 from treevault.objects.companions import together
-from treevault.transfer.cycle_collector import collector_paused
 from treevault.transfer.progress import progress
 from treevault.transfer.reader import Reader
+from treevault_schemas.cycle_collector import collector_paused
 from treevault_schemas.errors import InvalidInput, PathNotFound, TreeMismatch, TreevaultError
 from treevault_schemas.runs.refs import Ref
 from treevault_schemas.store import Store

@@ -9,10 +9,10 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from treevault.objects.codecs import Destination
-from treevault.transfer.cycle_collector import collector_paused
 from treevault.transfer.plan import Target
 from treevault.transfer.reader import Reader
 from treevault_schemas.chunks.chunk import SMALL_LEAF
+from treevault_schemas.cycle_collector import collector_paused
 from treevault_schemas.errors import TreevaultError
 from treevault_schemas.limits import MiB
 from treevault_schemas.tree.arrays import Array

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from treevault.saving.pending_save import Pending
 from treevault.saving.prepare import Prepared
 from treevault.saving.snapshot import Snapshots
-from treevault.transfer.cycle_collector import collector_paused
 from treevault.transfer.threads import workers
+from treevault_schemas.cycle_collector import collector_paused
 from treevault_schemas.runs.checkpoints import Checkpoint, Commit
 
 

@@ -14,6 +14,7 @@ from treevault.transfer.past import Past
 from treevault.transfer.reader import Reader
 from treevault.transfer.resend import resend
 from treevault.transfer.writer import Writer
+from treevault_schemas.cycle_collector import collector_paused
 from treevault_schemas.errors import (
     Conflict,
     Damaged,
@@ -121,6 +122,7 @@ class Copy:
                     self.bring(latest, self._find(ref_of(latest)))
         return found
 
+    @collector_paused()
     def bring(self, original: Checkpoint, present: Checkpoint | None) -> None:
         """Copy one checkpoint. `present` is what the destination has at its step."""
         original = self.as_archived(original, present) if present else original

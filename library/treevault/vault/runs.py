@@ -6,8 +6,8 @@ from types import EllipsisType
 from typing import Any, cast
 
 from treevault.saving.labels import commit_for, label_changes
-from treevault.transfer.cycle_collector import collector_paused
 from treevault.vault.handle import Handle
+from treevault_schemas.cycle_collector import collector_paused
 from treevault_schemas.errors import InvalidInput
 from treevault_schemas.runs.checkpoints import Checkpoint
 from treevault_schemas.runs.events import Event

@@ -8,9 +8,9 @@ from typing import Any
 from treevault.saving.labels import commit_or_refusal
 from treevault.saving.prepare import prepare
 from treevault.saving.save import save
-from treevault.transfer.cycle_collector import collector_paused
 from treevault.transfer.files import GivenFiles, add_files, list_files
 from treevault.vault.handle import Handle
+from treevault_schemas.cycle_collector import collector_paused
 from treevault_schemas.runs.checkpoints import Checkpoint
 
 

@@ -1,4 +1,4 @@
-"""Keeping Python's cycle collector out of a save or a load."""
+"""Keeping Python's cycle collector out of the work on one checkpoint."""
 
 import gc
 import threading

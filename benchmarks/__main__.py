@@ -24,6 +24,7 @@ PARTS = {
     **dict.fromkeys(["bucket", "direct", "commits"], "bucket"),
     **dict.fromkeys(["lazy", "wide"], "lazy"),
     "long_runs": "long_runs",
+    "sweep": "sweep",
     "terabyte": "terabyte",
     **dict.fromkeys(["pages", "ls"], "interfaces"),
     **dict.fromkeys(["analyses", "streaming"], "exchange"),

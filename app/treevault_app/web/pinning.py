@@ -33,7 +33,7 @@ def seen(state: object) -> dict[str, str]:
 def check_seen(form: Mapping[str, str], state: object, what: str) -> None:
     """Refuse a form that would overwrite a change made after the form was drawn."""
     if form.get("seen") not in (None, "", seen(state)["seen"]):
-        raise Conflict(f"{what} changed in the meantime")
+        raise Conflict(f"{what} changed in the meantime, so nothing was done")
 
 
 @contextmanager

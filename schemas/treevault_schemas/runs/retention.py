@@ -19,9 +19,9 @@ _BETTER: dict[Mode, re.Pattern[str]] = {
 }
 _NEUTRAL = re.compile(
     r"scale[rd]?|scaling|std|stddev|var|variance|weight|coeff?|factor|lambda|alpha|beta|count|num"
-    r"|len|length|time|runtime|seconds?|threshold|grad|range|spread"
+    r"|len|length|time|runtime|seconds?|threshold|grad|range|spread|neg|negative"
 )
-"""With one of these words, a name is about a loss or a reward without being one."""
+"""With one of these words, a name does not tell: it may only be about a loss, or negate one."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,8 +110,8 @@ def best_mode(metric: str, policies: Iterable[Retention] = ()) -> Mode | None:
 
     >>> best_mode("val_loss"), best_mode("eval/acc"), best_mode("valLoss")
     ('min', 'max', 'min')
-    >>> [best_mode(name) for name in ("lr", "loss_scale", "reward_std", "reward_loss")]
-    [None, None, None, None]
+    >>> [best_mode(name) for name in ("lr", "loss_scale", "reward_std", "reward_loss", "neg_loss")]
+    [None, None, None, None, None]
     >>> best_mode("score", [Retention(metric="score", mode="max")])
     'max'
     """

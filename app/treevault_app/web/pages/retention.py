@@ -64,7 +64,10 @@ def set_retention(request: Request, store: Repo, found: PinnedRun, form: Form) -
         check_seen(form, found.retention, "the run's retention")
         listed = store.set_retention(run, _rules(policy), id=found.id, expect=form["expect"])
     except Conflict:
-        message = "The run has changed since that preview, so nothing was done. Here is a new one."
+        message = (
+            "The run has changed since that preview, so nothing was done. "
+            f"It now keeps {display.rules(found.retention)}. Here is a new preview."
+        )
         next = url(request, "retention", run=run, id=found.id, preview=1, **_rules(policy))
         return result(request, message, next, status=Conflict.status)
     deletion = deletion_of(store, removed := _whole(listed))

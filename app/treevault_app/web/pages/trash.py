@@ -1,6 +1,6 @@
 """The forms that put checkpoints in the trash, the trash's page, and restoring from it."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 from fastapi import APIRouter, Request, Response
@@ -19,7 +19,7 @@ from treevault_schemas.errors import Conflict, InvalidInput
 from treevault_schemas.runs.checkpoints import Checkpoint, as_ref
 from treevault_schemas.runs.refs import LATEST, Ref, parse_checkpoint_ref
 from treevault_schemas.runs.trash import digest_of
-from treevault_schemas.store import every_item
+from treevault_schemas.store import Store, every_item
 
 _ROWS = 20
 _MOST_UNDONE = 1000
@@ -35,18 +35,18 @@ def removal_page(
 ) -> Response:
     """Tell a dialog which checkpoints it would remove, and give it their digest to send back."""
     if only is None:
-        every = every_item(partial(store.checkpoints, found.name, limit=10_000))
-        checkpoints = [checkpoint for checkpoint in every if checkpoint.step > after]
+        checkpoints = _after(store, found.name, after)
     else:
         checkpoints = [store.checkpoint(Ref(found.name, only))]
-    digest = digest_of(checkpoint.id for checkpoint in checkpoints)
-    return render(request, "removal.html", checkpoints=checkpoints, digest=digest)
+    fields = {"expect": digest_of(each.id for each in checkpoints), **seen(_tags(checkpoints))}
+    return render(request, "removal.html", checkpoints=checkpoints, fields=fields)
 
 
 @router.post("/runs/{run}/{at}/rollback")
 @needs("write")
 def rollback(request: Request, store: Repo, checkpoint: PinnedCheckpoint, form: Form) -> Response:
-    removed = store.rollback(as_ref(checkpoint), bool(form["force"]), expect=form["expect"])
+    force = _force(form, lambda: _after(store, checkpoint.run, checkpoint.step))
+    removed = store.rollback(as_ref(checkpoint), force, expect=form["expect"])
     if removed:
         return trashed(request, store, removed, _described(removed))
     next = url(request, "runs", checkpoint.run)
@@ -59,16 +59,17 @@ def delete(request: Request, store: Repo, form: Form) -> Response:
     """`refs` has a pinned ref on each line."""
     if not (refs := list(map(parse_checkpoint_ref, form["refs"].splitlines()))):
         raise InvalidInput("the form names no checkpoint")
-    if form["seen"]:
-        check_seen(form, _tags(map(store.checkpoint, refs)), "the restored checkpoints' tags")
-    removed = store.delete(refs, bool(form["force"]))
+    # Unpinned, so that it is `delete` that refuses a step which has been overwritten.
+    force = _force(form, lambda: (store.checkpoint(ref.unpinned()[0]) for ref in refs))
+    removed = store.delete(refs, force)
     return trashed(request, store, removed, _described(removed))
 
 
 @router.post("/delete")
 @needs("write")
 def delete_run(request: Request, store: Repo, found: PinnedRun, form: Form) -> Response:
-    removed = store.delete_run(found.name, bool(form["force"]), id=found.id, expect=form["expect"])
+    force = _force(form, lambda: _after(store, found.name, -1))
+    removed = store.delete_run(found.name, force, id=found.id, expect=form["expect"])
     what = f"The run {found.name}, with {display.counted(len(removed), 'checkpoint')},"
     return trashed(request, store, removed, what)
 
@@ -92,7 +93,7 @@ def undelete(request: Request, store: Repo, run: str, deletion: int, form: Form)
     ref, name = Ref(run, LATEST if step is None else step), form["name"].strip() or None
     restored = store.undelete(ref, force, deletion=deletion, name=name)
     fields = {"refs": "\n".join(checkpoint.pinned for checkpoint in restored), "force": 1}
-    fields |= seen(_tags(restored))  # The undo's force is not meant for a tag that is set later.
+    fields |= seen(_tags(restored))
     # Deleting them again would not bring back a checkpoint that they have displaced.
     is_simple = not force and found.cause != "overwrite" and len(restored) <= _MOST_UNDONE
     undo = Undo(url(request, "delete-checkpoints"), fields) if is_simple else None
@@ -100,8 +101,20 @@ def undelete(request: Request, store: Repo, run: str, deletion: int, form: Form)
     return result(request, f"{_described(restored)} came back from the trash.", page, undo)
 
 
-def _tags(checkpoints: Iterable[Checkpoint]) -> list[list[str]]:
-    return [sorted(checkpoint.tags) for checkpoint in checkpoints]
+def _after(store: Store, run: str, step: int) -> list[Checkpoint]:
+    every = every_item(partial(store.checkpoints, run, limit=10_000))
+    return [checkpoint for checkpoint in every if checkpoint.step > step]
+
+
+def _force(form: Form, removed: Callable[[], Iterable[Checkpoint]]) -> bool:
+    """Read the box “Force”, which covers only the tags that the form showed."""
+    if form["force"]:
+        check_seen(form, _tags(removed()), "the tags on these checkpoints")
+    return bool(form["force"])
+
+
+def _tags(checkpoints: Iterable[Checkpoint]) -> list[tuple[int, str]]:
+    return sorted((checkpoint.step, tag) for checkpoint in checkpoints for tag in checkpoint.tags)
 
 
 def _described(checkpoints: list[Checkpoint]) -> str:

@@ -59,3 +59,12 @@ def test_a_rule_that_the_form_lacks_outlasts_the_form_and_its_undo(page, served)
     assert served.retention("thinned") == before.changed({"keep_last": 2})
     undo(page)
     assert served.retention("thinned") == before
+
+
+def test_rules_that_were_set_after_the_preview_are_not_replaced(page, served, run):
+    preview(page, run, {"Keep the last": "5"})
+    expect(page.get_by_role("button", name="Apply")).to_be_visible()
+    served.set_retention(run, keep_every=1)
+    page.get_by_role("button", name="Apply").click()
+    expect(page.get_by_role("status")).to_contain_text("It now keeps multiples of 1")
+    assert served.retention(run).keep_every == 1

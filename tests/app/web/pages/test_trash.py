@@ -57,3 +57,21 @@ def test_a_dialog_removes_only_the_checkpoints_that_it_showed(page, served, butt
     dialog.locator(".primary").click()
     expect(page.get_by_role("status")).to_contain_text("went to the trash")
     assert len(steps(served, run)) == left
+
+
+@pytest.mark.parametrize(("button", "at"), [("Roll back…", [0]), ("Delete…", [1]), ("Delete…", [])])
+def test_force_covers_only_the_tags_that_the_dialog_showed(page, served, button, at):
+    run = f"forced {button} {at}"
+    served.save(run, 0)
+    served.save(run, 1, tags=["scratch"])
+    page.goto(address(run, *at))
+    page.get_by_role("button", name=button).click()
+    dialog = page.get_by_role("dialog")
+    dialog.get_by_label("Force").check()
+    served.tag(f"{run}@1", "prod")
+    dialog.locator(".primary").click()
+    expect(dialog.get_by_role("alert")).to_contain_text("tags on these checkpoints changed")
+    assert steps(served, run) == [0, 1]
+    dialog.get_by_label("prod").check()
+    dialog.locator(".primary").click()
+    expect(page.get_by_role("status")).to_contain_text("went to the trash")

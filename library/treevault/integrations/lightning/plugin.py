@@ -44,7 +44,11 @@ class VaultCheckpointIO(CheckpointIO):
         return self._runs.vault
 
     def latest(self) -> str | None:
-        """Return the ref to resume from, for `ckpt_path=`, or None at a job's first start."""
+        """Return the ref to resume from, for `ckpt_path=`, or None at a job's first start.
+
+        >>> VaultCheckpointIO("checkpoints", "mnist").latest() is None
+        True
+        """
         found = self._runs.newest_resumable()
         self._found_nothing = found is None
         return found.ref if found else None
@@ -66,8 +70,16 @@ class VaultCheckpointIO(CheckpointIO):
             map_location: The device to put the model on.
             **arguments: `strict`, and the hyperparameters to replace.
 
+        Returns:
+            An instance of `cls`, with the checkpoint's hyperparameters and weights.
+
         Raises:
             NotFound: The vault has no such checkpoint.
+
+        >>> from lightning.pytorch.demos.boring_classes import BoringModel
+        >>> _ = vault.save("mnist", {"state_dict": BoringModel().state_dict()})
+        >>> VaultCheckpointIO(vault, "mnist").load_model(BoringModel).layer.out_features
+        2
         """
         package = internals.package_of(cls)
         ref = ref.pinned if isinstance(ref, Checkpoint) else ref
@@ -78,7 +90,16 @@ class VaultCheckpointIO(CheckpointIO):
         return built
 
     def restore_pointers(self, dirpath: str | Path) -> None:
-        """Write the pointer files that `dirpath` has lost, so that `ckpt_path="last"` works."""
+        """Write the pointer files that `dirpath` has lost, so that `ckpt_path="last"` works.
+
+        Args:
+            dirpath: The directory of the `ModelCheckpoint`.
+
+        >>> _ = vault.save("mnist", {"state_dict": {}, "lr_schedulers": []})
+        >>> VaultCheckpointIO(vault, "mnist").restore_pointers("out")
+        >>> os.listdir("out")
+        ['last.ckpt']
+        """
         for checkpoint in self._runs.checkpoints():  # Oldest first: Lightning compares their times.
             for tag in checkpoint.tags:
                 path = os.path.join(dirpath, tag.rpartition("~")[0])

@@ -56,6 +56,10 @@ class VaultCallback(TrainerCallback):
         Raises:
             NotFound: `ref` names no checkpoint.
             InvalidInput: The checkpoint is not a Trainer's.
+
+        >>> args = TrainingArguments("out", use_cpu=True)
+        >>> VaultCallback("checkpoints", "gpt2").restore(args) is None
+        True
         """
         output_dir, run = _output_dir(args), self._run
         if ref is None and (adopted := on_first(lambda: run.unstored(output_dir))):

@@ -4,6 +4,7 @@ import threading
 import uuid
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from treevault_schemas.chunks.chunk import Buffer, Chunk, chunk_hash
@@ -18,6 +19,7 @@ from treevault_storage.packs.usage import Pack
 
 PACK_SIZE = 64 * MiB
 """A pack is finished once it has this many bytes."""
+_UNJOINED = MiB
 _OPEN_PACKS = 4
 """Writes to one file take turns, so this many go side by side. Each may end up part-filled."""
 _PACKS_ON_THEIR_WAY = 16
@@ -121,8 +123,10 @@ class _OpenPack:
         self.file.write(data)
 
     def append(self, items: Sequence[Encoded], with_room: WithRoom) -> list[Chunk]:
-        data = items[0].data if len(items) == 1 else b"".join([item.data for item in items])
-        self.write(data, with_room)
+        # Joining holds the GIL, which a training loop needs, so only short chunks are joined.
+        for is_long, run in groupby((item.data for item in items), lambda d: len(d) >= _UNJOINED):
+            for data in run if is_long else [b"".join(run)]:
+                self.write(data, with_room)
         chunks = []
         for hash, size, stored, base, proven in items:
             chunks.append(Chunk(hash, size, self.id, self.size, len(stored), base))

@@ -8,7 +8,7 @@ from treevault_schemas.budget import ACCOUNT, reserve, weigh_json
 from treevault_schemas.chunks.chunk import Chunk, Piece, Span
 from treevault_schemas.chunks.reading import Fetch
 from treevault_schemas.manifest.content import Content
-from treevault_schemas.runs.checkpoints import Checkpoint, Commit
+from treevault_schemas.runs.checkpoints import Checkpoint, Commit, Plan
 from treevault_schemas.runs.events import Event, News
 from treevault_schemas.runs.listing import Page, Run, Search
 from treevault_schemas.runs.refs import Ref
@@ -100,17 +100,17 @@ class Store(Protocol):
         *,
         repeats: bool = False,
         part: int | None = None,
-        size: int = 0,
+        plan: Plan | None = None,
     ) -> Upload:
         """Chunks may be stored as patches on `run`'s latest. Nothing happens before a `put`.
 
         `repeats` says that the next save will be much the same, so that a copy may pay.
-        `part` is this process's rank, if it saves with others. `size` is the most bytes that it
-        will put, if known: a full disk purges the trash only for a save that would then fit.
+        `part` is this process's rank, if it saves with others. Without a `plan`, a full disk
+        purges no trash for this upload's chunks.
         """
 
     def join(
-        self, id: str, run: str, invitation: Json, *, repeats: bool, part: int, size: int = 0
+        self, id: str, run: str, invitation: Json, *, repeats: bool, part: int, plan: Plan | None
     ) -> Share:
         """Take part in another process's upload, which that process keeps alive and ends."""
 

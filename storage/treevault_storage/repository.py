@@ -20,7 +20,7 @@ from treevault_schemas.errors import (
     Unreadable,
 )
 from treevault_schemas.json.dataclasses import decode, encode
-from treevault_schemas.runs.checkpoints import Checkpoint
+from treevault_schemas.runs.checkpoints import Checkpoint, Plan
 from treevault_schemas.runs.events import News
 from treevault_schemas.runs.refs import Ref, check_ref, check_run
 from treevault_schemas.runs.reports import Collected, Verified
@@ -45,7 +45,7 @@ from treevault_storage.runs.calls import RunCalls
 from treevault_storage.runs.change import Change
 from treevault_storage.settings import Settings
 from treevault_storage.upload import LocalUpload, UploadShare
-from treevault_storage.verify import damaged, verify
+from treevault_storage.verify import damaged, lacks_bytes, verify
 
 T = TypeVar("T")
 
@@ -115,18 +115,18 @@ class Repository(RunCalls):
         *,
         repeats: bool = False,
         part: int | None = None,
-        size: int = 0,
+        plan: Plan | None = None,
     ) -> LocalUpload:
         id, run = holds.check_hold(id), run and check_run(run)
-        upload = LocalUpload(self._opened, self._caller, id, run, part, size)
+        upload = LocalUpload(self._opened, self._caller, id, run, part, plan)
         upload.thin = self.after_new_step
         return upload
 
     def join(
-        self, id: str, run: str, invitation: Json, *, repeats: bool, part: int, size: int = 0
+        self, id: str, run: str, invitation: Json, *, repeats: bool, part: int, plan: Plan | None
     ) -> UploadShare:
         id, ranks = holds.check_hold(id), invitation.get("ranks", 1)
-        share = UploadShare(self._opened, self._caller, id, run, part, size, ranks)
+        share = UploadShare(self._opened, self._caller, id, run, part, plan, ranks)
         share.invitation = invitation
         return share
 
@@ -229,6 +229,9 @@ class Repository(RunCalls):
 
     def damaged(self, refs: Sequence[Ref]) -> list[str]:
         return damaged(self._opened, list(map(check_ref, refs)))
+
+    def _lacks_bytes(self, manifest: Stored) -> bool:
+        return lacks_bytes(self._opened, manifest)
 
     def gc(self, *, expect: str | None = None) -> Collected:
         return self._housekeeping.gc(self._caller, expect)

@@ -17,9 +17,12 @@ from typing import TypeVar
 from treevault_schemas.chunks.chunk import CHUNK_SIZE, SMALL_LEAF, Chunk, Piece, hash_of
 from treevault_schemas.chunks.encodings import room_for_patch
 from treevault_schemas.errors import (
+    Conflict,
     Damaged,
+    Forbidden,
     InvalidInput,
     MissingChunks,
+    NotFound,
     TreevaultError,
     Unavailable,
 )
@@ -27,7 +30,7 @@ from treevault_schemas.json.dataclasses import decode, encode
 from treevault_schemas.manifest.content import Content, dumps, manifest_text
 from treevault_schemas.manifest.files import check_file_names
 from treevault_schemas.manifest.parts import Parts
-from treevault_schemas.runs.checkpoints import Checkpoint, Commit
+from treevault_schemas.runs.checkpoints import Checkpoint, Commit, Plan
 from treevault_schemas.runs.refs import Ref
 from treevault_schemas.store import SIGNED_SECONDS
 from treevault_schemas.tree.scalars import Json
@@ -70,12 +73,13 @@ class UploadShare:
         id: str,
         run: str | None,
         part: int | None,
-        size: int = 0,
+        plan: Plan | None = None,
         ranks: int = 1,
     ) -> None:
         self._opened, self._log, self._backend = opened, opened.log, opened.backend
         self._caller, self._id, self._run, self._part = caller, id, run, part
-        self._left, self._ranks = size, ranks
+        self._left, self._planned = plan or (0, None)
+        self._ranks = ranks
         self._beginning, self._counting = threading.Lock(), threading.Lock()
         self._running: int | None = None
         """With a quota: the bytes of all uploads' finished packs, when they were last listed."""
@@ -142,7 +146,16 @@ class UploadShare:
         return self._with_room(lambda: self._opened.keeping(latest, keep))[1]
 
     def _with_room(self, store: Callable[[], T]) -> T:
-        return self._opened.housekeeping.with_room(store, self._caller, lambda: self._left)
+        return self._opened.housekeeping.with_room(store, self._caller, self._worth_room)
+
+    def _worth_room(self) -> int:
+        """Return the bytes yet to be stored, or 0 if the commit would be refused anyway."""
+        if commit := self._planned:
+            try:
+                self._log.read(lambda records: saving.check(Change(records, self._caller), commit))
+            except (Conflict, Forbidden, NotFound):
+                return 0
+        return self._left
 
     def _finished(self, id: str, pack: Pack) -> None:
         self._opened.trust.wrote(id, pack)
@@ -223,7 +236,7 @@ class LocalUpload(UploadShare):
         check_covers(content)
         request = hash_of(dumps([content.digest, encode(commit)]))
         unplaced = [(array, array.data) for array in content.stored] if inline else []
-        self._left = 1 + sum(len(piece.data) for piece in inline)
+        self._left, self._planned = 1 + sum(len(piece.data) for piece in inline), commit
         self.flush()  # So that a large save's manifest has a pack to itself.
         try:
             for _ in range(_ATTEMPTS):

@@ -81,6 +81,14 @@ def damaged(opened: Opened, refs: Sequence[Ref]) -> list[str]:
     return found
 
 
+def lacks_bytes(opened: Opened, manifest: Stored) -> bool:
+    """Like `damaged`, for a checkpoint in the trash, which no ref names."""
+    with ThreadPoolExecutor(_THREADS, "treevault-verify") as pool:
+        check = _Check(opened, pool, full=False)
+        check.check_packs(sorted(manifest.all_uses()))
+        return bool(check.unsound and check.fault(manifest))
+
+
 class _Check:
     """Reads each sound pack once, however many checkpoints share it."""
 

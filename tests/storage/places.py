@@ -15,7 +15,7 @@ from treevault_schemas.chunks.reading import read_chunks
 from treevault_schemas.chunks.slots import Slots
 from treevault_schemas.errors import Damaged
 from treevault_schemas.manifest.content import Content
-from treevault_schemas.runs.checkpoints import Commit
+from treevault_schemas.runs.checkpoints import Commit, Plan
 from treevault_schemas.runs.refs import parse_ref
 from treevault_schemas.tree.arrays import Array, Form
 from treevault_schemas.tree.nodes import DICT, Node
@@ -117,7 +117,7 @@ def hashes_of(*trees):
 def send(repository, upload, tree, run=None, width=0):
     """Store the tree's bytes durably. Returns the content to commit."""
     content, pieces = cut(tree, width)
-    opened = repository.upload(upload, run, size=content.nbytes)
+    opened = repository.upload(upload, run, plan=Plan(content.nbytes, Commit(run or "r")))
     with closing(opened):
         content.place_inline(opened.put(pieces))
         opened.flush()

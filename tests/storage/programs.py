@@ -7,6 +7,7 @@ import shutil
 import sys
 import threading
 from contextlib import suppress
+from pathlib import Path
 
 import treevault
 from tests.storage.places import LONG, delete, large, load, save, steps
@@ -166,6 +167,30 @@ def trash_makes_room(location):
         del lazy
         vault.save("new", large(10, 2_500_000))
         assert [d.checkpoints[0].step for d in vault.trash()] == [2, 3, 0]
+
+
+def refused_saves_purge_nothing(location):
+    from tests.servers import Server
+
+    with treevault.open(location) as vault:
+        for step in range(4):
+            vault.save("old", large(step, 1_500_000))
+        vault.save("run", 0, step=7, tags=["prod"]), vault.delete_run("old")
+    with Server(Path(location)) as server:
+        for place in (location, server.url):
+            with treevault.open(place) as vault:
+                for refused in (
+                    {"step": 7},
+                    {"step": 7, "overwrite": True},
+                    {"parent": "nothing@1"},
+                    {"files": {"large": os.urandom(9_000_000)}},
+                ):
+                    with suppress(StorageFull, treevault.Conflict, treevault.NotFound):
+                        vault.save("run", large(9, 3_000_000), **refused)
+                    assert len(vault.trash()) == 1 and vault.load("run") == 0, (place, refused)
+        with treevault.open(server.url) as vault:
+            vault.save("run", large(9, 3_000_000), step=7, overwrite=True, force=True)
+            assert [deletion.cause for deletion in vault.trash()] == ["overwrite"]
 
 
 def many_threads_need_the_trash(location):

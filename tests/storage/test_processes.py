@@ -82,6 +82,10 @@ def test_a_full_disk_purges_the_oldest_deletions_and_only_for_a_save_that_then_f
     with_mount("-t tmpfs -o size=8m small", tmp_path, "trash_makes_room")
 
 
+def test_a_save_that_will_be_refused_purges_nothing_on_a_full_disk(tmp_path):
+    with_mount("-t tmpfs -o size=8m small", tmp_path, "refused_saves_purge_nothing")
+
+
 def test_a_save_that_purges_from_many_threads_succeeds(tmp_path):
     with_mount("-t tmpfs -o size=64m small", tmp_path, "many_threads_need_the_trash")
 

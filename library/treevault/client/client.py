@@ -17,7 +17,7 @@ from treevault_schemas.chunks.chunk import SMALL_LEAF, Chunk, Span
 from treevault_schemas.json.dataclasses import decode, encode
 from treevault_schemas.limits import UNLIMITED
 from treevault_schemas.manifest.content import decode_content, dumps
-from treevault_schemas.runs.checkpoints import Checkpoint
+from treevault_schemas.runs.checkpoints import Checkpoint, Plan
 from treevault_schemas.runs.events import Event, News
 from treevault_schemas.runs.listing import Page, Run, Search
 from treevault_schemas.runs.refs import Ref, check_ref, check_run, check_tag
@@ -62,15 +62,15 @@ class Client:
         *,
         repeats: bool = False,
         part: int | None = None,
-        size: int = 0,
+        plan: Plan | None = None,
     ) -> RemoteUpload:
         copies = self._copies.for_save(run) if repeats and run else None
-        return RemoteUpload(self._session, self._direct, id, run, part, copies, size)
+        return RemoteUpload(self._session, self._direct, id, run, part, copies, plan)
 
     def join(
-        self, id: str, run: str, invitation: Json, *, repeats: bool, part: int, size: int = 0
+        self, id: str, run: str, invitation: Json, *, repeats: bool, part: int, plan: Plan | None
     ) -> RemoteUpload:
-        return self.upload(id, run, repeats=repeats, part=part, size=size)
+        return self.upload(id, run, repeats=repeats, part=part, plan=plan)
 
     def create(self) -> str:
         return self.summary().id  # A server makes its repositories itself.

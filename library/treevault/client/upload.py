@@ -20,7 +20,7 @@ from treevault_schemas.chunks.duplicates import Duplicates
 from treevault_schemas.json.dataclasses import decode, encode
 from treevault_schemas.limits import MiB
 from treevault_schemas.manifest.content import Content, dumps, manifest_text
-from treevault_schemas.runs.checkpoints import Checkpoint, Commit
+from treevault_schemas.runs.checkpoints import Checkpoint, Commit, Plan
 from treevault_schemas.tree.scalars import Json
 
 _FRAMES = {"Content-Type": wire.FRAMES, "Accept-Encoding": "zstd"}
@@ -40,12 +40,12 @@ class RemoteUpload:
         run: str | None,
         part: int | None,
         copies: Copies | None,
-        size: int,
+        plan: Plan | None,
     ) -> None:
         self._session, self._copies = session, copies
         self._path = f"/v1/uploads/{id}"
         self._query = {"run": run, "part": part if run else None}
-        self._left = size
+        self._left, self._target = (plan.size, _target(plan.commit)) if plan else (0, {})
         self._duplicates, self._direct = Duplicates(), direct
 
     def look_up(
@@ -129,10 +129,17 @@ class RemoteUpload:
         return piece._replace(data=patch, hash=chunk_hash(patch), patches=made)
 
     def _post(self, route: str, body: list[Buffer]) -> Json:
-        given = self._query | {"left": self._left or None} if route == "chunks" else self._query
-        query = urlencode({name: value for name, value in given.items() if value is not None})
+        plan = {"left": self._left or None, **self._target} if route == "chunks" else {}
+        given = {name: value for name, value in (self._query | plan).items() if value is not None}
+        query = urlencode(given, doseq=True)
         request = Request("POST", f"{self._path}/{route}?{query}", body, _FRAMES)
         return self._session.send(request, read_json)
+
+
+def _target(commit: Commit) -> dict[str, Json]:
+    """Name what could get the commit refused. A URL has room for only a few parents."""
+    flags = {"overwrite": commit.overwrite or None, "force": commit.force or None}
+    return {"step": commit.step, "parent": list(commit.parents[:8]), **flags}
 
 
 def _hashed(pieces: Sequence[Piece]) -> list[Piece]:

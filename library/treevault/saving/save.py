@@ -10,11 +10,11 @@ from treevault.saving.capture import content_of, write_array
 from treevault.saving.casting import cast
 from treevault.saving.collective import save_together
 from treevault.saving.prepare import Prepared
-from treevault.transfer.files import write_files
+from treevault.transfer.files import size_of, write_files
 from treevault.transfer.progress import progress
 from treevault.transfer.writer import Writer
 from treevault_schemas.manifest.content import Content
-from treevault_schemas.runs.checkpoints import Checkpoint, Commit
+from treevault_schemas.runs.checkpoints import Checkpoint, Commit, Plan
 from treevault_schemas.store import Store
 
 
@@ -31,7 +31,7 @@ def save(
         run=commit.run,
         repeats=True,
         compress=compress,
-        size=size,
+        plan=Plan(size + size_of(prepared.files), commit),
         spare_a_core=in_background,
     )
     if prepared.ranks and prepared.listing:

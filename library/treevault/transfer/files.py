@@ -80,6 +80,13 @@ def read_now(files: Listed) -> Listed:
     return {name: _bytes_of(value) for name, value in files.items()}
 
 
+def size_of(files: Listed) -> int:
+    """Add up the sizes. A file that has gone counts as empty, and `write_files` refuses it."""
+    paths = [value for value in files.values() if isinstance(value, Path) and os.path.isfile(value)]
+    held = sum(len(value) for value in files.values() if isinstance(value, bytes))
+    return held + sum(map(os.path.getsize, paths))
+
+
 def write_files(writer: Writer, files: Listed) -> dict[str, Array]:
     return {name: _write(writer, value) for name, value in files.items()}
 

@@ -18,7 +18,7 @@ from treevault_schemas.errors import InvalidInput, NotFound, TooLarge, Treevault
 from treevault_schemas.limits import DEFAULT_LIMITS, Limits, MiB
 from treevault_schemas.manifest.content import Content
 from treevault_schemas.manifest.files import file_form
-from treevault_schemas.runs.checkpoints import MAX_PARENTS, Checkpoint, Commit, as_ref
+from treevault_schemas.runs.checkpoints import MAX_PARENTS, Checkpoint, Commit, Plan, as_ref
 from treevault_schemas.store import Store, Upload
 from treevault_schemas.tree.arrays import Array, Form, Shape, Shard, Sharded
 from treevault_schemas.tree.dtypes import numpy_dtype
@@ -55,7 +55,7 @@ class Writer:
         repeats: bool = False,
         compress: bool = False,
         part: int | None = None,
-        size: int = 0,
+        plan: Plan | None = None,
         invitation: Json = None,
         limits: Limits = DEFAULT_LIMITS,
         memory: int | None = None,
@@ -71,7 +71,7 @@ class Writer:
             repeats: As for `Store.upload`.
             compress: Whether to compress chunks.
             part: This process's rank, if it saves with others.
-            size: As for `Store.upload`.
+            plan: As for `Store.upload`.
             invitation: Write into another process's upload, which only that process can commit.
             limits: The limits on a checkpoint's size.
             memory: The most bytes that may be held in copies at one time.
@@ -81,9 +81,9 @@ class Writer:
         self.store, self.upload, self.limits = store, upload or uuid.uuid4().hex, limits
         self._upload: Upload | None = None
         if invitation is None:
-            self._upload = store.upload(self.upload, run, repeats=repeats, part=part, size=size)
+            self._upload = store.upload(self.upload, run, repeats=repeats, part=part, plan=plan)
         self._share = self._upload or store.join(
-            self.upload, run or "", invitation, repeats=repeats, part=part or 0, size=size
+            self.upload, run or "", invitation, repeats=repeats, part=part or 0, plan=plan
         )
         self._put, self._compress, self._progress = self._share.put, compress, progress
         self._memory = memory or max(_MEMORY, self._share.batch_bytes * 5 // 2)

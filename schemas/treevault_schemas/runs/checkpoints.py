@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from treevault_schemas.errors import TooLarge
 from treevault_schemas.runs.labels import check_labels
@@ -110,3 +110,11 @@ class Commit:
 def as_ref(ref: str | Checkpoint) -> Ref:
     """Read a ref. A Checkpoint means that very save, and never another one at its step."""
     return parse_ref(ref.pinned if isinstance(ref, Checkpoint) else ref)
+
+
+class Plan(NamedTuple):
+    """What an upload is for. A full disk purges the trash only for a save that then succeeds."""
+
+    size: int
+    """The most bytes that this process will put."""
+    commit: Commit

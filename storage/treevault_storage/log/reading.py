@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from treevault_schemas.errors import RepositoryError, Unreadable
 from treevault_storage.backends import Backend
 from treevault_storage.backends.parallel import ask_each
-from treevault_storage.layout import LOG, Marker, number_in, our_keys
+from treevault_storage.layout import LOG, Marker, number_in, our_keys, read_marker
 from treevault_storage.log.entries import Entry, Head, entry_key, read_entry, spare_keys
 from treevault_storage.log.state import State
 
@@ -137,6 +137,10 @@ def _mixed(state: State, number: int) -> BrokenLog:
 
 
 def _broken(state: State, fault: str) -> BrokenLog:
+    if (found := read_marker(state.backend)) and found.log and found.log != state.marker.log:
+        return BrokenLog(
+            f"{state.backend.location} was recovered or replaced since it was opened; open it again"
+        )
     return BrokenLog(
         f"the log of {state.backend.location} {fault}. Put the missing files back in {LOG}/, or "
         "run `treevault recover` to go on with what is left; that destroys nothing"

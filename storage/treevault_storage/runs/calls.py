@@ -21,13 +21,14 @@ from treevault_schemas.runs.trash import Deletion
 from treevault_schemas.store import ANYWHERE, Manifest, Upload
 from treevault_schemas.tree.paths import locate
 from treevault_storage.log.records import Records
+from treevault_storage.packs.usage import Stored
 from treevault_storage.permissions import Caller
 from treevault_storage.runs import labels, listing, operations, purge, retention, subtrees, trash
 from treevault_storage.runs.find import find
 from treevault_storage.runs.history import page_of_events
 from treevault_storage.runs.resolve import check_exists, renamed_run, resolve
 from treevault_storage.runs.state import RunState
-from treevault_storage.runs.undelete import undelete
+from treevault_storage.runs.undelete import displacing, undelete
 
 T = TypeVar("T")
 
@@ -96,11 +97,7 @@ class RunCalls(ABC):
         return self._change(labels.label, check_ref(ref), metrics, meta)[0]
 
     def fork(self, ref: Ref, run: str, path: str = "") -> Checkpoint:
-        for damaged in self.damaged([check_ref(ref)]):
-            raise Damaged(
-                f"{damaged} has lost stored bytes, so a fork of it could not be loaded; "
-                "`verify` names the leaves, and can repair them from a backup"
-            )
+        self._check_sound(ref, "a fork of it could not be loaded")
         if not path:
             return self._change(operations.fork, check_ref(ref), check_run(run))[0]
         found = self.manifest(ref)
@@ -119,6 +116,7 @@ class RunCalls(ABC):
     def rollback(
         self, ref: Ref, force: bool = False, *, expect: str | None = None
     ) -> list[Checkpoint]:
+        self._check_sound(ref, "no job could resume from it")
         return self._change(operations.rollback, check_ref(ref), force, expect, freeing=True)
 
     def delete_run(
@@ -129,7 +127,16 @@ class RunCalls(ABC):
     def undelete(
         self, ref: Ref, force: bool = False, *, deletion: int | None = None, name: str | None = None
     ) -> list[Checkpoint]:
-        return self._change(undelete, check_ref(ref), force, deletion, _optional_run(name))
+        ref, name = check_ref(ref), _optional_run(name)
+        if name in (None, ref.run):
+            with suppress(NotFound):  # A request that is sent again finds its work done.
+                returning = self._read(lambda records: displacing(records, ref, deletion))
+                for step in (step for step in returning if self._lacks_bytes(returning[step])):
+                    raise Damaged(
+                        f"the {ref.run}@{step} in the trash has lost stored bytes, so it may not "
+                        "replace the one in the run; pass a name to restore it as another run"
+                    )
+        return self._change(undelete, ref, force, deletion, name)
 
     def set_retention(
         self,
@@ -190,6 +197,13 @@ class RunCalls(ABC):
             return replace(saved, warnings=(*saved.warnings, warning))
         return saved
 
+    def _check_sound(self, ref: Ref, consequence: str) -> None:
+        for damaged in self.damaged([check_ref(ref)]):
+            raise Damaged(
+                f"{damaged} has lost stored bytes, so {consequence}; "
+                "`verify` names the leaves, and can repair them from a backup"
+            )
+
     def _check_thin_paths(self, run: str, paths: Iterable[str]) -> None:
         """Refuse a new path that the run's latest checkpoint does not have."""
         if new := set(paths) - set(self.retention(run).thin):
@@ -220,6 +234,9 @@ class RunCalls(ABC):
 
     @abstractmethod
     def damaged(self, refs: Sequence[Ref]) -> list[str]: ...
+
+    @abstractmethod
+    def _lacks_bytes(self, manifest: Stored) -> bool: ...
 
     @abstractmethod
     def _read(self, function: Callable[[Records], T]) -> T:

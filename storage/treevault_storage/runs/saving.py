@@ -72,6 +72,16 @@ def save(change: Change, commit: Commit, staged: Staged) -> Checkpoint:
     return replace(checkpoint, warnings=tuple(warnings))
 
 
+def check(change: Change, commit: Commit) -> None:
+    """Raise what a save of new content would raise, before that content is there."""
+    if isinstance(commit, Derived) or commit.attach:
+        return
+    run = change.run(commit.run)
+    lineage.of_save(change, run, commit.parents)
+    if occupant := commit.step is not None and run.get(commit.step):
+        _check_may_replace(change, run, occupant, commit)
+
+
 def attach(
     change: Change, commit: Commit, staged: Staged, id: str, added: list[str], replaces: bool
 ) -> Checkpoint | None:

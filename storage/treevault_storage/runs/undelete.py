@@ -7,6 +7,7 @@ from treevault_schemas.runs.checkpoints import Checkpoint
 from treevault_schemas.runs.refs import LATEST, SAVE_DIGITS, Ref
 from treevault_schemas.tree.scalars import Json, decode_meta
 from treevault_storage.log.records import Records
+from treevault_storage.packs.usage import Stored, get_manifest
 from treevault_storage.runs import trash
 from treevault_storage.runs.change import Change
 from treevault_storage.runs.operations import follow_name, free_name
@@ -42,6 +43,13 @@ def undelete(
     named = {tag: at for tag, at in run.tags.items() if at in back}
     change.event("restored", run, steps, single, tags=named)
     return restored
+
+
+def displacing(records: Records, ref: Ref, id: int | None) -> dict[int, Stored]:
+    """Map each step at which `undelete` would replace a checkpoint to the returning manifest."""
+    (deletion, steps), run = _find(records, ref, id), RunState.load(records, ref.run)
+    entries = (records.get(trash.shelf_key(deletion, step)) for step in steps if run.get(step))
+    return {entry["step"]: get_manifest(records, entry["manifest"]) for entry in entries}
 
 
 def _find(records: Records, ref: Ref, id: int | None) -> tuple[Json, list[int]]:

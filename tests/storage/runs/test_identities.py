@@ -1,5 +1,7 @@
 """A name can come to mean another checkpoint or run. An id cannot."""
 
+import shutil
+
 import numpy as np
 import pytest
 
@@ -146,3 +148,24 @@ def test_a_checkpoint_that_has_lost_a_pack_is_not_forked(local, tmp_path):
     with pytest.raises(Damaged, match="r@0 has lost stored bytes"):
         local.fork("r@0", "new")
     assert local.checkpoints("new") == []
+
+
+def test_a_checkpoint_that_has_lost_a_pack_displaces_no_sound_one(local, tmp_path):
+    local.save("r", {"w": np.random.default_rng(0).random(50_000)}), local.save("r", "later")
+    pack_file(tmp_path / "local", chunk_at(local, "r@0", "['w']")).unlink()
+    with pytest.raises(Damaged, match="no job could resume from it"):
+        local.rollback("r@0")
+    local.save("r", "again", step=0, overwrite=True)
+    with pytest.raises(Damaged, match="r@0 in the trash has lost stored bytes"):
+        local.undelete("r@0", force=True)
+    assert [local.load(f"r@{step}") for step in (0, 1)] == ["again", "later"]
+    assert local.undelete("r@0", name="rest")[0].ref == "rest@0"
+
+
+def test_a_handle_on_a_vault_that_was_replaced_says_to_open_it_again(local, tmp_path):
+    local.save("r", 1)
+    shutil.rmtree(tmp_path / "local")
+    with treevault.open(tmp_path / "local") as other:
+        other.save("r", 2)
+    with pytest.raises(treevault.RepositoryError, match="open it again"):
+        local.save("r", 3)

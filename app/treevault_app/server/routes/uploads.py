@@ -19,7 +19,7 @@ from treevault_schemas.chunks.chunk import Chunk, Piece, encode_sized
 from treevault_schemas.errors import TooLarge
 from treevault_schemas.limits import Limits, MiB
 from treevault_schemas.manifest.content import dumps
-from treevault_schemas.runs.checkpoints import Checkpoint
+from treevault_schemas.runs.checkpoints import Checkpoint, Commit, Plan
 
 router = api_router("client")
 
@@ -29,6 +29,7 @@ RunInQuery = Annotated[
 PartInQuery = Annotated[
     int | None, Query(ge=0, description="The rank of a client that saves with others.")
 ]
+_AS_IN_THE_COMMIT = Query(description="As in the commit that is to follow.")
 _LIST_BYTES = 4 * MiB
 
 
@@ -72,14 +73,17 @@ async def put_chunks(
     run: RunInQuery = None,
     part: PartInQuery = None,
     left: Annotated[int, Query(ge=0, description="The most bytes still to come, if known.")] = 0,
+    step: Annotated[int | None, _AS_IN_THE_COMMIT] = None,
+    overwrite: Annotated[bool, _AS_IN_THE_COMMIT] = False,
+    force: Annotated[bool, _AS_IN_THE_COMMIT] = False,
+    parent: Annotated[tuple[str, ...], _AS_IN_THE_COMMIT] = (),
 ) -> Response:
     """Store the pieces durably, having checked each one's hash, and say where they are."""
     capacity: Capacity = request.app.state.capacity
     body = _frames(request)
-    document, opened = (
-        Document(body, _LIST_BYTES),
-        repository.upload(upload, run, part=part, size=left),
-    )
+    commit = run and Commit(run, step, overwrite=overwrite, force=force, parents=parent)
+    opened = repository.upload(upload, run, part=part, plan=Plan(left, commit) if commit else None)
+    document = Document(body, _LIST_BYTES)
     work = capacity.small if body.at_most <= SMALL_BODY else capacity.transfer
     chunks: list[Chunk] = []
     size = await document.measure() + min(body.at_most, BATCH_BYTES)

@@ -78,7 +78,8 @@ class UploadShare:
     ) -> None:
         self._opened, self._log, self._backend = opened, opened.log, opened.backend
         self._caller, self._id, self._run, self._part = caller, id, run, part
-        self._left, self._planned = plan or (0, None)
+        self._left = plan.size if plan else 0
+        self._planned = plan.commit if plan else None
         self._ranks = ranks
         self._beginning, self._counting = threading.Lock(), threading.Lock()
         self._running: int | None = None

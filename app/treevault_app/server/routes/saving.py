@@ -13,7 +13,7 @@ from treevault_app.server.limits.estimates import to_commit, weigh_content
 from treevault_schemas.budget import reserve
 from treevault_schemas.limits import MiB
 from treevault_schemas.manifest.content import Content
-from treevault_schemas.runs.checkpoints import Checkpoint, Commit
+from treevault_schemas.runs.checkpoints import Checkpoint, Commit, Plan
 from treevault_schemas.runs.refs import Ref
 from treevault_storage.repository import Repository
 
@@ -45,7 +45,7 @@ async def save_body(
                 run=commit.run,
                 limits=limits,
                 memory=_WRITER_MEMORY,
-                size=0 if inflates else body.size or 0,
+                plan=Plan(0 if inflates else body.size or 0, commit),
             ) as writer,
         ):
             content = read(stream, writer)

@@ -27,7 +27,7 @@ from treevault_storage.maintenance.log_check import LOST
 from treevault_storage.packs.reader import Packs
 
 if TYPE_CHECKING:
-    from treevault_storage.old_formats.upgrade import Version
+    from treevault_storage.old_formats.upgrade import OldVersion
 
 _ATTEMPTS = 10
 
@@ -37,7 +37,7 @@ class Opener:
 
     def __init__(self, packs: Packs) -> None:
         self._packs, self._backend = packs, packs.backend
-        self._old: tuple[Version, State] | None = None
+        self._old: tuple[OldVersion, State] | None = None
 
     def find(self) -> State:
         backend = self._backend
@@ -57,18 +57,18 @@ class Opener:
         from treevault_storage.old_formats import upgrade
 
         backend = self._backend
-        version = upgrade.Version.of(backend, marker)
+        version = upgrade.OldVersion.of(backend, marker)
         if self._old and self._old[0] == version:
             return self._old[1]
         try:
             state = upgrade.read(backend, version)
         except BrokenLog:
-            if upgrade.Version.of(backend, marker) == version and read_marker(backend) == marker:
+            if upgrade.OldVersion.of(backend, marker) == version and read_marker(backend) == marker:
                 raise
             return None
         lacks_files = bool(Records(state).keys(LOST, 1))
         if read_marker(backend) != marker or (
-            lacks_files and upgrade.Version.of(backend, marker) != version
+            lacks_files and upgrade.OldVersion.of(backend, marker) != version
         ):
             return None
         self._old, self._packs.backend = (version, state), state.backend

@@ -38,12 +38,12 @@ from treevault_storage.news import wait_for_news
 from treevault_storage.opened import Opened, look
 from treevault_storage.packs import holds, integrity
 from treevault_storage.packs.manifests import Manifests
-from treevault_storage.packs.reader import ReadAhead
+from treevault_storage.packs.reader import PrefetchedPacks
 from treevault_storage.packs.usage import Stored, get_pack
 from treevault_storage.permissions import Caller
 from treevault_storage.runs.calls import RunCalls
 from treevault_storage.runs.change import Change
-from treevault_storage.settings import Settings
+from treevault_storage.settings import StoredSettings
 from treevault_storage.upload import LocalUpload, UploadShare
 from treevault_storage.verify import damaged, lacks_bytes, verify
 
@@ -143,7 +143,7 @@ class Repository(RunCalls):
                 if checkpoint.nbytes <= SMALL_LEAF:
                     ahead.read_now(manifest.all_uses())
 
-        ref, manifests, ahead = check_ref(ref), self.manifests, ReadAhead(self._opened.packs)
+        ref, manifests, ahead = check_ref(ref), self.manifests, PrefetchedPacks(self._opened.packs)
         if remote := self._opened.backend.remote:  # One request for the manifest and the arrays.
             read_ahead(self._log.refresh(read_ahead))
             manifests = Manifests(ahead) if ahead.spans else manifests
@@ -213,14 +213,16 @@ class Repository(RunCalls):
             self._write(lambda records: records.put(f"type/{hash_of(name.encode())}", record))
 
     def setting(self, name: str) -> Json:
-        return self._log.read(lambda r: Settings(Change(r, self._caller)).get(name))
+        return self._log.read(lambda r: StoredSettings(Change(r, self._caller)).get(name))
 
     def settings(self, prefix: str = "") -> dict[str, Json]:
-        return self._log.read(lambda r: Settings(Change(r, self._caller)).list(prefix))
+        return self._log.read(lambda r: StoredSettings(Change(r, self._caller)).list(prefix))
 
-    def change_settings(self, function: Callable[[Settings], T]) -> T:
+    def change_settings(self, function: Callable[[StoredSettings], T]) -> T:
         """Commit what `function` does. This works on a full disk, so that revoking a token does."""
-        return self._write(lambda r: function(Settings(Change(r, self._caller))), freeing=True)
+        return self._write(
+            lambda r: function(StoredSettings(Change(r, self._caller))), freeing=True
+        )
 
     def verify(self, full: bool = True) -> Verified:
         found = verify(self._opened, full)

@@ -4,7 +4,7 @@ from treevault_schemas.tree.scalars import Json
 from treevault_storage.runs.change import Change
 
 
-class Settings:
+class StoredSettings:
     """The documents within one change."""
 
     def __init__(self, change: Change) -> None:

@@ -29,7 +29,7 @@ from treevault_schemas.errors import (
 from treevault_schemas.json.dataclasses import decode, encode
 from treevault_schemas.manifest.content import Content, dumps, manifest_text
 from treevault_schemas.manifest.files import check_file_names
-from treevault_schemas.manifest.parts import Parts
+from treevault_schemas.manifest.parts import ManifestParts
 from treevault_schemas.runs.checkpoints import Checkpoint, Commit, Plan
 from treevault_schemas.runs.refs import Ref
 from treevault_schemas.store import SIGNED_SECONDS
@@ -350,7 +350,7 @@ class LocalUpload(UploadShare):
         patchable = bool(parts) or any(chunk.size >= SMALL_LEAF for chunk in chunks)
         return replace(Stored.of(own, uses, content.digest, patchable), parts=uses_of(texts))
 
-    def _check_parts(self, checks: CommitChecks, parts: Parts) -> list[Uses]:
+    def _check_parts(self, checks: CommitChecks, parts: ManifestParts) -> list[Uses]:
         parts.fetch, uses = self._opened.packs.fetch, []
         try:
             for chunks in parts.each():

@@ -17,7 +17,7 @@ from treevault_app import web
 from treevault_app.server.auth.authenticate import Authenticator
 from treevault_app.server.auth.authorize import admit
 from treevault_app.server.http import openapi
-from treevault_app.server.http.middleware import Exchanges
+from treevault_app.server.http.middleware import ExchangeMiddleware
 from treevault_app.server.limits.concurrency import Capacity
 from treevault_app.server.limits.memory import Accounting, Memory
 from treevault_app.server.monitoring.health import Health
@@ -80,7 +80,7 @@ def create_app(settings: Settings | None = None) -> FastAPI:
         exception_handlers={HTTPException: _pass_on, RequestValidationError: _pass_on},
     )
     app.state.settings = settings or read_settings()
-    app.add_middleware(Exchanges, settings=app.state.settings, error_page=web.error_page)
+    app.add_middleware(ExchangeMiddleware, settings=app.state.settings, error_page=web.error_page)
     app.state.memory = Memory(int(app.state.settings.tree_memory), app.state.settings.queue_seconds)
     app.add_middleware(Accounting, memory=app.state.memory)
     for router in ROUTERS:
@@ -115,5 +115,5 @@ def _tune_process() -> None:
 
 
 async def _pass_on(request: Request, error: Exception) -> NoReturn:
-    """Keep FastAPI from writing an error reply, since `Exchanges` writes them all."""
+    """Keep FastAPI from writing an error reply, since `ExchangeMiddleware` writes them all."""
     raise error

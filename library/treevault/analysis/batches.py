@@ -27,7 +27,7 @@ _BATCH_BYTES = 8 * MiB
 _BATCH_PARTS = 8192
 
 
-class Part(NamedTuple):
+class ArrayPart(NamedTuple):
     leaf: int
     """The index of the part's array among the batched arrays."""
     selection: Selection | None
@@ -42,7 +42,7 @@ class Segments:
     sizes: NDArray
 
     @classmethod
-    def of(cls, batch: Sequence[Part]) -> "Segments":
+    def of(cls, batch: Sequence[ArrayPart]) -> "Segments":
         return cls(np.array([part.leaf for part in batch]), np.array([part.size for part in batch]))
 
     @cached_property
@@ -94,9 +94,9 @@ def batch_size(*dtypes: str) -> int:
     return max(1, _BATCH_BYTES // max(4, *(numpy_dtype(dtype).itemsize for dtype in dtypes)))
 
 
-def batches(arrays: Sequence[Array], limit: int) -> Iterator[list[Part]]:
+def batches(arrays: Sequence[Array], limit: int) -> Iterator[list[ArrayPart]]:
     """Cover every element once, with at most `limit` in a batch. No part spans two shards."""
-    batch: list[Part] = []
+    batch: list[ArrayPart] = []
     held = 0
     for leaf, array in enumerate(arrays):
         for part in _parts(leaf, array, limit):
@@ -109,7 +109,7 @@ def batches(arrays: Sequence[Array], limit: int) -> Iterator[list[Part]]:
         yield batch
 
 
-def cut(leaf: int, selection: Selection, limit: int) -> Iterator[Part]:
+def cut(leaf: int, selection: Selection, limit: int) -> Iterator[ArrayPart]:
     """Cut a box into parts of at most `limit` elements, in C order.
 
     >>> [part.selection for part in cut(0, (range(3), range(4)), limit=8)]
@@ -124,19 +124,19 @@ def cut(leaf: int, selection: Selection, limit: int) -> Iterator[Part]:
             smaller = (*selection[:axis], taken[at : at + rows], *selection[axis + 1 :])
             yield from cut(leaf, smaller, limit)
     elif size:
-        yield Part(leaf, selection, size)
+        yield ArrayPart(leaf, selection, size)
 
 
-def _parts(leaf: int, array: Array, limit: int) -> Iterator[Part]:
+def _parts(leaf: int, array: Array, limit: int) -> Iterator[ArrayPart]:
     size = math.prod(array.form.shape)
     if 0 < size <= limit and not isinstance(array.data, Sharded):
-        yield Part(leaf, None, size)
+        yield ArrayPart(leaf, None, size)
     else:
         for shard in array.shards:
             yield from cut(leaf, box(shard.start, shard.shape), limit)
 
 
-def read(reader: Reader, leaves: Sequence[Tree], batch: Sequence[Part], dtype: str) -> NDArray:
+def read(reader: Reader, leaves: Sequence[Tree], batch: Sequence[ArrayPart], dtype: str) -> NDArray:
     """Read the parts' values into one flat array. A leaf that is a Zero gives zeros."""
     flat = np.empty(sum(part.size for part in batch), numpy_dtype(dtype))
 

@@ -32,7 +32,7 @@ MAX_INDEX_BYTES = 100_000_000
 """The limit on a flat file's header, directory or structure. safetensors has the same limit."""
 
 
-class Entry(NamedTuple):
+class NamedArray(NamedTuple):
     name: str
     path: str
     array: Array
@@ -41,13 +41,13 @@ class Entry(NamedTuple):
 
 def list_entries(
     view: View, clean: Callable[[str], str], claims: Callable[[str], Iterable[str]]
-) -> list[Entry]:
+) -> list[NamedArray]:
     """List an entry for each array and Zero, named by its keys joined with dots.
 
     `clean` makes a name fit for the format. Two names clash if their `claims` meet; the root's own
     keys are served first, and a later name gets `~2`, `~3`, ….
     """
-    found: list[tuple[int, Entry]] = []
+    found: list[tuple[int, NamedArray]] = []
     letters = size = 0
     for rank, item in _walk(view, view.tree, None, view.path, 0):
         found.append((rank, item))
@@ -67,16 +67,19 @@ def list_entries(
             name = f"{wish}~{counts[wish]}"
         taken.update(claims(name))
         names[at] = name
-    return [Entry(name, *item[1:]) for name, (_, item) in zip(names, found, strict=True)]
+    return [NamedArray(name, *item[1:]) for name, (_, item) in zip(names, found, strict=True)]
 
 
 def _walk(
     view: View, tree: Tree, name: str | None, path: str, rank: int
-) -> Iterator[tuple[int, Entry]]:
+) -> Iterator[tuple[int, NamedArray]]:
     if type(tree) is Array:
-        yield rank, Entry("array" if name is None else name, path, tree)
+        yield rank, NamedArray("array" if name is None else name, path, tree)
     elif (form := zero_form(tree)) is not None:
-        yield rank, Entry("array" if name is None else name, path, view.zeros(form, path), True)
+        yield (
+            rank,
+            NamedArray("array" if name is None else name, path, view.zeros(form, path), True),
+        )
     elif type(tree) is Node:
         for index, child in enumerate(tree.children):
             if type(child) in (Node, Array):
@@ -91,7 +94,7 @@ def _walk(
                 )
 
 
-def is_bare(tree: Tree, entries: list[Entry], read_as: Callable[[Form], Form]) -> bool:
+def is_bare(tree: Tree, entries: list[NamedArray], read_as: Callable[[Form], Form]) -> bool:
     """Whether a file of these entries reads back as this tree even without a structure."""
     return (
         type(tree) is Node
@@ -102,7 +105,7 @@ def is_bare(tree: Tree, entries: list[Entry], read_as: Callable[[Form], Form]) -
     )
 
 
-def encode_structure(view: View, entries: list[Entry]) -> bytes:
+def encode_structure(view: View, entries: list[NamedArray]) -> bytes:
     first: dict[Array, str] = {}
     listed: dict[str, Json] = {}
     flags_of = cache(encode_form)

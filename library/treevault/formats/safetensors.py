@@ -9,7 +9,7 @@ from treevault.formats.body import check_end, join_text, pieces, take
 from treevault.formats.entries import (
     MAX_INDEX_BYTES,
     Assembly,
-    Entry,
+    NamedArray,
     at_name,
     check_index,
     encode_structure,
@@ -133,7 +133,7 @@ def can_hold(form: Form) -> bool:
     return form.dtype in _CODES and (_CODES[form.dtype] != "F4" or bool(form.shape))
 
 
-def _entries(view: View) -> list[Entry]:
+def _entries(view: View) -> list[NamedArray]:
     entries = list_entries(view, lambda name: name, lambda name: (name,))
     if faults := [
         (item.path, f"it has no dtype for {item.array.form}; use npz or msgpack")
@@ -144,7 +144,7 @@ def _entries(view: View) -> list[Entry]:
     return entries
 
 
-def _layout(view: View, entries: list[Entry], metadata: dict[str, str]) -> VirtualFile:
+def _layout(view: View, entries: list[NamedArray], metadata: dict[str, str]) -> VirtualFile:
     header: dict[str, Json] = {METADATA: metadata} if metadata else {}
     header |= dict.fromkeys(item.name for item in entries)
     # The widest items go first, so that every tensor is aligned for those who map the file.
@@ -189,7 +189,7 @@ def with_metadata(root: Node, metadata: dict[str, str]) -> Node:
     return Node(DICT, [*root.children, strings], [*(root.keys or ()), METADATA])
 
 
-def _is_bare(tree: Tree, entries: list[Entry], metadata: dict[str, str]) -> bool:
+def _is_bare(tree: Tree, entries: list[NamedArray], metadata: dict[str, str]) -> bool:
     if metadata:
         if tree.keys[-1] != METADATA or len(tree.children[-1].children) > len(metadata):
             return False

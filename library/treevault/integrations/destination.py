@@ -19,7 +19,7 @@ from treevault_schemas.runs.refs import Ref, check_run, parse_ref
 _BEFORE_ALL_STEPS = -1
 
 
-class Destination:
+class DestinationRun:
     """A run in a vault. A vault given by location is reopened after `close` and after a spawn.
 
     `own_tags` is a pattern for the tags that the hook sets itself, which never stop a rollback.

@@ -13,7 +13,7 @@ from torchtitan.components.checkpointer import (  # type: ignore[import-untyped]
 )
 
 from treevault.integrations.dcp import VaultReader, VaultWriter
-from treevault.integrations.destination import Destination
+from treevault.integrations.destination import DestinationRun
 from treevault.objects.job import rank_and_size
 from treevault.tree import tree_any, tree_map
 from treevault_schemas.errors import Forbidden, NotFound, Unsupported
@@ -43,7 +43,7 @@ class VaultCheckpointer(CheckpointManager):  # type: ignore[misc]
     def __init__(self, config: Config, **states: Any) -> None:
         if config.async_mode == AsyncMode.ASYNC_WITH_PINNED_MEM:
             raise Unsupported('a vault saves from a thread of the job; use async_mode="async"')
-        self._run = Destination(config.vault, config.run, False, own_tags=r"exempt-\d+")
+        self._run = DestinationRun(config.vault, config.run, False, own_tags=r"exempt-\d+")
         self._is_first = rank_and_size()[0] == 0
         super().__init__(config, **states)
         if "dataloader" in self.states:

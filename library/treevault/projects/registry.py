@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from treevault_schemas.errors import Conflict, InvalidInput, ProjectNotFound
 from treevault_schemas.tree.scalars import Json
 from treevault_storage.repository import Repository
-from treevault_storage.settings import Settings
+from treevault_storage.settings import StoredSettings
 
 PROJECT_NAME = re.compile(r"(?!resolve(?![\w-]))[a-z0-9][a-z0-9_-]{0,39}")
 """No project is named "resolve": `/p/resolve/…` is the Hub's route for a run named "p"."""
@@ -15,7 +15,7 @@ _FOLDER = "project/"
 
 
 @dataclass(frozen=True)
-class Entry:
+class ProjectRecord:
     """A project's record. It stays after removal, so `generation` can count the name's uses."""
 
     name: str
@@ -35,7 +35,7 @@ def location_of(root: Repository, folder: str) -> str:
     return f"{root.location.rstrip('/')}/projects/{folder}"
 
 
-def create_project(root: Repository, name: str, key: str | None = None) -> Entry:
+def create_project(root: Repository, name: str, key: str | None = None) -> ProjectRecord:
     """Create the project. A repeat with the same `key` is no conflict."""
     if not PROJECT_NAME.fullmatch(name):
         raise InvalidInput(
@@ -50,12 +50,12 @@ def create_project(root: Repository, name: str, key: str | None = None) -> Entry
     return entry
 
 
-def list_entries(root: Repository) -> list[Entry]:
-    entries = (Entry(**record) for _, record in sorted(root.settings(_FOLDER).items()))
+def list_entries(root: Repository) -> list[ProjectRecord]:
+    entries = (ProjectRecord(**record) for _, record in sorted(root.settings(_FOLDER).items()))
     return [entry for entry in entries if not entry.removed]
 
 
-def find_entry(root: Repository, name: str, *, or_removed: bool = False) -> Entry:
+def find_entry(root: Repository, name: str, *, or_removed: bool = False) -> ProjectRecord:
     entry = _decode(root.setting(_FOLDER + name)) if PROJECT_NAME.fullmatch(name) else None
     if entry is None or (entry.removed and not or_removed):
         raise ProjectNotFound(
@@ -64,8 +64,8 @@ def find_entry(root: Repository, name: str, *, or_removed: bool = False) -> Entr
     return entry
 
 
-def _add_entry(root: Repository, entry: Entry) -> None:
-    def add(settings: Settings) -> None:
+def _add_entry(root: Repository, entry: ProjectRecord) -> None:
+    def add(settings: StoredSettings) -> None:
         earlier = _decode(settings.get(_FOLDER + entry.name))
         due = _after(earlier, entry.name, entry.key)
         if due.generation != entry.generation:
@@ -77,8 +77,8 @@ def _add_entry(root: Repository, entry: Entry) -> None:
     root.change_settings(add)
 
 
-def remove_entry(root: Repository, entry: Entry) -> None:
-    def remove(settings: Settings) -> None:
+def remove_entry(root: Repository, entry: ProjectRecord) -> None:
+    def remove(settings: StoredSettings) -> None:
         if not entry.removed and _decode(settings.get(_FOLDER + entry.name)) == entry:
             settings.put(_FOLDER + entry.name, {**asdict(entry), "removed": True})
             settings.event("project_removed", name=entry.name)
@@ -86,14 +86,14 @@ def remove_entry(root: Repository, entry: Entry) -> None:
     root.change_settings(remove)
 
 
-def _after(earlier: Entry | None, name: str, key: str | None) -> Entry:
+def _after(earlier: ProjectRecord | None, name: str, key: str | None) -> ProjectRecord:
     if earlier is None or earlier.removed:
         generation = earlier.generation + 1 if earlier else 1
-        return Entry(name, generation, datetime.now(UTC).isoformat(), key)
+        return ProjectRecord(name, generation, datetime.now(UTC).isoformat(), key)
     if key is None or earlier.key != key:
         raise Conflict(f"the project {name!r} exists")
     return earlier
 
 
-def _decode(record: Json) -> Entry | None:
-    return Entry(**record) if record else None
+def _decode(record: Json) -> ProjectRecord | None:
+    return ProjectRecord(**record) if record else None

@@ -7,7 +7,7 @@ from treevault.transfer.writer import Writer
 from treevault_schemas.chunks.chunk import decode_sized, encode_sized
 from treevault_schemas.chunks.reading import Fetch
 from treevault_schemas.manifest.content import Content
-from treevault_schemas.manifest.parts import Layout, Part, Parts, encode_part
+from treevault_schemas.manifest.parts import Layout, ManifestParts, Part, encode_part
 from treevault_schemas.tree.arrays import Array, Sharded
 from treevault_schemas.tree.dtypes import numpy_dtype
 from treevault_schemas.tree.scalars import Json
@@ -26,7 +26,9 @@ def attach_parts(
     records: Sequence[Json], fetch: Fetch, arrays: Sequence[Array], layouts: Sequence[Layout]
 ) -> None:
     """Make the sharded arrays take their chunks from the stored parts."""
-    parts = Parts([Part(tuple(map(decode_sized, text)), digest) for text, digest in records])
+    parts = ManifestParts(
+        [Part(tuple(map(decode_sized, text)), digest) for text, digest in records]
+    )
     parts.fetch = fetch
     for number, (array, layout) in enumerate(zip(arrays, layouts, strict=True)):
         assert isinstance(array.data, Sharded)

@@ -26,7 +26,7 @@ from treevault_schemas.limits import DEFAULT_LIMITS, UNLIMITED, Limits
 from treevault_schemas.manifest.files import check_file_names
 from treevault_schemas.manifest.layouts import LayoutReader, encode_layouts, encode_texts
 from treevault_schemas.manifest.leaves import Rows
-from treevault_schemas.manifest.parts import PartedShards, Parts
+from treevault_schemas.manifest.parts import ManifestParts, PartedShards
 from treevault_schemas.tree.arrays import (
     Array,
     Chunks,
@@ -98,7 +98,7 @@ class Content:
         return found if whole else {}
 
     @property
-    def parts(self) -> Parts | None:
+    def parts(self) -> ManifestParts | None:
         return next((shards.parts for shards in self.parted.values()), None)
 
     def chunks(self) -> list[Chunk]:

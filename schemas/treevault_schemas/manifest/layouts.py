@@ -7,14 +7,14 @@ the chunks of its text.
 from treevault_schemas.chunks.chunk import CHUNK_SIZE, decode_sized, encode_sized
 from treevault_schemas.errors import InvalidInput, TooLarge
 from treevault_schemas.limits import Limits
-from treevault_schemas.manifest.parts import Layout, Part, PartedShards, Parts
+from treevault_schemas.manifest.parts import Layout, ManifestParts, Part, PartedShards
 from treevault_schemas.tree.arrays import Form, Shape, decode_shape
 from treevault_schemas.tree.dtypes import numpy_dtype
 from treevault_schemas.tree.scalars import Json
 from treevault_schemas.tree.shards import check_cover
 
 
-def encode_layouts(parts: Parts | None) -> tuple[dict[Layout, int], dict[str, Json]]:
+def encode_layouts(parts: ManifestParts | None) -> tuple[dict[Layout, int], dict[str, Json]]:
     """Number the layouts, and encode the members that do not depend on where chunks lie."""
     if parts is None:
         return {}, {}
@@ -27,7 +27,7 @@ def encode_layouts(parts: Parts | None) -> tuple[dict[Layout, int], dict[str, Js
     return {layout: number for number, layout in enumerate(used)}, members
 
 
-def encode_texts(parts: Parts | None) -> dict[str, Json]:
+def encode_texts(parts: ManifestParts | None) -> dict[str, Json]:
     return {"parts": [list(map(encode_sized, part.text)) for part in parts.parts]} if parts else {}
 
 
@@ -40,7 +40,7 @@ class LayoutReader:
             raise InvalidInput("a manifest's layouts, digests and parts are lists")
         if len(digests) != len(texts):
             raise InvalidInput("a manifest has a digest for each of its parts")
-        self._parts = Parts(list(map(_decode_part, texts, digests)))
+        self._parts = ManifestParts(list(map(_decode_part, texts, digests)))
         if self._parts.nbytes > limits.manifest_bytes:
             raise TooLarge(f"the manifest's parts pass the limit of {limits.manifest_bytes} bytes")
         self._layouts = [_decode_layout(rows, len(texts)) for rows in layouts]

@@ -94,7 +94,7 @@ class _Lines(NamedTuple):
     """The first line of each array."""
 
 
-class Parts:
+class ManifestParts:
     """All the parts of one manifest. Whoever decodes that gives them a `fetch`."""
 
     fetch: Fetch
@@ -198,7 +198,7 @@ class Parts:
 class PartedShards(Sequence[Shard]):
     """The shards of one array, which read the parts that have them when they are asked for."""
 
-    parts: Parts
+    parts: ManifestParts
     number: int
     layout: Layout
     itemsize: int

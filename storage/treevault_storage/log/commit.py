@@ -48,7 +48,7 @@ class Need(IntEnum):
     GC = 2
 
 
-class Origin(Protocol):
+class InitialState(Protocol):
     """What a place holds until it has a log."""
 
     def find(self) -> State:
@@ -72,7 +72,7 @@ _Attempt = tuple[Entry, list[_Outcome]]
 class Log:
     """One process's view of a log. Safe from any thread, after a fork and in a signal handler."""
 
-    def __init__(self, backend: Backend, origin: Origin, timeout: float) -> None:
+    def __init__(self, backend: Backend, origin: InitialState, timeout: float) -> None:
         self.backend, self._origin, self._timeout = backend, origin, timeout
         self.closed, self._clock = False, clock.StoreClock(backend)
         self.state = origin.find()

@@ -29,7 +29,7 @@ class Head:
     """The bytes of all packs."""
 
 
-class Piece(NamedTuple):
+class SnapshotPiece(NamedTuple):
     """One file of a snapshot, which holds the records from the key `first` to the next piece's."""
 
     first: str
@@ -44,13 +44,18 @@ class Entry:
     """The hash of the entry before."""
     head: Head
     changes: Changes
-    pieces: list[Piece] | None
+    pieces: list[SnapshotPiece] | None
     """Set in a snapshot entry, whose changes apply to these pieces and not to the entry before."""
     frame: bytes
 
     @classmethod
     def make(
-        cls, number: int, previous: str, head: Head, changes: Changes, pieces: list[Piece] | None
+        cls,
+        number: int,
+        previous: str,
+        head: Head,
+        changes: Changes,
+        pieces: list[SnapshotPiece] | None,
     ) -> Self:
         # The nonce tells a writer's own entry from another writer's equal one.
         header = {"number": number, "previous": previous, "nonce": os.urandom(8).hex()}
@@ -64,7 +69,7 @@ class Entry:
         header = frame.header
         values = (None if value == b"null" else value for value in frame.values)
         changes = dict(zip(frame.keys, values, strict=True))
-        pieces = header["pieces"] and [Piece(*piece) for piece in header["pieces"]]
+        pieces = header["pieces"] and [SnapshotPiece(*piece) for piece in header["pieces"]]
         head = Head(**header["head"])
         return cls(header["number"], header["previous"], head, changes, pieces, frame.data)
 

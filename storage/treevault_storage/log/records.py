@@ -8,7 +8,7 @@ from itertools import islice
 from treevault_schemas.manifest.content import dumps
 from treevault_schemas.tree.scalars import Json
 from treevault_storage import clock
-from treevault_storage.log.entries import Piece
+from treevault_storage.log.entries import SnapshotPiece
 from treevault_storage.log.state import State, scan_sorted, with_keys
 
 _END = "\U0010ffff"
@@ -24,7 +24,7 @@ class Records:
         self.changes: dict[str, bytes | None] = {}
         self._sorted: list[str] = []
         """The keys of `changes` as of the last scan."""
-        self.pieces: list[Piece] | None = None
+        self.pieces: list[SnapshotPiece] | None = None
         """Set to make the entry a snapshot entry."""
 
     @property

@@ -15,7 +15,7 @@ from treevault_storage.backends import Backend
 from treevault_storage.backends.parallel import ask_each
 from treevault_storage.cache import Cache
 from treevault_storage.layout import SNAPSHOTS
-from treevault_storage.log.entries import Changes, Piece
+from treevault_storage.log.entries import Changes, SnapshotPiece
 from treevault_storage.log.frames import Frame, encode_frame, sound_frames
 
 PIECE_BYTES = 512 * KiB
@@ -33,7 +33,9 @@ class PieceGone(RepositoryError):
 
 
 class Snapshot:
-    def __init__(self, backend: Backend, log: str, number: int, pieces: list[Piece]) -> None:
+    def __init__(
+        self, backend: Backend, log: str, number: int, pieces: list[SnapshotPiece]
+    ) -> None:
         self._backend, self._log = backend, log
         self.number, self.pieces = number, pieces
         self.size = 2 * sum(piece.size for piece in pieces)
@@ -56,7 +58,7 @@ class Snapshot:
             for at in range(bisect_left(keys, start), bisect_left(keys, end))[::step]:
                 yield keys[at], values[at]
 
-    def files(self, piece: Piece) -> list[str]:
+    def files(self, piece: SnapshotPiece) -> list[str]:
         return [f"{SNAPSHOTS}/{self._log}/{piece.name}.{copy}" for copy in "ab"]
 
     def read_file(self, key: str) -> Frame | None:
@@ -67,17 +69,17 @@ class Snapshot:
                     return frame
         return None
 
-    def gone(self, piece: Piece) -> PieceGone:
+    def gone(self, piece: SnapshotPiece) -> PieceGone:
         return PieceGone(
             f"both copies of {self._backend.location}/{self.files(piece)[0][:-2]} are gone, "
             "damaged or unreadable; restore one of them from a backup"
         )
 
-    def write_changed(self, changes: Changes) -> list[Piece]:
+    def write_changed(self, changes: Changes) -> list[SnapshotPiece]:
         """Write the pieces that these changes touch anew. Returns all pieces of the result."""
         pieces, files = [], dict[str, bytes]()
         for records in self._merged(changes):
-            if isinstance(records, Piece):
+            if isinstance(records, SnapshotPiece):
                 pieces.append(records)
                 continue
             # The number tells gc that no snapshot after the next one can come to name this piece.
@@ -86,7 +88,7 @@ class Snapshot:
                 zip(*records, strict=True),
             )
             frame = encode_frame({"name": name}, keys, values)
-            pieces.append(Piece(keys[0], name, len(frame)))
+            pieces.append(SnapshotPiece(keys[0], name, len(frame)))
             files |= dict.fromkeys(self.files(pieces[-1]), frame)
         try:
             ask_each(lambda key: self.write_file(key, files[key]), files, self._backend.remote)
@@ -105,7 +107,7 @@ class Snapshot:
             file.abort()
             raise
 
-    def _merged(self, changes: Changes) -> Iterator[Piece | list[Record]]:
+    def _merged(self, changes: Changes) -> Iterator[SnapshotPiece | list[Record]]:
         """Yield in order each piece that stays as it is, and the records of each new one."""
         touched: dict[int, dict[str, bytes | None]] = {}
         for key, value in changes.items():

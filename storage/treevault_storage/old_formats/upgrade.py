@@ -55,7 +55,7 @@ def guess_format(backend: Backend) -> int | None:
 
 
 @dataclass(frozen=True)
-class Version:
+class OldVersion:
     """What the old release has stored at one moment. Any change to it gives another version."""
 
     marker: Marker
@@ -87,7 +87,7 @@ class _WithFiles:
         return len(found)
 
 
-def read(backend: Backend, version: Version, *, accept_damage: bool = False) -> State:
+def read(backend: Backend, version: OldVersion, *, accept_damage: bool = False) -> State:
     """Convert the records. The state's backend also has the packs that are only in memory."""
     packs: dict[str, bytes] = {}
     if version.marker.format == 1:
@@ -115,7 +115,7 @@ def read(backend: Backend, version: Version, *, accept_damage: bool = False) -> 
 
 def upgrade(backend: Backend, marker: Marker, *, accept_damage: bool = False) -> None:
     """Take one attempt at the upgrade. The caller reads the marker to see whether it is done."""
-    version = Version.of(backend, marker)
+    version = OldVersion.of(backend, marker)
     last = max(map(number_in, version.files), default=0) if marker.format == 2 else 0
     fence = format2.entry_key(last) if marker.format == 2 else _FORMAT_1_FENCE
     data = backend.get(fence)
@@ -127,7 +127,7 @@ def upgrade(backend: Backend, marker: Marker, *, accept_damage: bool = False) ->
                 format1_catalog.retire(backend)
             # To the old release this is an entry that its catalog does not know.
             data = format2.sealed({"number": last + 1, "log": log, "records": {}})
-            if Version.of(backend, marker) == version:
+            if OldVersion.of(backend, marker) == version:
                 _with_reserve(backend, lambda: backend.add(fence, data))
         finally:
             if backend.get(fence) != data:
@@ -143,7 +143,7 @@ def upgrade(backend: Backend, marker: Marker, *, accept_damage: bool = False) ->
         backend.remove([*(key for key in sound if key != fence), *_LEFTOVERS])
 
 
-def _write_log(backend: Backend, version: Version, accept_damage: bool) -> str:
+def _write_log(backend: Backend, version: OldVersion, accept_damage: bool) -> str:
     state = read(backend, version, accept_damage=accept_damage)
     in_memory = cast(_WithFiles, state.backend).files
     ask_each(lambda key: backend.add(key, in_memory[key]), in_memory, backend.remote)

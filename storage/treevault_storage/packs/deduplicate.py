@@ -14,7 +14,7 @@ from treevault_storage.log.commit import Log
 from treevault_storage.log.records import Records
 from treevault_storage.packs import hints, holds, integrity
 from treevault_storage.packs.integrity import Checked, Trust
-from treevault_storage.packs.manifests import Chunks, Manifests
+from treevault_storage.packs.manifests import Manifests, PreviousChunks
 from treevault_storage.packs.ranges import contains
 from treevault_storage.packs.reader import Packs
 from treevault_storage.packs.usage import SPARSE, Pack, Stored, get_pack
@@ -44,7 +44,7 @@ class Reuse:
         """The chunks that were found here, and found sound."""
         self._found: set[Chunk] = set()
         self._lock = threading.Lock()
-        self._previous: Chunks | None = None
+        self._previous: PreviousChunks | None = None
         self._checked: dict[str, Checked] = {}
         self._indexed: set[str] = set()
         self._neighbours: dict[str, Chunk] = {}
@@ -115,9 +115,9 @@ class Reuse:
             and self._neighbours.get(chunk.hash) != chunk
         )
 
-    def _of_latest(self) -> Chunks:
+    def _of_latest(self) -> PreviousChunks:
         if self.latest is None:
-            return Chunks({}, {})
+            return PreviousChunks({}, {})
         if self._previous is None:
             with self._lock:
                 self._previous = self._previous or self._manifests.chunks(self.latest, self._part)

@@ -22,14 +22,14 @@ SharedContent = Callable[[str, Callable[[], Content]], Content]
 """Takes the hashes of a manifest's text and the way to decode it, and gives its content."""
 
 
-class Chunks(NamedTuple):
+class PreviousChunks(NamedTuple):
     """The chunks of a checkpoint, for the next save of its run."""
 
     by_slot: dict[str, Chunk]
     by_hash: dict[str, Chunk]
 
 
-_chunks: Cache[Chunks] = Cache(100_000, lambda chunks: len(chunks.by_hash))
+_chunks: Cache[PreviousChunks] = Cache(100_000, lambda chunks: len(chunks.by_hash))
 """By manifest and part. A manifest's id names its packs, so all repositories share this cache."""
 
 
@@ -77,21 +77,23 @@ class Manifests:
                 raise _gone(ref)
         return content
 
-    def chunks(self, manifest: Stored, part: int | None) -> Chunks:
+    def chunks(self, manifest: Stored, part: int | None) -> PreviousChunks:
         """Index the manifest's chunks, or one part's. A manifest that cannot be read has none."""
         found = _chunks.get(f"{manifest.id} {part}")
         if found is None and manifest.patchable:  # Hints find small chunks at less cost.
             with suppress(Damaged, TooLarge, Unavailable, Unreadable):
                 return self.remember(manifest, self.content(manifest, ""), part)
-        return found or Chunks({}, {})
+        return found or PreviousChunks({}, {})
 
-    def remember(self, manifest: Stored, content: Content, part: int | None) -> Chunks:
+    def remember(self, manifest: Stored, content: Content, part: int | None) -> PreviousChunks:
         if content.parts and part is None:
             reserve(6 * content.parts.nbytes)
         shards = (shard for array in content.parted for shard in shards_in(array, part))
         chunks = chain(content.listed(), *(shard.data for shard in shards))
         by_slot = chunks_by_slot(content.stored, part) if manifest.patchable else {}
-        return _chunks.put(f"{manifest.id} {part}", Chunks(by_slot, {c.hash: c for c in chunks}))
+        return _chunks.put(
+            f"{manifest.id} {part}", PreviousChunks(by_slot, {c.hash: c for c in chunks})
+        )
 
 
 def _gone(ref: str) -> Damaged:

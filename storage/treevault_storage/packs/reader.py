@@ -222,7 +222,7 @@ class Packs:
         return None
 
 
-class ReadAhead(Packs):
+class PrefetchedPacks(Packs):
     """The packs for one small load, which has read all its ranges before it knows its chunks."""
 
     def __init__(self, packs: Packs) -> None:

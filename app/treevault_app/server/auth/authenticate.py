@@ -65,7 +65,7 @@ class Authenticator:
                 if not (token or self._owner):
                     raise
         if self._owner is None or SECRET.fullmatch(token):
-            return await self.holder(sessions.Session(token), project)
+            return await self.holder(sessions.BrowserSession(token), project)
         if not await request.state.peer.is_owner():
             raise Forbidden(
                 "this server has no token, so only the account that runs it may use it; to let "
@@ -73,7 +73,7 @@ class Authenticator:
             )
         return self._owner
 
-    async def holder(self, session: sessions.Session, project: str) -> Identity:
+    async def holder(self, session: sessions.BrowserSession, project: str) -> Identity:
         """Return the caller whom a secret stands for. With OIDC, the role depends on `project`."""
         token, claims = session
         # Comparing digests hides even a token's length from a caller who measures the time.

@@ -19,7 +19,7 @@ from treevault_app.server.auth.roles import Identity
 from treevault_schemas.errors import Unauthorized
 from treevault_schemas.tree.scalars import Json
 from treevault_storage.repository import Repository
-from treevault_storage.settings import Settings
+from treevault_storage.settings import StoredSettings
 
 LIFE_SECONDS = 14 * 24 * 3600
 _OIDC_LIFE_SECONDS = 12 * 3600
@@ -29,7 +29,7 @@ _FOLDER = "session/"
 _COOKIE = re.compile(r"[0-9a-f]{32}\.([0-9a-f]{2})+")
 
 
-class Session(NamedTuple):
+class BrowserSession(NamedTuple):
     secret: str
     claims: Json = None
 
@@ -38,7 +38,9 @@ class Session(NamedTuple):
         return _OIDC_LIFE_SECONDS if self.claims else LIFE_SECONDS
 
 
-async def sign_in(request: Request, reply: Response, caller: Identity, session: Session) -> None:
+async def sign_in(
+    request: Request, reply: Response, caller: Identity, session: BrowserSession
+) -> None:
     """Start a session for a caller who has been authenticated, and set its cookie on `reply`."""
     await _end_current(request)
     root, holder = request.app.state.service.root, f"{caller.project}/{caller.name}"
@@ -78,7 +80,7 @@ def cookie_of(request: Request) -> str | None:
     return cookie if _COOKIE.fullmatch(cookie) else None
 
 
-def start_session(root: Repository, session: Session, holder: str) -> str:
+def start_session(root: Repository, session: BrowserSession, holder: str) -> str:
     """Return a new cookie. Expired sessions are removed, and so are the holder's oldest."""
     id, key, now = secrets.token_hex(16), secrets.token_hex(32), time.time()
     new = {"key": key, "holder": holder, "expires": now + session.seconds}
@@ -86,7 +88,7 @@ def start_session(root: Repository, session: Session, holder: str) -> str:
         # Reading the repository must not be enough to make up a cookie.
         new |= {"claims": session.claims, "hash": _hash(session.secret)}
 
-    def start(settings: Settings) -> None:
+    def start(settings: StoredSettings) -> None:
         held = 1
         for name, record in sorted(settings.list(_FOLDER).items(), key=lambda s: -s[1]["expires"]):
             same = record["holder"] == holder
@@ -99,13 +101,13 @@ def start_session(root: Repository, session: Session, holder: str) -> str:
     return f"{id}.{_mask(session.secret.encode(), key).hex()}"
 
 
-def find_session(root: Repository, cookie: str) -> Session:
+def find_session(root: Repository, cookie: str) -> BrowserSession:
     id, _, masked = cookie.partition(".")
     record = root.setting(_FOLDER + id)
     if record and record["expires"] >= time.time():
         secret = _mask(bytes.fromhex(masked), record["key"]).decode(errors="replace")
         if "claims" not in record or record["hash"] == _hash(secret):
-            return Session(secret, record.get("claims"))
+            return BrowserSession(secret, record.get("claims"))
     raise Unauthorized("the session has ended; sign in again")
 
 

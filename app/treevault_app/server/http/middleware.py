@@ -119,7 +119,7 @@ ErrorPage = Callable[[Request, int, str, str], Response]
 """Makes the page that a browser gets for a status, a code and a detail."""
 
 
-class Exchanges:
+class ExchangeMiddleware:
     """The middleware that wraps each request in an Exchange, and replies to every error."""
 
     def __init__(self, app: ASGIApp, settings: Settings, error_page: ErrorPage) -> None:

@@ -14,7 +14,7 @@ from anyio import to_thread
 from cachetools import TTLCache
 
 from treevault.projects import registry as projects
-from treevault.projects.registry import Entry
+from treevault.projects.registry import ProjectRecord
 from treevault_app.server.projects import tokens
 from treevault_app.server.projects.pool import Pool
 from treevault_app.server.projects.tokens import Token, TokenRole
@@ -24,7 +24,7 @@ from treevault_schemas.runs.reports import Verified
 from treevault_storage.backends import open_backend
 from treevault_storage.maintenance.destroy import destroy
 from treevault_storage.repository import Repository
-from treevault_storage.settings import Settings
+from treevault_storage.settings import StoredSettings
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -126,7 +126,7 @@ class Service:
         """Set the quota, or lift it with None. One below the present use removes nothing."""
         _check_quota(quota)
 
-        def change(settings: Settings) -> None:
+        def change(settings: StoredSettings) -> None:
             if (before := settings.get(_QUOTA)) != quota:
                 settings.put(_QUOTA, quota)
                 settings.event("quota_changed", quota=quota, before=before)
@@ -159,7 +159,7 @@ class Service:
     def all_tokens(self) -> list[Token]:
         """List the tokens of the root, and of each project that can be read."""
 
-        def read(repository: Repository, entry: Entry) -> list[Token]:
+        def read(repository: Repository, entry: ProjectRecord) -> list[Token]:
             return tokens.list_tokens(repository.settings(tokens.FOLDER), entry.name)
 
         return list(chain(self.tokens(""), *self._read_each(read, lambda _: [])))
@@ -197,9 +197,11 @@ class Service:
         return opened
 
     def _read_each(
-        self, read: Callable[[Repository, Entry], T], unreadable: Callable[[Entry], T]
+        self,
+        read: Callable[[Repository, ProjectRecord], T],
+        unreadable: Callable[[ProjectRecord], T],
     ) -> list[T]:
-        def read_one(entry: Entry) -> T:
+        def read_one(entry: ProjectRecord) -> T:
             try:
                 with self._open(entry.folder) as repository:
                     return read(repository, entry)
@@ -211,7 +213,7 @@ class Service:
             return list(threads.map(read_one, projects.list_entries(self.root)))
 
 
-def _describe(repository: Repository, entry: Entry | None) -> Project:
+def _describe(repository: Repository, entry: ProjectRecord | None) -> Project:
     saves = repository.events(limit=1, kind="saved", newest_first=True).items
     verified = repository.setting(_VERIFIED)
     return Project(
@@ -225,7 +227,7 @@ def _describe(repository: Repository, entry: Entry | None) -> Project:
     )
 
 
-def _created(entry: Entry) -> datetime:
+def _created(entry: ProjectRecord) -> datetime:
     return datetime.fromisoformat(entry.created)
 
 

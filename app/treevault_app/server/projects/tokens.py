@@ -19,7 +19,7 @@ from treevault_schemas.errors import (
 )
 from treevault_schemas.tree.scalars import Json
 from treevault_storage.repository import Repository
-from treevault_storage.settings import Settings
+from treevault_storage.settings import StoredSettings
 
 TokenRole = Literal["read", "save", "write", "admin"]
 
@@ -78,7 +78,7 @@ def create_token(
         "key": key and _hash(key),
     }
 
-    def create(settings: Settings) -> None:
+    def create(settings: StoredSettings) -> None:
         earlier = settings.get(FOLDER + name)
         taken = earlier and not earlier["revoked"]
         if taken and not (key and earlier["key"] == record["key"] and not earlier["last_used"]):
@@ -101,7 +101,7 @@ def rotate_token(
     """
     secret, now = _new_secret(project, name), datetime.now(UTC)
 
-    def rotate(settings: Settings) -> Json:
+    def rotate(settings: StoredSettings) -> Json:
         record = _find(settings, name)
         if record["revoked"]:
             raise Conflict(f"the token {name!r} was revoked; create it again")
@@ -124,7 +124,7 @@ def rotate_token(
 def revoke_token(repository: Repository, name: str) -> None:
     """Revoke the token. Revoking it again changes nothing."""
 
-    def revoke(settings: Settings) -> None:
+    def revoke(settings: StoredSettings) -> None:
         record = _find(settings, name)
         if not record["revoked"]:
             settings.put(FOLDER + name, {**record, "revoked": True})
@@ -144,7 +144,7 @@ def use_token(repository: Repository, project: str, name: str, secret: str) -> T
     if (end := ends[_hash(secret)]) and end <= now:
         raise Unauthorized(f"the token {name!r} expired at {end:%Y-%m-%d %H:%M} UTC")
 
-    def note_use(settings: Settings) -> None:
+    def note_use(settings: StoredSettings) -> None:
         if settings.get(FOLDER + name) == record:
             settings.put(FOLDER + name, {**record, "last_used": now.isoformat()})
 
@@ -155,7 +155,7 @@ def use_token(repository: Repository, project: str, name: str, secret: str) -> T
     return token
 
 
-def _find(settings: Settings, name: str) -> Json:
+def _find(settings: StoredSettings, name: str) -> Json:
     if record := NAME.fullmatch(name) and settings.get(FOLDER + name):
         return record
     names = [known.removeprefix(FOLDER) for known in settings.list(FOLDER)]

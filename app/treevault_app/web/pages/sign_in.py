@@ -33,7 +33,7 @@ def sign_in_page(request: Request, next: str = "") -> Response:
 @needs("anyone")
 async def sign_in(request: Request, form: Form) -> Response:
     try:
-        return await _enter(request, sessions.Session(form["token"].strip()), form["next"])
+        return await _enter(request, sessions.BrowserSession(form["token"].strip()), form["next"])
     except Unauthorized:
         fault = "This token is wrong, or has expired or been revoked."
         return render(request, "sign_in.html", 401, next=form["next"], fault=fault)
@@ -67,7 +67,7 @@ async def finish_oidc(
             raise Unauthorized(f"the provider answered {error!r:.100}")
         claims = await oidc.finish_sign_in(_callback_url(request), code, *flow[1:])
         reply = await _enter(
-            request, sessions.Session(secrets.token_hex(32), claims), unquote(next)
+            request, sessions.BrowserSession(secrets.token_hex(32), claims), unquote(next)
         )
     except (Forbidden, Unauthorized) as refusal:
         fault = f"The sign-in failed: {refusal}."
@@ -84,7 +84,7 @@ async def sign_out(request: Request) -> Response:
     return reply
 
 
-async def _enter(request: Request, session: sessions.Session, next: str) -> Response:
+async def _enter(request: Request, session: sessions.BrowserSession, next: str) -> Response:
     """Start the session, and go on to `next` if that is a page of the caller's project."""
     authenticator: Authenticator = request.app.state.authenticator
     root = base_path(request, "")

@@ -215,7 +215,7 @@ def _destination(tensor: torch.Tensor, selection: Selection | None, finish: Any)
         return Destination(((out, selection),) if out.size else (), finish)
     if tensor.is_meta or not tensor.numel():
         return Destination((), finish)
-    return Destination(((memory.Upload(tensor), selection),), finish)
+    return Destination(((memory.DeviceSink(tensor), selection),), finish)
 
 
 def _flagged(tensor: torch.Tensor, form: Form) -> torch.Tensor:

@@ -144,7 +144,7 @@ def _downloads(tensor: torch.Tensor) -> Iterator[Buffer]:
         yield bytes_of(raw_view(staging))
 
 
-class Upload:
+class DeviceSink:
     """A Sink for a tensor that is not addressable."""
 
     def __init__(self, tensor: torch.Tensor) -> None:

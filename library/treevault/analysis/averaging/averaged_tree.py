@@ -15,7 +15,15 @@ from treevault.analysis.averaging.kinds import (
 )
 from treevault.analysis.averaging.mean import mean
 from treevault.analysis.averaging.settings import setting_fault
-from treevault.analysis.batches import Part, batch_size, batches, cut, grouped, is_inexact, read
+from treevault.analysis.batches import (
+    ArrayPart,
+    batch_size,
+    batches,
+    cut,
+    grouped,
+    is_inexact,
+    read,
+)
 from treevault.analysis.places import ABSENT, align, label
 from treevault.analysis.thinned import refuse_thinned
 from treevault.transfer.boxes import box
@@ -210,7 +218,7 @@ def _write(
     dtype = _last_array(group[0]).form.dtype
     limit, itemsize = batch_size(dtype), numpy_dtype(dtype).itemsize
 
-    def mean_of(sides: Sequence[Sequence[Tree]], batch: Sequence[Part]) -> memoryview:
+    def mean_of(sides: Sequence[Sequence[Tree]], batch: Sequence[ArrayPart]) -> memoryview:
         values = (read(r, side, batch, dtype) for r, side in zip(readers, sides, strict=True))
         data = bytes_of(mean(values, weights, dtype))
         advance(len(data))

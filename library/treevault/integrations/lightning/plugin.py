@@ -10,7 +10,7 @@ import torch
 
 from treevault.integrations.lightning import internals, pointers, strategies, top_k
 from treevault.integrations.lightning.internals import CheckpointIO, Module, TorchCheckpointIO
-from treevault.integrations.lightning.side_runs import Runs, Save
+from treevault.integrations.lightning.side_runs import LightningRuns, Save
 from treevault.vault import Location, Vault
 from treevault_schemas.errors import Conflict, InvalidInput, NotFound
 from treevault_schemas.runs.checkpoints import Checkpoint
@@ -33,7 +33,7 @@ class VaultCheckpointIO(CheckpointIO):
     """
 
     def __init__(self, vault: Vault | Location, run: str, *, overwrite: bool = False) -> None:
-        self._runs = Runs(vault, run, overwrite)
+        self._runs = LightningRuns(vault, run, overwrite)
         self._started = self._found_nothing = False
         self._first_step = 0
         self._trainer: weakref.ref[Any] | None = None

@@ -11,7 +11,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from treevault.integrations.destination import Destination
+from treevault.integrations.destination import DestinationRun
 from treevault.integrations.lightning.pointers import PATH_TAG, read_pointer, tag_for, write_pointer
 from treevault.vault import Location, Vault
 from treevault_schemas.errors import Conflict, NotFound, PathNotFound
@@ -24,7 +24,7 @@ _OUTSIDE_FIT = "outside_fit"
 """The key in `meta` that marks a checkpoint of a side run which is no part of the training."""
 
 
-class Runs(Destination):
+class LightningRuns(DestinationRun):
     def __init__(self, vault: Vault | Location, run: str, overwrite: bool) -> None:
         super().__init__(vault, run, overwrite, PATH_TAG)
 

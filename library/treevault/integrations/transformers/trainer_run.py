@@ -6,7 +6,7 @@ from pathlib import Path
 from transformers import TrainingArguments
 
 from treevault.exchange.trainer import BEST_MODEL, best_step, trainer_state
-from treevault.integrations.destination import Destination
+from treevault.integrations.destination import DestinationRun
 from treevault.integrations.transformers.folders import Folder, State, continues
 from treevault.integrations.transformers.processes import on_each_disk, on_first
 from treevault.integrations.transformers.shares import export_shares, import_shares
@@ -20,7 +20,7 @@ from treevault_schemas.runs.refs import Ref, parse_ref
 log = logging.getLogger("treevault")
 
 
-class TrainerRun(Destination):
+class TrainerRun(DestinationRun):
     def __init__(self, vault: Vault | Location, run: str, overwrite: bool) -> None:
         super().__init__(vault, run, overwrite, own_tags=BEST_MODEL)
 

@@ -7,7 +7,7 @@ import pytest
 
 from tests.app.server.probes import problem
 from treevault_app.server.auth import sessions
-from treevault_app.server.auth.sessions import Session, find_session, start_session
+from treevault_app.server.auth.sessions import BrowserSession, find_session, start_session
 from treevault_app.server.projects.service import FRESH_SECONDS
 from treevault_schemas.errors import Unauthorized
 from treevault_storage.repository import Repository
@@ -65,21 +65,21 @@ def test_the_cookie_is_secure_where_the_browser_speaks_https(service):
 def test_sessions_expire_and_do_not_pile_up(tmp_path, monkeypatch):
     with Repository(tmp_path) as root:
         monkeypatch.setattr(sessions, "_SESSIONS_PER_HOLDER", 2)
-        kept = start_session(root, Session("other"), "bob")
-        made = [start_session(root, Session("token"), "ana") for _ in range(4)]
+        kept = start_session(root, BrowserSession("other"), "bob")
+        made = [start_session(root, BrowserSession("token"), "ana") for _ in range(4)]
         monkeypatch.setattr(sessions, "LIFE_SECONDS", -1)
-        expired = start_session(root, Session("token"), "eve")
+        expired = start_session(root, BrowserSession("token"), "eve")
         assert [find_session(root, c).secret for c in (kept, made[3])] == ["other", "token"]
         for ended in made[1], expired:
             with pytest.raises(Unauthorized):
                 find_session(root, ended)
-        start_session(root, Session("token"), "eve")
+        start_session(root, BrowserSession("token"), "eve")
         assert len(root.settings("session/")) == 4
 
 
 def test_a_persons_cookie_cannot_be_made_from_the_repository(tmp_path):
     with Repository(tmp_path) as root:
-        cookie = start_session(root, session := Session("secret", {"sub": "ana"}), "ana")
+        cookie = start_session(root, session := BrowserSession("secret", {"sub": "ana"}), "ana")
         assert find_session(root, cookie) == session
         with pytest.raises(Unauthorized):
             find_session(root, cookie.partition(".")[0] + ".00")

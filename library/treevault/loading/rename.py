@@ -15,7 +15,7 @@ from treevault.objects.state_dicts import (
     renamed_context,
 )
 from treevault_schemas.errors import InvalidInput
-from treevault_schemas.tree.nodes import DICT, Node, Tree
+from treevault_schemas.tree.nodes import DICT, Node, Tree, descendants
 from treevault_schemas.tree.paths import entry
 from treevault_schemas.tree.scalars import show
 from treevault_schemas.tree.types import Types, describe
@@ -42,6 +42,8 @@ def renamed(saved: Tree, path: str, rename: Rename, types: Types) -> Tree:
     if type(saved) is not Node or not saved.children:
         return saved
     new_keys = _by_function(rename, path) if callable(rename) else _by_prefixes(rename)
+    if not callable(rename):
+        _check_drops(saved, rename)
     root = _Branch(saved)
     new_names: dict[str, set[str]] = {}
     for place, trail, leaf in _leaves(saved, path, ()):
@@ -51,6 +53,14 @@ def renamed(saved: Tree, path: str, rename: Rename, types: Types) -> Tree:
                 new_names.setdefault(trail[-1][1], set()).add(keys[-1])
     # An optimizer follows the weights, unless two weights of one name were renamed differently.
     return _node(root, types, {old: new.pop() for old, new in new_names.items() if len(new) == 1})
+
+
+def _check_drops(saved: Node, prefixes: Mapping[str, str | None]) -> None:
+    """Refuse to drop what is not there. After a typo, weights meant to stay fresh would load."""
+    for prefix in (old for old, new in prefixes.items() if new is None):
+        keys = (key for node in descendants(saved) if type(node) is Node for key in node.keys or ())
+        if not any(type(key) is str and key.startswith(prefix) for key in keys):
+            raise InvalidInput(f"rename drops {prefix!r:.200}, but no saved key starts with that")
 
 
 def _leaves(tree: Tree, path: str, trail: _Trail) -> Iterator[tuple[str, _Trail, Tree]]:

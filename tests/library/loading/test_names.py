@@ -186,6 +186,7 @@ def test_a_renamed_field_fits_its_class(local):
         (lambda path: "a", "rename gave 'a'"),
         (lambda path: "[print()]", "rename gave"),
         (lambda path: 1, "rename gave 1"),
+        ({"c": None}, "no saved key starts with that"),
         ("a", "rename is a dict"),
         ({1: 2}, "rename is a dict"),
     ],

@@ -41,6 +41,9 @@ _SWITCHES = {
     "maximize",
 }
 """Settings that came with later versions of torch, which fills them in where a save has none."""
+_TELLTALES = {"amsgrad", "centered", "momentum_decay", "nesterov"}
+"""Settings that show the kind of optimizer, where another kind has all the other settings too."""
+_SCHEDULER_TELLTALES = {"milestones", "step_size", "total_size"}
 
 
 class _Wrapped(Optimizer):
@@ -121,6 +124,10 @@ def scheduler_template(scheduler: Any, saved: Tree, rules: LoadRules) -> StateTe
     needed = [key for key in current if not key.startswith("_")]
     faults: Faults = []
     template = _settings(needed, current, saved, rules, "", faults)
+    if rules.extra == "error":
+        foreign = (saved_items(saved).keys() & _SCHEDULER_TELLTALES) - current.keys()
+        cause = "this scheduler has no such setting, so the state is another kind's"
+        faults += [(f"[{key!r}]", cause) for key in sorted(foreign)]
     for key in ("base_lrs", "min_lrs"):
         rates, count = saved_items(saved).get(key), len(current.get(key, ()))
         if type(rates) is Node and count not in (0, len(rates.children)):
@@ -228,6 +235,14 @@ class _Resume:
             sizes = [len(leaves(saved_items(group)["params"])) for group in self.groups]
             if sizes != (wanted_sizes := [len(group["params"]) for group in live]):
                 yield path, f"saved groups of {sizes} parameters, the optimizer has {wanted_sizes}"
+        if not self.saved_names and self.rules.missing != "error":
+            stateful = [n for n, key in self.pairs.items() if self._key(key) in self.entries]
+            if name := parameter_names.unloaded_parameter([self.parameters[n] for n in stateful]):
+                yield (
+                    "['state']",
+                    f"it was saved by position, and would give {name!r} the state of a weight that "
+                    "is not loaded; leave the optimizer out of this load",
+                )
         others = self.stored.keys() - {"state", "param_groups", PARAM_DTYPES}
         if isinstance(self.inner, torch.optim.LBFGS):  # It keeps flat vectors of all parameters.
             others.add("state")
@@ -347,12 +362,17 @@ class _Resume:
             first, path = sources[0], f"['param_groups'][{sources[0]}]"
             needed = [key for key in defaults if key in group]
             template[first] = _settings(needed, group, self.groups[first], self.rules, path, faults)
+            foreign = (settings[first].keys() & _TELLTALES) - group.keys()
+            if self.rules.extra == "error" and optimizer_state.is_torchs_own(self.inner):
+                cause = "this optimizer has no such setting, so the state is another kind's"
+                faults += [(f"{path}[{key!r}]", cause) for key in sorted(foreign)]
             rates = [each.get("initial_lr") for each in settings]
             if any(settings[other] != settings[first] for other in sources):
                 cause = (
                     f"the parameters of the optimizer's group {number} were saved in the groups "
                     f"{sources}, whose settings differ; group them as they were saved, or keep the "
-                    """optimizer's settings with rename={"param_groups": None}, missing="keep\""""
+                    """optimizer's settings with rename={"param_groups": None}, missing="keep" """
+                    "and leave its scheduler out of the load"
                 )
                 faults.append((path, cause))
             elif number != first and (
@@ -406,5 +426,6 @@ def _settings(
         held, leaf = current.get(key), stored.get(key)
         # A learning rate that is a tensor goes to this rank's device, not to the one that saved it.
         placed = isinstance(held, torch.Tensor) and type(leaf) is Array
-        template[key] = AsSaved(held if placed else None, held)
+        converted = placed and rules.cast and (form := form_of(leaf)) and held.shape == form.shape
+        template[key] = held if converted else AsSaved(held if placed else None, held)
     return template

@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from treevault.objects.adapters import framework_named
 from treevault.objects.companions import Companion, companions, ever_tracked, reordered_models
-from treevault.objects.state_dicts import without_wrappers
+from treevault.objects.state_dicts import saved_items, without_wrappers
 from treevault_schemas.tree.nodes import Node, Tree, descendants, form_of
 
 Parameters: TypeAlias = Mapping[Any, torch.Tensor]
@@ -80,6 +80,18 @@ def reordered_parameter(groups: Sequence[Mapping[str, Any]]) -> str | None:
                     if name != earlier:
                         return name
     return None
+
+
+def unloaded_parameter(parameters: Sequence[torch.Tensor]) -> str | None:
+    """Name one of these parameters whose tracked module gets no saved value for it."""
+    wanted, loaded = set(map(id, parameters)), set()
+    unloaded: dict[int, str] = {}
+    for module, _, saved in companions():
+        keys = _comparable({key: key for key in saved_items(saved) if type(key) is str})
+        named = _comparable(dict(_named(module))) if isinstance(module, Module) and keys else {}
+        loaded |= {address for name, address in named.items() if name in keys}
+        unloaded |= {address: name for name, address in named.items() if address in wanted}
+    return next((name for address, name in unloaded.items() if address not in loaded), None)
 
 
 def lists_reordered_parameters(saved: Tree) -> bool:

@@ -424,6 +424,37 @@ def test_state_follows_its_weights_unless_it_had_a_dtype_of_its_own(
         assert differences(old["moment"].to(expected), loaded["moment"]) == []
 
 
+def test_adams_state_is_refused_by_an_optimizer_with_fewer_settings(vault):
+    trained(vault)
+    model = net()
+    with pytest.raises(TreeMismatch, match=r"amsgrad.*another kind"):
+        vault.load("run", into=job(model, optim.Adamax(model.parameters()))[2])
+
+
+def test_a_cast_leaves_a_learning_rate_in_its_own_dtype(vault):
+    saved, new = (
+        optim.AdamW(net().parameters(), lr=rate)
+        for rate in (torch.tensor(0.5).bfloat16(), torch.tensor(0.1))
+    )
+    vault.load(vault.save("run", track(saved)), into=track(new), cast=True)
+    assert differences(torch.tensor(0.5), new.param_groups[0]["lr"]) == []
+
+
+def test_a_weight_that_stays_fresh_gets_no_state_by_position(vault):
+    model, optimizer, _ = job(net())
+    vault.save("run", {"model": model.state_dict(), "opt": stepped(optimizer).state_dict()})
+    vault.load("run", into=job(net())[2], missing="keep")
+    with pytest.raises(TreeMismatch, match=r"would give 'k\.weight' the state"):
+        vault.load("run", into=job(net())[2], rename={"k.": None}, missing="keep")
+
+
+def test_a_schedulers_state_is_refused_by_one_with_fewer_settings(vault):
+    optimizer = optim.SGD(net().parameters())
+    vault.save("run", track(optim.lr_scheduler.StepLR(optimizer, 5)))
+    with pytest.raises(TreeMismatch, match=r"step_size.*another kind"):
+        vault.load("run", into=track(optim.lr_scheduler.ExponentialLR(optimizer, 0.9)))
+
+
 def test_model_is_a_module():
     optimizer = optim.AdamW(net().parameters())
     with pytest.raises(treevault.InvalidInput, match="goes in model="):

@@ -234,8 +234,8 @@ class Copy:
             return _commit(self.merged(reader.checkpoint, present), present)
         if not self.may_replace(present):
             raise Conflict(
-                "the destination has another checkpoint there, which it did not get from this "
-                "source; delete that checkpoint, rename its run, or mirror"
+                "the destination has another checkpoint there, and it is no unchanged copy from "
+                "this source; delete that checkpoint, or rename its run"
             )
         if not self.is_of_same_run(original, present):
             raise Conflict(

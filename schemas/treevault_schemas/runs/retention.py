@@ -15,7 +15,11 @@ _BETTER: dict[Mode, re.Pattern[str]] = {
     "min": re.compile(
         r".*(loss|error|perplexity)(es|s|\d*)|err|ppl|nll|r?mse|mae|[wc]er|fid|bp[bc]"
     ),
-    "max": re.compile(r".*(accuracy|rewards?)|acc\d*|f1|auc|auroc|bleu|rouge.*|recall|m?iou"),
+    "max": re.compile(
+        r".*(accuracy|rewards?|bleu)|(acc|top|map|ndcg|pass)\d*|f1|auc|auroc|auprc|rouge.*|recall"
+        r"|precision|m?iou|dice|psnr|ssim|mrr|r2|correlation|pearson|spearmanr?|match|win|success"
+        r"|returns?|mmlu|gsm8k|hellaswag|humaneval"
+    ),
 }
 _NEUTRAL = re.compile(
     r"scale[rd]?|scaling|std|stddev|var|variance|weight|coeff?|factor|lambda|alpha|beta|count|num"
@@ -72,9 +76,10 @@ class Retention:
         if self.metric and metric != self.metric:
             given.setdefault("mode", None)
         is_unstated = given.get("mode") is None and ("mode" in given or metric != self.metric)
-        if is_unstated and isinstance(metric, str) and best_mode(metric) == "max":
+        was = self.mode if metric != self.metric else None
+        if is_unstated and isinstance(metric, str) and (best_mode(metric) or was) == "max":
             raise InvalidInput(
-                f"a higher {metric!r:.220} is usually better, but the default is to keep the "
+                f"a higher {metric!r:.220} may well be better, but the default is to keep the "
                 "lowest; pass mode='max', or mode='min' if you mean that",
                 option="mode",
             )
@@ -116,7 +121,9 @@ def best_mode(metric: str, policies: Iterable[Retention] = ()) -> Mode | None:
     'max'
     """
     modes = {policy.mode for policy in policies if policy.metric == metric}
-    words = re.findall("[a-z0-9]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", metric).lower())
+    # Both ways, since "valLoss" has two words and "mIoU" has one.
+    spellings = f"{metric} {re.sub('(?<=[a-z])(?=[A-Z])', ' ', metric)}"
+    words = re.findall("[a-z0-9]+", spellings.lower())
     if not modes and not any(map(_NEUTRAL.fullmatch, words)):
         modes = {mode for mode, names in _BETTER.items() if any(map(names.fullmatch, words))}
     return modes.pop() if len(modes) == 1 else None

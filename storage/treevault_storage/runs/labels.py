@@ -25,6 +25,7 @@ def tag(change: Change, ref: Ref, name: str, expect: int | None) -> Checkpoint:
     if run.tags.get(name) != entry["step"]:
         _spare_holder(run, name)
     set_tags(change, run, [name], entry)
+    _spare_holder(run, name)  # Already now, since a save or a copy may take the tag away.
     return run.checkpoint(entry)
 
 
@@ -124,6 +125,6 @@ def _changed(before: Mapping[Any, Any], after: Mapping[Any, Any]) -> list[Any]:
 
 
 def _spare_holder(run: RunState, tag: str) -> None:
-    """Have retention put the checkpoint that is losing this tag in the trash."""
+    """Have retention put this tag's checkpoint in the trash, once it no longer keeps it."""
     if tag in run.tags and not _TRAINERS_TAG.search(tag):
         run.spare(run.tags[tag])

@@ -132,7 +132,7 @@ def _new(
     entry |= _of_original(change, commit.original, entry["sequence"])
     if lacking := retention.lacking(staged.tree, run.policy):
         entry["thin_rules"] = lacking
-    if commit.original and run.rules:
+    if commit.original:
         # Like a checkpoint that is back from the trash, a copy returns there if retention drops it.
         entry["spared"], run.contenders = True, None
     if occupant:

@@ -178,7 +178,7 @@ def test_equal_content_does_not_make_a_checkpoint_the_source_s(local, new, origi
         team.copy(team := new("shared"))
     local.copy(team)
     local.save("run", "second", step=1, overwrite=True)
-    with pytest.raises(Conflict, match="did not get from this source"):
+    with pytest.raises(Conflict, match="no unchanged copy from this source"):
         local.copy(team)
     assert (team.load("run"), team.checkpoints("run")[0].metrics) == ("first", {"acc": 0.9})
 

@@ -2,6 +2,7 @@ import math
 
 import pytest
 
+import treevault
 from tests.storage.places import save, steps
 from treevault_schemas.errors import InvalidInput, NotFound
 from treevault_schemas.json.dataclasses import encode
@@ -54,7 +55,7 @@ def test_best_follows_the_policy(repository):
     for mode, best in [("min", 1), ("max", 5)]:
         repository.set_retention("r", {"metric": "loss", "mode": mode})
         assert repository.checkpoint(Ref("r", "best")).step == best
-    repository.set_retention("r", {"metric": "los"})
+    repository.set_retention("r", {"metric": "los", "mode": "min"})
     with pytest.raises(NotFound, match="did you mean 'loss'"):
         repository.checkpoint(Ref("r", "best"))
 
@@ -152,3 +153,29 @@ def test_a_change_of_policy_that_acts_only_at_a_later_save_uses_the_trash_too(lo
     assert local.store.set_retention("r", rules, apply=apply) == []
     local.save("r", 3, metrics={"loss": 1})
     assert [found.step for found in local.undelete("r")] == [0, 1]
+
+
+@pytest.mark.parametrize("metric", ["mIoU", "val/mAP", "psnr", "pass@1", "top1", "exact_match"])
+def test_common_metrics_that_rise_need_a_mode(local, metric):
+    with pytest.raises(InvalidInput, match="pass mode='max'"):
+        local.set_retention("r", keep_best=1, metric=metric)
+
+
+def test_a_policy_for_the_highest_turns_to_the_lowest_only_for_a_metric_known_to_fall(local):
+    local.set_retention("r", keep_best=1, metric="ours", mode="max")
+    with pytest.raises(InvalidInput, match="pass mode='max'"):
+        local.set_retention("r", metric="theirs")
+    local.set_retention("r", metric="loss")
+    assert local.retention("r").mode == "min"
+
+
+def test_a_person_s_tag_and_a_copy_send_a_checkpoint_to_the_trash_and_not_away(local, tmp_path):
+    local.set_retention("r", keep_last=1)
+    local.tag(local.save("r", 0), "prod")
+    local.save("r", 1, tags=["prod"])
+    assert local.undelete("r@0")
+    with treevault.open(tmp_path / "copy") as copy:
+        local.copy(copy)
+        copy.set_retention("r", keep_last=2)
+        copy.save("r", 2)
+        assert copy.undelete("r@0")

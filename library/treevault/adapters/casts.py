@@ -17,6 +17,10 @@ from treevault_schemas.tree.paths import entry
 
 CastTo = Literal["bfloat16", "float16", "float32", "float64"]
 _STEP_PATH = re.compile(r"(\['step'\]|\.step|state\.[^']+\.step'\])$")
+_RATE_PATH = re.compile(
+    r"\b(param_groups|hyperparams|base_lrs|_last_lr)\b|\bstate\b.*['.](mu_product|eta|mu)'\]$"
+)
+"""Where optimizers and schedulers keep their settings, and NAdam and ASGD their running factors."""
 
 
 def cast_name(dtype: Any) -> str:
@@ -40,12 +44,13 @@ def recast(tree: Tree, dtype: str, cast: Callable[[Any, Form], Any], path: str =
         children = enumerate(tree.children)
         below = [recast(child, dtype, cast, path + entry(tree, at)) for at, child in children]
         return replace(tree, children=below)
-    # In bfloat16, a step could not count past 256.
+    # In bfloat16, a step could not count past 256, and a beta of 0.999 would become 1.
     if (
         form.dtype == dtype
         or not is_floating(form.dtype)
         or form.scalar
         or is_step_counter(path, form)
+        or (math.prod(form.shape) == 1 and _RATE_PATH.search(path))
     ):
         return tree
     form = form._replace(dtype=dtype, big_endian=False)

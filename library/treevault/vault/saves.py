@@ -47,7 +47,8 @@ class Saves(Handle):
                 A Checkpoint allows replacing that very checkpoint, and no other.
             force: Let `overwrite` replace a step that has a tag.
             dtype: Cast floating-point arrays to bfloat16, float16, float32 or float64, given by
-                name or as a framework's dtype. Step counters and quantized tensors are not cast.
+                name or as a framework's dtype. Quantized tensors are not cast, nor are an
+                optimizer's counters and rates.
             process_group: A `torch.distributed` group, all of whose ranks make this call. The
                 checkpoint is the union of their trees and labels, with the files of the group's
                 rank 0. A metric that several ranks give has the lowest rank's value. By default

@@ -50,6 +50,21 @@ def test_counters_ties_and_what_is_not_floating_stay(local):
     assert [getattr(x, "dtype", x) for x in found["x"]] == [getattr(x, "dtype", x) for x in others]
 
 
+@pytest.mark.parametrize("kind", [torch.optim.NAdam, torch.optim.ASGD])
+def test_an_optimizers_rates_and_factors_stay(local, kind):
+    model = torch.nn.Linear(2, 2)
+    optimizer = kind(model.parameters(), torch.tensor(0.001))
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 5)
+    model(torch.ones(2)).sum().backward(), optimizer.step()
+    tree = {"opt": optimizer.state_dict(), "scheduler": scheduler.state_dict()}
+    found = torch.utils._pytree.tree_leaves(local.load(local.save("run", tree, dtype="bfloat16")))
+    tensors = [leaf for leaf in found if isinstance(leaf, torch.Tensor)]
+    assert {(bool(t.ndim), t.dtype) for t in tensors} == {
+        (False, torch.float32),
+        (True, torch.bfloat16),
+    }
+
+
 def test_patches_are_made_after_the_cast(local):
     weights = torch.rand(1000, 1000).bfloat16().float()
     first = local.save("run", weights, dtype=jnp.bfloat16)

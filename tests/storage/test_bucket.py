@@ -86,7 +86,7 @@ def test_a_request_that_stalls_or_breaks_off_is_made_again(store, monkeypatch, m
 @on_s3
 def test_each_code_that_botocore_retries_is_retried_and_leaves_random_alone(store):
     files, before = Bucket(store.location, 30), random.getstate()
-    files.put("a/b", b"data")
+    files.replace("a/b", b"data")
     codes = standard.ThrottledRetryableChecker._THROTTLED_ERROR_CODES
     for code in codes + standard.TransientRetryableChecker._TRANSIENT_ERROR_CODES:
         left = fail_once(store.relay, "GET", refusal(400, code))
@@ -190,7 +190,7 @@ def test_a_bucket_in_another_region_is_followed(store, monkeypatch, reply, call)
             return pass_on(method, path, headers, body)
         return reply[0], [("x-amz-bucket-region", "eu-west-1")], refusal(*reply)[2]
 
-    Bucket(store.location, 30).put("a/b", b"data")
+    Bucket(store.location, 30).replace("a/b", b"data")
     monkeypatch.setattr(store.relay, "pass_on", in_ireland)
     assert getattr(Bucket(store.location, 30), call)("a" if call == "listing" else "a/b")
 
@@ -209,11 +209,11 @@ def test_a_bucket_in_another_region_is_followed(store, monkeypatch, reply, call)
 )
 @pytest.mark.slow
 def test_a_failure_that_lasts_is_never_taken_for_an_absent_file(store, fault, error):
-    Bucket(store.location, 30).put("a/b", b"data")
+    Bucket(store.location, 30).replace("a/b", b"data")
     files = Bucket(store.location, 0.2 if error in (Unavailable, StorageFull) else 4)
     store.relay.fault = lambda *_: fault
     for call in (
-        lambda: files.put("a/c", b"data"),
+        lambda: files.replace("a/c", b"data"),
         lambda: files.get("a/b"),
         lambda: files.read_into("a/b", 1, memoryview(bytearray(1))),
         lambda: files.stat("a/b"),
@@ -228,7 +228,7 @@ def test_a_bucket_that_does_not_exist_is_no_empty_one(store):
     if not store.location.startswith("gs"):  # Its emulator answers this with a 500.
         raised(RepositoryError, lambda: files.keys("a"))
     store.relay.fault = lambda *_: refusal(404, "NoSuchBucket")
-    for call in (lambda: files.get("a/b"), lambda: files.put("a/b", b"")):
+    for call in (lambda: files.get("a/b"), lambda: files.replace("a/b", b"")):
         assert "NoSuchBucket" in raised(RepositoryError, call)
 
 
@@ -242,7 +242,7 @@ def test_a_delete_that_is_denied_inside_a_200_is_forbidden(store):
 
 @on_s3
 def test_a_profile_gives_the_credentials_and_the_endpoint(store, tmp_path, monkeypatch):
-    Bucket(store.location, 30).put("a/b", b"data")
+    Bucket(store.location, 30).replace("a/b", b"data")
     lines = ["[profile lab]", "region = us-east-1"]
     for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_ENDPOINT_URL"):
         lines += [f"{name.lower().replace('aws_endpoint', 'endpoint')} = {os.environ[name]}"]
@@ -258,7 +258,7 @@ def test_a_profile_gives_the_credentials_and_the_endpoint(store, tmp_path, monke
 @on_s3
 @pytest.mark.parametrize("name", ["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT"])
 def test_other_variables_name_the_endpoint(store, monkeypatch, name):
-    Bucket(store.location, 30).put("a/b", b"data")
+    Bucket(store.location, 30).replace("a/b", b"data")
     monkeypatch.setenv(name, os.environ["AWS_ENDPOINT_URL"])
     monkeypatch.delenv("AWS_ENDPOINT_URL")
     assert Bucket(store.location, 30).get("a/b") == b"data"
@@ -284,7 +284,7 @@ def test_googles_federated_credentials_are_exchanged_for_a_token(store, tmp_path
             return pass_on(method, path, headers, body)
         return refusal(401, "AuthenticationRequired")
 
-    Bucket(store.location, 30).put("a/b", b"data")
+    Bucket(store.location, 30).replace("a/b", b"data")
     url, badge = os.environ["GOOGLE_BASE_URL"], tmp_path / "badge"
     account = {
         "type": "external_account",
@@ -332,7 +332,7 @@ def watch():
         seen.append(held()), time.sleep(0.002)
 
 files, piece, seen = Bucket(sys.argv[1], 60), bytes(range(256)) * 4096, []
-files.put("first", b".")
+files.replace("first", b".")
 before, new = held(), files.create("pack")
 threading.Thread(target=watch, daemon=True).start()
 for _ in range(64):

@@ -266,7 +266,7 @@ def test_a_source_in_a_bucket(local, tmp_path, request, monkeypatch, service):
         dcp.save({"w": torch.full((900,), step)}, checkpoint_id=tmp_path / f"in/job/step-{step}")
     torch.save({"w": torch.ones(2)}, tmp_path / "in/epoch=0.pt")
     for file in filter(os.path.isfile, tmp_path.glob("in/**/*")):
-        Bucket(url, 30).put(str(file.relative_to(tmp_path / "in")), file.read_bytes())
+        Bucket(url, 30).replace(str(file.relative_to(tmp_path / "in")), file.read_bytes())
     assert_equal(local.load(local.import_file(f"{url}/epoch=0.pt", "file")), {"w": torch.ones(2)})
     last = local.import_file(f"{url}/job/", "run")
     assert [local.load(each)["w"].sum() for each in local.checkpoints("run")] == [900, 1800]

@@ -18,9 +18,10 @@ from treevault_schemas.tree.paths import entry
 CastTo = Literal["bfloat16", "float16", "float32", "float64"]
 _STEP_PATH = re.compile(r"(\['step'\]|\.step|state\.[^']+\.step'\])$")
 _RATE_PATH = re.compile(
-    r"\b(param_groups|hyperparams|base_lrs|_last_lr)\b|\bstate\b.*['.](mu_product|eta|mu)'\]$"
+    r"\b(param_groups|hyperparams|base_lrs|_last_lr|(loss|dynamic)_scale)\b"
+    r"|\bstate\b.*['.](mu_product|eta|mu)'\]$"
 )
-"""Where optimizers and schedulers keep their settings, and NAdam and ASGD their running factors."""
+"""Where optimizers, schedulers and loss scalers keep their settings and running factors."""
 
 
 def cast_name(dtype: Any) -> str:

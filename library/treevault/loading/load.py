@@ -82,7 +82,8 @@ def load_from(
         return finish(reader, rebuilder, rebuilder.rebuild(saved, path))
     with _reporting_partial_writes(rebuilder), _mentioning_thinning(reader):
         transformer = Transformer(reader, rebuilder, path, saved) if options.transform else None
-        matcher = Matcher(rebuilder, in_place, partial(_fill_now, reader), transformer)
+        fill_now, thinned = partial(_fill_now, reader), reader.checkpoint.thinned
+        matcher = Matcher(rebuilder, in_place, fill_now, transformer, thinned)
         unpaired = matcher.unpaired
         unpaired.for_others = [] if team else None
         with (

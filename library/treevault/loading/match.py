@@ -1,6 +1,6 @@
 """Matching a stored tree with a template (`like=`) or a live tree (`into=`), path by path."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -11,7 +11,9 @@ from treevault.loading.foreign import Respeller, unboxed, unwrapped
 from treevault.loading.match_leaf import ABSENT, KEPT, TRANSFORM_ADVICE, LeafMatcher, summary
 from treevault.loading.match_marker import MARKERS, is_same_container, match_marker
 from treevault.loading.match_node import (
+    check_bit_generator,
     check_one_value,
+    check_optax_class,
     is_history,
     loaded_context,
     same_values,
@@ -62,6 +64,7 @@ class Matcher:
         in_place: bool,
         fill_now: Callable[[Tree, str, Any], None],
         transformer: Transformer | None = None,
+        thinned: Collection[str] = (),
     ) -> None:
         self.rebuilder, self.in_place, self.fill_now = rebuilder, in_place, fill_now
         self.splitter = Splitter()
@@ -72,6 +75,7 @@ class Matcher:
         self._transformer, self._writes_dense = transformer, in_place and not transformer
         self._left_over = transformer.left_over if transformer else self.unpaired.only_in_checkpoint
         self._shared: dict[int, _Shared] = {}
+        self._thinned = thinned
 
     def match(self, saved: Tree, template: Any, path: str, depth: int = 0) -> Plan:
         """Plan one subtree, noting its misfits as faults. `saved` may be ABSENT or KEPT."""
@@ -204,7 +208,10 @@ class Matcher:
             return partial(self._build, template, codec, parts, plans, path)
         if codec.adopt or codec.context_from == "both":
             check_one_value(saved, wanted, same_parts=not codec.adopt)
+        check_optax_class(saved, wanted)
         if adopt := codec.adopt:
+            if self.in_place:
+                check_bit_generator(saved, template)
             self.unpaired.note_leaf(is_saved=True)
             whole = self.rebuilder.rebuild(saved, path, owner=id(template))
             return lambda: adopt(template, whole(), self.in_place)
@@ -254,6 +261,8 @@ class Matcher:
         for index, (key, child) in enumerate(zip(keys, wanted.children, strict=True)):
             below = path + entry(wanted, index)
             stored = saved.children[places.pop(key)] if key in places else ABSENT
+            if stored is None and child is not None and below in self._thinned:
+                stored = ABSENT  # Retention leaves None where a container cannot lose a key.
             if key in settings and not any(map(form_of, descendants(stored))):
                 if saved.type == wanted.type and stored is not ABSENT:
                     self.unpaired.statics += static_differences(

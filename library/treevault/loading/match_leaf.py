@@ -167,11 +167,12 @@ class LeafMatcher:
 def _owner(template: Any, framework: Framework, form: Form) -> Hashable:
     """Return a key such that only arrays with equal keys may share memory.
 
-    JAX cannot donate one buffer twice, so JAX arrays are shared only where the template's are.
+    Arrays are shared only where the template's are. An abstract one shows no ties, so it gets the
+    saved ones, except in JAX, which cannot donate one buffer twice.
     """
-    if form.framework != "jax":
-        return None
-    return object() if framework.is_abstract(template) else id(template)
+    if framework.is_abstract(template):
+        return object() if form.framework == "jax" else None
+    return id(template) if form.framework == "jax" else framework.identity(template) or id(template)
 
 
 def _shown(template: Any) -> str:

@@ -12,7 +12,7 @@ from treevault.objects.freezing import NATIVE, Freezer
 from treevault.objects.stand_ins import without_functions, without_numbers
 from treevault_schemas.errors import InvalidInput, TreeMismatch, UnknownType
 from treevault_schemas.tree.arrays import Array
-from treevault_schemas.tree.nodes import DEQUE, Node, Tree, descendants
+from treevault_schemas.tree.nodes import DEQUE, Node, Tree, descendants, leaves
 from treevault_schemas.tree.scalars import encode_scalar, show
 from treevault_schemas.tree.types import BUILT_IN
 
@@ -43,6 +43,27 @@ def check_one_value(saved: Node, wanted: Node, same_parts: bool) -> None:
         raise TreeMismatch(f"saved with the parts {saved.keys}, template {wanted.keys}")
 
 
+def check_optax_class(saved: Node, wanted: Node) -> None:
+    """Refuse a field of another optax class: AdaBelief's `nu` is not Adam's, nor a schedule's
+    `count`. Wrappers pass, since optax has renamed some, and the states in them are checked."""
+    if saved.type != wanted.type and all(n.type.startswith("optax.") for n in (saved, wanted)):
+        shared = set(saved.keys or ()) & set(wanted.keys or ())
+        if shared and shared.isdisjoint({"inner_state", "inner_states"}):
+            raise _misfit(saved, wanted)
+
+
+def check_bit_generator(saved: Node, target: Any) -> None:
+    """Refuse to fill one of NumPy's generators with the state of another algorithm."""
+    if isinstance(target, np.random.Generator):
+        kind = type(target.bit_generator).__name__
+    elif isinstance(target, np.random.RandomState):
+        kind = target.get_state(legacy=False)["bit_generator"]
+    else:
+        return
+    if kind not in (names := [leaf for leaf in leaves(saved) if type(leaf) is str]):
+        raise TreeMismatch(f"saved a {' '.join(names):.80} generator, template {kind}")
+
+
 def _misfit(saved: Node, wanted: Node) -> TreeMismatch:
     def shown(node: Node) -> str:
         bare = node.context in (None, "null") or node.type in BUILT_IN
@@ -56,10 +77,6 @@ def loaded_context(
 ) -> Any:
     """Choose the result's context: usually the stored one, with the template's functions."""
     if saved.type != wanted.type:
-        # Optimizers share the names of their moments, but AdaBelief's `nu` is not Adam's.
-        is_optax = saved.type.startswith("optax.") and wanted.type.startswith("optax.")
-        if is_optax and all("nu" in (node.keys or ()) for node in (saved, wanted)):
-            raise _misfit(saved, wanted)
         return parts.context
     if without_functions(saved.context) == without_functions(wanted.context):
         return parts.context

@@ -165,3 +165,22 @@ def test_another_optimizers_moments_are_refused(local):
     local.save("r", optax.adabelief(0.1).init(weights))
     with pytest.raises(TreeMismatch, match="ScaleByBeliefState"):
         local.load("r", like=optax.adam(0.1).init(weights))
+
+
+def test_a_count_does_not_move_to_another_transformation(local):
+    steps = optax.scale_by_adam(), optax.scale_by_schedule(abs)
+    local.save("r", optax.chain(*steps).init(jnp.ones(2)))
+    like = optax.chain(optax.clip(1), *steps).init(jnp.ones(2))
+    with pytest.raises(TreeMismatch, match=r"saved optax\.ScaleByScheduleState"):
+        local.load("r", like=like, missing="keep", extra="ignore")
+
+
+def test_a_thinned_field_counts_as_missing(local):
+    state = TrainState.create(apply_fn=None, params={"w": jnp.ones(2)}, tx=optax.adam(0.1))
+    local.set_retention("r", thin={"opt_state": 1})
+    for step in (0, 1):
+        local.save("r", state.replace(step=7), step=step)
+    with pytest.raises(TreeMismatch, match=r"(?s)only in the template.*thinned"):
+        local.load("r@0", like=state)
+    loaded = local.load("r@0", like=state, missing="keep")
+    assert loaded.step == 7 and differences(state.opt_state, loaded.opt_state) == []

@@ -351,3 +351,23 @@ def test_dense_tensors_that_overlap_are_loaded_only_if_their_saved_values_agree(
         with pytest.raises(treevault.TreeMismatch, match="saved values differ"):
             local.load(local.save("run", saved | {key: -saved[key]}), into=untouched)
         assert not any(tensor.any() for tensor in untouched.values())
+
+
+@pytest.mark.parametrize("zeros", [torch.zeros, np.zeros])
+def test_a_template_decides_what_is_tied(local, zeros):
+    local.save("run", [zeros(2)] * 3)
+    tied = zeros(2)
+    first, second, third = local.load("run", like=[tied, tied[:], zeros(2)])
+    first += 1
+    assert (second.tolist(), third.tolist()) == ([1, 1], [0, 0])
+
+
+@pytest.mark.parametrize("cls", [np.random.Generator, np.random.RandomState])
+def test_another_algorithms_generator_is_refused_before_any_change(local, cls):
+    local.save("run", [np.ones(2), cls(np.random.PCG64(1))])
+    target = [np.zeros(2), cls(np.random.PCG64DXSM(2))]
+    with pytest.raises(TreeMismatch, match="saved a PCG64 generator, template PCG64DXSM"):
+        local.load("run", into=target)
+    assert not target[0].any()
+    local.load("run", into=[np.zeros(2), same := cls(np.random.PCG64(2))])
+    assert same.random() == cls(np.random.PCG64(1)).random()

@@ -79,3 +79,8 @@ def test_patches_are_made_after_the_cast(local):
 def test_another_dtype_is_refused(local):
     with pytest.raises(treevault.InvalidInput, match="dtype is one of bfloat16"):
         local.save_async("run", np.ones(2), dtype="int8")
+
+
+def test_a_loss_scale_does_not_overflow(local):
+    local.save("run", {"loss_scale": torch.tensor(2.0**16)}, dtype="float16")
+    assert local.load("run")["loss_scale"] == 2**16

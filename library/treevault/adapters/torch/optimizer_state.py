@@ -1,5 +1,6 @@
 """The state that an optimizer keeps for one parameter: its shapes, its devices and its dtypes."""
 
+from collections.abc import Collection
 from math import prod
 from typing import Any
 
@@ -27,10 +28,31 @@ _ELEMENTWISE = {
     "sum",
 }
 """The state of torch's optimizers that has exactly its parameter's shape."""
+_MAIN_ENTRY = {
+    "adadelta": "acc_delta",
+    "adagrad": "sum",
+    "adam": "exp_avg_sq",
+    "adamax": "exp_inf",
+    "adamw": "exp_avg_sq",
+    "asgd": "ax",
+    "nadam": "mu_product",
+    "radam": "exp_avg_sq",
+    "rmsprop": "square_avg",
+    "rprop": "prev",
+    "sgd": "momentum_buffer",
+}
+"""For each module of `torch.optim`, an entry that its optimizer has kept in every version."""
 
 
 def is_torchs_own(optimizer: Any) -> bool:
     return bool(type(optimizer).step.__module__.startswith("torch.optim."))
+
+
+def lacking_entry(saved: Collection[Any], optimizer: Any) -> str | None:
+    """Name an entry that the optimizer needs, if a parameter's saved state is another kind's."""
+    needed = _MAIN_ENTRY.get(type(optimizer).step.__module__.removeprefix("torch.optim."))
+    is_foreign = needed not in saved and any(key in saved for key in _MAIN_ENTRY.values())
+    return needed if is_foreign and is_torchs_own(optimizer) else None
 
 
 def entry_template(form: Form | None, held: Any, parameter: torch.Tensor) -> Any:

@@ -16,7 +16,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from treevault.adapters.torch import optimizer_state, parameter_names
 from treevault.adapters.torch.private import has_load_hooks
 from treevault.objects.codecs import LoadRules, StateTemplate
-from treevault.objects.companions import ever_tracked
+from treevault.objects.companions import companions, ever_tracked
 from treevault.objects.markers import AsSaved
 from treevault.objects.state_dicts import (
     PARAM_DTYPES,
@@ -43,7 +43,8 @@ _SWITCHES = {
 """Settings that came with later versions of torch, which fills them in where a save has none."""
 _TELLTALES = {"amsgrad", "centered", "momentum_decay", "nesterov"}
 """Settings that show the kind of optimizer, where another kind has all the other settings too."""
-_SCHEDULER_TELLTALES = {"milestones", "step_size", "total_size"}
+_SCHEDULER_TELLTALES = {"_milestones", "milestones", "step_size", "total_size"}
+_REPLAY = "leave its scheduler out of the load, and call the scheduler's step() to catch up"
 
 
 class _Wrapped(Optimizer):
@@ -124,10 +125,20 @@ def scheduler_template(scheduler: Any, saved: Tree, rules: LoadRules) -> StateTe
     needed = [key for key in current if not key.startswith("_")]
     faults: Faults = []
     template = _settings(needed, current, saved, rules, "", faults)
-    if rules.extra == "error":
-        foreign = (saved_items(saved).keys() & _SCHEDULER_TELLTALES) - current.keys()
-        cause = "this scheduler has no such setting, so the state is another kind's"
-        faults += [(f"[{key!r}]", cause) for key in sorted(foreign)]
+    if type(scheduler).__module__.startswith("torch.optim."):
+        unshared = (saved_items(saved).keys() ^ current.keys()) & _SCHEDULER_TELLTALES
+        cause = "only one side has this setting, so the state is another kind of scheduler's"
+        faults += [(f"[{key!r}]", cause) for key in sorted(unshared)]
+        # SequentialLR and ChainedScheduler hand each of their schedulers the state at its position.
+        live, held = vars(scheduler).get("_schedulers", ()), saved_items(saved).get("_schedulers")
+        states = held.children if type(held) is Node else []
+        if len(states) != len(live):
+            faults.append(
+                ("['_schedulers']", f"saved {len(states)}, the scheduler has {len(live)}")
+            )
+        for number, (inner, state) in enumerate(zip(live, states, strict=False)):
+            found = scheduler_template(inner, state, rules).faults
+            faults += [(f"['_schedulers'][{number}]{below}", cause) for below, cause in found]
     for key in ("base_lrs", "min_lrs"):
         rates, count = saved_items(saved).get(key), len(current.get(key, ()))
         if type(rates) is Node and count not in (0, len(rates.children)):
@@ -200,7 +211,8 @@ class _Resume:
                 path,
                 "they lack parameters that have state, as DCP keeps only one pipeline stage's; to "
                 "keep this optimizer's own settings, pass "
-                'rename=lambda path: None if "param_groups" in path else path, missing="keep"',
+                'rename=lambda path: None if "param_groups" in path else path, missing="keep", '
+                + _REPLAY,
             )
         elif self.names and self.saved_names and not self.pairs:
             saved, wanted = next(iter(self.saved_names[0])), next(iter(self.names[0]))
@@ -235,13 +247,15 @@ class _Resume:
             sizes = [len(leaves(saved_items(group)["params"])) for group in self.groups]
             if sizes != (wanted_sizes := [len(group["params"]) for group in live]):
                 yield path, f"saved groups of {sizes} parameters, the optimizer has {wanted_sizes}"
+        if not self.groups and self._loads_scheduler():
+            yield path, f"a saved scheduler does not fit the optimizer's own settings; {_REPLAY}"
         if not self.saved_names and self.rules.missing != "error":
             stateful = [n for n, key in self.pairs.items() if self._key(key) in self.entries]
             if name := parameter_names.unloaded_parameter([self.parameters[n] for n in stateful]):
                 yield (
                     "['state']",
                     f"it was saved by position, and would give {name!r} the state of a weight that "
-                    "is not loaded; leave the optimizer out of this load",
+                    "is not loaded; leave the optimizer and its scheduler out of this load",
                 )
         others = self.stored.keys() - {"state", "param_groups", PARAM_DTYPES}
         if isinstance(self.inner, torch.optim.LBFGS):  # It keeps flat vectors of all parameters.
@@ -318,8 +332,11 @@ class _Resume:
 
     def _entries_template(self, number: Any, key: Any, faults: Faults) -> Any:
         parameter, held = self.parameters[number], self.current["state"].get(number, {})
-        template = {}
-        for name, leaf in saved_items(self.entries[key]).items():
+        template, stored = {}, saved_items(self.entries[key])
+        if lacking := optimizer_state.lacking_entry(stored.keys(), self.inner):
+            cause = f"it has no {lacking!r}, so it is another kind of optimizer's"
+            faults.append((f"['state'][{show(key)}]", cause))
+        for name, leaf in stored.items():
             form, is_zero = form_of(leaf), type(leaf) is not Array
             if self.rules.transforms and form and form.shape and not is_lazy(parameter):
                 target = optimizer_state.transform_target(form, held.get(name), parameter)
@@ -340,14 +357,22 @@ class _Resume:
             return [number] if number < len(self.groups) else []
         return sorted({self.group_of[self.pairs[key]] for key in ids if key in self.pairs})
 
+    def _loads_scheduler(self) -> bool:
+        return any(
+            saved_items(saved) and self._is_its_scheduler(getattr(obj, "scheduler", obj))
+            for obj, _, saved in companions()
+        )
+
+    def _is_its_scheduler(self, obj: Any) -> bool:
+        own = (self.optimizer, self.inner)
+        return isinstance(obj, LRScheduler) and vars(obj).get("optimizer") in own
+
     def _is_scheduled(self) -> bool:
         """Tell whether a tracked scheduler has values that differ between the groups."""
         count = len(self.current["param_groups"])
         return any(
             type(each) is list and len(each) == count and len(set(map(repr, each))) > 1
-            for obj in ever_tracked()
-            if isinstance(obj, LRScheduler)
-            and vars(obj).get("optimizer") in (self.optimizer, self.inner)
+            for obj in filter(self._is_its_scheduler, ever_tracked())
             for each in obj.state_dict().values()
         )
 
@@ -371,8 +396,8 @@ class _Resume:
                 cause = (
                     f"the parameters of the optimizer's group {number} were saved in the groups "
                     f"{sources}, whose settings differ; group them as they were saved, or keep the "
-                    """optimizer's settings with rename={"param_groups": None}, missing="keep" """
-                    "and leave its scheduler out of the load"
+                    """optimizer's settings with rename={"param_groups": None}, missing="keep", """
+                    + _REPLAY
                 )
                 faults.append((path, cause))
             elif number != first and (

@@ -36,6 +36,7 @@ OPTIMIZERS = [
     lambda groups: optim.Adam(groups, amsgrad=True, fused=True),
 ]
 DTYPES = [torch.float32, torch.bfloat16, torch.float64]
+LENIENT = {"missing": "keep", "extra": "ignore"}
 
 
 @pytest.fixture(scope="module")
@@ -448,11 +449,50 @@ def test_a_weight_that_stays_fresh_gets_no_state_by_position(vault):
         vault.load("run", into=job(net())[2], rename={"k.": None}, missing="keep")
 
 
-def test_a_schedulers_state_is_refused_by_one_with_fewer_settings(vault):
-    optimizer = optim.SGD(net().parameters())
-    vault.save("run", track(optim.lr_scheduler.StepLR(optimizer, 5)))
-    with pytest.raises(TreeMismatch, match=r"step_size.*another kind"):
-        vault.load("run", into=track(optim.lr_scheduler.ExponentialLR(optimizer, 0.9)))
+@pytest.mark.parametrize("chained", [False, True])
+@pytest.mark.parametrize("options", [{}, LENIENT])
+def test_another_kind_of_schedulers_state_is_refused(vault, chained, options):
+    optimizer, kinds = optim.SGD(net().parameters()), optim.lr_scheduler
+    pair = [kinds.StepLR(optimizer, 5), kinds.ExponentialLR(optimizer, 0.9)]
+    pair = [kinds.ChainedScheduler([each]) for each in pair] if chained else pair
+    for saved, other in (pair, pair[::-1]):
+        vault.load(vault.save("run", track(saved)), into=track(saved))
+        with pytest.raises(TreeMismatch, match=r"step_size.*another kind"):
+            vault.load("run", into=track(other), **options)
+
+
+@pytest.mark.parametrize("kind", ["Adamax", "NAdam", "RMSprop", "SGD", "Adagrad"])
+def test_no_option_lets_in_state_that_the_optimizer_cannot_use(vault, kind):
+    trained(vault)
+    model = net()
+    with pytest.raises(TreeMismatch, match="it has no '"):
+        vault.load("run", into=job(model, getattr(optim, kind)(model.parameters()))[2], **LENIENT)
+
+
+def test_adams_state_goes_into_adamw(vault):
+    model, new = net(), job(net())
+    saved = job(model, stepped(optim.Adam(model.parameters())))
+    vault.load(vault.save("run", saved[2]), into=new[2])
+    assert differences(saved[1].state[model.k.bias], new[1].state[new[0].k.bias]) == []
+
+
+def test_a_scheduler_does_not_undo_the_settings_that_were_kept(vault):
+    def make(rate):
+        model = net()
+        _, optimizer, state = job(model, optim.AdamW(model.parameters(), lr=rate))
+        scheduler = optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.5**step)
+        return stepped(optimizer), scheduler, state
+
+    _, scheduler, state = make(0.1)
+    scheduler.step()
+    vault.save("run", state | {"lr": track(scheduler)})
+    optimizer, scheduler, state = make(4.0)
+    options = {"rename": {"param_groups": None}, **LENIENT}
+    with pytest.raises(TreeMismatch, match="leave its scheduler out"):
+        vault.load("run", into=state | {"lr": track(scheduler)}, **options)
+    vault.load("run", into=state, **options)
+    scheduler.step()
+    assert optimizer.param_groups[0]["lr"] == 2.0
 
 
 def test_model_is_a_module():

@@ -207,7 +207,7 @@ def commits(report: Report, folder: Path, rounds: int, writers: int = 64) -> Non
         calls = {"save": lambda: trainer.save("run", tree()), "load": lambda: worker.load("run")}
         counts = [{name: link.count(call) for name, call in calls.items()} for _ in range(rounds)]
         for name in calls:
-            made, in_a_row = np.max([count[name] for count in counts], axis=0)
+            made, in_a_row = np.max([count[name] for count in counts], axis=0).tolist()
             report.add("10 KB on a bucket", "requests", {name: str(made)})
             report.at_most(f"a 10 KB {name} on a bucket: requests in a row", in_a_row, 3, "")
 

@@ -23,9 +23,10 @@ from treevault.transfer.reader import Reader
 from treevault_schemas.chunks.chunk import Buffer
 from treevault_schemas.errors import InvalidInput, PathNotFound
 from treevault_schemas.manifest.files import check_file_names
+from treevault_schemas.runs.checkpoints import locate_kept
 from treevault_schemas.tree.arrays import Array
 from treevault_schemas.tree.nodes import DICT, Node, Tree
-from treevault_schemas.tree.paths import locate, select
+from treevault_schemas.tree.paths import locate
 
 _FOLDER_FORMATS = ("model", "dcp", "orbax")
 _FORMATS = (*_FOLDER_FORMATS, "torch", "flax", *FORMATS)
@@ -67,7 +68,7 @@ def export(
                 write(staged / name)
             if format != "model":
                 write_tree = write_orbax if format == "orbax" else _write_dcp
-                write_tree(reader, select(reader.content.tree, path), staged)
+                write_tree(reader, _subtree(reader, path), staged)
         return
     with (
         staged_file(target, overwrite is not False) as out,
@@ -77,7 +78,7 @@ def export(
             require("torch", "torch", "writing a torch file")
             from treevault.exchange.pickles.torch_writer import write_torch
 
-            write_torch(reader, select(reader.content.tree, path), out, as_tensors=True)
+            write_torch(reader, _subtree(reader, path), out, as_tensors=True)
         else:
             out.writelines(
                 _encode(reader, format, path) if stored is None else stored_file(reader, stored)
@@ -133,6 +134,10 @@ def _write_dcp(reader: Reader, tree: Tree, folder: Path) -> None:
     from treevault.exchange.pickles.dcp_writer import write_dcp
 
     write_dcp(reader, tree, folder)
+
+
+def _subtree(reader: Reader, path: str) -> Tree:
+    return locate_kept(reader.checkpoint, reader.content.tree, path)[1]
 
 
 def _stored_file(reader: Reader, path: str, target: Path) -> Array | bytes | None:

@@ -10,10 +10,10 @@ from treevault.transfer.reader import Reader
 from treevault_schemas.chunks.chunk import CHUNK_SIZE, SMALL_LEAF, Buffer
 from treevault_schemas.errors import InvalidInput, TooLarge
 from treevault_schemas.limits import GiB, MiB
+from treevault_schemas.runs.checkpoints import locate_kept
 from treevault_schemas.tree.arrays import Array, Form, Sharded
 from treevault_schemas.tree.dtypes import numpy_dtype
 from treevault_schemas.tree.nodes import Tree, form_of
-from treevault_schemas.tree.paths import select
 
 _BATCH_BYTES = 8 * MiB
 _BATCH_ARRAYS = 4096
@@ -26,7 +26,7 @@ class View:
 
     def __init__(self, reader: Reader, path: str, slice: str | None) -> None:
         self.path, self.types, self._reader = path, reader.content.types, reader
-        self.tree: Tree = select(reader.content.tree, path)
+        self.tree: Tree = locate_kept(reader.checkpoint, reader.content.tree, path)[1]
         self._slices: dict[Array, tuple[Array, Selection]] = {}
         self._zeros: set[Array] = set()
         self._zeros_size = 0

@@ -17,10 +17,10 @@ from treevault.transfer.progress import progress
 from treevault.transfer.reader import Reader
 from treevault_schemas.cycle_collector import collector_paused
 from treevault_schemas.errors import InvalidInput, PathNotFound, TreeMismatch, TreevaultError
+from treevault_schemas.runs.checkpoints import locate_kept
 from treevault_schemas.runs.refs import Ref
 from treevault_schemas.store import Store
 from treevault_schemas.tree.nodes import Tree
-from treevault_schemas.tree.paths import locate
 
 _PARTLY_WRITTEN = "The target is partly written: load into it again before using it."
 
@@ -130,8 +130,7 @@ def load_subtrees(
 
 def subtree(reader: Reader, path: str, options: Options) -> tuple[str, Tree]:
     """Give the path as it is printed, and the saved subtree there under the template's names."""
-    with _mentioning_thinning(reader):
-        path, saved = locate(reader.content.tree, path)
+    path, saved = locate_kept(reader.checkpoint, reader.content.tree, path)
     if options.rename is not None:
         saved = renamed(saved, path, options.rename, reader.content.types)
     return path, saved

@@ -100,9 +100,7 @@ class RunCalls(ABC):
         self._check_sound(ref, "a fork of it could not be loaded")
         if not path:
             return self._change(operations.fork, check_ref(ref), check_run(run))[0]
-        found = self.manifest(ref)
-        commit = subtrees.SubtreeFork(run, origin=f"{found.checkpoint.ref}@{found.checkpoint.id}")
-        return self._commit(commit, subtrees.subtree(found.content, path), self._caller.key)
+        return self._commit(*subtrees.fork_of(self.manifest(ref), path, run), self._caller.key)
 
     def rename(self, run: str, name: str, *, id: str | None = None) -> None:
         self._change(operations.rename, check_run(run), check_run(name), id)

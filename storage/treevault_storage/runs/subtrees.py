@@ -11,8 +11,9 @@ from functools import cache
 
 from treevault_schemas.errors import Conflict, InvalidInput, PathNotFound
 from treevault_schemas.manifest.content import Content
-from treevault_schemas.runs.checkpoints import Checkpoint
+from treevault_schemas.runs.checkpoints import Checkpoint, locate_kept
 from treevault_schemas.runs.refs import SAVE_DIGITS, parse_ref
+from treevault_schemas.store import Manifest
 from treevault_schemas.tree.arrays import Array
 from treevault_schemas.tree.nodes import Node, Tree, map_leaves
 from treevault_schemas.tree.paths import entry, locate
@@ -26,9 +27,13 @@ from treevault_storage.runs.saving import Derived, Staged
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class SubtreeFork(Derived):
+    thinned: tuple[str, ...]
+    """The paths below the subtree that retention has dropped."""
+
     def apply(self, change: Change, staged: Staged) -> Checkpoint:
         part = {"manifest": staged.manifest.id, "nbytes": staged.nbytes}
-        return operations.fork(change, parse_ref(self.origin), self.run, part)
+        marks = {"thinned": list(self.thinned)} if self.thinned else {}
+        return operations.fork(change, parse_ref(self.origin), self.run, part | marks)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -67,8 +72,12 @@ class Thinning(Derived):
         return run.checkpoint(new)
 
 
-def subtree(content: Content, path: str) -> Content:
-    return _around(locate(content.tree, path)[1], content)
+def fork_of(found: Manifest, path: str, run: str) -> tuple[SubtreeFork, Content]:
+    whole, (place, tree) = found.checkpoint, locate_kept(found.checkpoint, found.content.tree, path)
+    below = [at for at in whole.thinned if at.startswith((f"{place}[", f"{place}."))]
+    marks = tuple(at.removeprefix(place) for at in below)
+    commit = SubtreeFork(run, origin=f"{whole.ref}@{whole.id}", thinned=marks)
+    return commit, _around(tree, found.content)
 
 
 def thinned(content: Content, rules: tuple[str, ...]) -> tuple[Content, tuple[str, ...]]:
@@ -102,4 +111,6 @@ def _around(tree: Tree, content: Content) -> Content:
     # A commit changes its arrays, and these are shared with every reader of the original.
     own: Callable[[Array], Array] = cache(lambda array: Array(array.form, array.data))
     tree = map_leaves(lambda leaf: own(leaf) if type(leaf) is Array else leaf, tree)
-    return Content(tree, content.types, {name: own(file) for name, file in content.files.items()})
+    files = {name: own(file) for name, file in content.files.items()}
+    by_rank = {own(array): list(map(own, each)) for array, each in content.by_rank.items()}
+    return Content(tree, content.types, files, by_rank)

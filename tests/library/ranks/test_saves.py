@@ -350,6 +350,24 @@ def test_ranks_cast_what_they_save_together(train):
     assert tree["w0"].dtype == tree["w1"].dtype == tree["norm"]["weight"].dtype == torch.float16
 
 
+def test_each_rank_keeps_its_buffers_through_thinning_and_a_fork_of_a_subtree(train):
+    together = threading.Barrier(2)
+
+    def program(vault, rank):
+        norm = torch.nn.BatchNorm1d(1)
+        norm.running_mean += rank
+        rank or vault.set_retention("run", thin={"own": 1})
+        for step in range(2):
+            vault.save("run", {"norm": track(norm), "own": treevault.PerRank(rank)}, step=step)
+        rank or vault.fork("run@1", "part", path="norm")
+        together.wait()
+        assert vault.load("run@0").keys() == {"norm"}
+        assert vault.load("run@0")["norm"]["running_mean"].item() == rank
+        assert vault.load("part")["running_mean"].item() == rank
+
+    assert len(train(program)) == 2
+
+
 def test_a_checkpoint_has_the_labels_of_all_ranks(train):
     def program(vault, rank):
         last = {"metrics": {"lr": 2, "loss": float("inf")}, "meta": {"n": 1}, "tags": ["good"]}

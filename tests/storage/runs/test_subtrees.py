@@ -139,6 +139,21 @@ def test_containers_keep_their_shape_and_ties_and_shards_survive(local):
     assert list(ordered) == ["kept"] and ordered["kept"] is last
 
 
+def test_the_none_that_thinning_leaves_is_not_taken_for_a_saved_one(vault, tmp_path):
+    vault.set_retention("r", thin={"state.1": 1})
+    for step in range(2):
+        vault.save("r", {"state": (tree(step)["model"], tree(step)["opt"])})
+    for call in (
+        lambda: vault.load("r@0", path="state.1"),
+        lambda: vault.export("r@0", tmp_path / "out.json", path="state.1"),
+        lambda: vault.export("r@0", tmp_path / "out.pt", path="state.1"),
+        lambda: vault.fork("r@0", "part", path="state.1"),
+    ):
+        with pytest.raises(PathNotFound, match="retention has thinned"):
+            call()
+    assert vault.fork("r@0", "part", path="state").thinned == ("[1]",)
+
+
 def test_an_archive_stays_whole_and_a_mirror_follows(local, tmp_path):
     with treevault.open(tmp_path / "a") as archive, treevault.open(tmp_path / "m") as mirror:
         local.set_retention("r", thin={"opt": 1})

@@ -7,6 +7,7 @@ from fastapi import APIRouter, Request, Response
 
 from treevault.saving.labels import label_changes
 from treevault_app import display
+from treevault_app.server.auth.authorize import caller_of
 from treevault_app.server.auth.roles import needs
 from treevault_app.server.http.routing import Repo
 from treevault_app.web.error_pages import PageRoute
@@ -64,7 +65,7 @@ def untag(request: Request, store: Repo, checkpoint: PinnedCheckpoint, form: For
 @router.post("/runs/{run}/{at}/label")
 @needs("save")
 def label(request: Request, store: Repo, checkpoint: PinnedCheckpoint, form: Form) -> Response:
-    metrics, meta = label_changes(*_labels_in(form))
+    metrics, meta = label_changes(*_labels_in(form, caller_of(request).may("write")))
     before = _labels(checkpoint, metrics, meta)
     check_seen(form, before, " or ".join([*metrics, *meta]))
     after = _labels(store.label(as_ref(checkpoint), metrics, meta), metrics, meta)
@@ -104,7 +105,7 @@ def _labels(checkpoint: Checkpoint, names: Iterable[str], keys: Iterable[str]) -
     return dumps(encode_meta(labels)).decode()
 
 
-def _labels_in(form: Form) -> tuple[Any, Any]:
+def _labels_in(form: Form, may_remove: bool) -> tuple[Any, Any]:
     """Read the metrics and the meta to set, where None removes a name. An undo sends JSON."""
     if form["json"]:
         match decode_meta(parse_json(form["json"], "the labels")):
@@ -118,7 +119,8 @@ def _labels_in(form: Form) -> tuple[Any, Any]:
     meta = {key: form["text"] or None} if key else {}
     for name, value in (*metrics.items(), *meta.items()):
         if value is None and not form["remove"]:
-            raise InvalidInput(f"What should {name:.200} be? Fill that in, or tick “Remove”.")
+            other = ", or tick “Remove”" if may_remove else ""
+            raise InvalidInput(f"What should {name:.200} be? Fill that in{other}.")
     return metrics, meta
 
 

@@ -39,7 +39,8 @@ def removal_page(
     else:
         checkpoints = [store.checkpoint(Ref(found.name, only))]
     fields = {"expect": digest_of(each.id for each in checkpoints), **seen(_tags(checkpoints))}
-    return render(request, "removal.html", checkpoints=checkpoints, fields=fields)
+    target = store.checkpoint(Ref(found.name, after)) if after >= 0 else None
+    return render(request, "removal.html", checkpoints=checkpoints, fields=fields, target=target)
 
 
 @router.post("/runs/{run}/{at}/rollback")

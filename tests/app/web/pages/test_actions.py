@@ -183,3 +183,12 @@ def test_no_form_works_for_a_reader_or_another_site_or_an_overwritten_step(site,
         for action in filter(lambda action: "/runs/" in action or "checkpoints" in action, actions):
             assert browser.post(httpx.URL(site.home).join(action), data=fields).status_code == 409
     assert served.history() == history
+
+
+def test_a_refusal_advises_the_box_remove_only_to_those_who_have_it(http, served, run):
+    made = http.post("v1/tokens", json={"name": "labeller", "role": "save"}).json()
+    action = address(run, 0, "label") + f"?id={served.checkpoints(run)[0].id}"
+    job = {"Authorization": f"Bearer {made['token']}"}
+    assert "Fill that in." in http.post(action, data={"key": "note"}, headers=job).text
+    assert "tick “Remove”" in http.post(action, data={"key": "note"}).text
+    http.delete("v1/tokens/labeller").raise_for_status()

@@ -28,6 +28,23 @@ def test_rolling_back_and_deleting_can_be_undone(page, served, run):
     expect(page.get_by_label("Step 3 as B")).to_be_visible()
 
 
+def test_a_thinned_checkpoint_is_marked_and_takes_force_to_roll_back_to(page, served):
+    for step in range(2):
+        served.save("thin", {"w": step, "opt": step})
+    served.set_retention("thin", thin={"opt": 1})
+    page.goto(address("thin"))
+    expect(page.locator("tbody tr", has_text="thinned").locator("th")).to_have_text("0")
+    for shown in ("compare?a=thin@0&b=thin@1", address("thin", 0)):
+        page.goto(shown)
+        expect(page.get_by_text("has thinned")).to_contain_text("thin@0 of ['opt']")
+    dialog = act(page, "Roll back…")
+    expect(dialog.get_by_role("alert")).to_contain_text("tick “Force”")
+    dialog.get_by_label("Force").check()
+    dialog.locator(".primary").click()
+    expect(page.get_by_role("status")).to_contain_text("went to the trash")
+    assert steps(served, "thin") == [0]
+
+
 def test_one_step_of_a_deletion_is_restored_as_it_was_typed(page, served, run):
     served.rollback(f"{run}@0", force=True)
     page.goto(address(run))

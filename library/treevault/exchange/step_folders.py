@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 from treevault.exchange import trainer
@@ -70,6 +71,7 @@ def steps_in(folder: Path, fetched: Fetched) -> Steps | None:
                 f"writer adds last, such as the Trainer's {trainer.STATE}"
             )
         return None
+    _check_order(folder, sources)
     left_out = {}
     for entry in sorted(set(folder.iterdir()) - set(sources.values())):
         name = entry.name + "/" * entry.is_dir()
@@ -80,6 +82,23 @@ def steps_in(folder: Path, fetched: Fetched) -> Steps | None:
         elif name not in ("metadata/", deepspeed.LATEST) and not is_litter(entry.name):
             left_out[name] = "no step"
     return Steps(dict(sorted(sources.items())), left_out, best)
+
+
+def _check_order(folder: Path, sources: Mapping[int, Path]) -> None:
+    """Refuse steps that start again, as in each epoch: the highest would not be the newest."""
+    names = [sources[step].name for step in sorted(sources)]
+    for lower, higher in pairwise(filter(_counters, names)):
+        if _counters(lower) > _counters(higher):
+            raise InvalidInput(
+                f"{folder} has {lower} and {higher}, whose numbers disagree on which is newer; "
+                "import each by itself, with a step that counts from the start of the training"
+            )
+
+
+def _counters(name: str) -> list[int]:
+    """Read a name's epoch, and the whole numbers before its step. A fraction is a metric."""
+    before = re.findall(r"(?<![\d.])\d+(?!\.?\d)", name.rpartition("step")[0])
+    return [int(number) for number in re.findall(r"epoch[-_=]?(\d+)", name) + before]
 
 
 def _torch_steps(folder: Path) -> tuple[dict[int, Path], list[Path]]:

@@ -8,7 +8,8 @@ from treevault_schemas.errors import InvalidInput
 
 _TORCH = (".pt", ".pth", ".bin", ".ckpt", ".pth.tar", ".pt.tar")
 _STEP = re.compile(r"(?:checkpoint|ckpt|iter|iteration|epoch)?[-_]?(\d{1,18})")
-_NAMED_STEP = re.compile(r"(?<![a-z])step[-_=]?(\d{1,18})(?!\d)")
+_NAMED_STEP = re.compile(r"(?<![a-z])step[-_=]?(\d{1,18})(?!\d|(?:\.\d+)?[kKmMB](?![a-zA-Z]))")
+"""A number with a unit, as in `step-900k` or `step-1.5M`, is rounded, and so is no step."""
 _FORMATS = {format.suffix: format for format in FORMATS.values()}
 
 

@@ -13,6 +13,7 @@ from treevault.exchange import trainer
 from treevault.exchange.foreign_errors import naming, read_by, require
 from treevault.exchange.imported import Imported, is_litter
 from treevault.exchange.jax_tools.flax_msgpack import read_flax
+from treevault.exchange.jax_tools.orbax_reader import is_orbax
 from treevault.exchange.models.file_names import (
     CONFIG,
     FLAX_WEIGHTS,
@@ -35,7 +36,7 @@ from treevault.exchange.models.weight_files import (
     shards_of,
 )
 from treevault.exchange.pickles import deepspeed
-from treevault.exchange.pickles.dcp_reader import DATA_SUFFIX, read_dcp
+from treevault.exchange.pickles.dcp_reader import DATA_SUFFIX, is_dcp, read_dcp
 from treevault.exchange.pickles.dcp_reader import METADATA as DCP_METADATA
 from treevault.exchange.pickles.torch_file import read_torch, store_torch
 from treevault.exchange.signatures import is_torch_file
@@ -75,6 +76,13 @@ def read_folder(folder: Path, writer: Writer, only: Only | None = None) -> Impor
         _read_plain(chosen[0], unread, imported, writer)
     elif chosen := _weights_of_each_folder(unread):
         imported.content = _by_name(_read_each(chosen, unread, imported, writer))
+    elif inner := [e.name for e in folder.iterdir() if e.is_dir() and (is_dcp(e) or is_orbax(e))]:
+        is_numbered = step_in_name(min(inner)) is not None
+        cause = "" if is_numbered else ", but no step could be read from their names"
+        raise InvalidInput(
+            f"{folder} holds checkpoints such as {min(inner)}{cause}; "
+            "import each by its own folder, and give its step"
+        )
     else:
         raise InvalidInput(
             f"{folder} holds no model (model.safetensors, pytorch_model.bin and the like), and no "

@@ -77,6 +77,7 @@ def put(change: Change, run: RunState, steps: Sequence[int], cause: str, **undo:
     """Move these steps to the trash as one deletion, and return it. `undo` is for `undelete`."""
     if not steps:
         return None
+    undo["job_tags"] = run.job_tags
     deletion = new_deletion(change, run, cause, *announce(change, run, steps, cause, True)) | undo
     for entry in take_out(run, steps):
         change.records.put(shelf_key(deletion, entry["step"]), entry)
@@ -86,10 +87,11 @@ def put(change: Change, run: RunState, steps: Sequence[int], cause: str, **undo:
 
 def put_run(change: Change, run: RunState, steps: Sequence[int]) -> None:
     """Move a whole run to the trash. Its checkpoints stay where they are, as the shelf."""
+    job_tags = run.job_tags
     id, tags = announce(change, run, steps, "delete_run", to_trash=True)
     deletion = new_deletion(change, run, "delete_run", id, tags) | {"shelf": f"step/{run.id}/"}
     undo = {"rules": run.rules, "meta": encode_meta(run.meta), "joined": run.joined}
-    store(change.records, deletion | undo)
+    store(change.records, deletion | undo | {"job_tags": job_tags})
     # The name gets a new id, so that a later run of this name is no parent of this run's forks.
     change.touch(run.vacated())
 

@@ -37,6 +37,7 @@ def undelete(
     back = set(steps)
     tags = {t: at for t, at in deletion["tags"].items() if at in back and t not in run.tags}
     run.tags |= tags
+    run.job_tags = sorted({*run.job_tags, *(tags.keys() & deletion.get("job_tags", ()))})
     restored = trash.describe(run, _move_back(run, deletion, steps), run.tags)
     run.contenders = None
     single = restored[0] if len(restored) == 1 else None

@@ -396,6 +396,19 @@ def test_a_caller_that_may_only_add_moves_only_the_tags_that_such_a_caller_set(r
             adder.tag(Ref("r", 2), tag)
 
 
+@pytest.mark.parametrize("call", ["delete", "rollback", "delete_run"])
+def test_a_tag_comes_back_from_the_trash_as_movable_as_it_was(repository, call):
+    adder = repository.acting(may_remove=False)
+    save(adder, "r", {"w": b"0"}), save(adder, "r", {"w": b"1"}, tags=("cand",))
+    repository.tag(Ref("r", 1), "prod")
+    what = {"delete": [Ref("r", 1)], "rollback": Ref("r", 0), "delete_run": "r"}[call]
+    getattr(repository, call)(what, force=True)
+    repository.undelete(Ref("r"))
+    assert adder.tag(Ref("r", 0), "cand").tags == ("cand",)
+    with pytest.raises(Forbidden, match="moving 'prod'"):
+        adder.tag(Ref("r", 0), "prod")
+
+
 @pytest.mark.parametrize("step", [0, 1])
 def test_a_caller_that_may_only_add_cannot_give_other_bytes_a_chunk_s_hash(repository, step):
     save(repository, "r", tree := {"w": large(0)}), save(repository, "other", {"w": large(1)})

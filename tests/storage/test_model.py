@@ -38,7 +38,7 @@ class Saved:
     loss: float | None
     order: int = field(default_factory=TICKS.__next__)
     id: int = field(default_factory=TICKS.__next__)
-    lost_tag: bool = False
+    spared: bool = False
 
 
 @dataclass
@@ -90,7 +90,7 @@ class Run:
 
     def retain(self):
         gone = self.due()
-        self.remove([step for step in gone if self.saved[step].lost_tag], automatic=True)
+        self.remove([step for step in gone if self.saved[step].spared], automatic=True)
         self.saved = {step: item for step, item in self.saved.items() if step not in gone}
 
     def remove(self, steps, keep_tags=False, automatic=False, **more):
@@ -112,7 +112,7 @@ class Run:
 
     def take_tag(self, tag):
         if (step := self.tags.pop(tag, None)) is not None:
-            self.saved[step] = replace(self.saved[step], lost_tag=True)
+            self.saved[step] = replace(self.saved[step], spared=True)
 
 
 def raising(*cases):
@@ -211,14 +211,14 @@ class Machine(RuleBasedStateMachine):
             self.repository.undelete(Ref(name, "latest" if step is None else step), force)
             if joins:
                 run.joined |= {deleted.run, *deleted.joined}
-            back = {s: replace(deleted.saved.pop(s), lost_tag=True) for s in steps}
+            back = {s: replace(deleted.saved.pop(s), spared=True) for s in steps}
             run.remove(occupied, keep_tags=True, successor=back[steps[0]].id)
             if not deleted.saved:
                 run.trash = [d for d in run.trash if d is not deleted]
             if not deleted.saved and run.owns(deleted):
                 if run.policy == Retention() and deleted.policy not in (None, Retention()):
                     run.policy = deleted.policy
-                    run.saved = {s: replace(item, lost_tag=True) for s, item in run.saved.items()}
+                    run.saved = {s: replace(item, spared=True) for s, item in run.saved.items()}
                 at, before, after = deleted.bumped or (None, 0, 0)
                 if at in run.saved and run.saved[at].order == after:
                     run.saved[at] = replace(run.saved[at], order=before)
@@ -255,7 +255,7 @@ class Machine(RuleBasedStateMachine):
             self.repository.tag(Ref(name, step), tag)
             if run.tags.get(tag) != step:
                 run.take_tag(tag)
-            run.tags[tag] = step
+            run.tags[tag], run.saved[step] = step, replace(run.saved[step], spared=True)
 
     @rule(name=RUNS, tag=TAGS)
     def untag(self, name, tag):
@@ -273,7 +273,7 @@ class Machine(RuleBasedStateMachine):
             assert [found.step for found in removed] == run.due()
             run.remove(run.due())
             for step in run.expired(policy):
-                run.saved[step] = replace(run.saved[step], lost_tag=True)
+                run.saved[step] = replace(run.saved[step], spared=True)
 
     @rule(name=RUNS)
     def lease(self, name):
@@ -302,7 +302,6 @@ class Machine(RuleBasedStateMachine):
         self.place.close()
         if recovering:
             recover(self.place.location)
-            self.leases = []
         self.repository = self.place.open()
 
     @invariant()
@@ -346,5 +345,5 @@ def test_a_directory_behaves_like_the_model(tmp_path, examples):
 
 
 @pytest.mark.slow
-def test_s3_and_postgresql_behave_like_the_model(seaweed, postgres):
-    explore(lambda: Place(seaweed.location(), postgres), 3)
+def test_a_bucket_behaves_like_the_model(seaweed):
+    explore(lambda: Place(seaweed.location()), 3)

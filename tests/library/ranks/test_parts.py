@@ -110,7 +110,9 @@ def test_replicas_are_stored_once_and_have_to_be_equal(job):
 
     assert job.save("run", {"w": noise(0)}, halves).new_bytes == noise(0).nbytes
     assert np.array_equal(job.vault.load("run")["w"], noise(0))
-    with pytest.raises(treevault.TreeMismatch, match=r"\['w'\]  rank 2 has other values"):
+    with pytest.raises(
+        treevault.TreeMismatch, match=r"\['w'\]  rank 2's replica .* has other values"
+    ):
         job.save("run", lambda rank: {"w": noise(rank // 2)}, halves)
 
 

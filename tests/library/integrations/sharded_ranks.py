@@ -27,7 +27,7 @@ from treevault.attrs import track
 from treevault.integrations.lightning import VaultCheckpointIO
 
 ON_GPU = os.environ.get("DEVICE") == "cuda"
-SIZE = int(os.environ["WORLD_SIZE"])
+SIZE = int(os.environ.get("WORLD_SIZE", 1))
 DEVICE = "cuda" if ON_GPU else "cpu"
 
 

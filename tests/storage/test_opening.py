@@ -142,7 +142,7 @@ def test_a_process_cannot_write_into_a_vault_that_was_made_anew_in_its_place(dir
     save(stale := directory.open(), "old", TREE)
     shutil.rmtree(directory.location)
     save(directory.open(), "new", TREE)
-    with pytest.raises(RepositoryError, match="is gone"):
+    with pytest.raises(RepositoryError, match="replaced since it was opened; open it again"):
         save(stale, "old", TREE, inline=True)
     assert list(contents(directory.open())) == ["new@0"] and directory.open().verify().ok
 

@@ -23,7 +23,7 @@ from treevault.transfer.reader import Reader
 from treevault_schemas.chunks.chunk import Buffer
 from treevault_schemas.errors import InvalidInput, PathNotFound
 from treevault_schemas.manifest.files import check_file_names
-from treevault_schemas.runs.checkpoints import locate_kept
+from treevault_schemas.runs.kept import locate_kept
 from treevault_schemas.tree.arrays import Array
 from treevault_schemas.tree.nodes import DICT, Node, Tree
 from treevault_schemas.tree.paths import locate

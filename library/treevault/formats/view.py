@@ -10,7 +10,7 @@ from treevault.transfer.reader import Reader
 from treevault_schemas.chunks.chunk import CHUNK_SIZE, SMALL_LEAF, Buffer
 from treevault_schemas.errors import InvalidInput, TooLarge
 from treevault_schemas.limits import GiB, MiB
-from treevault_schemas.runs.checkpoints import locate_kept
+from treevault_schemas.runs.kept import locate_kept
 from treevault_schemas.tree.arrays import Array, Form, Sharded
 from treevault_schemas.tree.dtypes import numpy_dtype
 from treevault_schemas.tree.nodes import Tree, form_of

@@ -17,7 +17,7 @@ from treevault.transfer.progress import progress
 from treevault.transfer.reader import Reader
 from treevault_schemas.cycle_collector import collector_paused
 from treevault_schemas.errors import InvalidInput, PathNotFound, TreeMismatch, TreevaultError
-from treevault_schemas.runs.checkpoints import locate_kept
+from treevault_schemas.runs.kept import locate_kept
 from treevault_schemas.runs.refs import Ref
 from treevault_schemas.store import Store
 from treevault_schemas.tree.nodes import Tree

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, ClassVar, NamedTuple
 
-from treevault_schemas.errors import PathNotFound, TooLarge
+from treevault_schemas.errors import TooLarge
 from treevault_schemas.runs.labels import check_labels
 from treevault_schemas.runs.refs import (
     SAVE_DIGITS,
@@ -15,8 +15,6 @@ from treevault_schemas.runs.refs import (
     check_tag,
     parse_ref,
 )
-from treevault_schemas.tree.nodes import Tree
-from treevault_schemas.tree.paths import locate
 
 MAX_PARENTS = 1000
 
@@ -120,17 +118,3 @@ class Plan(NamedTuple):
     size: int
     """The most bytes that this process will put."""
     commit: Commit
-
-
-def locate_kept(checkpoint: Checkpoint, tree: Tree, path: str) -> tuple[str, Tree]:
-    """`locate` a path in the checkpoint's tree, but not the None that thinning leaves behind."""
-    note = f"retention has thinned {checkpoint.ref} of {', '.join(checkpoint.thinned)}"
-    try:
-        place, found = locate(tree, path)
-    except PathNotFound as error:
-        if not checkpoint.thinned:
-            raise
-        raise PathNotFound(f"{error}\n{note}", path=error.path) from error
-    if place in checkpoint.thinned:
-        raise PathNotFound(note, path=place)
-    return place, found

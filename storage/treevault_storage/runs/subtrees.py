@@ -11,7 +11,8 @@ from functools import cache
 
 from treevault_schemas.errors import Conflict, InvalidInput, PathNotFound
 from treevault_schemas.manifest.content import Content
-from treevault_schemas.runs.checkpoints import Checkpoint, locate_kept
+from treevault_schemas.runs.checkpoints import Checkpoint
+from treevault_schemas.runs.kept import locate_kept
 from treevault_schemas.runs.refs import SAVE_DIGITS, parse_ref
 from treevault_schemas.store import Manifest
 from treevault_schemas.tree.arrays import Array

@@ -1,7 +1,5 @@
 """A name can come to mean another checkpoint or run. An id cannot."""
 
-import shutil
-
 import numpy as np
 import pytest
 
@@ -160,12 +158,3 @@ def test_a_checkpoint_that_has_lost_a_pack_displaces_no_sound_one(local, tmp_pat
         local.undelete("r@0", force=True)
     assert [local.load(f"r@{step}") for step in (0, 1)] == ["again", "later"]
     assert local.undelete("r@0", name="rest")[0].ref == "rest@0"
-
-
-def test_a_handle_on_a_vault_that_was_replaced_says_to_open_it_again(local, tmp_path):
-    local.save("r", 1)
-    shutil.rmtree(tmp_path / "local")
-    with treevault.open(tmp_path / "local") as other:
-        other.save("r", 2)
-    with pytest.raises(treevault.RepositoryError, match="open it again"):
-        local.save("r", 3)

@@ -95,6 +95,7 @@ def compare(folder: Path, state: State, peers: dict[str, Start], rounds: int) ->
     options = StagingOptions(is_cuda, True, is_cuda, is_cuda)
     modes = {"thread": AsyncCheckpointerType.THREAD, "process": AsyncCheckpointerType.PROCESS}
     stagers, steps = {name: DefaultStager(options) for name in modes}, count()
+    torch.multiprocessing.set_sharing_strategy("file_system")  # Or DCP runs out of descriptors.
     os.environ["MASTER_ADDR"] = "127.0.0.1"  # DCP's process would look the host's name up.
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:

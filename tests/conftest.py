@@ -41,7 +41,10 @@ def pytest_collection():
 
 
 def pytest_collection_modifyitems(config, items):
-    """Deselect the tests that need a GPU, a container engine or FUSE, where there is none."""
+    """Mark browser tests slow, and deselect those whose GPU, container engine or FUSE is absent."""
+    for item in items:
+        if "browser" in getattr(item, "fixturenames", ()):
+            item.add_marker("slow")
     probes = {
         "gpu": ["nvidia-smi", "-L"],
         "container": ["docker", "info"],

@@ -36,7 +36,7 @@ def save(
     )
     if prepared.ranks and prepared.listing:
         return save_together(prepared.ranks, prepared, commit, new_writer)
-    writing = _written(prepared, commit, new_writer)
+    writing = _written(prepared, commit, size, new_writer)
     if prepared.ranks:
         return save_alone(store, prepared.ranks, commit, writing, _hashed(store, prepared))
     with writing as (writer, content):
@@ -45,10 +45,9 @@ def save(
 
 @contextmanager
 def _written(
-    prepared: Prepared, commit: Commit, new_writer: Callable[..., Writer]
+    prepared: Prepared, commit: Commit, size: int, new_writer: Callable[..., Writer]
 ) -> Iterator[tuple[Writer, Content]]:
-    total = sum(live.form.nbytes for live in prepared.flat.arrays)
-    with progress(f"saving {commit.run}", total) as advance, new_writer(progress=advance) as writer:
+    with progress(f"saving {commit.run}", size) as advance, new_writer(progress=advance) as writer:
         yield writer, _write(writer, prepared)
 
 

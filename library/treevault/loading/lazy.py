@@ -24,11 +24,11 @@ from treevault.transfer.reader import Reader
 from treevault.transfer.sources import Origin, Source, bytes_of
 from treevault.transfer.threads import workers
 from treevault_schemas.chunks.chunk import CHUNK_SIZE, SMALL_LEAF, Buffer
-from treevault_schemas.errors import InvalidInput
+from treevault_schemas.errors import InvalidInput, Unsupported
 from treevault_schemas.tree.arrays import Array, Chunks, Form, Sharded
 from treevault_schemas.tree.dtypes import NDArray, numpy_dtype
 from treevault_schemas.tree.nodes import Node, Tree, leaves
-from treevault_schemas.tree.paths import TreePath, locate
+from treevault_schemas.tree.paths import TreePath, leaves_with_paths, locate
 from treevault_schemas.tree.types import BUILT_IN
 
 
@@ -96,7 +96,15 @@ class OpenCheckpoint:
 
     def capture(self, number: int) -> Source | Shards:
         """Give a save the array's chunks, and its bytes in case the save is to another vault."""
-        data = self.arrays[number].data
+        array, content = self.arrays[number], self._reader.content
+        if array in content.by_rank:
+            place = next(path for path, leaf in leaves_with_paths(content.tree) if leaf is array)
+            raise Unsupported(
+                f"each rank has its own values of {place} in {self._reader.checkpoint.ref}, "
+                "and a lazy array has only rank 0's; `fork` keeps them all, or read it with [...] "
+                "to save rank 0's alone"
+            )
+        data = array.data
         if not isinstance(data, Sharded):
             return self._source(number, None, data)
         shards = [

@@ -368,6 +368,21 @@ def test_each_rank_keeps_its_buffers_through_thinning_and_a_fork_of_a_subtree(tr
     assert len(train(program)) == 2
 
 
+def test_a_lazy_save_does_not_drop_the_other_ranks_buffers(train, tmp_path):
+    def program(vault, rank):
+        norm = torch.nn.BatchNorm1d(1)
+        norm.running_mean += rank
+        vault.save("run", {"norm": track(norm), "own": treevault.PerRank(rank)})
+
+    train(program)
+    with treevault.open(tmp_path) as vault:
+        tree = vault.load("run", path="norm", lazy=True)
+        with pytest.raises(treevault.Unsupported, match=r"(?s)running_mean.*only rank 0's"):
+            vault.save("new", tree)
+        tree["running_mean"] = tree["running_mean"][...]
+        assert vault.save("new", tree).step == 0
+
+
 def test_a_checkpoint_has_the_labels_of_all_ranks(train):
     def program(vault, rank):
         last = {"metrics": {"lr": 2, "loss": float("inf")}, "meta": {"n": 1}, "tags": ["good"]}

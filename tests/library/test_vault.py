@@ -190,7 +190,7 @@ def test_a_mistyped_metric_removes_nothing(vault):
     for loss in (1, 3, 2):
         vault.save("run", loss, metrics={"loss": loss})
     with pytest.raises(treevault.InvalidInput, match="did you mean 'loss'"):
-        vault.set_retention("run", keep_best=1, metric="los")
+        vault.set_retention("run", keep_best=1, metric="los", mode="min")
     assert len(vault.checkpoints("run")) == 3 and vault.retention("run").metric is None
 
 

@@ -116,7 +116,9 @@ def test_the_work_of_a_save_a_list_and_a_sweep_does_not_grow_with_the_repository
 ):
     """Counted in records that are read."""
     repository, counted = directory.open(), []
-    repository.set_retention("r", {"keep_last": 2, "keep_every": 2, "keep_best": 2, "metric": "m"})
+    repository.set_retention(
+        "r", {"keep_last": 2, "keep_every": 2, "keep_best": 2, "metric": "m", "mode": "min"}
+    )
     get, scan = Records.get_text, state.State.scan
     monkeypatch.setattr(Records, "get_text", lambda *a: counted.append(1) or get(*a))
     monkeypatch.setattr(state.State, "scan", lambda *a: (counted.append(1) or r for r in scan(*a)))

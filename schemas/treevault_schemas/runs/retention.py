@@ -76,8 +76,12 @@ class Retention:
         if self.metric and metric != self.metric:
             given.setdefault("mode", None)
         is_unstated = given.get("mode") is None and ("mode" in given or metric != self.metric)
-        was = self.mode if metric != self.metric else None
-        if is_unstated and isinstance(metric, str) and (best_mode(metric) or was) == "max":
+        removes = given.get("keep_best", self.keep_best)
+        if removes and not self.keep_best and self.mode == "min":  # That may be just the default.
+            is_unstated |= "mode" not in given and not best_mode(str(metric))
+        # An unknown metric counts as rising wherever taking the lowest could cost the best.
+        doubt = "max" if removes or (metric != self.metric and self.mode == "max") else None
+        if is_unstated and isinstance(metric, str) and (best_mode(metric) or doubt) == "max":
             raise InvalidInput(
                 f"a higher {metric!r:.220} may well be better, but the default is to keep the "
                 "lowest; pass mode='max', or mode='min' if you mean that",

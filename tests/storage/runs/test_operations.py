@@ -234,7 +234,7 @@ def test_find_knows_which_end_of_a_metric_is_best(local):
 
 
 def test_a_save_warns_that_its_policy_ranks_nothing(vault):
-    vault.set_retention("r", keep_best=1, metric="val_los")
+    vault.set_retention("r", keep_best=1, metric="val_los", mode="min")
     with pytest.warns(UserWarning, match="'val_los'.*its metrics are 'val_loss'"):
         vault.save("r", 1, metrics={"val_loss": 1})
 

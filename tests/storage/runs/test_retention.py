@@ -70,7 +70,9 @@ def test_the_best_by_any_metric_needs_no_policy_and_follows_labels(repository):
 
 @pytest.mark.parametrize("metrics", [{"val_loss": 1.0}, {"val_los": math.nan, "val_loss": 1.0}])
 def test_nothing_is_removed_until_the_metric_ranks_a_checkpoint(repository, metrics):
-    repository.set_retention("r", {"keep_best": 1, "keep_last": 1, "metric": "val_los"})
+    repository.set_retention(
+        "r", {"keep_best": 1, "keep_last": 1, "metric": "val_los", "mode": "min"}
+    )
     for step in range(4):
         (warning,) = save(repository, "r", {"w": b"%d" % step}, metrics=metrics).warnings
         assert "'val_los'" in warning and "its metrics are 'val_loss'" in warning
@@ -83,7 +85,7 @@ def test_a_new_policy_whose_metric_is_all_nan_removes_nothing_and_a_typo_is_refu
     for step in range(4):
         save(repository, "r", {"w": b"%d" % step}, metrics={"loss": math.nan, "acc": 1.0})
     with pytest.raises(InvalidInput, match="did you mean 'acc'"):
-        repository.set_retention("r", {"keep_best": 1, "metric": "accc"})
+        repository.set_retention("r", {"keep_best": 1, "metric": "accc", "mode": "min"})
     assert repository.set_retention("r", {"keep_best": 1, "metric": "loss"}) == []
     assert steps(repository, "r") == [0, 1, 2, 3]
 
@@ -179,3 +181,12 @@ def test_a_person_s_tag_and_a_copy_send_a_checkpoint_to_the_trash_and_not_away(l
         copy.set_retention("r", keep_last=2)
         copy.save("r", 2)
         assert copy.undelete("r@0")
+
+
+def test_keep_best_by_a_metric_of_unknown_direction_needs_a_mode(local):
+    with pytest.raises(InvalidInput, match="pass mode='max'"):
+        local.set_retention("r", keep_best=1, metric="ours")
+    local.set_retention("r", metric="ours")
+    with pytest.raises(InvalidInput, match="pass mode='max'"):
+        local.set_retention("r", keep_best=1)
+    assert local.retention("r").keep_best is None
